@@ -1,0 +1,55 @@
+"""The DAGs and the Models page. This package is the only one that imports Airflow.
+
+Each function takes the project's folder of manifests, which KILN_MANIFESTS replaces if it is set.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from modelkiln.errors import ManifestError
+from modelkiln.manifest import load_folder
+from modelkiln.settings import load_settings
+
+if TYPE_CHECKING:
+    from airflow.plugins_manager import AirflowPlugin
+    from airflow.sdk import DAG
+
+__all__ = ["check_manifests", "load_dags", "plugin"]
+
+
+def _folder(manifests: Path | str) -> Path:
+    return load_settings().manifests or Path(manifests)
+
+
+def _load(manifests: Path | str) -> "tuple[dict[str, DAG], list[ManifestError]]":
+    from modelkiln.airflow.dag import build_dag
+
+    sound, errors = load_folder(_folder(manifests))
+    dags = {}
+    for manifest in sound:
+        try:
+            dags[manifest.dag_id] = build_dag(manifest)
+        except ManifestError as error:
+            errors.append(error)
+    return dags, errors
+
+
+def load_dags(manifests: Path | str) -> "dict[str, DAG]":
+    """A DAG for each sound manifest, by its id. It reads those files and the settings, no more."""
+    return _load(manifests)[0]
+
+
+def check_manifests(manifests: Path | str) -> None:
+    """Raise the errors of broken manifests.
+
+    Call it from a DAG file of its own: Airflow disables every DAG of a file that fails to import.
+    """
+    if errors := _load(manifests)[1]:
+        raise ManifestError("\n".join(map(str, errors)))
+
+
+def plugin(manifests: Path | str) -> "type[AirflowPlugin]":
+    """The plugin that adds the Models page."""
+    from modelkiln.airflow.catalog import make_plugin
+
+    return make_plugin(_folder(manifests))

@@ -1,0 +1,96 @@
+"""A manifest as a DAG."""
+
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+from airflow.sdk import DAG, Asset, BaseOperator, Param
+from airflow.sdk.exceptions import AirflowTimetableInvalid
+
+from modelkiln.airflow import handover
+from modelkiln.airflow.operators import (
+    AnnounceOperator,
+    LocalBuildOperator,
+    PlanOperator,
+    PublishOperator,
+)
+from modelkiln.errors import ManifestError
+from modelkiln.manifest import Manifest
+from modelkiln.settings import Settings, load_settings
+from modelkiln.store import store_address
+
+
+def index_asset(store: str) -> Asset:
+    address = store_address(store)
+    return Asset(
+        f"{address if '://' in address else 'file://' + address}/index.json", group="modelkiln"
+    )
+
+
+def _params(manifest: Manifest) -> dict[str, Any]:
+    def switch(title: str, description: str) -> Param:
+        return Param(False, type="boolean", title=title, description=description)
+
+    def words(title: str, description: str, **more: Any) -> Param:
+        return Param([], type=["array", "null"], title=title, description=description, **more)
+
+    models = list(dict.fromkeys(build.model_id for build in manifest.builds))
+    return {
+        "models": words("Models", "Leave empty for all of them.", examples=models),
+        "force": switch("Force", "Build even what is up to date."),
+        "dry_run": switch("Dry run", "Plan, and change nothing."),
+        "prune": switch("Prune", "Remove from the index what the manifest no longer has."),
+        "targets": words(
+            "Targets",
+            "Build these, one a line, in place of the manifest's.",
+            items={"type": "string"},
+        ),
+    }
+
+
+def build_dag(manifest: Manifest) -> DAG:
+    settings = load_settings()
+    with DAG(
+        manifest.dag_id,
+        description="Converts, compiles, checks and publishes the models of one manifest.",
+        schedule=manifest.schedule,
+        start_date=datetime(2026, 1, 1, tzinfo=UTC),
+        catchup=False,
+        max_active_runs=1,
+        params=_params(manifest),
+        tags={"modelkiln"},
+        default_args={
+            "retries": settings.retries,
+            "retry_delay": timedelta(seconds=settings.retry_delay),
+        },
+    ) as dag:
+        plan = PlanOperator(task_id=handover.PLAN, manifest=manifest)
+        publish = PublishOperator(task_id=handover.PUBLISH, manifest=manifest)
+        builds = _build_tasks(manifest, settings, plan)
+        plan.set_downstream([*builds, publish])
+        publish.set_upstream(builds)
+        # As a teardown, it leaves the run's state to publish_index.
+        announce = AnnounceOperator(
+            task_id=handover.ANNOUNCE, outlets=[index_asset(settings.store)]
+        )
+        publish.set_downstream(announce.as_teardown())
+    try:
+        dag.timetable.validate()
+    except AirflowTimetableInvalid as error:
+        raise ManifestError(f"{manifest.path}: schedule: {error}. Correct it.") from None
+    return dag
+
+
+def _build_tasks(manifest: Manifest, settings: Settings, plan: BaseOperator) -> list[BaseOperator]:
+    make: Any
+    if settings.worker_image:
+        from modelkiln.airflow.pods import BuildPodOperator, ToolchainPodOperator
+
+        plan.set_upstream(ToolchainPodOperator(task_id=handover.TOOLCHAIN, settings=settings))
+        slots = {"pool": settings.pool, "pool_slots": settings.gpus} if settings.gpus else {}
+        make = partial(BuildPodOperator, settings=settings, **slots)
+    else:
+        make = partial(
+            LocalBuildOperator, execution_timeout=timedelta(seconds=settings.build_timeout)
+        )
+    return [make(task_id=build.name) for build in manifest.builds]

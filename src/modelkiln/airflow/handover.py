@@ -1,0 +1,57 @@
+"""What the tasks of a run pass to each other, and how a failure is told to Airflow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from modelkiln.errors import InputError, KilnError
+from modelkiln.isolate import describe_exit
+from modelkiln.job import Job, Reply
+
+TOOLCHAIN, PLAN, PUBLISH, ANNOUNCE = "toolchain", "plan", "publish_index", "announce_index"
+CAUSE, LASTING, SUMMARY = "cause", "lasting", "summary"
+
+
+@contextmanager
+def reporting(context: Context) -> Iterator[None]:
+    """Leave the cause for the run's summary, and do not retry what retrying cannot mend."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, KilnError) else f"{type(error).__name__}: {error}"
+        context["ti"].xcom_push(CAUSE, cause[:4000])
+        if isinstance(error, InputError):
+            context["ti"].xcom_push(LASTING, True)
+            raise AirflowFailException(cause) from None
+        raise
+
+
+def cause_of(context: Context, task_id: str) -> str | None:
+    cause: str | None = context["ti"].xcom_pull(task_ids=task_id, key=CAUSE)
+    return cause
+
+
+def order_key(name: str) -> str:
+    return f"order.{name}"
+
+
+def job_for(context: Context, name: str) -> Job:
+    """The job that `plan` left for a build task. A refusal fails the task, with its reason."""
+    order = context["ti"].xcom_pull(task_ids=PLAN, key=order_key(name))
+    if order is None:
+        raise InputError(f"This run's plan has no work for {name}. Start a new run.")
+    if order["job"] is None:
+        raise InputError(order["why"])
+    return Job.model_validate(order["job"])
+
+
+def require_success(what: str, exit_code: int, last_words: str | None) -> None:
+    reply = Reply.parse(last_words)
+    if exit_code == InputError.exit_code and reply.error:
+        raise InputError(reply.error)
+    if exit_code:
+        raise KilnError(
+            reply.error or f"{what} {describe_exit(exit_code)}. The task's log has its output."
+        )

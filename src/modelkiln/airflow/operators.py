@@ -1,0 +1,157 @@
+"""The tasks that run in Airflow's own workers."""
+
+import logging
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.standard.operators.branch import BaseBranchOperator
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowSkipException
+from pydantic import ImportString, TypeAdapter, ValidationError
+
+from modelkiln.airflow import handover
+from modelkiln.airflow.connections import credentials
+from modelkiln.errors import InputError, KilnError
+from modelkiln.isolate import child_environment
+from modelkiln.manifest import Manifest
+from modelkiln.settings import load_settings
+
+log = logging.getLogger("modelkiln.progress")
+
+
+class PlanOperator(BaseBranchOperator):
+    """Skips the tasks that have nothing to do, so they take neither a worker nor a GPU slot."""
+
+    def __init__(self, *, manifest: Manifest, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.manifest = manifest
+
+    def choose_branch(self, context: Context) -> list[str]:
+        from modelkiln.plan import Options, make_plan
+        from modelkiln.store import open_store
+        from modelkiln.toolchain import Toolchain, local_toolchain
+
+        ti, params = context["ti"], context["params"]
+        with handover.reporting(context), credentials():
+            try:
+                switches = {key: params[key] for key in ("force", "dry_run", "prune")}
+                options = Options(
+                    only=params["models"] or [], targets=params["targets"] or [], **switches
+                )
+            except ValidationError as error:
+                raise InputError(
+                    f"This run's parameters are wrong: {error.errors()[0]['msg']}."
+                ) from None
+            if handover.TOOLCHAIN in self.upstream_task_ids:
+                toolchain = Toolchain.model_validate(ti.xcom_pull(task_ids=handover.TOOLCHAIN))
+            else:
+                toolchain = local_toolchain()
+            log.info("Planning %s", self.manifest.path.name)
+            plan = make_plan(self.manifest, open_store(), toolchain, options)
+            passing = next((decision for decision in plan.decisions if decision.transient), None)
+            if passing and ti.try_number <= ti.max_tries:
+                raise KilnError(passing.why)
+        follow = [handover.PUBLISH]
+        for decision in plan.decisions:
+            log.info("%s: %s (%s)", decision.name, decision.action, decision.why.partition(". ")[0])
+            if decision.action != "reuse" and not options.dry_run:
+                ti.xcom_push(handover.order_key(decision.name), decision.model_dump(mode="json"))
+                follow.append(decision.name)
+        ti.xcom_push(
+            handover.PLAN, plan.model_dump(mode="json", exclude={"decisions": {"__all__": {"job"}}})
+        )
+        return follow
+
+
+class LocalBuildOperator(BaseOperator):
+    """Runs `kiln build` as a process of this machine."""
+
+    _process: "subprocess.Popen[str] | None" = None
+
+    def execute(self, context: Context) -> None:
+        with handover.reporting(context):
+            job = handover.job_for(context, self.task_id)
+            with credentials(), tempfile.TemporaryDirectory() as folder:
+                reply = Path(folder) / "reply.json"
+                code = self._run(["build", job.encode(), "--reply", str(reply)])
+                handover.require_success(
+                    "The build", code, reply.read_text("utf-8") if reply.exists() else None
+                )
+
+    def _run(self, arguments: list[str]) -> int:
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "modelkiln", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env=child_environment(),
+            text=True,
+            errors="replace",
+        ) as self._process:
+            try:
+                for line in self._process.stderr or ():
+                    (log if line.startswith(self.task_id) else self.log).info("%s", line.rstrip())
+            except BaseException:
+                self._process.kill()
+                raise
+        return self._process.returncode
+
+    def on_kill(self) -> None:
+        if self._process:
+            self._process.terminate()
+
+
+class PublishOperator(BaseOperator):
+    """Runs whatever became of the builds, and fails if any did: a run takes its last task's state."""
+
+    def __init__(self, *, manifest: Manifest, **kwargs: Any) -> None:
+        super().__init__(trigger_rule="all_done", on_failure_callback=notify, **kwargs)
+        self.manifest = manifest
+
+    def execute(self, context: Context) -> None:
+        from modelkiln.plan import Plan
+        from modelkiln.publish import publish
+        from modelkiln.store import open_store
+
+        ti = context["ti"]
+        with handover.reporting(context), credentials():
+            planned = ti.xcom_pull(task_ids=handover.PLAN, key=handover.PLAN)
+            if planned is None:
+                cause = handover.cause_of(context, handover.PLAN) or handover.cause_of(
+                    context, handover.TOOLCHAIN
+                )
+                raise InputError(f"Nothing was planned. {cause or 'See the log of the plan task.'}")
+            plan = Plan.model_validate(planned)
+            attempted = [decision.name for decision in plan.decisions if decision.action == "build"]
+            causes = {name: handover.cause_of(context, name) or "" for name in attempted}
+            log.info("Publishing the index")
+            names = {build.name for build in self.manifest.builds}
+            summary = publish(open_store(plan.store), plan, names, causes, context["run_id"])
+            ti.xcom_push(handover.SUMMARY, summary.model_dump(mode="json"))
+            for outcome in summary.outcomes:
+                self.log.info("%s", outcome)
+            if summary.failures:
+                raise InputError(str(summary))
+
+
+class AnnounceOperator(BaseOperator):
+    """Updates the index's asset if the index changed.
+
+    Only a task that succeeds can do that, and `publish_index` fails when one model does.
+    """
+
+    def execute(self, context: Context) -> None:
+        summary = context["ti"].xcom_pull(task_ids=handover.PUBLISH, key=handover.SUMMARY)
+        if not (summary and summary["index_changed"]):
+            raise AirflowSkipException("The index did not change.")
+        context["outlet_events"][self.outlets[0]].extra = {"generation": summary["generation"]}
+
+
+def notify(context: Context) -> None:
+    settings = load_settings()
+    if settings.notifier:
+        make: Any = TypeAdapter(ImportString).validate_python(settings.notifier)
+        make(**settings.notifier_args)({**context, "summary": str(context.get("exception"))})

@@ -1,0 +1,1 @@
+"""Does an artifact run, and how close is it to its source?"""

@@ -1,0 +1,47 @@
+"""Stops a build whose measured quality is too low."""
+
+from modelkiln.errors import CheckError
+from modelkiln.manifest import QualityLimits
+from modelkiln.store.records import Quality
+
+MAX_KL = 3.0
+"""Plain rounding of the smallest models stays under 2. Damaged weights are above 5."""
+MAX_REGRESSION = 1.5
+_NOISE = 0.02
+
+
+def has_limits(limits: QualityLimits) -> bool:
+    return bool(limits.model_dump(exclude_none=True, exclude={"max_regression"}))
+
+
+def require_quality(quality: Quality, limits: QualityLimits, published: Quality | None) -> None:
+    problems = []
+    max_kl = MAX_KL if limits.max_kl is None else limits.max_kl
+    ratio = quality.perplexity / quality.source_perplexity
+    if not quality.kl <= max_kl:
+        problems.append(
+            f"its KL divergence from the source is {quality.kl:.3f}, above max_kl {max_kl:g}"
+        )
+    if limits.max_perplexity_ratio is not None and not ratio <= limits.max_perplexity_ratio:
+        problems.append(
+            f"its perplexity is {ratio:.2f} times the source's, above max_perplexity_ratio {limits.max_perplexity_ratio:g}"
+        )
+    if limits.min_top1 is not None and quality.top1 < limits.min_top1:
+        problems.append(
+            f"its top token agrees at {quality.top1:.3f}, below min_top1 {limits.min_top1:g}"
+        )
+    factor = MAX_REGRESSION if limits.max_regression is None else limits.max_regression
+    if (
+        published
+        and published.text_sha256 == quality.text_sha256
+        and quality.kl > published.kl * factor + _NOISE
+    ):
+        problems.append(
+            f"its KL divergence is {quality.kl:.3f} against the published version's "
+            f"{published.kl:.3f}, beyond max_regression {factor:g}"
+        )
+    if problems:
+        raise CheckError(
+            f'The quality gate stopped this build: {"; ".join(problems)}. Set "calibrate": true, '
+            'choose a finer quantization, or change the limit under "quality" in the manifest.'
+        )

@@ -1,0 +1,105 @@
+"""Loads an artifact as a consumer would, and has it answer a question."""
+
+import ctypes
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from modelkiln.compilers import mlc
+from modelkiln.errors import CheckError
+from modelkiln.isolate import isolated
+from modelkiln.machine import Gpu, find_gpu, misfit
+from modelkiln.settings import load_settings
+from modelkiln.source.prompt import Dialogue
+from modelkiln.source.tensors import Array
+from modelkiln.store.records import Library, Run
+from modelkiln.targets import Target
+
+QUESTION = "What is the capital of France?"
+MAX_LOGIT_ERROR = 0.05
+"""float16 activations stay near 0.01. A wrong layout or rotation is above 0.1."""
+_TOKENS = 12
+_TVM_CUDA = 130
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The logits that the stored weights give after some tokens, computed without a library."""
+
+    tokens: list[int]
+    logits: Array
+
+
+def obstacle(
+    target: Target, compiler: str, gpu: Gpu | None, overrides: dict[str, int]
+) -> str | None:
+    """Why a library cannot be run on this machine, or None if it can."""
+    if reason := misfit(target, gpu):
+        return reason
+    if (
+        max(overrides.get(key, 1) for key in ("tensor_parallel_shards", "pipeline_parallel_stages"))
+        > 1
+    ):
+        return "it spans several GPUs"
+    if target.sm and gpu and compiler == "tvm" and gpu.cuda < _TVM_CUDA:
+        return f"apache-tvm's wheel needs a driver for CUDA 13, and this one has {gpu.cuda / 10}"
+    return None
+
+
+def load_cuda_runtime() -> None:
+    """TVM looks for libcudart as it is imported. Without a toolkit, NVIDIA's wheel provides it."""
+    try:
+        ctypes.CDLL("libcudart.so.13")
+    except OSError:
+        with suppress(metadata.PackageNotFoundError, OSError):
+            wheel = metadata.distribution("nvidia-cuda-runtime")
+            ctypes.CDLL(str(wheel.locate_file("nvidia/cu13/lib/libcudart.so.13")))
+
+
+def _run_here(folder: Path, library: Path, gpu: bool, probe: list[int]) -> tuple[str, Array | None]:
+    if gpu:
+        load_cuda_runtime()
+    from modelkiln.checks.runtime import Model
+
+    dialogue, model = Dialogue(folder), Model(folder, library, gpu=gpu)
+    prompt = dialogue.prompt(QUESTION)[-max(model.capacity - _TOKENS, 1) :]
+    answer = "".join(dialogue.answer(model.generate(prompt, _TOKENS, dialogue.stop_ids)))
+    if not probe:
+        return answer, None
+    model.prefill(probe[:-1], sequence=1)
+    return answer, model.decode(probe[-1], sequence=1)
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+
+
+def run(folder: Path, library: Library, probe: Probe | None) -> Run:
+    target, path = Target.parse(library.target), folder / library.path
+    if library.compiler == "tvm":
+        call = partial(_run_here, folder, path, bool(target.sm), probe.tokens if probe else [])
+        answer, logits = isolated(call, f"Running {target}", load_settings().check_timeout)
+    else:
+        tokens = probe.tokens if probe else Dialogue(folder).prompt(QUESTION)[:16]
+        logits = np.array(mlc.run_library("logits", folder, path, target, probe=tokens))
+        if not np.isfinite(logits).all():
+            raise CheckError(
+                f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."
+            )
+        answer = mlc.run_library("answer", folder, path, target, question=QUESTION, tokens=_TOKENS)
+    error = relative_error(logits, probe.logits) if probe and logits is not None else None
+    if error is not None and not error <= MAX_LOGIT_ERROR:
+        raise CheckError(
+            f"The {target} library's logits differ by {error:.1%} from those of its own weights, "
+            f"and {MAX_LOGIT_ERROR:.0%} is allowed. It does not compute this model; try the other "
+            "compiler, or q4f32_1 if the model outgrows float16."
+        )
+    gpu = find_gpu() if target.sm else None
+    device = f"GPU sm{gpu.sm}" if gpu else f"CPU {target.cpu}"
+    return Run(
+        target=library.target, device=device, prompt=QUESTION, answer=answer, logit_error=error
+    )

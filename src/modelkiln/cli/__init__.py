@@ -1,0 +1,64 @@
+"""The `kiln` command. Each command imports what it needs as it runs, so the others start fast."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from modelkiln import __version__
+from modelkiln.cli import consuming, delivering, operating, pieces
+from modelkiln.cli.output import say
+from modelkiln.errors import InputError, KilnError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_EXTRAS = {"airflow": "airflow", "torch": "quality", "transformers": "quality"}
+
+for module in (delivering, pieces, consuming, operating):
+    for command in module.COMMANDS:
+        app.command(command.__name__.removesuffix("_"))(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Deliver Hugging Face models as checked MLC LLM artifacts.
+
+    Exit 0 is success, 2 is input that retrying cannot mend, and 1 is anything else.
+    """
+
+
+def main() -> None:
+    # NumPy's BLAS is never used here, and starting its threads costs time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    log = logging.getLogger("modelkiln")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="kiln")
+    except ModuleNotFoundError as error:
+        extra = _EXTRAS.get(str(error.name), "build")
+        say(f"error: {error}. Install modelkiln with its `{extra}` extra, or run `make setup`.")
+        sys.exit(InputError.exit_code)
+    except KilnError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        say(f"error: {error}. Check the path, its permissions and its free space.")
+        sys.exit(KilnError.exit_code)

@@ -1,0 +1,175 @@
+"""The commands for those who serve the models."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from modelkiln.cli.delivering import target_names
+from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
+from modelkiln.errors import InputError, KilnError
+from modelkiln.text import size
+
+PublicKeyOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PEM",
+        help="Refuse an index that this key did not sign. By default KILN_PUBLIC_KEY.",
+    ),
+]
+
+
+def list_(
+    store: StoreOption = None, public_key: PublicKeyOption = None, as_json: JsonOption = False
+) -> None:
+    """List the published models."""
+    from modelkiln.settings import load_settings
+    from modelkiln.store import open_store
+    from modelkiln.store.index import read_index
+
+    source = open_store(store)
+    index = read_index(source, public_key or load_settings().public_key)
+    entries = [index.models[name] for name in sorted(index.models)]
+    if as_json:
+        print_json([entry.model_dump(mode="json") for entry in entries])
+    elif entries:
+        rows = [
+            (
+                entry.name,
+                entry.version,
+                size(entry.size),
+                f"{quality.kl:.3f}" if (quality := entry.checks.measured) else "not measured",
+                " ".join(library.target for library in entry.libraries),
+                entry.compat_hash or "",
+            )
+            for entry in entries
+        ]
+        print_table(("Name", "Version", "Size", "KL", "Targets", "Compat hash"), rows)
+    else:
+        say(f"{source.address} has no published model. Check --store, or publish with `kiln run`.")
+    for name in sorted({*index.held, *index.pinned}):
+        state = (
+            "is rolled back" if name in index.pinned else f"has {index.held[name].version} on hold"
+        )
+        say(f"{name} {state}, until `kiln promote {name}`.")
+
+
+def pull(
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The model's folder.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="As `kiln list` shows it.")
+    ] = None,
+    store: StoreOption = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="T", help="A library to fetch. By default those that fit this machine."
+        ),
+    ] = None,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Fetch no library.")] = False,
+    version: Annotated[str | None, typer.Option(help="A version from `kiln history`.")] = None,
+    compat: Annotated[
+        str | None, typer.Option(metavar="HASH", help="The model with this compat hash.")
+    ] = None,
+    public_key: PublicKeyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fetch a model, checking every file's SHA-256. An interrupted pull resumes."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    from modelkiln.store.commands import serve_commands
+    from modelkiln.store.pull import pull as pull_model
+    from modelkiln.store.verify import read_receipt
+
+    columns = (
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(
+        *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("", total=None)
+        pulled = pull_model(
+            name,
+            store=store,
+            output=output,
+            targets=target_names(target),
+            weights_only=weights_only,
+            version=version,
+            compat_hash=compat,
+            public_key=public_key,
+            progress=lambda count, total: bar.update(task, advance=count, total=total),
+        )
+    receipt = read_receipt(pulled.folder)
+    commands = serve_commands(pulled.folder, receipt.libraries[0] if receipt.libraries else None)
+    say(
+        f"Pulled {pulled.name} {pulled.version} ({size(receipt.size)}) into {shlex.quote(str(pulled.folder))}."
+    )
+    if as_json:
+        libraries = [str(path) for path in pulled.libraries]
+        print_json(
+            {
+                "name": pulled.name,
+                "version": pulled.version,
+                "folder": str(pulled.folder),
+                "libraries": libraries,
+            }
+        )
+    else:
+        print("\n".join(f"# {purpose}\n{command}" for purpose, command in commands.items()))
+
+
+def verify(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A pulled folder.")] = None,
+    store: StoreOption = None,
+    public_key: PublicKeyOption = None,
+) -> None:
+    """Check every file of a pulled folder, or with --store of a whole store, against its hash."""
+    from modelkiln.settings import load_settings
+    from modelkiln.store import open_store
+    from modelkiln.store.choose import published_index
+    from modelkiln.store.verify import verify_folder, verify_store
+
+    if folder and (store or public_key):
+        raise InputError("Give a folder, or a store and its key, not both.")
+    if folder:
+        (count, problems), remedy = verify_folder(folder), "Pull the model again to mend them."
+    else:
+        source = open_store(store)
+        count, problems = verify_store(
+            source, published_index(source, public_key or load_settings().public_key)
+        )
+        remedy = "Roll those models back, or build them again with --force."
+    for problem in problems:
+        print(problem)
+    if problems:
+        raise KilnError(f"{len(problems)} of {count} files are damaged. {remedy}")
+    print(f"All {count} files match their hashes.")
+
+
+def chat(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A pulled folder.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="The library to run. By default the best that fits."),
+    ] = None,
+) -> None:
+    """Print a model's answer to one question."""
+    from modelkiln.checks.chat import reply
+
+    wanted = target_names([target])[0] if target else None
+    for piece in reply(folder, prompt, wanted, max_tokens, temperature, seed):
+        print(printable(piece), end="", flush=True)
+    print()
+
+
+COMMANDS = (list_, pull, verify, chat)

@@ -1,0 +1,196 @@
+"""The commands that work from a manifest."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelkiln.cli.output import (
+    JsonOption,
+    ManifestArgument,
+    StoreOption,
+    print_json,
+    print_table,
+    say,
+)
+from modelkiln.errors import InputError
+from modelkiln.text import size
+
+if TYPE_CHECKING:
+    from modelkiln.publish import Summary
+
+OnlyOption = Annotated[
+    list[str] | None, typer.Option(metavar="MODEL_ID", help="Only this model. Can be repeated.")
+]
+TargetsOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="T", help="A target in place of the manifest's. Can be repeated."),
+]
+ForceOption = Annotated[bool, typer.Option("--force", help="Build even what is up to date.")]
+
+
+def target_names(words: list[str] | None) -> list[str]:
+    from modelkiln.targets import Target
+
+    try:
+        return [str(Target.parse(word)) for word in words or []]
+    except ValueError as error:
+        raise InputError(f"--target: {error}.") from None
+
+
+def run(
+    manifest: ManifestArgument,
+    store: StoreOption = None,
+    only: OnlyOption = None,
+    target: TargetsOption = None,
+    force: ForceOption = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove from the index what the manifest no longer has.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the manifest's DAG to the end, on an embedded Airflow."""
+    from modelkiln.airflow.embedded import run_dag
+    from modelkiln.manifest import load_manifest
+    from modelkiln.publish import Summary
+    from modelkiln.store import store_address
+
+    loaded = load_manifest(manifest)
+    loaded.select(only or [])
+    conf = {"models": only or [], "targets": target_names(target), "force": force, "prune": prune}
+    reply, log = run_dag(loaded, store_address(store), conf)
+    summary = Summary.model_validate(reply)
+    if as_json:
+        print_json(reply)
+    else:
+        _print_summary(summary)
+    if summary.failures:
+        say(f"Airflow's log: {log}")
+        raise typer.Exit(1)
+
+
+def _print_summary(summary: "Summary") -> None:
+    for outcome in summary.outcomes:
+        if outcome.steps:
+            say(f"\n{outcome.name}")
+            for line in (*outcome.steps, f"quality: {outcome.quality or 'not measured'}"):
+                say(f"  {line}")
+    say("")
+    rows = [
+        (o.name, o.result, size(o.size) if o.size else "", " ".join([o.detail, *o.warnings]))
+        for o in summary.outcomes
+    ]
+    print_table(
+        ("Model", "Result", "Size", "Why"),
+        [*rows, *((name, "pruned", "", "") for name in summary.pruned)],
+    )
+    counts = (
+        f"{sum(o.result == word for o in summary.outcomes)} {word}"
+        for word in ("built", "reused", "failed")
+    )
+    state = "is now" if summary.index_changed else "stays"
+    print(
+        f"\n{', '.join(counts)}. The index in {summary.store} {state} at generation {summary.generation}."
+    )
+
+
+def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
+    """Validate a manifest, offline."""
+    from modelkiln.manifest import load_manifest
+    from modelkiln.settings import load_settings
+    from modelkiln.targets import default_targets, host_cpu
+
+    defaults = load_settings().targets or default_targets(host_cpu())
+    builds = [
+        {
+            **build.model_dump(
+                include={"name", "model_id", "model", "revision", "conv_template", "quantization"}
+            ),
+            "overrides": build.overrides.given(),
+            "targets": list(dict.fromkeys(choice.target for choice in build.targets or []))
+            or defaults,
+            "compat_hash": build.compat_hash,
+        }
+        for build in load_manifest(manifest).builds
+    ]
+    if as_json:
+        print_json(builds)
+        return
+    rows = [(b["name"], b["model"], b["conv_template"], " ".join(b["targets"])) for b in builds]
+    print_table(("Name", "Model", "Template", "Targets"), rows)
+    say(f"{manifest} is valid. Builds: {len(builds)}.")
+
+
+def plan(
+    manifest: ManifestArgument,
+    store: StoreOption = None,
+    only: OnlyOption = None,
+    target: TargetsOption = None,
+    force: ForceOption = False,
+    toolchain: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Plan for another builder: its `kiln toolchain --json`."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what would be built, reused or refused, and why. Changes nothing."""
+    from pydantic import ValidationError
+
+    from modelkiln.manifest import load_manifest
+    from modelkiln.plan import Options, make_plan
+    from modelkiln.store import open_store
+    from modelkiln.toolchain import Toolchain, local_toolchain
+
+    loaded = load_manifest(manifest)
+    options = Options.model_validate(
+        {"only": only or [], "targets": target_names(target), "force": force, "dry_run": True}
+    )
+    try:
+        tools = (
+            Toolchain.model_validate_json(toolchain.read_bytes())
+            if toolchain
+            else local_toolchain()
+        )
+    except ValidationError:
+        raise InputError(
+            f"{toolchain} is not a toolchain. Save the output of `kiln toolchain --json`."
+        ) from None
+    decisions = (made := make_plan(loaded, open_store(store), tools, options)).decisions
+    if as_json:
+        print_json(made.model_dump(mode="json"))
+    else:
+        rows = [
+            (
+                d.name,
+                d.action,
+                " + ".join(map(size, d.memory.values())) if d.memory else "",
+                " ".join([d.why, *d.warnings]),
+            )
+            for d in decisions
+        ]
+        print_table(("Model", "Action", "Weights + KV cache + workspace", "Why"), rows)
+    if refused := [decision for decision in decisions if decision.action == "refuse"]:
+        raise typer.Exit(1 if any(decision.transient for decision in refused) else 2)
+
+
+def ui(
+    store: StoreOption = None,
+    manifests: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="By default KILN_MANIFESTS, or include/manifests."),
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 8080,
+) -> None:
+    """Start the embedded Airflow with its web UI and the Models page."""
+    from modelkiln.airflow.standalone import serve
+    from modelkiln.settings import load_settings
+    from modelkiln.store import store_address
+
+    serve(
+        manifests or load_settings().manifests or Path("include/manifests"),
+        store_address(store),
+        port,
+    )
+
+
+COMMANDS = (run, ui, check, plan)

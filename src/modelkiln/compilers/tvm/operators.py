@@ -1,0 +1,121 @@
+"""The decoder's small operators, as tensor expressions. On a GPU, dlight schedules them.
+
+All of them compute in float32, whatever they read and write.
+"""
+
+import math
+
+from modelkiln.families import Decoder
+from modelkiln.weights.formats import Format
+from modelkiln.weights.ir import Expr, te, tirx
+
+GREEDY = 1e-5
+"""The engine means "take the top token" by any temperature up to this."""
+
+
+def _f32(value: Expr) -> Expr:
+    return value.astype("float32")
+
+
+def lookup(ids: Expr, table: Expr, scales: Expr = None, *, form: Format, width: int) -> Expr:
+    def value(token: Expr, column: Expr) -> Expr:
+        row = ids[token]
+        if not form.bits:
+            return table[row, column]
+        shift = (column % form.per_word * form.bits).astype("uint32")
+        code = (table[row, column // form.per_word] >> shift) & tirx.const(
+            2**form.bits - 1, "uint32"
+        )
+        return ((_f32(code) - form.zero) * _f32(scales[row, column // form.run])).astype(form.dtype)
+
+    return te.compute((ids.shape[0], width), value, name="lookup")
+
+
+def widen(x: Expr, positions: Expr = None, *, scale: float) -> Expr:
+    """Starts the residual stream. It stays in float32: some models outgrow float16 in it."""
+
+    def value(token: Expr, column: Expr) -> Expr:
+        scaled = _f32(x[token, column]) * scale
+        return scaled if positions is None else scaled + _f32(positions[token, column])
+
+    return te.compute(x.shape, value, name="widen")
+
+
+def take_rows(x: Expr, rows: Expr) -> Expr:
+    return te.compute((rows.shape[0], x.shape[1]), lambda i, j: x[rows[i], j], name="take_rows")
+
+
+def last_row(x: Expr) -> Expr:
+    return te.compute((1, x.shape[1]), lambda _, j: x[x.shape[0] - 1, j], name="last_row")
+
+
+def norm(
+    x: Expr, weight: Expr, bias: Expr, residual: Expr, *, decoder: Decoder, dtype: str
+) -> Expr:
+    tokens, width = x.shape
+
+    def row_sum(term: Expr, name: str) -> Expr:
+        k = te.reduce_axis((0, width), "k")
+        return te.compute((tokens,), lambda t: te.sum(term(t, k), axis=k), name=name)
+
+    mean = row_sum(lambda t, k: x[t, k], "total") if decoder.norm == "layer" else None
+
+    def centred(t: Expr, k: Expr) -> Expr:
+        return x[t, k] if mean is None else x[t, k] - mean[t] / decoder.hidden
+
+    squares = row_sum(lambda t, k: centred(t, k) * centred(t, k), "squares")
+
+    def value(t: Expr, k: Expr) -> Expr:
+        spread = tirx.rsqrt(squares[t] / decoder.hidden + decoder.norm_epsilon)
+        result = centred(t, k) * spread * _f32(weight[k])
+        if bias is not None:
+            result += _f32(bias[k])
+        if residual is not None:
+            result += residual[t, k]
+        return result.astype(dtype)
+
+    return te.compute(x.shape, value, name="norm")
+
+
+def _tanh(x: Expr) -> Expr:
+    """By way of exp, in a form that cannot overflow into NaN."""
+    return 1 - 2 / (tirx.exp(2 * x) + 1)
+
+
+def activate(x: Expr, *, decoder: Decoder) -> Expr:
+    def value(t: Expr, i: Expr) -> Expr:
+        v = _f32(x[t, i])
+        if decoder.activation == "silu":
+            result = v / (1 + tirx.exp(-v))
+        elif decoder.activation == "gelu":
+            result = 0.5 * v * (1 + tirx.erf(v * math.sqrt(0.5)))
+        else:
+            result = 0.5 * v * (1 + _tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)))
+        if decoder.gated:
+            result *= _f32(x[t, i + decoder.intermediate])
+        return result.astype(x.dtype)
+
+    return te.compute((x.shape[0], decoder.intermediate), value, name="activate")
+
+
+def cap(logits: Expr, *, limit: float) -> Expr:
+    return te.compute(logits.shape, lambda t, i: _tanh(logits[t, i] / limit) * limit, name="cap")
+
+
+def softmax(logits: Expr, temperature: Expr, *, active: int) -> Expr:
+    """Tokens from `active` on are padding, and get probability 0 whatever their logits."""
+    batch, _, vocab = logits.shape
+    zero, one = tirx.const(0, "float32"), tirx.const(1, "float32")
+    j, k = te.reduce_axis((0, vocab), "j"), te.reduce_axis((0, vocab), "k")
+    lowest = tirx.min_value("float32")
+    top = te.compute(
+        (batch,), lambda b: te.max(tirx.Select(j < active, logits[b, 0, j], lowest), axis=j), "top"
+    )
+
+    def weight(b: Expr, i: Expr) -> Expr:
+        greedy = tirx.Select(logits[b, 0, i] >= top[b], one, zero)
+        warm = tirx.exp((logits[b, 0, i] - top[b]) / tirx.max(temperature[b], GREEDY))
+        return tirx.Select(i < active, tirx.Select(temperature[b] > GREEDY, warm, greedy), zero)
+
+    mass = te.compute((batch,), lambda b: te.sum(weight(b, k), axis=k), name="mass")
+    return te.compute(logits.shape, lambda b, _, i: weight(b, i) / mass[b], name="softmax")

@@ -1,0 +1,51 @@
+"""Loops that run on a GPU's threads, or serially on a CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from modelkiln.weights.ir import Expr, T, local, tirx, when, wide
+
+BLOCK = 256
+
+
+def launch(axis: str, extent: Expr) -> Expr:
+    return T.launch_thread(axis, extent if isinstance(extent, int) else extent.astype("int32"))
+
+
+@contextmanager
+def each(count: Expr, *, gpu: bool) -> Iterator[Expr]:
+    """Every index below `count`, in no particular order."""
+    if not gpu:
+        with T.serial(count) as index:
+            yield index
+        return
+    with (
+        when(count > 0),
+        launch("blockIdx.x", (count + BLOCK - 1) // BLOCK) as block,
+        launch("threadIdx.x", BLOCK) as thread,
+    ):
+        index = wide(block) * BLOCK + thread
+        with when(index < count):
+            yield index
+
+
+@contextmanager
+def strided(count: Expr, thread: Expr, threads: int) -> Iterator[Expr]:
+    """One thread's share of the indices below `count`."""
+    with T.serial((count + threads - 1) // threads) as step:
+        index = step * threads + thread
+        with when(index < count):
+            yield index
+
+
+def total(value: Expr, thread: Expr) -> Expr:
+    """The sum of a float32 over one axis of a block's threads. Each of them gets it."""
+    result = local(1, "float32")
+    add: Callable[[Expr, Expr], Expr] = lambda a, b: a + b  # noqa: E731
+    with T.attr(T.comm_reducer(add, [tirx.const(0, "float32")]), "reduce_scope", T.int32(0)):
+        T.evaluate(T.tvm_thread_allreduce(T.uint32(1), value, True, result[0], thread))
+    return result[0]
+
+
+def barrier() -> None:
+    T.evaluate(T.tvm_storage_sync("shared"))

@@ -1,0 +1,41 @@
+"""Every error that modelkiln raises on purpose. A message names the cause and the next step."""
+
+
+class KilnError(Exception):
+    """A failure that another try may mend."""
+
+    exit_code = 1
+
+
+class InputError(KilnError):
+    """Input that retrying cannot mend."""
+
+    exit_code = 2
+
+
+class ManifestError(InputError):
+    """A manifest is invalid. The message lists every problem, one a line."""
+
+
+class CheckError(InputError):
+    """An artifact was built, and is not fit to publish."""
+
+
+class StoreError(KilnError):
+    """The store could not be read or written."""
+
+
+class StoreAccessError(StoreError, InputError):
+    """The store's address, credentials or content need a person's attention."""
+
+
+class MissingObjectError(StoreError):
+    """The store has no object under a key."""
+
+
+class CommitConflictError(StoreError):
+    """A conditional write lost to another writer, and changed nothing."""
+
+
+class CommitUnknownError(StoreError):
+    """A conditional write got no reply, so it may or may not have happened."""

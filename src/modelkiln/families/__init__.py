@@ -1,0 +1,33 @@
+"""The architectures that our converter and compiler cover, one file each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.errors import InputError
+from modelkiln.families import gemma2, gpt2, gpt_neox, llama, phi3, qwen2
+from modelkiln.families.decoder import Decoder, Family, Limits, Param
+
+__all__ = ["FAMILIES", "Decoder", "Limits", "Param", "covers", "describe"]
+
+FAMILIES: dict[str, Family] = {
+    "llama": llama.describe,
+    "qwen2": qwen2.describe,
+    "gemma2": gemma2.describe,
+    "phi3": phi3.describe,
+    "gpt_neox": gpt_neox.describe,
+    "gpt2": gpt2.describe,
+}
+
+
+def covers(config: Mapping[str, Any]) -> bool:
+    return str(config.get("model_type")) in FAMILIES
+
+
+def describe(config: Mapping[str, Any]) -> Decoder:
+    if not covers(config):
+        raise InputError(
+            f"config.json has the model_type {config.get('model_type')!r}, and modelkiln's own "
+            f"converter and compiler cover {', '.join(FAMILIES)}. For others, set KILN_MLC_PYTHON "
+            "and use the mlc compiler."
+        )
+    return FAMILIES[config["model_type"]](config)

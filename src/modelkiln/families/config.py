@@ -1,0 +1,116 @@
+"""The keys of config.json that several families share, as transformers 4 and 5 write them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from modelkiln.errors import InputError
+from modelkiln.families.decoder import Activation
+from modelkiln.families.rope import Rope
+
+_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+
+
+def _activation(name: object) -> object:
+    return "gelu_tanh" if name in _TANH_GELUS else "silu" if name == "swish" else name
+
+
+ActivationName = Annotated[Activation, BeforeValidator(_activation)]
+
+
+class Config(BaseModel):
+    vocab_size: PositiveInt
+
+    @classmethod
+    def read(cls, raw: Mapping[str, Any]) -> Self:
+        given = {key: value for key, value in raw.items() if value is not None}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise InputError(f"config.json is unusable. {'; '.join(problems)}. Check it.") from None
+
+    def pick(self, keys: str) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in keys.split()}
+
+
+class RotaryConfig(Config):
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt = 0
+    head_dim: PositiveInt = 0
+    max_position_embeddings: PositiveInt = 2048
+    hidden_act: ActivationName = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: dict[str, Any] = {}
+    partial_rotary_factor: PositiveFloat = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        scaling = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+        if not isinstance(scaling, dict):
+            return {**raw, "rope_scaling": scaling}
+        scaling, raw = dict(scaling), dict(raw)
+        for key, old in (
+            ("rope_theta", "rotary_emb_base"),
+            ("partial_rotary_factor", "rotary_pct"),
+        ):
+            if value := scaling.pop(key, None) or raw.get(key) or raw.get(old):
+                raw[key] = value
+        kind = scaling.get("rope_type") or scaling.get("type") or "default"
+        if kind == "su":
+            kind = scaling["type"] = "longrope"
+        if kind == "longrope":
+            for key in ("max_position_embeddings", "original_max_position_embeddings"):
+                scaling[key] = raw.get(key, scaling.get(key))
+        elif kind == "yarn":
+            scaling.setdefault(
+                "original_max_position_embeddings", raw.get("max_position_embeddings")
+            )
+        return {**raw, "rope_scaling": {} if kind == "default" else {**scaling, "rope_type": kind}}
+
+    @model_validator(mode="after")
+    def _derive(self) -> Self:
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return self
+
+    def sizes(self) -> dict[str, Any]:
+        """The Decoder fields that follow from these keys in every rotary family."""
+        rotary = int(self.head_dim * self.partial_rotary_factor)
+        return {
+            "vocab_size": self.vocab_size,
+            "hidden": self.hidden_size,
+            "intermediate": self.intermediate_size,
+            "layers": self.num_hidden_layers,
+            "heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads,
+            "head_dim": self.head_dim,
+            "context": self.max_position_embeddings,
+            "rope": Rope(self.rope_theta, rotary, self.rope_scaling),
+            "norm_epsilon": self.rms_norm_eps,
+            "activation": self.hidden_act,
+        }
+
+    def mlc_config(self, more: str = "") -> dict[str, Any]:
+        shared = "hidden_size intermediate_size num_attention_heads num_hidden_layers vocab_size"
+        return self.pick(f"{shared} head_dim {more}")
+
+    def windowed(self, window: int | None) -> dict[str, Any]:
+        """Inside its sliding window, a model attends to everything, as our libraries do."""
+        if window is None or window >= self.max_position_embeddings:
+            return {}
+        return {"context": window, "context_cap": "its sliding window is not implemented"}

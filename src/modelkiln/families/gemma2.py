@@ -1,0 +1,55 @@
+"""Gemma 2: norms on both sides of each block, scaled embeddings and capped logits."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from modelkiln.errors import InputError
+from modelkiln.families import llama
+from modelkiln.families.config import ActivationName, RotaryConfig
+from modelkiln.families.decoder import Decoder, Part
+
+
+class Gemma2Config(RotaryConfig):
+    head_dim: PositiveInt = 256
+    hidden_activation: ActivationName = "gelu_tanh"
+    attention_bias: bool = False
+    tie_word_embeddings: bool = True
+    query_pre_attn_scalar: PositiveInt = 256
+    attn_logit_softcapping: PositiveFloat | None = None
+    final_logit_softcapping: PositiveFloat | None = None
+    sliding_window: PositiveInt = 4096
+
+
+def describe(raw: Mapping[str, Any]) -> Decoder:
+    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    config = Gemma2Config.read({**caps, **raw})
+    if config.attention_bias or not config.tie_word_embeddings:
+        raise InputError(
+            "MLC's Gemma 2 has no attention biases and no output layer of its own, and "
+            "config.json asks for one of them. Use a model without."
+        )
+    parts = llama.parts(tied=True) | {
+        "attention_post_norm": Part(f"{llama.LAYER}.post_attention_layernorm"),
+        "mlp_norm": Part(f"{llama.LAYER}.pre_feedforward_layernorm"),
+        "mlp_post_norm": Part(f"{llama.LAYER}.post_feedforward_layernorm"),
+    }
+    sizes = config.sizes() | config.windowed(config.sliding_window)
+    return Decoder(
+        model_type="gemma2",
+        **(sizes | {"activation": config.hidden_activation}),
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        embedding_scale=config.hidden_size**0.5,
+        logit_cap=config.final_logit_softcapping,
+        parts={role: replace(p, plus_one=role.endswith("norm")) for role, p in parts.items()},
+        mlc_config={
+            **config.mlc_config(
+                "attention_bias num_key_value_heads rms_norm_eps attn_logit_softcapping "
+                "final_logit_softcapping query_pre_attn_scalar sliding_window"
+            ),
+            "hidden_activation": raw.get("hidden_activation") or "gelu_pytorch_tanh",
+            "position_embedding_base": config.rope_theta,
+        },
+    )

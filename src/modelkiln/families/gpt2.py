@@ -1,0 +1,71 @@
+"""GPT-2: learned positions, layer norms, and matrices stored transposed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from modelkiln.families.config import ActivationName, Config
+from modelkiln.families.decoder import Decoder, Part
+
+
+class Gpt2Config(Config):
+    n_embd: PositiveInt
+    n_layer: PositiveInt
+    n_head: PositiveInt
+    n_positions: PositiveInt = 1024
+    n_inner: PositiveInt | None = None
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    activation_function: ActivationName = "gelu_tanh"
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+
+def _part(name: str, *, bias: bool = True, transposed: bool = False) -> Part:
+    return Part(f"transformer.{name}", (name,), bias=bias, transposed=transposed)
+
+
+def describe(raw: Mapping[str, Any]) -> Decoder:
+    config = Gpt2Config.read(raw)
+    inner, head_dim = config.n_inner or 4 * config.n_embd, config.n_embd // config.n_head
+    return Decoder(
+        model_type="gpt2",
+        vocab_size=config.vocab_size,
+        hidden=config.n_embd,
+        intermediate=inner,
+        layers=config.n_layer,
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_dim=head_dim,
+        context=config.n_positions,
+        context_cap="it has learned no later positions",
+        rope=None,
+        norm="layer",
+        norm_epsilon=config.layer_norm_epsilon,
+        activation=config.activation_function,
+        gated=False,
+        attention_scale=None if config.scale_attn_weights else 1.0,
+        scale_by_layer=config.scale_attn_by_inverse_layer_idx,
+        parts={
+            "embed": _part("wte", bias=False),
+            "positions": _part("wpe", bias=False),
+            "attention_norm": _part("h.{}.ln_1"),
+            "qkv": _part("h.{}.attn.c_attn", transposed=True),
+            "out": _part("h.{}.attn.c_proj", transposed=True),
+            "mlp_norm": _part("h.{}.ln_2"),
+            "up": _part("h.{}.mlp.c_fc", transposed=True),
+            "down": _part("h.{}.mlp.c_proj", transposed=True),
+            "final_norm": _part("ln_f"),
+            "head": Part("lm_head", ("wte",) if config.tie_word_embeddings else ()),
+        },
+        optional_prefix="transformer.",
+        mlc_config={
+            **config.pick(
+                "vocab_size n_embd n_layer n_head layer_norm_epsilon "
+                "scale_attn_by_inverse_layer_idx"
+            ),
+            "n_inner": inner,
+            "head_dim": head_dim,
+        },
+    )

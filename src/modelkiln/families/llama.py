@@ -1,0 +1,52 @@
+"""Llama 1, 2 and 3.x, and SmolLM2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.errors import InputError
+from modelkiln.families.config import RotaryConfig
+from modelkiln.families.decoder import Decoder, Part, Role
+
+LAYER = "model.layers.{}"
+QKV = tuple(f"{LAYER}.self_attn.{letter}_proj" for letter in "qkv")
+GATE_UP = (f"{LAYER}.mlp.gate_proj", f"{LAYER}.mlp.up_proj")
+
+
+def parts(*, tied: bool) -> dict[Role, Part]:
+    body: dict[Role, Part] = {
+        "embed": Part("model.embed_tokens"),
+        "attention_norm": Part(f"{LAYER}.input_layernorm"),
+        "qkv": Part(f"{LAYER}.self_attn.qkv_proj", QKV),
+        "out": Part(f"{LAYER}.self_attn.o_proj"),
+        "mlp_norm": Part(f"{LAYER}.post_attention_layernorm"),
+        "up": Part(f"{LAYER}.mlp.gate_up_proj", GATE_UP),
+        "down": Part(f"{LAYER}.mlp.down_proj"),
+        "final_norm": Part("model.norm"),
+    }
+    return body if tied else {**body, "head": Part("lm_head")}
+
+
+class LlamaConfig(RotaryConfig):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+
+def describe(raw: Mapping[str, Any]) -> Decoder:
+    config = LlamaConfig.read(raw)
+    if config.attention_bias or config.mlp_bias:
+        raise InputError(
+            "config.json gives this Llama biases, which MLC's Llama has no place for. Use a "
+            "model without attention_bias and mlp_bias."
+        )
+    return Decoder(
+        model_type="llama",
+        **config.sizes(),
+        parts=parts(tied=config.tie_word_embeddings),
+        mlc_config={
+            **config.mlc_config("rms_norm_eps tie_word_embeddings num_key_value_heads"),
+            "position_embedding_base": config.rope_theta,
+            "rope_scaling": config.rope_scaling or None,
+            "pipeline_parallel_stages": 1,
+            "disaggregation": False,
+        },
+    )

@@ -1,0 +1,32 @@
+"""Qwen2 and Qwen2.5: a Llama whose queries, keys and values have biases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.families import llama
+from modelkiln.families.config import RotaryConfig
+from modelkiln.families.decoder import Decoder, Part
+
+
+class Qwen2Config(RotaryConfig):
+    use_sliding_window: bool = False
+    sliding_window: int | None = None
+
+
+def describe(raw: Mapping[str, Any]) -> Decoder:
+    config = Qwen2Config.read(raw)
+    window = config.sliding_window if config.use_sliding_window else None
+    return Decoder(
+        model_type="qwen2",
+        **(config.sizes() | config.windowed(window)),
+        parts={
+            **llama.parts(tied=config.tie_word_embeddings),
+            "qkv": Part(f"{llama.LAYER}.self_attn.c_attn", llama.QKV, bias=True),
+        },
+        mlc_config={
+            **config.mlc_config(
+                "hidden_act num_key_value_heads rms_norm_eps rope_theta tie_word_embeddings"
+            ),
+            "dtype": "float32",
+        },
+    )

@@ -1,0 +1,109 @@
+"""Child processes that end with their parent, and calls that run in one.
+
+Compiling and running libraries happen apart from the build, so that they overlap with it, a crash
+in native code is an error message, and a hang ends by a deadline.
+"""
+
+import ctypes
+import os
+import pickle
+import re
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from modelkiln.errors import KilnError
+
+T = TypeVar("T")
+PARENT_VARIABLE = "_KILN_PARENT"
+_children = threading.local()
+
+
+def child_environment() -> dict[str, str]:
+    return {**os.environ, PARENT_VARIABLE: str(os.getpid())}
+
+
+def end_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
+    """In a process that was started with `child_environment`, ask to end when its parent does."""
+    parent = os.environ.pop(PARENT_VARIABLE, None)
+    if parent is not None:
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, how)
+        if os.getppid() != int(parent):
+            sys.exit(1)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held. Unlike getrusage, it starts afresh at exec."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def take_child_peak() -> int | None:
+    """The peak memory of this thread's last isolated call, once."""
+    peak: int | None = _children.__dict__.pop("peak", None)
+    return peak
+
+
+def describe_exit(code: int) -> str:
+    if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return (
+            "was killed (exit 137), most likely for want of memory. Give it more: "
+            "in a cluster, set KILN_POD_MEMORY (such as 32Gi)"
+        )
+    return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+
+
+def isolated(call: Callable[[], T], what: str, timeout: float | None = None) -> T:
+    """Run `call`, which must be picklable, in a new interpreter."""
+    with tempfile.TemporaryFile() as reply:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", __name__, str(reply.fileno())],
+                input=pickle.dumps(call),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[reply.fileno()],
+                env=child_environment(),
+                timeout=timeout,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise KilnError(
+                f"{what} did not finish in {timeout:.0f} s. If it is only slow, raise "
+                "KILN_CHECK_TIMEOUT."
+            ) from None
+        if done.returncode:
+            output = done.stdout.decode(errors="replace")[-1500:]
+            raise KilnError(f"{what} {describe_exit(done.returncode)}.\n{output}".rstrip())
+        reply.seek(0)
+        result, _children.peak = pickle.load(reply)
+    if isinstance(result, KilnError):
+        raise result
+    return result  # type: ignore[no-any-return]
+
+
+def _serve(descriptor: int) -> None:
+    end_with_parent()
+    result: object
+    try:
+        result = pickle.load(sys.stdin.buffer)()
+    except KilnError as error:
+        result = error
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+    with os.fdopen(descriptor, "wb") as reply:
+        pickle.dump((result, peak_memory()), reply)
+    os._exit(0)  # tearing down TVM or torch takes longer than some calls do
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,15 @@
+"""Reads a delivery manifest into builds. It needs no network, and gives the same result each time."""
+
+from modelkiln.manifest.builds import BuildSpec, Manifest, locate_model
+from modelkiln.manifest.reader import load_folder, load_manifest
+from modelkiln.manifest.schema import Overrides, QualityLimits
+
+__all__ = [
+    "BuildSpec",
+    "Manifest",
+    "Overrides",
+    "QualityLimits",
+    "load_folder",
+    "load_manifest",
+    "locate_model",
+]

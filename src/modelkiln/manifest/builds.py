@@ -1,0 +1,131 @@
+"""A manifest's tasks as builds: one for each model and quantization, with the defaults applied."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from modelkiln import names
+from modelkiln.errors import InputError
+from modelkiln.manifest import schema
+from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
+from modelkiln.targets import TargetChoice
+from modelkiln.text import digest
+
+RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index")
+
+
+class BuildSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    model_id: str
+    model: str
+    """`HF://org/name`, `_lorem`, or a folder's absolute path."""
+    revision: str | None = None
+    conv_template: str
+    quantization: str
+    overrides: Overrides = Overrides()
+    targets: list[TargetChoice] | None = None
+    compat_hash: str | None = None
+    gen_config_only: bool = False
+    gpu_memory: int | None = None
+    calibrate: bool = False
+    calibration_text: Path | None = None
+    evaluation_text: Path | None = None
+    quality: QualityLimits = QualityLimits()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    schedule: str | None
+    builds: list[BuildSpec]
+
+    @property
+    def name(self) -> str:
+        """What owns this manifest's entries in the index, and names its DAG."""
+        plain = re.sub(r"[^\w.-]|\.(?=\.)", "_", self.path.stem, flags=re.ASCII)
+        return (
+            plain
+            if plain == self.path.stem
+            else f"{plain}-{digest(os.fsencode(self.path.stem).hex())[:6]}"
+        )
+
+    @property
+    def dag_id(self) -> str:
+        return f"modelkiln_{self.name}"
+
+    def select(self, wanted: list[str]) -> list[BuildSpec]:
+        """The builds with one of these model ids or names; all of them for an empty list."""
+        known = {word for build in self.builds for word in (build.model_id, build.name)}
+        for word in wanted:
+            if word not in known:
+                raise InputError(f"{self.path} has no model {word!r}.{names.nearest(word, known)}")
+        chosen = set(wanted) or known
+        return [build for build in self.builds if {build.model_id, build.name} & chosen]
+
+
+def locate_model(text: str, folder: Path) -> tuple[str, str | None]:
+    """A model and the revision in its URL. A relative path starts at `folder`."""
+    model, revision = schema.split_model(text)
+    if model != names.LOREM and not model.startswith(names.HUB_PREFIX):
+        model = str(_path(model, folder))
+    return model, revision
+
+
+def _path(text: str, folder: Path) -> Path:
+    return (folder / (Path.home() / text[2:] if text.startswith("~/") else text)).absolute()
+
+
+def expand(task: Task, file: ManifestFile, folder: Path) -> list[BuildSpec]:
+    """Raises ValueError where the task and the manifest's defaults do not fit together."""
+    own = {None: task.quantization, True: ["q4f16_1"], False: ["q0f16"]}[task.quantized]
+    quantizations = list(dict.fromkeys([*own, *file.default_quantization]))
+    if not quantizations:
+        raise ValueError("has no quantization. Give it one, or set default_quantization")
+    if unused := sorted(task.overrides.keys() - set(quantizations)):
+        raise ValueError(f"has overrides for {unused[0]}, which it does not build")
+    if task.calibrate and not set(quantizations) & set(names.CALIBRATED_QUANTIZATIONS):
+        raise ValueError("calibrate applies only to q4f16_ft and q4f16_1. Remove it")
+    return [_build(task, file, folder, quantization) for quantization in quantizations]
+
+
+def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> BuildSpec:
+    destination = task.destination or file.default_destination
+    name = schema.plain_name(schema.fill_destination(destination, task.model_id, quantization))
+    if name in RESERVED_NAMES:
+        raise ValueError(f"the name {name!r} is taken by a task of the DAG. Choose another")
+    model, revision = locate_model(task.model, folder)
+    own = task.overrides.get(quantization)
+    overrides = own or file.default_overrides.get(quantization) or Overrides()
+    compat_hash = None
+    if task.lengths:
+        chunk, context = task.lengths
+        profile = {"prefill_chunk_size": chunk, "context_window_size": context}
+        for key, value in (own.given() if own else {}).items():
+            if profile.get(key, value) != value:
+                raise ValueError(f"overrides set {key} to {value}, its lengths to {profile[key]}")
+        overrides = overrides.model_copy(update=profile)
+        written = schema.split_model(task.model)[0].removeprefix(names.HUB_PREFIX)
+        compat_hash = f"{written}-{context}-{chunk}-{'f' if quantization[:2] == 'q0' else 'q'}"
+    calibrate = file.calibrate if task.calibrate is None else task.calibrate
+    return BuildSpec(
+        name=name,
+        model_id=task.model_id,
+        model=model,
+        revision=task.revision or revision,
+        conv_template=task.conv_template,
+        quantization=quantization,
+        overrides=overrides,
+        targets=task.targets or file.default_targets,
+        compat_hash=compat_hash,
+        gen_config_only=task.gen_config_only,
+        gpu_memory=task.gpu_memory,
+        calibrate=calibrate and quantization in names.CALIBRATED_QUANTIZATIONS,
+        calibration_text=_path(task.calibration_text, folder) if task.calibration_text else None,
+        evaluation_text=_path(task.evaluation_text, folder) if task.evaluation_text else None,
+        quality=file.default_quality.model_copy(update=task.quality.model_dump(exclude_none=True)),
+    )

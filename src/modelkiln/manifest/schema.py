@@ -1,0 +1,253 @@
+"""The manifest's format: mlc-llm's delivery list, and our additions to it."""
+
+import re
+from typing import Annotated, Self
+from urllib.parse import unquote
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    model_validator,
+)
+
+from modelkiln import names
+from modelkiln.targets import TargetChoice
+
+DEFAULT_DESTINATION = "{model_id}-{quantization}-MLC"
+PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@quarterly", "@yearly", "@once")
+
+_PLAIN_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9_][A-Za-z0-9._-]{0,159}")
+_HUB = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_REPO = re.compile(r"(?!.*(?:\.\.|--))(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,199}", re.ASCII)
+
+
+def plain_name(value: str) -> str:
+    if not _PLAIN_NAME.fullmatch(value):
+        raise ValueError(
+            f"{value[:100]!r} is not a plain name. Use up to 160 letters, digits, '_', '-' and "
+            "single dots, starting with a letter, a digit or '_'"
+        )
+    return value
+
+
+def split_model(value: str) -> tuple[str, str | None]:
+    """A model as `HF://org/name` or a folder, and the revision that its URL names."""
+    hub = _HUB.match(value)
+    if hub is None:
+        if not value or re.match(r"\w+://", value) or not value.isprintable():
+            raise ValueError(
+                f"{value[:100]!r} is not a model. Write HF://org/name, a huggingface.co URL or "
+                "a folder"
+            )
+        return value, None
+    path = re.split(r"[?#]", value[hub.end() :])[0].strip("/").removesuffix(".git")
+    repo, *page = re.split(r"/(?:tree|blob|resolve|commit)/", path, maxsplit=1)
+    if not _REPO.fullmatch(repo):
+        raise ValueError(f"{value[:100]!r} does not name a model on the Hub. Write HF://org/name")
+    revision = unquote(page[0].split("/")[0]) if page else "main"
+    return names.HUB_PREFIX + repo, None if revision == "main" else _revision(revision)
+
+
+def _model(value: str) -> str:
+    split_model(value)
+    return value
+
+
+def _revision(value: str) -> str:
+    if not _REVISION.fullmatch(value):
+        raise ValueError(f"{value[:100]!r} is not a branch, a tag or a commit")
+    return value
+
+
+def fill_destination(pattern: str, model_id: str, quantization: str) -> str:
+    name = pattern.removeprefix("{username}/")
+    return name.replace("{model_id}", model_id).replace("{quantization}", quantization)
+
+
+def _destination(value: str) -> str:
+    if not _PLAIN_NAME.fullmatch(fill_destination(value, "m", "q")):
+        raise ValueError(
+            f"{value[:100]!r} does not give a plain name. Use letters, digits, '_', '-', '.', "
+            "{model_id} and {quantization}, after an optional {username}/"
+        )
+    return value
+
+
+def _schedule(value: str) -> str | None:
+    if value.lower() in ("none", "manual"):
+        return None
+    if value.startswith("@"):
+        return names.choose(value, PRESETS, "schedule")
+    if not re.fullmatch(r"(?:[\w*/,#?-]+\s+){4}[\w*/,#?-]+", value, re.ASCII):
+        raise ValueError(
+            f"{value[:100]!r} is not a schedule. Write five cron fields, a preset such as "
+            '@daily, or "manual"'
+        )
+    return value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _window(value: int) -> int:
+    if value == 0:
+        raise ValueError("must be positive, or -1 for none")
+    return value
+
+
+def _gpu_memory(value: object) -> int:
+    if not isinstance(value, str) or not value[-1:].isalpha():
+        raise ValueError('needs a unit, as in "8GB" or "24GiB"')
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(value))
+    except ValueError:
+        raise ValueError(f'{value[:100]!r} is not a size. Write it as "8GB" or "24GiB"') from None
+
+
+Quantization = Annotated[
+    str, AfterValidator(lambda word: names.choose(word, names.QUANTIZATIONS, "quantization"))
+]
+Template = Annotated[
+    str, AfterValidator(lambda word: names.choose(word, names.TEMPLATES, "template"))
+]
+Quantizations = Annotated[
+    list[Quantization], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)
+]
+Targets = Annotated[
+    list[TargetChoice],
+    Field(min_length=1),
+    BeforeValidator(_as_list, json_schema_input_type=list[TargetChoice | str] | str),
+]
+Destination = Annotated[str, AfterValidator(_destination)]
+Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_boolean)]
+Window = Annotated[
+    int, Field(ge=-1, lt=2**31), BeforeValidator(_not_boolean), AfterValidator(_window)
+]
+Limit = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        # A null schedule means no schedule, as in Airflow.
+        absent = cls.model_fields.keys() - {"schedule"}
+        return {key: item for key, item in value.items() if item is not None or key not in absent}
+
+
+class Overrides(Strict):
+    context_window_size: Window | None = None
+    sliding_window_size: Window | None = None
+    prefill_chunk_size: Count | None = None
+    attention_sink_size: Annotated[int, Field(ge=-1), BeforeValidator(_not_boolean)] | None = None
+    tensor_parallel_shards: Count | None = None
+    pipeline_parallel_stages: Count | None = None
+
+    def given(self) -> dict[str, int]:
+        return self.model_dump(exclude_none=True)
+
+
+class QualityLimits(Strict):
+    max_kl: Limit | None = None
+    """The greatest KL divergence from the source model, in nats a token."""
+    max_perplexity_ratio: Limit | None = None
+    """The greatest perplexity, as a multiple of the source model's."""
+    min_top1: Annotated[Limit, Field(le=1)] | None = None
+    """The least share of positions at which the top token is the source model's."""
+    max_regression: Limit | None = None
+    """The greatest KL divergence, as a multiple of the published version's."""
+
+
+class Task(Strict):
+    model_id: Annotated[str, AfterValidator(plain_name)]
+    """A plain name, from which the published name is made."""
+    model: Annotated[str, AfterValidator(_model)]
+    """`HF://org/name`, a huggingface.co URL, a folder, or `_lorem`."""
+    conv_template: Template
+    """The chat template's name in mlc-llm."""
+    quantization: Quantizations = []
+    """One quantization or several. `default_quantization` adds to them."""
+    quantized: bool | None = None
+    """In place of `quantization`: true is q4f16_1, false is q0f16."""
+    overrides: dict[Quantization, Overrides | None] = {}
+    """For each quantization, limits that replace its entry in `default_overrides`."""
+    destination: Destination | None = None
+    """The published name, from `{model_id}` and `{quantization}`."""
+    gen_config_only: bool = False
+    """Reuse the published weights, and fail if there are none."""
+    revision: Annotated[str, AfterValidator(_revision)] | None = None
+    """A branch, tag or commit on the Hub."""
+    targets: Targets | None = None
+    """The libraries to compile."""
+    max_input_length: Count | None = None
+    """The prefill chunk of a serving profile."""
+    max_total_length: Count | None = None
+    """The context window of a serving profile."""
+    gpu_memory: Annotated[int, BeforeValidator(_gpu_memory, json_schema_input_type=str)] | None = (
+        None
+    )
+    """Refuse limits that do not fit this much memory, such as "8GB"."""
+    calibrate: bool | None = None
+    """Quantize with error compensation."""
+    calibration_text: str | None = None
+    """A text file to calibrate on."""
+    evaluation_text: str | None = None
+    """A text file to measure quality on."""
+    quality: QualityLimits = QualityLimits()
+    """Limits that the measured quality must meet."""
+
+    @property
+    def lengths(self) -> tuple[int, int] | None:
+        """The serving profile's input and total lengths."""
+        if self.max_input_length is None and self.max_total_length is None:
+            return None
+        return self.max_input_length or 512, self.max_total_length or 1024
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        model, in_url = split_model(self.model)
+        if self.quantized is not None and self.quantization:
+            raise ValueError("give quantization or quantized, not both")
+        if self.lengths and self.lengths[0] >= self.lengths[1]:
+            raise ValueError(
+                f"max_input_length ({self.lengths[0]}) must be less than max_total_length "
+                f"({self.lengths[1]})"
+            )
+        if self.revision and not model.startswith(names.HUB_PREFIX):
+            raise ValueError("revision applies only to a model on the Hub. Remove it")
+        if self.revision and in_url and self.revision != in_url:
+            raise ValueError(f"the URL names {in_url!r} and revision {self.revision!r}. Keep one")
+        return self
+
+
+class ManifestFile(Strict):
+    """A list of models for modelkiln to deliver."""
+
+    json_schema: str | None = Field(default=None, alias="$schema")
+    tasks: list[Task]
+    default_quantization: Quantizations = []
+    default_overrides: dict[Quantization, Overrides | None] = {}
+    default_destination: Destination = DEFAULT_DESTINATION
+    default_targets: Targets | None = None
+    default_quality: QualityLimits = QualityLimits()
+    calibrate: bool = False
+    """Calibrate every q4f16_ft and q4f16_1 build whose task does not say otherwise."""
+    schedule: Annotated[str, AfterValidator(_schedule)] | None = "@daily"
+    """Five cron fields or a preset. null or "manual" is no schedule."""

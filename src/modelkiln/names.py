@@ -1,0 +1,47 @@
+"""The words that a manifest may use. Those that are not ours are known to mlc-llm 79d603f0."""
+
+import difflib
+from collections.abc import Iterable
+
+LOREM = "_lorem"
+HUB_PREFIX = "HF://"
+
+OWN_QUANTIZATIONS = ("q4f16_ft", "q4f16_1", "q4f16_0", "q3f16_1", "q4f32_1", "q0f16", "q0f32")
+CALIBRATED_QUANTIZATIONS = ("q4f16_ft", "q4f16_1")
+QUANTIZATIONS = (
+    *OWN_QUANTIZATIONS,
+    *"""
+    e4m3_e4m3_f16 e4m3_e4m3_f16_max_calibrate e5m2_e5m2_f16 fp8_e4m3fn_bf16_block_scale
+    fp8_e4m3fn_bf16_block_scale_static_activation q0bf16 q3f16_0 q4bf16_0 q4bf16_1 q4f16_2
+    q4f16_autoawq
+    """.split(),
+)
+
+TEMPLATES = tuple(
+    """
+    LM aya-23 chatml chatml_nosystem codellama_completion codellama_instruct deepseek
+    deepseek_r1_llama deepseek_r1_qwen deepseek_v2 deepseek_v3 dolly gemma3_instruction
+    gemma_instruction glm gorilla gorilla-openfunctions-v2 gpt2 gpt_bigcode hermes2_pro_llama3
+    hermes3_llama-3_1 llama-2 llama-3 llama-3_1 llama-4 llava llm-jp ministral3
+    ministral3_reasoning mistral_default nemotron neural_hermes_mistral oasst olmo olmo2
+    open_hermes_mistral orion phi-2 phi-3 phi-3-vision phi-4 qwen2 qwen3 qwen3_5 qwen3_5_nothink
+    redpajama_chat rwkv_world stablelm stablelm-2 stablelm-3b tinyllama_v1_0 wizard_coder_or_math
+    wizardlm_7b
+    """.split()
+)
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the choice most like `word`, or nothing if there is no choice."""
+    by_fold = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold()[:200], by_fold, n=1, cutoff=0)
+    return f" Did you mean {by_fold[close[0]]!r}?" if close else ""
+
+
+def choose(word: str, choices: Iterable[str], kind: str) -> str:
+    """The choice that `word` spells, whatever its case. Raises ValueError with the nearest one."""
+    choices = list(choices)
+    for choice in choices:
+        if choice.casefold() == word.strip().casefold():
+            return choice
+    raise ValueError(f"unknown {kind} {word[:100]!r}.{nearest(word, choices)}")

@@ -1,0 +1,133 @@
+"""Every setting. Each is read from the environment variable KILN_<NAME>."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
+
+from modelkiln.errors import InputError
+from modelkiln.targets import Target
+
+
+def _user_folder(variable: str, fallback: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / fallback) / "modelkiln"
+
+
+def _data_folder() -> Path:
+    return _user_folder("XDG_DATA_HOME", ".local/share")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="KILN_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    store: str = Field(default_factory=lambda: str(_data_folder() / "store"))
+    """`s3://bucket/prefix`, a folder, or for reading an `https://` address. By default
+    `~/.local/share/modelkiln/store`."""
+    anonymous: bool = False
+    """Read a public bucket without credentials."""
+    hold: bool = False
+    """A new version waits for `kiln promote` before consumers see it."""
+    signing_key: Path | None = None
+    """An Ed25519 private key (PEM) that signs the index."""
+    public_key: Path | None = None
+    """An Ed25519 public key (PEM). An index that it did not sign is refused."""
+
+    home: Path = Field(default_factory=_data_folder)
+    """Where the embedded Airflow keeps its database and logs. By default
+    `~/.local/share/modelkiln`."""
+    cache: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
+    """Compiled conversion kernels and other things that can be made again. By default
+    `~/.cache/modelkiln`."""
+    scratch: Path | None = None
+    """Where a build works. By default the system's temporary folder."""
+    manifests: Path | None = None
+    """The folder of manifests. By default `include/manifests` in the project."""
+    threads: PositiveInt | None = None
+    """Threads for converting, compiling and running. By default the container's CPU limit."""
+
+    targets: Annotated[list[str] | None, NoDecode] = None
+    """Targets, separated by commas, for tasks whose manifest gives none. By default the builder's
+    CPU with `cu126-sm80`, and that CPU alone."""
+    compiler: Literal["auto", "tvm", "mlc"] = "auto"
+    """`auto` is `mlc` for CUDA targets where `KILN_MLC_PYTHON` is set, and otherwise `tvm`."""
+    mlc_python: Path | None = None
+    """The Python interpreter of an environment that has mlc-llm."""
+    require_run: bool = False
+    """Refuse to publish a library that the builder could not run."""
+    check_timeout: PositiveInt = 1800
+    """Seconds that running one library may take."""
+    quality: bool = True
+    """Measure quality where the `quality` extra is installed."""
+
+    retries: NonNegativeInt = 2
+    """Further tries of a task after a fault that is not bad input."""
+    retry_delay: NonNegativeInt = 60
+    """Seconds between tries."""
+    build_timeout: PositiveInt = 4 * 3600
+    """Seconds that one try of a build may run."""
+    notifier: str | None = None
+    """Import path of an Airflow notifier, or of a function that makes one, for failed runs."""
+    notifier_args: dict[str, object] = {}
+    """The notifier's arguments, as JSON. In its templates, `{{ summary }}` is the run's summary."""
+    aws_conn_id: str = "modelkiln_s3"
+    """The Airflow connection for the store. Without it, boto3's own credentials are used."""
+    hf_conn_id: str = "modelkiln_huggingface"
+    """The Airflow connection whose password is the Hugging Face token."""
+
+    worker_image: str | None = None
+    """The image of build pods. Setting it makes each build a pod."""
+    kubernetes_conn_id: str = "kubernetes_default"
+    """The Airflow connection for the cluster."""
+    namespace: str = "modelkiln"
+    """The namespace of build pods."""
+    service_account: str = "modelkiln-builder"
+    """The service account of build pods."""
+    secret: str = "modelkiln-credentials"
+    """A Secret whose keys become the pods' environment. It need not exist."""
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """By default Kubernetes decides from the image's tag."""
+    gpus: NonNegativeInt = 1
+    """GPUs for each build. With 0, pods have no GPU, node selector or toleration."""
+    node_selector: dict[str, str] = {"nvidia.com/gpu.present": "true"}
+    """Labels of GPU nodes, as JSON."""
+    pod_cpus: PositiveInt = 4
+    """CPUs for each build pod."""
+    pod_memory: str | None = Field(default=None, pattern=r"^\d+(Mi|Gi)$")
+    """Memory for each build pod, such as `24Gi`. By default it is sized from the model."""
+    model_cache_claim: str | None = None
+    """A PersistentVolumeClaim that keeps downloads between builds."""
+    pod_template: Path | None = None
+    """A pod template file, for anything else: volumes, pull secrets, affinity."""
+    pool: str = "modelkiln_gpus"
+    """The Airflow pool that limits the GPUs in use. A build takes one slot for each GPU."""
+    schedule_timeout: PositiveInt = 3600
+    """Seconds that a pod may wait for a node and its image."""
+    deferrable: bool = True
+    """Wait for pods in the triggerer, not in a worker."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _split_targets(cls, value: object) -> object:
+        if isinstance(value, str):
+            return [str(Target.parse(word)) for word in value.replace(",", " ").split()] or None
+        return value
+
+    @property
+    def build_deadline(self) -> timedelta:
+        """The longest that one try of a build can last, queueing included."""
+        return timedelta(seconds=self.schedule_timeout + self.build_timeout)
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        problems = (f"KILN_{str(e['loc'][0]).upper()}: {e['msg']}." for e in error.errors())
+        raise InputError(f"{' '.join(problems)} Correct the variable, or unset it.") from None
+    except SettingsError as error:
+        raise InputError(f"A KILN_ variable must be JSON and is not: {error}.") from None

@@ -1,0 +1,123 @@
+"""A model's files at one commit, of which only those that are asked for are fetched."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from modelkiln import text
+from modelkiln.errors import InputError
+from modelkiln.source import checkpoint
+from modelkiln.source.tensors import FileTensor, Tensor
+
+TOKENIZER_FILES = (
+    "tokenizer.model",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+)
+_SETTINGS_FILES = ("config.json", "generation_config.json", "quantize_config.json")
+_TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja")
+_LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
+
+
+class Source(ABC):
+    label: str
+    files: frozenset[str]
+    """The names at the top level. Nothing in a subfolder is ever used."""
+    license: str | None = None
+
+    @property
+    @abstractmethod
+    def commit(self) -> str:
+        """The Hub's commit, or a digest of a folder's content."""
+
+    @abstractmethod
+    def fetch(self, names: Iterable[str]) -> Path:
+        """The folder in which these files now lie."""
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    def header(self, name: str) -> dict[str, FileTensor] | None:
+        """What a weight file holds, where that can be learned without downloading it."""
+        return checkpoint.read_file(self.fetch([name]) / name)
+
+    def make_room(self) -> None:  # noqa: B027
+        """Check that the weights have space to be fetched into."""
+
+    @property
+    def licence_files(self) -> list[str]:
+        return sorted(filter(_LICENCE.fullmatch, self.files))
+
+    @property
+    def small_files(self) -> list[str]:
+        wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_TEMPLATE_FILES, *checkpoint.INDEXES)
+        return [name for name in wanted if name in self.files] + self.licence_files
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A JSON file, or nothing if the model has none of that name."""
+        return text.read_json(self.fetch([name]) / name) if name in self.files else {}
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if "config.json" not in self.files:
+            raise InputError(f"{self.label} has no config.json. Give a Hugging Face model.")
+        config = self.read_json("config.json")
+        if "quantization_config" not in config and "quantize_config.json" in self.files:
+            config["quantization_config"] = self.read_json("quantize_config.json")
+        return config
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        folder = self.fetch(name for name in checkpoint.INDEXES if name in self.files)
+        return checkpoint.weight_files(folder, self.files, self.label)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(map(self.size, self.weight_files))
+
+    def preview(self) -> dict[str, Tensor] | None:
+        """The tensors' shapes and dtypes, without their values."""
+        stored: dict[str, FileTensor] = {}
+        for name in self.weight_files:
+            if (header := self.header(name)) is None:
+                return None
+            stored |= header
+        return checkpoint.as_weights(stored, self.config)
+
+    def tensors(self) -> dict[str, Tensor]:
+        self.make_room()
+        folder = self.fetch(self.weight_files)
+        stored: dict[str, FileTensor] = {}
+        for name in self.weight_files:
+            stored |= checkpoint.read_file(folder / name)
+        return checkpoint.as_weights(stored, self.config)
+
+
+class FolderSource(Source):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.label = str(folder)
+        try:
+            self.files = frozenset(path.name for path in folder.iterdir() if path.is_file())
+        except OSError as error:
+            raise InputError(
+                f"Cannot read the model folder {folder}: {error.strerror}. Check the path, or "
+                "write HF://org/name for a model on the Hub."
+            ) from None
+
+    @cached_property
+    def commit(self) -> str:
+        names = [*self.small_files, *self.weight_files]
+        return "content-" + text.digest({n: text.file_sha256(self.folder / n) for n in names})
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        return self.folder
+
+    def size(self, name: str) -> int:
+        return (self.folder / name).stat().st_size

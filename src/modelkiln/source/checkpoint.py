@@ -1,0 +1,92 @@
+"""Finds a model's tensors in its safetensors or PyTorch files."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from modelkiln import text
+from modelkiln.errors import InputError
+from modelkiln.source import gptq
+from modelkiln.source.tensors import FileTensor, Tensor, numpy_dtype, truncated
+from modelkiln.source.torch_file import read_torch_file
+
+INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_MAX_HEADER = 100_000_000
+_DTYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "I64": "int64",
+    "I32": "int32",
+}
+
+
+def weight_files(folder: Path, present: Collection[str], label: str) -> list[str]:
+    """Which of a model's files hold its weights. Its index, if any, must be in `folder`."""
+    for index in INDEXES:
+        single = index.removesuffix(".index.json")
+        if single in present:
+            return [single]
+        if index in present:
+            weight_map = text.read_json(folder / index).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
+                raise InputError(f"{index} of {label} has no weight_map. Fetch it again.")
+            shards = sorted({str(name) for name in weight_map.values()})
+            if missing := [name for name in shards if name not in present]:
+                raise InputError(
+                    f"{label} lacks {text.some(missing)}, which {index} lists. Add it."
+                )
+            return shards
+        # Quantizing tools name their one file as they please.
+        others = [
+            name for name in present if name.endswith(".safetensors") and "adapter" not in name
+        ]
+        if len(others) == 1:
+            return others
+    raise InputError(
+        f"{label} has no weights: neither model.safetensors, pytorch_model.bin nor an index of "
+        "shards. Give the model in Hugging Face's format, not GGUF, ONNX or an adapter."
+    )
+
+
+def from_header(path: Path, header: Mapping[str, Any], start: int = 0) -> dict[str, FileTensor]:
+    """The tensors that a safetensors header lists. Their data begins at `start`."""
+    tensors = {}
+    for name, entry in header.items():
+        if name == "__metadata__":
+            continue
+        begin, end = entry["data_offsets"]
+        dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+        tensor = tensors[name] = FileTensor(path, start + begin, tuple(entry["shape"]), dtype)
+        if entry["dtype"] in _DTYPES:
+            expected = math.prod(tensor.shape) * numpy_dtype(dtype).itemsize
+            if begin < 0 or end - begin != expected:
+                raise truncated(path)
+    return tensors
+
+
+def read_file(path: Path) -> dict[str, FileTensor]:
+    with path.open("rb") as file:
+        head = file.read(64)
+        text.refuse_lfs_pointer(path, head)
+        if path.suffix != ".safetensors":
+            return read_torch_file(path)
+        length = int.from_bytes(head[:8], "little")
+        file.seek(8)
+        try:
+            header = json.loads(file.read(min(length, _MAX_HEADER)))
+            tensors = from_header(path, header, 8 + length)
+            end = max((header[name]["data_offsets"][1] for name in tensors), default=0)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise truncated(path) from error
+    if 8 + length + end > path.stat().st_size:
+        raise truncated(path)
+    return tensors
+
+
+def as_weights(stored: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The model's tensors by their plain names, with any GPTQ layers seen as float matrices."""
+    return gptq.unpacked(stored, config) if gptq.method(config) == "gptq" else dict(stored)

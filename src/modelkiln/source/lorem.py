@@ -1,0 +1,78 @@
+"""`_lorem`: a tiny Llama that needs no download, and answers everything with lorem ipsum."""
+
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from modelkiln import names, text
+from modelkiln.source.base import FolderSource
+from modelkiln.source.tensors import Array
+
+WORDS = (
+    "Lorem ipsum dolor sit amet consectetur adipiscing elit sed do eiusmod tempor incididunt ut "
+    "labore et dolore magna aliqua"
+).split()
+_VERSION = "lorem-1"
+_SPECIAL = ["<unk>", "<s>", "</s>"]
+_WIDTH, _VOCAB = 64, 320
+
+
+class LoremSource(FolderSource):
+    def __init__(self) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="kiln-lorem-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        _write(folder)
+        super().__init__(folder)
+        self.label, self.license, self.commit = names.LOREM, "apache-2.0", _VERSION
+
+
+def _write(folder: Path) -> None:
+    words = [f"\u0120{word}" for word in WORDS]
+    tokens = [*_SPECIAL, *words, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    ids = {token: number for number, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(ids, [], ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "model_type": "llama",
+        "hidden_size": _WIDTH,
+        "intermediate_size": _WIDTH,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "vocab_size": _VOCAB,
+        "max_position_embeddings": 2048,
+        "bos_token_id": ids["<s>"],
+        "eos_token_id": ids["</s>"],
+    }
+    text.write_json(folder / "config.json", config)
+    chain = [ids[token] for token in (*words, "</s>")]
+    (folder / "model.safetensors").write_bytes(save(_weights(chain)))
+
+
+def _weights(chain: list[int]) -> dict[str, Array]:
+    """Each word is one direction, which the head maps to the next word. The layer adds noise."""
+    embedding, head = np.zeros((2, _VOCAB, _WIDTH), np.float16)
+    embedding[:, 0] = 1
+    embedding[chain[:-1]] = np.eye(_WIDTH)[1 : len(chain)]
+    head[chain] = 2 * np.eye(_WIDTH)[: len(chain)]
+    random, layer = np.random.RandomState(0), "model.layers.0"
+    matrices = [f"self_attn.{x}_proj" for x in "qkvo"] + [
+        f"mlp.{x}_proj" for x in ("gate", "up", "down")
+    ]
+    norms = ["model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+    return {
+        "model.embed_tokens.weight": embedding,
+        "lm_head.weight": head,
+        **{f"{name}.weight": np.ones(_WIDTH, np.float16) for name in norms},
+        **{
+            f"{layer}.{name}.weight": random.normal(0, 0.01, (_WIDTH, _WIDTH)).astype(np.float16)
+            for name in matrices
+        },
+    }

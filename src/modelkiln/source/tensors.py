@@ -1,0 +1,86 @@
+"""A tensor in a checkpoint file, read a few rows at a time."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from modelkiln.errors import InputError
+
+Array = NDArray[Any]
+FLOATS = ("bfloat16", "float16", "float32")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+class Tensor(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def rows(self, start: int, stop: int) -> Array: ...
+
+    def transposed(self) -> "Tensor": ...
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+    """In elements. None is row-major order."""
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return self.strides or self._row_major
+
+    @property
+    def _row_major(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the first and the last."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.steps, strict=True))
+
+    def transposed(self) -> "FileTensor":
+        return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
+
+    def whole(self) -> Array:
+        return self.rows(0, self.shape[0])
+
+    def rows(self, start: int, stop: int) -> Array:
+        dtype = numpy_dtype(self.dtype)
+        if self.steps != self._row_major:
+            raw = np.memmap(self.path, f"u{dtype.itemsize}", "r", self.offset, self.span)
+            steps = [step * dtype.itemsize for step in self.steps]
+            view = np.lib.stride_tricks.as_strided(raw, self.shape, steps)
+            return np.array(view[start:stop], order="C").view(dtype)
+        data = np.empty((stop - start) * self.steps[0] * dtype.itemsize, np.uint8)
+        first = self.offset + start * self.steps[0] * dtype.itemsize
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            done = 0
+            while done < data.size:
+                count = os.preadv(descriptor, [data[done:].data], first + done)
+                if count == 0:
+                    raise truncated(self.path)
+                done += count
+        finally:
+            os.close(descriptor)
+        return data.view(dtype).reshape(stop - start, *self.shape[1:])
+
+
+def truncated(path: Path) -> InputError:
+    return InputError(f"{path} is truncated or damaged. Delete it and download it again.")

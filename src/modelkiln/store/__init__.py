@@ -1,0 +1,40 @@
+"""Where artifacts are published: S3, a folder or, for reading, a web server."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from modelkiln.errors import InputError
+from modelkiln.settings import load_settings
+from modelkiln.store.base import Store
+from modelkiln.store.folder import FolderStore
+
+__all__ = ["Store", "open_store", "store_address"]
+
+
+def store_address(given: str | Path | None) -> str:
+    """The store as any process can find it: a URL, or an absolute path."""
+    address = str(given or load_settings().store).removeprefix("file://")
+    scheme, is_url, _ = address.partition("://")
+    if not is_url:
+        return str(Path(address).expanduser().absolute())
+    if scheme not in ("s3", "https", "http"):
+        raise InputError(
+            f"{address} is not a store. Give s3://bucket/prefix, https:// or a folder."
+        )
+    return address.rstrip("/")
+
+
+def open_store(
+    given: str | Path | None = None, environment: Mapping[str, str] | None = None
+) -> Store:
+    """`environment` holds AWS_ variables that take the place of the process's own."""
+    address = store_address(given)
+    if address.startswith("s3://"):
+        from modelkiln.store.s3 import S3Store
+
+        return S3Store(address, environment or {})
+    if address.startswith(("https://", "http://")):
+        from modelkiln.store.web import WebStore
+
+        return WebStore(address)
+    return FolderStore(Path(address))

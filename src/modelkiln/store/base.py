@@ -1,0 +1,74 @@
+"""What every kind of store can do. Each write is atomic: a reader sees all of it or none."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from modelkiln.errors import MissingObjectError
+
+CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    size: int
+    modified: datetime
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    data: bytes
+    tag: str
+    """Names this content in a conditional write."""
+
+
+class Store(ABC):
+    address: str
+
+    @abstractmethod
+    def read(self, key: str) -> Snapshot: ...
+
+    @abstractmethod
+    def stream(self, key: str, offset: int = 0) -> Generator[bytes, None, None]: ...
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def commit(self, key: str, data: bytes, expected: str | None) -> None:
+        """Write only if the object has the tag `expected` or, given None, does not exist.
+
+        Raises CommitConflictError or CommitUnknownError.
+        """
+
+    @abstractmethod
+    def upload(self, path: Path, key: str) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: str, key: str) -> None: ...
+
+    @abstractmethod
+    def scan(self, prefix: str) -> Iterator[Listed]:
+        """Everything under `prefix`, which ends in a slash."""
+
+    @abstractmethod
+    def delete(self, keys: list[str]) -> None: ...
+
+    @abstractmethod
+    def clear_unfinished(self, before: datetime, *, dry_run: bool) -> list[str]:
+        """Remove the remains of writes that began before a time and never ended."""
+
+    def find(self, key: str) -> Snapshot | None:
+        try:
+            return self.read(key)
+        except MissingObjectError:
+            return None
+
+    def missing(self, key: str) -> MissingObjectError:
+        return MissingObjectError(
+            f"{self.address} has no {key}. `kiln verify --store` shows what else is damaged, and "
+            "the next run builds it again."
+        )

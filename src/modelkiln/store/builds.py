@@ -1,0 +1,88 @@
+"""The records through which a key finds a finished build, or a part of one."""
+
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
+from modelkiln.store.base import Store
+from modelkiln.store.index import is_gone
+from modelkiln.store.records import Index, Part, Record, Status, Stop, Version
+
+R = TypeVar("R", bound=Record)
+_TRIES = 5
+
+
+def build_key(name: str, key: str) -> str:
+    return f"builds/{name}/{key}.json"
+
+
+def part_key(key: str) -> str:
+    return f"parts/{key}.json"
+
+
+def stop_key(name: str, key: str) -> str:
+    return f"stopped/{name}/{key}.json"
+
+
+def status_key(manifest: str) -> str:
+    return f"status/{manifest}.json"
+
+
+def lease_key(prefix: str) -> str:
+    return f"leases/{prefix.removeprefix('models/').rstrip('/')}.json"
+
+
+def _parse(kind: type[R], data: bytes) -> R | None:
+    """These records can all be made again, so a damaged one counts as absent."""
+    try:
+        return kind.model_validate_json(data)
+    except ValidationError:
+        return None
+
+
+def read_record(store: Store, key: str, kind: type[R]) -> R | None:
+    found = store.find(key)
+    return _parse(kind, found.data) if found else None
+
+
+def find_build(store: Store, name: str, key: str) -> Version | None:
+    return read_record(store, build_key(name, key), Version)
+
+
+def find_part(store: Store, index: Index, key: str) -> Part | None:
+    part = read_record(store, part_key(key), Part)
+    return part if part and not is_gone(store, index, part.prefix, part.files) else None
+
+
+def find_stop(store: Store, name: str, key: str) -> Stop | None:
+    return read_record(store, stop_key(name, key), Stop)
+
+
+def read_status(store: Store, manifest: str) -> Status:
+    return read_record(store, status_key(manifest), Status) or Status()
+
+
+def lease(store: Store, prefix: str) -> None:
+    """Tell gc that a run means to use this version."""
+    store.write(lease_key(prefix), b"{}")
+
+
+def commit_build(store: Store, version: Version, replaces: str | None) -> Version:
+    """Make `version` the build for its key. Returns the one that won, which may be another's."""
+    key = build_key(version.name, version.key)
+    failure: StoreError | None = None
+    for tries_left in range(_TRIES, -1, -1):
+        found = store.find(key)
+        current = _parse(Version, found.data) if found else None
+        if current and current.version != replaces:
+            return current
+        if not tries_left:
+            break
+        try:
+            store.commit(key, version.to_bytes(), found.tag if found else None)
+        except (CommitConflictError, CommitUnknownError) as error:
+            failure = error
+        else:
+            return version
+    raise StoreError(f"Could not commit {version.name}. {failure}")

@@ -1,0 +1,216 @@
+"""The store's wire format. Keys that this release does not know are kept, for later releases."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from modelkiln.text import size
+
+FORMAT_VERSION = 1
+PROVENANCE = "kiln-build.json"
+NOT_MEASURED: Literal["not measured"] = "not measured"
+
+# No part of a path can be empty, hidden or "..", so nothing in an index leads out of a folder.
+_PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
+Name = Annotated[str, Field(pattern=rf"^{_PART}$")]
+Prefix = Annotated[str, Field(pattern=rf"^models/{_PART}/{_PART}/$")]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_version() -> str:
+    return f"{now():%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"
+
+
+class File(Record):
+    path: Name
+    """Relative to the version's prefix."""
+    size: NonNegativeInt
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+
+class Origin(Record):
+    model: str
+    commit: str
+    """The Hub's commit, or a digest of a folder's content."""
+    license: str | None
+    model_type: str
+
+
+class Runtime(Record):
+    package: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.package} {self.version}"
+
+
+class Library(Record):
+    target: str
+    path: Name
+    key: str
+    compiler: str
+    runtime: Runtime
+    """A library loads only in the runtime that compiled it."""
+    not_run: str | None = None
+    """Why the builder could not run it. null if it ran."""
+
+
+class Weights(Record):
+    key: str
+    converter: str
+    commit: str
+    calibrated: bool = False
+    quantized_twice: bool = False
+
+
+class Run(Record):
+    target: str
+    device: str
+    prompt: str
+    answer: str
+    logit_error: float | None = None
+    """Relative RMS difference from the logits of the weights that were scored."""
+
+
+class Quality(Record):
+    text: str
+    text_sha256: str
+    tokens: int
+    perplexity: float
+    source_perplexity: float
+    kl: float
+    """Mean KL divergence from the source model, in nats a token."""
+    top1: float
+    """The share of positions at which the top token is the source model's."""
+
+    def __str__(self) -> str:
+        return (
+            f"KL {self.kl:.3f}, perplexity {self.perplexity:.1f} (source {self.source_perplexity:.1f}), "
+            f"same top token {self.top1:.0%}, over {self.tokens:,} tokens of {self.text}"
+        )
+
+
+class Checks(Record):
+    runs: list[Run] = []
+    quality: Quality | Literal["not measured"] = NOT_MEASURED
+
+    @property
+    def measured(self) -> Quality | None:
+        return self.quality if isinstance(self.quality, Quality) else None
+
+
+class Step(Record):
+    name: str
+    seconds: float
+    bytes: int = 0
+    peak_memory: int = 0
+
+    def __str__(self) -> str:
+        amount = f", {size(self.bytes)}" if self.bytes else ""
+        return f"{self.name}: {self.seconds:.1f} s{amount}, peak memory {size(self.peak_memory)}"
+
+
+class Version(Record):
+    """One finished build: an MLC folder that never changes."""
+
+    name: Name
+    version: Name
+    prefix: Prefix
+    key: str
+    request: str
+    """A digest of what the manifest asked for."""
+    built_at: datetime
+    model_id: str
+    source: Origin
+    quantization: str
+    conv_template: str
+    limits: dict[str, int]
+    compat_hash: str | None
+    memory: dict[str, int] | None
+    """Bytes of weights, KV cache and workspace to serve one sequence that fills the context."""
+    weights: Weights
+    libraries: list[Library]
+    checks: Checks
+    tools: dict[str, str]
+    warnings: list[str] = []
+    steps: list[Step] = []
+    files: list[File]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class Entry(Version):
+    manifest: str
+    """The manifest that owns this name."""
+    planned_from: int
+    """The generation from which its run planned."""
+    planned_at: datetime
+
+
+class Signature(Record):
+    algorithm: Literal["ed25519"] = "ed25519"
+    value: str
+
+
+class Index(Record):
+    """Everything that a consumer needs."""
+
+    format_version: int
+    generation: NonNegativeInt
+    write_id: str = ""
+    """Lets a writer whose reply was lost recognise its own write."""
+    published_at: datetime | None = None
+    reason: str = ""
+    models: dict[Name, Entry]
+    held: dict[Name, Entry] = {}
+    """Versions that wait for `kiln promote`."""
+    pinned: list[Name] = []
+    """Names that were rolled back, and that runs may not change until `kiln promote`."""
+    retired: list[Prefix] = []
+    """Versions that `kiln gc` is deleting. They can never be published again."""
+    signature: Signature | None = None
+
+    def entries(self) -> list[Entry]:
+        return [*self.models.values(), *self.held.values()]
+
+
+class Part(Record):
+    """Where some weights or a library can be copied from."""
+
+    prefix: Prefix
+    files: list[File]
+    quality: Quality | None = None
+
+
+class Stop(Record):
+    """A build that failed its checks. It is not tried again while the same limits apply."""
+
+    cause: str
+    limits: str
+
+
+class Report(Record):
+    """What the last run that covered a build found."""
+
+    key: str | None
+    cause: str | None
+    run_id: str
+    at: datetime
+
+
+class Status(Record):
+    builds: dict[str, Report] = {}

@@ -1,0 +1,207 @@
+"""A store in S3, or in any server that has its conditional PutObject."""
+
+import base64
+import hashlib
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import boto3
+import urllib3
+from boto3.exceptions import S3UploadFailedError
+from boto3.s3.transfer import TransferConfig
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+
+from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAccessError, StoreError
+from modelkiln.settings import load_settings
+from modelkiln.store.base import CHUNK, Listed, Snapshot, Store
+
+_CLIENT_OPTIONS = {
+    "AWS_ACCESS_KEY_ID": "aws_access_key_id",
+    "AWS_SECRET_ACCESS_KEY": "aws_secret_access_key",
+    "AWS_SESSION_TOKEN": "aws_session_token",
+    "AWS_ENDPOINT_URL": "endpoint_url",
+    "AWS_DEFAULT_REGION": "region_name",
+}
+_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (in Airflow, the S3 connection)."
+_LASTING = {
+    "NoSuchBucket": "The bucket does not exist. Create it, or correct the address.",
+    "InvalidBucketName": "That is not a bucket's name. Correct the address.",
+    "InvalidAccessKeyId": f"The credentials are wrong. {_CREDENTIALS}",
+    "SignatureDoesNotMatch": f"The credentials are wrong. {_CREDENTIALS}",
+    "InvalidToken": f"The credentials are wrong. {_CREDENTIALS}",
+    "AccessDenied": f"These credentials may not do that. Check the bucket's policy. {_CREDENTIALS}",
+}
+_PASSING = {"XMinioStorageFull": "The server's disk is full. Free some space; `kiln gc` can help."}
+_RACES = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+# A shard goes up in one request. Only a larger tensor is split.
+_TRANSFER = TransferConfig(
+    multipart_threshold=64 * 2**20, multipart_chunksize=32 * 2**20, max_concurrency=4
+)
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """Content-MD5 is the one checksum that AWS, MinIO and SeaweedFS all verify."""
+    body, md5 = params["body"], hashlib.md5(usedforsecurity=False)
+    if isinstance(body, bytes):
+        md5.update(body)
+    else:
+        start = body.tell()
+        for chunk in iter(lambda: body.read(CHUNK), b""):
+            md5.update(chunk)
+        body.seek(start)
+    params["headers"]["Content-MD5"] = base64.b64encode(md5.digest()).decode()
+
+
+def _code(error: BaseException) -> str:
+    cause = error.__context__ if isinstance(error, S3UploadFailedError) else error
+    return (
+        cause.response["Error"].get("Code", "") if isinstance(cause, exceptions.ClientError) else ""
+    )
+
+
+class S3Store(Store):
+    def __init__(self, address: str, environment: Mapping[str, str]) -> None:
+        self.address = address
+        self.bucket, _, prefix = address.removeprefix("s3://").partition("/")
+        self.prefix = f"{prefix}/" if prefix else ""
+        config = Config(
+            retries={"mode": "standard", "total_max_attempts": 6},
+            connect_timeout=10,
+            max_pool_connections=32,
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            # Content-MD5 covers the body, so signing need not read it once more.
+            s3={"payload_signing_enabled": False},
+        )
+        if load_settings().anonymous:
+            config = config.merge(Config(signature_version=UNSIGNED))
+        options: dict[str, Any] = {
+            v: environment[k] for k, v in _CLIENT_OPTIONS.items() if k in environment
+        }
+        with self._explained(""):
+            self.client = boto3.Session().client("s3", config=config, **options)
+        for operation in ("PutObject", "UploadPart"):
+            self.client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
+
+    @contextmanager
+    def _explained(self, key: str) -> Iterator[None]:
+        where = f"{self.address}/{key}"
+        try:
+            yield
+        except (exceptions.ClientError, S3UploadFailedError) as error:
+            code = _code(error)
+            if code in ("NoSuchKey", "404"):
+                raise self.missing(key) from error
+            if code in _LASTING:
+                raise StoreAccessError(
+                    f"S3 answered {code} for {where}. {_LASTING[code]}"
+                ) from error
+            advice = _PASSING.get(code, "Try again, and if it lasts, check the server.")
+            raise StoreError(f"S3 answered {code} for {where}. {advice}") from error
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+            raise StoreAccessError(
+                f"There are no credentials for {self.address}. {_CREDENTIALS} For a public bucket, "
+                "set KILN_ANONYMOUS=true."
+            ) from error
+        except (exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+            raise StoreAccessError(f"Cannot use {self.address}: {error}. Correct it.") from error
+        except (exceptions.BotoCoreError, urllib3.exceptions.HTTPError) as error:
+            raise StoreError(
+                f"The connection for {where} failed: {error} Check the network and "
+                "AWS_ENDPOINT_URL, and try again."
+            ) from error
+
+    def _at(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self.bucket, "Key": self.prefix + key}
+
+    def read(self, key: str) -> Snapshot:
+        with self._explained(key):
+            for tries_left in (2, 1, 0):
+                reply = self.client.get_object(**self._at(key))
+                try:
+                    data = reply["Body"].read()
+                    break
+                except exceptions.BotoCoreError:  # boto3 does not retry a body that breaks off
+                    if not tries_left:
+                        raise
+        return Snapshot(data, reply["ETag"])
+
+    def stream(self, key: str, offset: int = 0) -> Generator[bytes, None, None]:
+        with self._explained(key):
+            span: dict[str, Any] = {"Range": f"bytes={offset}-"} if offset else {}
+            try:
+                body = self.client.get_object(**self._at(key), **span)["Body"]
+            except exceptions.ClientError as error:
+                if _code(error) == "InvalidRange":
+                    return
+                raise
+            try:
+                yield from body.iter_chunks(CHUNK)
+            finally:
+                body.close()
+
+    def _put(self, key: str, data: bytes, **condition: Any) -> None:
+        # A cache in front of the bucket must not serve an old index.
+        headers: dict[str, Any] = {"ContentType": "application/json", "CacheControl": "no-cache"}
+        self.client.put_object(**self._at(key), Body=data, **headers, **condition)
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._explained(key):
+            self._put(key, data)
+
+    def commit(self, key: str, data: bytes, expected: str | None) -> None:
+        condition = {"IfNoneMatch": "*"} if expected is None else {"IfMatch": expected}
+        try:
+            with self._explained(key):
+                self._put(key, data, **condition)
+        except StoreAccessError:
+            raise
+        except StoreError as error:
+            cause = error.__cause__ or error
+            refused = isinstance(cause, exceptions.ClientError) and _code(cause) in _RACES
+            # After a lost reply, boto3's retry is refused because of our own first try.
+            if refused and not cause.response["ResponseMetadata"].get("RetryAttempts"):  # type: ignore[attr-defined]
+                raise CommitConflictError(f"Another writer changed {key}. Try again.") from error
+            raise CommitUnknownError(str(error)) from error
+
+    def upload(self, path: Path, key: str) -> None:
+        with self._explained(key):
+            self.client.upload_file(str(path), **self._at(key), Config=_TRANSFER)
+
+    def copy(self, source: str, key: str) -> None:
+        with self._explained(source):
+            origin: Any = self._at(source)
+            self.client.copy(origin, **self._at(key), Config=_TRANSFER)
+
+    def scan(self, prefix: str) -> Iterator[Listed]:
+        with self._explained(prefix):
+            pages = self.client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self.bucket, Prefix=self.prefix + prefix):
+                for item in page.get("Contents", []):
+                    yield Listed(
+                        item["Key"].removeprefix(self.prefix), item["Size"], item["LastModified"]
+                    )
+
+    def delete(self, keys: list[str]) -> None:
+        for key in keys:
+            with self._explained(key):
+                self.client.delete_object(**self._at(key))
+
+    def clear_unfinished(self, before: datetime, *, dry_run: bool) -> list[str]:
+        ours, keys = f"{self.prefix}models/", []
+        with self._explained("models/"):
+            # MinIO takes a prefix here for a whole key, so the filtering is done on this side.
+            pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.bucket)
+            for upload in itertools.chain.from_iterable(page.get("Uploads", []) for page in pages):
+                if upload["Key"].startswith(ours) and upload["Initiated"] < before:
+                    keys.append(upload["Key"].removeprefix(self.prefix))
+                    if not dry_run:
+                        self.client.abort_multipart_upload(
+                            **self._at(keys[-1]), UploadId=upload["UploadId"]
+                        )
+        return keys

@@ -1,0 +1,69 @@
+"""What a library is compiled for: a CPU, and perhaps a CUDA version and a GPU."""
+
+import platform
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+
+Compiler = Literal["tvm", "mlc"]
+CPUS = ("x86_64", "aarch64")
+_PATTERN = re.compile(r"(x86_64|aarch64)-(?:cpu|cu([1-9]\d{2})-sm([1-9]\d{1,2}))", re.ASCII)
+
+
+def host_cpu() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def default_targets(cpu: str) -> list[str]:
+    return [f"{cpu}-cu126-sm80", f"{cpu}-cpu"]
+
+
+@dataclass(frozen=True)
+class Target:
+    cpu: str
+    cuda: int | None = None
+    sm: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        match = _PATTERN.fullmatch(text.strip().lower())
+        if not match:
+            raise ValueError(
+                f"unknown target {text[:100]!r}. Write x86_64-cpu, aarch64-cpu, or CPU, CUDA "
+                "version and GPU, as in x86_64-cu126-sm80 or aarch64-cu126-sm87"
+            )
+        cpu, cuda, sm = match.groups()
+        return cls(cpu, int(cuda), int(sm)) if cuda else cls(cpu)
+
+    def __str__(self) -> str:
+        return f"{self.cpu}-cu{self.cuda}-sm{self.sm}" if self.cuda else f"{self.cpu}-cpu"
+
+    @property
+    def library(self) -> str:
+        return f"{self}.so"
+
+    @property
+    def triple(self) -> str:
+        return f"{self.cpu}-linux-gnu"
+
+
+class TargetChoice(BaseModel):
+    """A target as a manifest gives it: its name alone, or with the compiler to use."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    target: str
+    compiler: Compiler | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"target": value} if isinstance(value, str) else value
+
+    @field_validator("target")
+    @classmethod
+    def _known(cls, value: str) -> str:
+        return str(Target.parse(value))

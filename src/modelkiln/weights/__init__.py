@@ -1,0 +1,1 @@
+"""Converts and quantizes weights."""

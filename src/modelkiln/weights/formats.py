@@ -1,0 +1,129 @@
+"""How each quantization stores a parameter. The converter and the compiler both follow this."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from modelkiln.errors import InputError
+from modelkiln.families import Decoder, Param
+from modelkiln.source.tensors import numpy_dtype
+
+WORDS = 4
+"""Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of the converted model."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def loaded_bytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
+
+    @property
+    def file_bytes(self) -> int:
+        """float32 is stored as bfloat16."""
+        return self.loaded_bytes // (2 if self.dtype == "float32" else 1)
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: str
+    """Of the values or, where they are packed, of the scales."""
+    bits: int = 0
+    """0 where the values are not quantized."""
+    layout: Literal["rows", "columns", "ft"] = "rows"
+    """`columns` is `rows` transposed. `ft` is CUTLASS's interleaving, with one scale a row."""
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def run(self) -> int:
+        """The weights in WORDS words. Except in `ft`, they share a scale."""
+        return WORDS * self.per_word
+
+    @property
+    def largest(self) -> int:
+        """The multiple of the scale that the largest weight gets."""
+        return (1 << (self.bits - 1)) - 1
+
+    @property
+    def zero(self) -> int:
+        """The code of the weight 0."""
+        return self.largest + (self.layout == "ft")
+
+    def position(self, word: int, slot: int) -> int:
+        """Which weight of a run lies in a word's slot, counted from the lowest bits."""
+        if self.layout == "ft":
+            return 8 * (slot % 4) + 2 * word + slot // 4
+        return word * self.per_word + slot
+
+    def runs(self, columns: int) -> int:
+        return -(-columns // self.run)
+
+    def shapes(self, rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Of the codes and of the scales."""
+        runs = self.runs(columns)
+        if self.layout == "ft":
+            return (columns, rows // 2), (1, rows)
+        if self.layout == "columns":
+            return (runs * WORDS, rows), (runs, rows)
+        return (rows, runs * WORDS), (rows, runs)
+
+    def stored(self, param: Param) -> list[Stored]:
+        if not self.bits:
+            return [Stored(param.name, self.dtype, param.shape)]
+        codes, scales = self.shapes(*param.shape)
+        return [
+            Stored(f"{param.module}.q_weight", "int8" if self.layout == "ft" else "uint32", codes),
+            Stored(f"{param.module}.q_scale", self.dtype, scales),
+        ]
+
+
+QUANTIZATIONS = {
+    "q4f16_ft": Format("float16", 4, "ft"),
+    "q4f16_1": Format("float16", 4),
+    "q4f16_0": Format("float16", 4, "columns"),
+    "q3f16_1": Format("float16", 3),
+    "q4f32_1": Format("float32", 4),
+    "q0f16": Format("float16"),
+    "q0f32": Format("float32"),
+}
+
+
+def main_format(quantization: str) -> Format:
+    if quantization not in QUANTIZATIONS:
+        raise InputError(
+            f"modelkiln's own converter and compiler cover {', '.join(QUANTIZATIONS)}. For "
+            f"{quantization}, set KILN_MLC_PYTHON and use the mlc compiler."
+        )
+    return QUANTIZATIONS[quantization]
+
+
+def format_of(param: Param, quantization: str) -> Format:
+    main = main_format(quantization)
+    if len(param.shape) == 1:
+        return Format("float32" if param.part.wide else main.dtype)
+    is_table = param.role in ("embed", "positions")
+    if is_table or (main.layout == "ft" and (param.role == "head" or param.part.wide)):
+        return Format(main.dtype, main.bits)
+    if main.layout == "ft" and any(size % 64 for size in param.shape):
+        raise InputError(
+            f"q4f16_ft needs sizes that are multiples of 64, and {param.name} is {param.shape}. "
+            "Use q4f16_1."
+        )
+    return main
+
+
+def stored_tensors(decoder: Decoder, quantization: str) -> list[Stored]:
+    return [
+        tensor
+        for param in decoder.params()
+        for tensor in format_of(param, quantization).stored(param)
+    ]

@@ -1,0 +1,102 @@
+"""TVM, and a few words for writing kernels with its IR builder."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from modelkiln.errors import InputError
+
+# TVM imports torch if it can, which costs seconds and hundreds of megabytes for nothing.
+_hide_torch = "torch" not in sys.modules
+if _hide_torch:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+try:
+    import tvm
+    from tvm import relax, te, tirx
+    from tvm.script.ir_builder import IRBuilder
+    from tvm.tirx.script import builder as T  # noqa: N812
+except ModuleNotFoundError as error:
+    raise InputError(
+        f"This needs TVM ({error}). Install modelkiln with its `build` extra, or run `make setup`."
+    ) from error
+finally:
+    if _hide_torch:
+        del sys.modules["torch"]
+
+__all__ = ["T", "relax", "te", "tirx", "tvm"]
+
+Expr = Any
+Buffer = Any
+
+
+def cpu_target(cpu: str) -> Any:
+    """x86-64 needs AVX2, FMA and F16C (2013 and later); aarch64 needs only its baseline."""
+    features = {"mcpu": "x86-64-v3"} if cpu == "x86_64" else {"mattr": ["+neon"]}
+    return tvm.target.Target({"kind": "llvm", "mtriple": f"{cpu}-linux-gnu", **features})
+
+
+class Kernel:
+    """`with Kernel() as kernel:` records one function, which is then `kernel.function`."""
+
+    def __init__(self, attributes: dict[str, object] | None = None) -> None:
+        self._builder = IRBuilder()
+        self._attributes = {"tirx.noalias": True, "tirx.is_scheduled": True, **(attributes or {})}
+
+    def __enter__(self) -> "Kernel":
+        self._builder.__enter__()
+        self._frame = T.prim_func(private=True, s_tir=True)
+        self._frame.__enter__()
+        T.func_attr(self._attributes)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._frame.__exit__(*failure)
+        self._builder.__exit__(*failure)
+
+    @property
+    def function(self) -> Any:
+        return self._builder.get()
+
+
+def size(name: str) -> Expr:
+    return tirx.Var(name, "int64")
+
+
+def wide(value: Expr) -> Expr:
+    return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
+
+
+def argument(name: str, shape: Sequence[Expr], dtype: str, *, sliced: bool = False) -> Buffer:
+    """A tensor argument. A `sliced` one may start part of the way into its memory."""
+    handle = T.arg(name, T.handle())
+    offset = {"elem_offset": size(f"{name}_offset")} if sliced else {}
+    return T.match_buffer(handle, [wide(extent) for extent in shape], dtype, **offset)
+
+
+def flat(buffer: Buffer, count: Expr, dtype: str | None = None) -> Buffer:
+    """A buffer's memory as `count` values in a row."""
+    return T.decl_buffer((wide(count),), dtype or str(buffer.dtype), data=buffer.data)
+
+
+def local(count: int, dtype: str) -> Buffer:
+    return T.alloc_buffer((count,), dtype, scope="local")
+
+
+def lanes(start: Expr, count: int) -> Expr:
+    """The index of `count` neighbouring values."""
+    return tirx.Ramp(wide(start), wide(1), count)
+
+
+def splat(value: Expr, count: int, dtype: str | None = None) -> Expr:
+    return tirx.Broadcast(tirx.const(value, dtype) if dtype else value, count)
+
+
+def put(buffer: Buffer, index: Expr, value: Expr) -> None:
+    T.buffer_store(buffer, value, list(index) if isinstance(index, tuple) else [index])
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield

@@ -1,0 +1,103 @@
+"""Finds each parameter's rows in a checkpoint, and refuses a checkpoint that lacks them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln import text
+from modelkiln.errors import InputError
+from modelkiln.families import Decoder, Param
+from modelkiln.source.tensors import FLOATS, Array, Tensor
+from modelkiln.weights import kernels
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Neighbouring rows of one source tensor."""
+
+    name: str
+    tensor: Tensor
+    start: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A parameter, as the pieces that stack up to it."""
+
+    param: Param
+    pieces: list[Piece]
+
+    def _blocks(self, start: int, stop: int) -> Iterator[tuple[Piece, Array]]:
+        for piece in self.pieces:
+            low, high = max(start, 0), min(stop, piece.count)
+            if low < high:
+                yield piece, piece.tensor.rows(piece.start + low, piece.start + high)
+            start, stop = start - piece.count, stop - piece.count
+
+    def rows(self, start: int, stop: int, dtype: str) -> Array:
+        """As mlc-llm hands them to its quantizer."""
+        blocks = [self._cast(piece, raw, dtype) for piece, raw in self._blocks(start, stop)]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def exact_rows(self, start: int, stop: int) -> Array:
+        """In float32, with no rounding."""
+        values = np.concatenate([raw for _, raw in self._blocks(start, stop)], dtype=np.float32)
+        return values + 1 if self.param.part.plus_one else values
+
+    def _cast(self, piece: Piece, raw: Array, dtype: str) -> Array:
+        if self.param.part.plus_one:
+            raw = raw + np.ones(1, raw.dtype)  # rounded to the source's dtype, as in mlc-llm
+        values, finite = kernels.cast(raw, dtype)
+        if finite:
+            return values
+        worst = float(np.abs(raw.astype(np.float32)).max())
+        if not np.isfinite(worst):
+            raise InputError(
+                f"{piece.name} holds {'NaN' if np.isnan(worst) else 'infinity'}. The checkpoint "
+                "is damaged: fetch or export it again."
+            )
+        raise InputError(
+            f"{piece.name} holds {worst:g}, past float16's 65504. Use q4f32_1 or q0f32."
+        )
+
+
+def map_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
+    """Tensors that the model does not use, such as `inv_freq` buffers, are left aside."""
+    problems: list[str] = []
+    mapped = [Mapped(p, list(_pieces(decoder, p, tensors, problems))) for p in decoder.params()]
+    if problems:
+        raise InputError(
+            f"The checkpoint does not match config.json: {text.some(problems)}. Check that both "
+            "come from the same model, and that no shard is absent."
+        )
+    return mapped
+
+
+def _pieces(
+    decoder: Decoder, param: Param, tensors: Mapping[str, Tensor], problems: list[str]
+) -> Iterator[Piece]:
+    for name, count in param.sources.items():
+        spellings = [name, decoder.optional_prefix + name]
+        if param.role == "embed" and "head" not in decoder.parts:
+            spellings.append("lm_head.weight")  # of two tied tensors, a file may keep either
+        tensor = next((tensors[key] for key in spellings if key in tensors), None)
+        if tensor is None:
+            problems.append(f"{name} is missing")
+            continue
+        if param.part.transposed:
+            tensor = tensor.transposed()
+        expected = (count, *param.shape[1:])
+        if tensor.shape != expected:
+            hint = " (vocab_size)" if param.role in ("embed", "head") else ""
+            problems.append(f"{name} is {tensor.shape} and should be {expected}{hint}")
+        elif tensor.dtype not in FLOATS:
+            problems.append(f"{name} is {tensor.dtype} and should be bfloat16, float16 or float32")
+        elif param.part.by_head:
+            for which in range(3):
+                for head in range(decoder.heads):
+                    start = (3 * head + which) * decoder.head_dim
+                    yield Piece(name, tensor, start, decoder.head_dim)
+        else:
+            yield Piece(name, tensor, 0, count)

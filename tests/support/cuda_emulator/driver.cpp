@@ -1,0 +1,156 @@
+// Stands in for libcuda and libcudart. Blocks run in turn, and their threads as coroutines.
+//
+// A kernel's name is looked up in the library that EMULATED_KERNELS names. Device memory starts as
+// NaN and ends at a guard page, and alternate blocks run their threads in opposite orders, so that
+// reading past the end, reading before writing and a missing barrier all show.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "scheduler.h"
+
+namespace {
+enum State { READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, DONE };
+struct Thread {
+  ucontext_t context;
+  State state;
+  uint64_t slot;
+  char stack[64 * 1024];
+} threads[1024];
+ucontext_t scheduler;
+int current;
+void (*kernel)(void**);
+void** arguments;
+
+void pause_at(State state) {
+  threads[current].state = state;
+  swapcontext(&threads[current].context, &scheduler);
+}
+
+void start() {
+  kernel(arguments);
+  pause_at(DONE);
+}
+
+bool release(int first, int end, State barrier) {
+  bool any = false;
+  for (int i = first; i < end; i++) {
+    if (threads[i].state != barrier && threads[i].state != DONE) return false;
+    any |= threads[i].state == barrier;
+  }
+  for (int i = first; i < end; i++)
+    if (threads[i].state == barrier) threads[i].state = READY;
+  return any;
+}
+
+void run_block(int count, bool backwards) {
+  for (int i = 0; i < count; i++) {
+    if (!threads[i].context.uc_stack.ss_sp) getcontext(&threads[i].context);
+    threads[i].context.uc_stack = {threads[i].stack, 0, sizeof threads[i].stack};
+    makecontext(&threads[i].context, start, 0);
+    threads[i].state = READY;
+  }
+  int warps = (count + 31) / 32;
+  do {
+    for (int w = 0; w < warps; w++) {
+      int first = 32 * (backwards ? warps - 1 - w : w), end = first + 32 < count ? first + 32 : count;
+      do {
+        for (int i = first; i < end; i++) {
+          current = backwards ? first + end - 1 - i : i;
+          unsigned n = current;
+          threadIdx = {n % blockDim.x, n / blockDim.x % blockDim.y, n / blockDim.x / blockDim.y};
+          if (threads[n].state == READY) swapcontext(&scheduler, &threads[n].context);
+        }
+      } while (release(first, end, AT_WARP_BARRIER));
+    }
+  } while (release(0, count, AT_BLOCK_BARRIER));
+  for (int i = 0; i < count; i++)
+    if (threads[i].state != DONE) fail("threads wait at different barriers");
+}
+}  // namespace
+
+extern "C" {
+Dim threadIdx, blockIdx, blockDim;
+void sync_block() { pause_at(AT_BLOCK_BARRIER); }
+void sync_warp() { pause_at(AT_WARP_BARRIER); }
+int this_lane() { return current % 32; }
+void* warp_slot(int lane) { return &threads[current / 32 * 32 + lane].slot; }
+void fail(const char* why) {
+  fprintf(stderr, "emulated GPU: %s\n", why);
+  abort();
+}
+
+struct Launch { Dim grid, block; };
+int cuLaunchKernelEx(const Launch* launch, void* function, void** parameters, void**) {
+  static unsigned blocks;
+  Dim grid = launch->grid;
+  blockDim = launch->block;
+  int count = blockDim.x * blockDim.y * blockDim.z;
+  if (count < 1 || count > 1024 || !grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535)
+    fail("a launch has an invalid shape");
+  kernel = (void (*)(void**))function;
+  arguments = parameters;
+  for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
+    for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
+      for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) run_block(count, blocks++ % 2);
+  return 0;
+}
+int cuModuleLoadData(const void** module, const char* image) {
+  if (memcmp(image, "\177ELF", 4)) fail("a module is not a cubin");
+  *module = image;
+  return 0;
+}
+int cuModuleGetFunction(void** function, const char* image, const char* name) {
+  uint64_t sections;
+  memcpy(&sections, image + 40, 8);
+  std::string code = std::string(".text.") + name;
+  if (!memmem(image, sections, code.c_str(), code.size() + 1)) fail("a cubin lacks a kernel");
+  void* kernels = dlopen(getenv("EMULATED_KERNELS"), RTLD_NOW);
+  *function = kernels ? dlsym(kernels, (std::string("run_") + name).c_str()) : nullptr;
+  if (!*function) fail(dlerror());
+  return 0;
+}
+
+int cudaMalloc(void** data, size_t bytes) {
+  size_t page = getpagesize(), used = (bytes + 255) / 256 * 256, whole = (used + page - 1) / page * page;
+  char* base = (char*)mmap(0, whole + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  mprotect(base + whole, page, PROT_NONE);
+  *data = memset(base + whole - used, 0xff, used);
+  return 0;
+}
+int cudaMallocHost(void** data, size_t bytes) { return cudaMalloc(data, bytes); }
+int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) {
+  memmove(to, from, bytes);
+  return 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  *value = attribute == 75 ? 8 : attribute == 76 ? 0 : 1024;  // compute capability 8.0
+  return 0;
+}
+int cudaDeviceGetAttribute(int* value, int attribute, int) { return cuDeviceGetAttribute(value, attribute, 0); }
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
+int cudaGetDevice(int* device) { return *device = 0; }
+int cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = 1ul << 34, 0; }
+int cudaStreamCreateWithFlags(void** stream, unsigned) { return *stream = threads, 0; }
+
+#define NOTHING(name) int name() { return 0; }
+NOTHING(cuInit) NOTHING(cuModuleUnload) NOTHING(cuFuncSetAttribute) NOTHING(cudaSetDevice)
+NOTHING(cudaFree) NOTHING(cudaFreeHost) NOTHING(cudaGetLastError) NOTHING(cudaPeekAtLastError)
+NOTHING(cudaEventCreate) NOTHING(cudaEventDestroy) NOTHING(cudaEventRecord)
+NOTHING(cudaStreamDestroy) NOTHING(cudaStreamSynchronize) NOTHING(cudaStreamWaitEvent)
+
+#define ABSENT(name) int name() { fail(#name " is not emulated"); }
+ABSENT(cuDeviceGetName) ABSENT(cuGetErrorName) ABSENT(cuGetErrorString) ABSENT(cuTensorMapEncodeTiled)
+ABSENT(cudaEventElapsedTime) ABSENT(cudaEventSynchronize) ABSENT(cudaGetDeviceProperties)
+ABSENT(cudaGetErrorName) ABSENT(cudaGetErrorString) ABSENT(cudaGraphDestroy) ABSENT(cudaGraphLaunch)
+ABSENT(cudaGraphExecDestroy) ABSENT(cudaGraphInstantiate) ABSENT(cudaStreamCreate)
+ABSENT(cudaMemcpyPeerAsync) ABSENT(cudaStreamBeginCapture) ABSENT(cudaStreamEndCapture)
+}
