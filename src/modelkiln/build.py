@@ -15,7 +15,7 @@ from modelkiln.checks import gate, scoring, smoke, texts
 from modelkiln.compilers import cubin, mlc, tvm
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.isolate import isolated
-from modelkiln.job import Job, LibraryJob, limits_digest, request_digest
+from modelkiln.job import Job, LibraryJob, limits_digest
 from modelkiln.libraries import NEUTRAL
 from modelkiln.machine import find_gpu, require_disk, thread_count
 from modelkiln.names import HUB_PREFIX
@@ -268,7 +268,6 @@ class _Build:
             version=attempt.version,
             prefix=attempt.prefix,
             key=self.job.key,
-            request=request_digest(spec),
             built_at=now(),
             model_id=spec.model_id,
             source=Origin(

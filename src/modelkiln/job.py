@@ -85,8 +85,7 @@ class Reply(BaseModel):
 
 def request_digest(spec: BuildSpec) -> str:
     """Changes when the manifest asks for something else under this name."""
-    limits = {"quality", "gpu_memory", "gen_config_only"}
-    return text.digest(spec.model_dump(mode="json", exclude=limits, exclude_defaults=True))
+    return text.digest(spec.model_dump(mode="json", exclude_defaults=True))
 
 
 def limits_digest(spec: BuildSpec) -> str:

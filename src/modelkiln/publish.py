@@ -6,6 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from modelkiln.job import request_digest
+from modelkiln.manifest import BuildSpec
 from modelkiln.plan import Decision, Plan
 from modelkiln.settings import load_settings
 from modelkiln.store import Store, builds, releases
@@ -82,9 +84,9 @@ def preview(plan: Plan) -> Summary:
 
 
 def publish(
-    store: Store, plan: Plan, names: set[str], causes: Mapping[str, str], run_id: str
+    store: Store, plan: Plan, specs: Mapping[str, BuildSpec], causes: Mapping[str, str], run_id: str
 ) -> Summary:
-    """`names` are all of the manifest's. `causes` only explain failures: the store decides them."""
+    """`specs` are all of the manifest's. `causes` only explain failures: the store decides them."""
     if plan.options.dry_run:
         return preview(plan)
     with ThreadPoolExecutor(8) as pool:
@@ -106,14 +108,14 @@ def publish(
         )
         if plan.options.prune:
             pruned[:] = releases.prune(
-                index, plan.manifest, names, (plan.generation, plan.planned_at)
+                index, plan.manifest, set(specs), (plan.generation, plan.planned_at)
             )
 
     updated = update(store, change, f"run of {plan.manifest}")
     outcomes = [
         _outcome(d, versions.get(d.name), verdicts.get(d.name, ""), causes) for d in plan.decisions
     ]
-    _report(store, plan, outcomes, names, run_id)
+    _report(store, plan, outcomes, specs, run_id)
     return Summary(
         manifest=plan.manifest,
         store=plan.store,
@@ -151,18 +153,18 @@ def _outcome(
 
 
 def _report(
-    store: Store, plan: Plan, outcomes: list[Outcome], names: set[str], run_id: str
+    store: Store, plan: Plan, outcomes: list[Outcome], specs: Mapping[str, BuildSpec], run_id: str
 ) -> None:
     """Keep the causes of failures for the Models page, apart from the index that consumers read."""
     status = builds.read_status(store, plan.manifest)
     before = status.to_bytes()
-    status.builds = {name: report for name, report in status.builds.items() if name in names}
-    for decision, outcome in zip(plan.decisions, outcomes, strict=True):
+    status.builds = {name: report for name, report in status.builds.items() if name in specs}
+    for outcome in [outcome for outcome in outcomes if outcome.name in specs]:
         cause = outcome.detail if outcome.result == "failed" else None
-        last = status.builds.get(outcome.name)
-        if cause or not last or (last.key, last.cause) != (decision.key, None):
+        last, request = status.builds.get(outcome.name), request_digest(specs[outcome.name])
+        if cause or not last or (last.request, last.cause) != (request, None):
             status.builds[outcome.name] = Report(
-                key=decision.key, cause=cause, run_id=run_id, at=now()
+                request=request, cause=cause, run_id=run_id, at=now()
             )
     if status.to_bytes() != before:
         store.write(builds.status_key(plan.manifest), status.to_bytes())

@@ -128,8 +128,8 @@ class PublishOperator(BaseOperator):
             attempted = [decision.name for decision in plan.decisions if decision.action == "build"]
             causes = {name: handover.cause_of(context, name) or "" for name in attempted}
             log.info("Publishing the index")
-            names = {build.name for build in self.manifest.builds}
-            summary = publish(open_store(plan.store), plan, names, causes, context["run_id"])
+            specs = {build.name: build for build in self.manifest.builds}
+            summary = publish(open_store(plan.store), plan, specs, causes, context["run_id"])
             ti.xcom_push(handover.SUMMARY, summary.model_dump(mode="json"))
             for outcome in summary.outcomes:
                 self.log.info("%s", outcome)

@@ -7,7 +7,6 @@ after, and the embedding reads only the rows that it needs. The rest is transfor
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,11 @@ import transformers
 
 from modelkiln.families import Decoder, Param
 from modelkiln.machine import thread_count
-from modelkiln.source.tensors import Array, Tensor
+from modelkiln.source.tensors import Array, FileTensor, Tensor
+from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.mapping import map_checkpoint
 from modelkiln.weights.packing import read_rows
-from modelkiln.weights.shards import read_shards
 
 Reader = Callable[[Param, int, int], Array]
 """Gives rows of a parameter in float32, laid out as MLC has them."""
@@ -36,13 +35,22 @@ def start_torch() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def times(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """a @ b.T. On x86-64 oneDNN does it: on AMD's CPUs, torch's default takes three times as long."""
+    if a.is_cpu and host_cpu() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
+            a.contiguous(), b.contiguous(), bias, "none", [], ""
+        )
+        return product
+    return torch.nn.functional.linear(a, b, bias)
+
+
 def source_reader(decoder: Decoder, tensors: Mapping[str, Tensor]) -> Reader:
     mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
     return lambda param, start, stop: mapped[param.name].exact_rows(start, stop)
 
 
-def stored_reader(folder: Path, quantization: str) -> Reader:
-    shards = read_shards(folder)
+def stored_reader(shards: Mapping[str, FileTensor], quantization: str) -> Reader:
     return lambda param, start, stop: read_rows(
         shards, param, format_of(param, quantization), start, stop
     )
@@ -84,6 +92,8 @@ class Network:
         finally:
             hook.remove()
         for module in self.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.forward = lambda input, m=module: times(input, m.weight, m.bias)  # type: ignore[method-assign,misc]
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.layers = next(m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
@@ -162,6 +172,6 @@ class Network:
 
     def logits(self, reader: Reader, states: torch.Tensor, start: int) -> torch.Tensor:
         """The logits of TABLE_ROWS tokens of the vocabulary."""
-        logits = states @ self.read(reader, self.head, start, start + TABLE_ROWS).T
+        logits = times(states, self.read(reader, self.head, start, start + TABLE_ROWS))
         cap = self.decoder.logit_cap
         return torch.tanh(logits / cap) * cap if cap else logits

@@ -16,6 +16,7 @@ from modelkiln.checks.layerwise import (
 from modelkiln.compilers.tvm import Design
 from modelkiln.errors import CheckError
 from modelkiln.source.tensors import Array, Tensor
+from modelkiln.weights.shards import read_shards
 
 
 class _Distribution:
@@ -54,7 +55,7 @@ def measure(
     """The figures, if there is a source, and the logits after the first `probe_length` tokens."""
     device, decoder = start_torch(), design.decoder
     network = Network(config, decoder, device, design.limits.context)
-    stored = stored_reader(folder, design.quantization)
+    stored = stored_reader(read_shards(folder), design.quantization)
     ids = torch.tensor(sequences if tensors else [sequences[0][:probe_length]], device=device)
     ours = network.hidden_states(stored, ids)
     at_probe = ours[0, probe_length - 1][None]

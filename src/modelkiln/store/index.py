@@ -19,7 +19,7 @@ from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAcces
 from modelkiln.settings import load_settings
 from modelkiln.store import signing
 from modelkiln.store.base import Snapshot, Store
-from modelkiln.store.records import FORMAT_VERSION, File, Index, Signature, now
+from modelkiln.store.records import FORMAT_VERSION, Entry, File, Index, Signature, now
 
 INDEX = "index.json"
 _CONFLICTS = 200
@@ -134,7 +134,13 @@ def update(store: Store, change: Callable[[Index], None], reason: str) -> Update
         change(new)
         if new == old and not _needs_signing(found):
             return Updated(old, changed=False)
-        _require_whole(store, old, new)
+        if lost := _first_lost(store, old, new):
+            if store.find(INDEX) != found:
+                continue  # gc came in between, and `change` should see what it did
+            raise StoreAccessError(
+                f"Version {lost.version} of {lost.name} is no longer whole in the store, so "
+                "nothing was changed. Choose another version, or build it again."
+            )
         new.generation, new.write_id = old.generation + 1, uuid.uuid4().hex
         new.published_at, new.reason = now(), reason
         if found:
@@ -165,13 +171,9 @@ def is_gone(store: Store, index: Index, prefix: str, files: list[File]) -> bool:
     return prefix in index.retired or bool(absent_files(store, prefix, files))
 
 
-def _require_whole(store: Store, old: Index, new: Index) -> None:
+def _first_lost(store: Store, old: Index, new: Index) -> Entry | None:
     served = {entry.prefix for entry in old.models.values()}
     named = {entry.prefix for entry in old.entries()}
-    arriving = [e for e in new.models.values() if e.prefix not in served]
-    for entry in arriving + [e for e in new.held.values() if e.prefix not in named]:
-        if is_gone(store, old, entry.prefix, entry.files):
-            raise StoreAccessError(
-                f"Version {entry.version} of {entry.name} is no longer whole in the store, so "
-                "nothing was changed. Choose another version, or build it again."
-            )
+    arriving = [entry for entry in new.models.values() if entry.prefix not in served]
+    arriving += [entry for entry in new.held.values() if entry.prefix not in named]
+    return next((e for e in arriving if is_gone(store, old, e.prefix, e.files)), None)

@@ -129,8 +129,6 @@ class Version(Record):
     version: Name
     prefix: Prefix
     key: str
-    request: str
-    """A digest of what the manifest asked for."""
     built_at: datetime
     model_id: str
     source: Origin
@@ -206,7 +204,8 @@ class Stop(Record):
 class Report(Record):
     """What the last run that covered a build found."""
 
-    key: str | None
+    request: str
+    """A digest of what the manifest asked for."""
     cause: str | None
     run_id: str
     at: datetime

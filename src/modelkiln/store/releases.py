@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from typing import Literal
 
 from modelkiln import names
@@ -150,8 +151,10 @@ class Change:
     """What each name that changed now serves. None is nothing."""
 
 
-def history(store: Store, current: Index, name: str | None = None) -> list[Change]:
-    kept = list(generations(store, current))
+def history(
+    store: Store, current: Index, name: str | None = None, depth: int | None = None
+) -> list[Change]:
+    kept = list(islice(generations(store, current), depth))
     changes = []
     for index, before in zip(kept, [*(past.models for past in kept[1:]), {}], strict=False):
         keys = [name] if name else sorted({*index.models, *before})

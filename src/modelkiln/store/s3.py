@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import itertools
+import os
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
@@ -69,8 +70,9 @@ class S3Store(Store):
         self.address = address
         self.bucket, _, prefix = address.removeprefix("s3://").partition("/")
         self.prefix = f"{prefix}/" if prefix else ""
+        attempts = environment.get("AWS_MAX_ATTEMPTS") or os.environ.get("AWS_MAX_ATTEMPTS") or 6
         config = Config(
-            retries={"mode": "standard", "total_max_attempts": 6},
+            retries={"mode": "standard", "total_max_attempts": int(attempts)},
             connect_timeout=10,
             max_pool_connections=32,
             request_checksum_calculation="when_required",

@@ -85,6 +85,10 @@ class ShardWriter:
         if whole:
             self._finished(path)
 
+    def tensors(self) -> dict[str, FileTensor]:
+        """For reading back what has been written so far."""
+        return _locate(self._folder, self._shards)
+
     def close(self) -> None:
         if any(self._unwritten.values()):
             raise RuntimeError("a shard was left incomplete")
@@ -100,8 +104,12 @@ class ShardWriter:
 
 def read_shards(folder: Path) -> dict[str, FileTensor]:
     """Each tensor as it lies in its shard, where float32 is bfloat16."""
+    return _locate(folder, text.read_json(folder / INDEX_NAMES[0])["records"])
+
+
+def _locate(folder: Path, shards: list[dict[str, Any]]) -> dict[str, FileTensor]:
     tensors = {}
-    for shard in text.read_json(folder / INDEX_NAMES[0])["records"]:
+    for shard in shards:
         for record in shard["records"]:
             narrowed = (record["dtype"], record["format"]) == ("float32", "f32-to-bf16")
             tensors[record["name"]] = FileTensor(

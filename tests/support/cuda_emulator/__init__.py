@@ -12,7 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
-KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\(')
+KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\(')
 
 
 def build_driver(folder):
@@ -29,7 +29,7 @@ def build_driver(folder):
 def build_kernels(sources, driver_folder, output):
     text = "".join(source[KERNEL.search(source).start() :] for source in map(bytes.decode, sources))
     text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", text)
-    entries = {f"ENTRY({name}, {threads})\n" for threads, name in KERNEL.findall(text)}
+    entries = {f"ENTRY({name}, {threads or 1024})\n" for threads, name in KERNEL.findall(text)}
     source = output.with_suffix(".cpp")
     source.write_text(f'#include "device.h"\n{text}\n{"".join(sorted(entries))}')
     checks = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln.compilers.tvm.threads import each, launch, strided, total
+from modelkiln.compilers.tvm.threads import barrier, each, launch, strided, total
 from modelkiln.weights.ir import (
     Expr,
     Kernel,
@@ -56,6 +56,46 @@ def _bitmask(vocab: int, gpu: bool) -> None:
         allowed = (mask[row, token // 32] >> (token % 32).astype("int32")) & 1
         with when(tirx.EQ(allowed, 0)):
             put(logits, (row, token), tirx.min_value("float32"))
+
+
+def _draw(vocab: int) -> None:
+    """Each thread adds up a stretch of the row. One then finds the stretch, and the token in it.
+
+    Unlike TVM's kernel, it cannot fall through to the last id, which is padding in many models.
+    """
+    count, stretch = size("count"), -(-vocab // _THREADS)
+    probs = argument("probs", (size("batch"), vocab), "float32")
+    uniform, rows = argument("uniform", (count,), "float32"), argument("rows", (count,), "int32")
+    tokens = argument("tokens", (count,), "int32")
+    with launch("blockIdx.x", count) as sample, launch("threadIdx.x", _THREADS) as thread:
+        sums = T.alloc_buffer((_THREADS,), "float32", scope="shared")
+        left, found = local(1, "float32"), local(1, "int32")
+
+        def prob(token: Expr) -> Expr:
+            return T.if_then_else(token < vocab, probs[rows[sample], token], T.float32(0))
+
+        def walk(steps: int, mass: Callable[[Expr], Expr]) -> Expr:
+            """The last step with any mass that starts within `left`, which keeps the remainder."""
+            goal, passed = T.Bind(left[0]), local(1, "float32")
+            put(passed, 0, T.float32(0))
+            put(found, 0, T.int32(0))
+            with T.serial(steps) as step:
+                here = T.Bind(mass(step))
+                with when(tirx.all(here > 0, passed[0] <= goal)):
+                    put(found, 0, step)
+                    put(left, 0, goal - passed[0])
+                put(passed, 0, passed[0] + here)
+            return T.Bind(found[0])
+
+        put(left, 0, T.float32(0))
+        with T.serial(stretch) as i:
+            put(left, 0, left[0] + prob(thread * stretch + i))
+        put(sums, thread, left[0])
+        barrier()
+        with when(tirx.EQ(thread, 0)):
+            put(left, 0, uniform[sample])
+            first = walk(-(-vocab // stretch), lambda step: sums[step]) * stretch
+            put(tokens, sample, first + walk(stretch, lambda step: prob(first + step)))
 
 
 def _draw_from_nucleus(vocab: int) -> None:
@@ -166,15 +206,6 @@ def add_gpu_sampler(builder: Any, vocab: int) -> None:
         kernel = builder.add_func(_kernel(body, vocab), body.__name__.strip("_"))
         return lambda *params: relax.call_tir(kernel, params, relax.TensorType(*types[like]))
 
-    def multinomial(probs: Expr, uniform: Expr, rows: Expr) -> Expr:
-        from tvm.relax.backend.gpu_generic import gpu_multinomial_from_uniform
-
-        draw = gpu_multinomial_from_uniform(sample_indices_dtype="int32", dtype="int32")
-        columns = [builder.emit(relax.op.reshape(v, (count, 1))) for v in (uniform, rows)]
-        kernel = builder.add_func(draw, "draw")
-        drawn = relax.call_tir(kernel, [probs, *columns], relax.TensorType((count, 1), "int32"))
-        return relax.op.reshape(builder.emit(drawn), (count,))
-
     def argsort(probs: Expr) -> Expr:
         def descending(values: Expr) -> list[Expr]:
             return list(tvm.topi.gpu.argsort(values, -1, False, "int32", ret_type="both"))
@@ -192,7 +223,7 @@ def add_gpu_sampler(builder: Any, vocab: int) -> None:
             ]
         )
 
-    function("multinomial_from_uniform", "probs uniform rows", multinomial)
+    function("multinomial_from_uniform", "probs uniform rows", call(_draw, "tokens"))
     function("argsort_probs", "probs", argsort)
     function("sampler_take_probs", "probs ids rows tokens offsets", take)
     function(

@@ -1,0 +1,36 @@
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import building, converting, decoding
+from benchmarks.measure import row
+
+PARTS = {
+    "convert": converting.run,
+    "scaling": converting.scaling,
+    "compile": building.compiling,
+    "build": building.whole_build,
+    "pull": building.pulling,
+    "plan": building.planning,
+    "gpu": decoding.on_a_gpu,
+    "decode": decoding.on_the_cpu,
+}
+
+
+def main(names: list[str]) -> None:
+    parts = PARTS
+    if names == ["quality"]:
+        from benchmarks import quality
+
+        parts = {"quality": quality.run}
+    elif not set(names) <= PARTS.keys():
+        sys.exit(f"Name some of {', '.join(PARTS)}; or quality alone.")
+    else:
+        row("Work", "modelkiln", "Baseline", "Time ratio")
+        row(*["---"] * 4)
+    for name in names or parts:
+        with tempfile.TemporaryDirectory(prefix="kiln-bench-") as scratch:
+            parts[name](Path(scratch))
+
+
+main(sys.argv[1:])

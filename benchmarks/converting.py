@@ -1,0 +1,126 @@
+"""Converting, against reading the file, llama.cpp and mlc-llm."""
+
+import json
+import math
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from benchmarks.measure import KILN, Cost, compare, downloaded, process, row
+from modelkiln import families
+from modelkiln.compilers.mlc import BRIDGE
+from modelkiln.machine import thread_count
+from modelkiln.source import open_source
+from support import find_tool
+from support.models import noise
+
+_HASH = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
+
+
+def convert(source: Path, quantization: str, output: Path, **variables: object) -> Cost:
+    def clear() -> None:
+        shutil.rmtree(output, ignore_errors=True)
+        shutil.rmtree(str(variables.get("KILN_CACHE", output)), ignore_errors=True)
+
+    command = [*KILN, "convert", source, "--quantization", quantization, "--output", output]
+    return process(*command, repeats=5, before=clear, **variables)
+
+
+def write_gguf(folder: Path, path: Path) -> None:
+    """Enough of a GGUF for llama-quantize: the sizes, and the tensors in float16."""
+    source = open_source(str(folder))
+    decoder, writer = (
+        families.describe(source.config),
+        gguf.GGUFWriter(path, "llama", use_temp_file=True),
+    )
+    writer.add_block_count(decoder.layers)
+    writer.add_context_length(decoder.context)
+    writer.add_embedding_length(decoder.hidden)
+    writer.add_feed_forward_length(decoder.intermediate)
+    writer.add_head_count(decoder.heads)
+    writer.add_head_count_kv(decoder.kv_heads)
+    writer.add_layer_norm_rms_eps(decoder.norm_epsilon)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, decoder.layers)
+    for name, tensor in source.tensors().items():
+        values = tensor.rows(0, tensor.shape[0]).astype(np.float32)
+        writer.add_tensor(
+            names.get_name(name, [".weight"]),
+            values.astype(np.float16) if values.ndim > 1 else values,
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def run(scratch: Path) -> None:
+    folder, output = downloaded("1.7B"), scratch / "out"
+    hashing = process(sys.executable, "-c", _HASH, folder / "model.safetensors", repeats=5)
+    costs = {q: convert(folder, q, output) for q in ("q4f16_ft", "q4f16_1")}
+    for quantization, cost in costs.items():
+        compare(f"Convert 1.7B, {quantization}", cost, "read and SHA-256", hashing)
+    first = convert(folder, "q4f16_ft", output, KILN_CACHE=scratch / "cache")
+    compare("Convert 1.7B, q4f16_ft, first use on a machine", first, "read and SHA-256", hashing)
+    if quantize := find_tool("llama-quantize"):
+        write_gguf(folder, scratch / "f16.gguf")
+        command = [
+            quantize,
+            "--pure",
+            scratch / "f16.gguf",
+            scratch / "q4.gguf",
+            "Q4_0",
+            thread_count(),
+        ]
+        theirs = process(
+            *command, repeats=5, before=lambda: (scratch / "q4.gguf").unlink(missing_ok=True)
+        )
+        compare("Convert 1.7B, q4f16_1", costs["q4f16_1"], "llama-quantize Q4_0", theirs)
+    else:
+        row(
+            "Convert 1.7B", "", "llama-quantize is not installed: `scripts/install-tools bench`", ""
+        )
+    if python := os.environ.get("KILN_MLC_PYTHON"):
+        options = ["--quantization=q4f16_1", "--device=cpu", f"--output={scratch / 'mlc'}"]
+        theirs = process(python, BRIDGE, "convert_weight", folder, *options)
+        compare("Convert 1.7B, q4f16_1", costs["q4f16_1"], "mlc-llm on the CPU", theirs)
+
+
+def write_generated(folder: Path, config: dict[str, Any]) -> None:
+    """A checkpoint of any size, without holding it in memory. One block of noise repeats."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    header, end = {}, 0
+    for param in families.describe(config).params():
+        for name, rows in param.sources.items():
+            shape = [rows, *param.shape[1:]]
+            header[name] = {
+                "dtype": "BF16",
+                "shape": shape,
+                "data_offsets": [end, end := end + 2 * math.prod(shape)],
+            }
+    listing, block = json.dumps(header).encode(), noise("block", 2**23).tobytes()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(listing).to_bytes(8, "little") + listing)
+        for start in range(0, end, len(block)):
+            file.write(block[: end - start])
+
+
+def scaling(scratch: Path) -> None:
+    config, costs = open_source(str(downloaded("1.7B"))).config, []
+    for factor in (1, 10):
+        folder = scratch / str(factor)
+        write_generated(
+            folder, config | {"num_hidden_layers": 3 * factor, "vocab_size": 8192 * factor}
+        )
+        costs.append(convert(folder, "q4f16_ft", scratch / "out"))
+    row(
+        "Convert 2.2 billion weights",
+        costs[1],
+        f"a tenth of them: {costs[0]}",
+        f"{costs[1].seconds / costs[0].seconds:.3g}",
+    )

@@ -1,0 +1,73 @@
+"""Plain and calibrated quantization of the SmolLM2 models.
+
+It takes over an hour of CPU time. The variables SIZES and FORMATS choose a part of it.
+"""
+
+import os
+from pathlib import Path
+
+from benchmarks.measure import KILN, downloaded, process, row
+from modelkiln.checks import quality, scoring, texts
+from modelkiln.libraries import own_design
+from modelkiln.source import open_source
+from modelkiln.source.prompt import load_tokenizer
+from support import ROOT
+
+TOKENS = 1024
+
+
+def run(scratch: Path) -> None:
+    # Calibration sees no legal text, of any topic.
+    samples = [" ".join((ROOT / "LICENSE").read_text().split()), texts.evaluation(None).content]
+    row(
+        "Model",
+        "Format",
+        "KL on the licence",
+        "Ratio",
+        "KL on the evaluation text",
+        "Ratio",
+        "Calibrating",
+    )
+    row(*["---"] * 7)
+    for size in os.environ.get("SIZES", "135M 360M 1.7B").split():
+        folder = downloaded(size)
+        source, tokenizer = (
+            open_source(str(folder)),
+            load_tokenizer((folder / "tokenizer.json").read_text()),
+        )
+        pieces = [
+            scoring.sequences(tokenizer.encode(s).ids, [], scoring.SEQUENCE, TOKENS)
+            for s in samples
+        ]
+        for quantization in os.environ.get("FORMATS", "q4f16_ft q4f16_1").split():
+            design, kl = own_design(source.config, quantization, {}, None), []
+            for flags in ([], ["--calibrate"]):
+                cost = process(
+                    *KILN,
+                    "convert",
+                    folder,
+                    "--quantization",
+                    quantization,
+                    "--output",
+                    scratch,
+                    *flags,
+                )
+                kl.append(
+                    [
+                        quality.measure(source.config, design, scratch, source.tensors(), p, 1)[0][
+                            "kl"
+                        ]
+                        for p in pieces
+                    ]
+                )
+            cells = [
+                cell
+                for a, b in zip(*kl, strict=True)
+                for cell in (f"{a:.3f} → {b:.3f}", f"{b / a:.2f}")
+            ]
+            row(
+                size,
+                quantization,
+                *cells,
+                f"{cost.cpu_seconds:.0f} CPU s, {cost.memory / 1e9:.1f} GB",
+            )

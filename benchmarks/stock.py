@@ -1,0 +1,95 @@
+"""Our graph with TVM's own parts in the place of ours: dlight's matmuls, and TIRPagedKVCache.
+
+python -m benchmarks.stock FOLDER TARGET OUTPUT
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from modelkiln.compilers.tvm import library
+from modelkiln.compilers.tvm.graph import Graph
+from modelkiln.compilers.tvm.linear import Linear
+from modelkiln.libraries import own_design
+from modelkiln.source import open_source
+from modelkiln.targets import Target
+from modelkiln.weights.ir import Expr, relax, size, te, tirx
+
+QUANTIZATION = "q4f16_1"
+"""dlight's rules cannot follow the q4f16_ft layout."""
+
+
+class StockGraph(Graph):
+    def linear_kernel(self, layer: Linear) -> Any:
+        tokens, k = size("tokens"), te.reduce_axis((0, layer.columns), "k")
+        x = te.placeholder((tokens, layer.columns), "float16")
+        codes, scales = map(
+            te.placeholder, layer.form.shapes(layer.rows, layer.columns), ("uint32", "float16")
+        )
+        residual = [te.placeholder((tokens, layer.rows), "float32")] * layer.residual
+
+        def weight(row: Expr, column: Expr) -> Expr:
+            code = codes[row, column // 8] >> (column % 8 * 4).astype("uint32") & tirx.const(
+                15, "uint32"
+            )
+            return (code.astype("float16") - tirx.const(7, "float16")) * scales[row, column // 32]
+
+        weights = te.compute((layer.rows, layer.columns), weight, name="dequantize")
+        shape = (tokens, layer.rows)
+        sums = te.compute(
+            shape,
+            lambda t, n: te.sum(x[t, k].astype("float32") * weights[n, k].astype("float32"), k),
+            name="matmul",
+        )
+        out = te.compute(
+            shape,
+            lambda t, n: sum((r[t, n] for r in residual), sums[t, n]).astype(layer.out_dtype),
+            name="out",
+        )
+        return te.create_prim_func([x, codes, scales, *residual, out], "int64").without_attr(
+            "global_symbol"
+        )
+
+    def add_cache(self) -> None:
+        from tvm.relax.frontend.nn.llm.kv_cache import RopeMode, TIRPagedKVCache
+
+        decoder, sizes = self.decoder, [size(f"size{n}") for n in range(5)]
+        params = [relax.Var(f"shape{n}", relax.ShapeType([s])) for n, s in enumerate(sizes)]
+        shapes = (
+            decoder.layers,
+            decoder.heads,
+            decoder.kv_heads,
+            decoder.head_dim,
+            decoder.head_dim,
+            0,
+            0,
+        )
+        rope = (RopeMode.NORMAL, 1, decoder.rope.theta, {}, relax.prim_value(0), decoder.head_dim)
+        with self.builder.function("create_tir_paged_kv_cache", params):
+            cache = TIRPagedKVCache(
+                "mha",
+                *sizes,
+                relax.ShapeExpr([0, decoder.layers]),
+                *shapes,
+                *rope,
+                False,
+                self.dtype,
+                self.target,
+            )
+            self.builder.emit_func_output(cache._expr)
+
+
+def main(folder: str, target_name: str, output: str) -> None:
+    from tvm.s_tir import dlight
+
+    target = Target.parse(target_name)
+    device = library.tvm_target(target)
+    module = StockGraph(
+        own_design(open_source(folder).config, QUANTIZATION, {}, None), device
+    ).module()
+    rules = (dlight.gpu.Matmul(), dlight.gpu.GEMV(), dlight.gpu.Reduction())
+    library.export(library.lower(module, device, *rules), target, Path(output))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,28 @@
+"""The Models page: read-only, rendered on the server, and behind Airflow's own login."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from airflow.configuration import conf
+from airflow.plugins_manager import AirflowPlugin
+
+_PREFIX = "/modelkiln"
+
+
+def make_plugin(manifests: Path) -> type[AirflowPlugin]:
+    from modelkiln.airflow.catalog.routes import make_app
+
+    root = urlsplit(conf.get("api", "base_url", fallback="")).path.rstrip("/")
+    attributes = {
+        "name": "modelkiln",
+        "fastapi_apps": [{"app": make_app(manifests), "url_prefix": _PREFIX, "name": "Models"}],
+        "external_views": [
+            {
+                "name": "Models",
+                "href": f"{root}{_PREFIX}/",
+                "destination": "nav",
+                "url_route": "models",
+            }
+        ],
+    }
+    return type("ModelsPage", (AirflowPlugin,), attributes)

@@ -1,0 +1,135 @@
+"""`kiln run`: the real DAG, on the embedded Airflow."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from modelkiln.compilers import cubin
+from modelkiln.store import open_store
+from support import CPU, CUDA, DELIVERY, ROOT, kiln, kiln_json, reference, task, write_manifest
+from support.delivery import served
+from support.models import edit_tensors, write_model
+
+PROFILES = ROOT / "include" / "manifests" / "open-assistant.json"
+NOTIFIER = """
+import pathlib
+from airflow.sdk import BaseNotifier
+
+class ToFile(BaseNotifier):
+    template_fields = ("text",)
+
+    def __init__(self, path, text):
+        super().__init__()
+        self.path, self.text = path, text
+
+    def notify(self, context):
+        pathlib.Path(self.path).write_text(self.text)
+"""
+
+
+def test_a_real_model_is_delivered_and_answers_and_a_second_run_changes_nothing(bucket, tmp_path):
+    name, store = "SmolLM2-135M-Instruct-q4f16_ft-MLC", open_store(bucket)
+    command = ("run", DELIVERY, "--store", bucket, "--only", "SmolLM2-135M-Instruct")
+    first = kiln(*command, KILN_TARGETS="")
+    assert re.search(rf"{name} +built", first.stdout)
+    assert len(first.stderr.splitlines()) < 30
+    index = store.read("index.json")
+    assert "0 built, 1 reused, 0 failed" in kiln(*command, KILN_TARGETS="").stdout
+    assert store.read("index.json") == index
+
+    (entry,) = kiln_json("list", "--store", bucket)
+    assert (entry["source"]["license"], len(entry["source"]["commit"])) == ("apache-2.0", 40)
+    assert entry["checks"]["quality"] == "not measured"
+    assert all("Paris" in run["answer"] for run in entry["checks"]["runs"])
+    assert CPU in [run["target"] for run in entry["checks"]["runs"]]
+    kiln(
+        "pull",
+        name,
+        "--store",
+        bucket,
+        "--output",
+        tmp_path / "model",
+        "--target",
+        CUDA,
+        "--target",
+        CPU,
+    )
+    assert cubin.machine_code((tmp_path / "model" / f"{CUDA}.so").read_bytes()) == {80}
+    assert (
+        "Paris"
+        in kiln(
+            "chat", tmp_path / "model", "What is the capital of France?", "--max-tokens", 16
+        ).stdout
+    )
+
+
+def test_two_runs_at_once_deliver_distilgpt2_and_lorem(tmp_path):
+    import torch
+    from huggingface_hub import snapshot_download
+
+    from modelkiln.checks.runtime import Model
+    from modelkiln.source.prompt import Dialogue
+
+    store = open_store(tmp_path / "store")
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(
+                lambda model: kiln("run", PROFILES, "--store", store.address, "--only", model),
+                ["distilgpt2", "_lorem"],
+            )
+        )
+    assert sorted(served(store)) == ["_lorem-q0f16-MLC", "distilgpt2-q0f16-MLC"]
+    folder = tmp_path / "gpt2"
+    kiln("pull", "--compat", "distilgpt2-1024-512-f", "--store", store.address, "--output", folder)
+    prompt = Dialogue(folder).prompt("The history of the city begins with")
+    source = reference.source_model(
+        snapshot_download("distilgpt2", allow_patterns=["config.json", "model.safetensors"])
+    )
+    expected = source.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[
+        0, len(prompt) :
+    ]
+    assert list(Model(folder, folder / f"{CPU}.so").generate(prompt, 16)) == expected.tolist()
+
+
+def test_failures_hold_nothing_back_are_retried_only_if_that_can_help_and_are_notified(
+    hub, tmp_path
+):
+    odd = write_model(tmp_path / '{{ 7 * 6 }} "$(x)" [red].json')
+    edit_tensors(odd, lambda tensors: tensors["model.norm.weight"].fill(float("nan")))
+    hub.push("org/flaky", write_model(tmp_path / "flaky"))
+    faults = [
+        None,
+        (500, {}, b""),
+        None,
+        (500, {}, b""),
+    ]  # the first try of the plan, and of the build
+    hub.fault = lambda request: (
+        faults.pop() if "/api/models/org/flaky" in request.path and faults else None
+    )
+    tasks = [task("HF://org/flaky", "flaky"), task(odd, "nan"), task(odd / "absent", "absent")]
+    (tmp_path / "notifiers.py").write_text(NOTIFIER)
+    done = kiln(
+        "run",
+        write_manifest(tmp_path, *tasks),
+        "--store",
+        tmp_path / "store",
+        expect=1,
+        PYTHONPATH=tmp_path,
+        KILN_NOTIFIER="notifiers.ToFile",
+        KILN_NOTIFIER_ARGS=json.dumps(
+            {"path": str(tmp_path / "notice"), "text": "{{ dag.dag_id }}: {{ summary }}"}
+        ),
+    )
+    assert (faults, list(served(open_store(tmp_path / "store")))) == ([], ["flaky-q4f16_1-MLC"])
+    assert "1 built, 0 reused, 2 failed" in done.stdout
+    assert done.stderr.count("nan-q4f16_1-MLC: convert\n") == 1
+    notice = (tmp_path / "notice").read_text()
+    assert notice.startswith("modelkiln_models: models: 2 of 3 builds failed.")
+    for text in (notice, done.stdout):
+        assert "model.norm.weight holds NaN" in text
+        assert f"Cannot read the model folder {odd}/absent" in text
+
+
+def test_a_run_that_cannot_plan_says_why(bucket, tmp_path):
+    done = kiln("run", write_manifest(tmp_path, task()), "--store", "s3://absent-bucket", expect=2)
+    assert "The bucket does not exist" in done.stderr

@@ -1,0 +1,237 @@
+"""`kiln ui`, with its real scheduler, in a real browser."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import urllib.error
+import urllib.request
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from modelkiln.store import open_store
+from modelkiln.store.index import read_index, update
+from support import KILN, servers, task, tool, wait_for, write_manifest
+from support.delivery import made_up, served
+
+pytestmark = pytest.mark.xdist_group("ui")
+SCRIPT = "<script>window.injected = true</script>"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory):
+    chromium, folder, port = tool("chromium"), tmp_path_factory.mktemp("ui"), servers.free_port()
+    manifests, store = folder / "manifests", open_store(folder / "store")
+    write_manifest(manifests, task(model_id="nightly"), task(SCRIPT, "broken"), name="scheduled")
+    write_manifest(
+        manifests, task(model_id="chosen"), task(model_id="ignored"), name="manual", schedule=None
+    )
+    command = [*KILN, "ui", "--manifests", manifests, "--store", store.address, "--port", str(port)]
+    with (
+        subprocess.Popen(
+            command, env=os.environ | {"KILN_HOME": str(folder)}, stdout=subprocess.PIPE, text=True
+        ) as process,
+        sync_playwright() as playwright,
+    ):
+        try:
+            address, _, login = (
+                process.stdout.readline().split(maxsplit=1)[1].strip() for _ in range(3)
+            )
+            quiet = [
+                "--disable-background-networking",
+                "--disable-component-update",
+                "--disable-quic",
+            ]
+            page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+            page.set_default_timeout(120_000)
+            hosts = set()
+            page.on(
+                "request",
+                lambda request: (
+                    hosts.add(request.url.split("/")[2]) if request.url.startswith("http") else None
+                ),
+            )
+            page.goto(address)
+            for field, value in zip(("username", "password"), login.split(" / "), strict=True):
+                page.fill(f"input[name={field}]", value)
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("link", name="Models")).to_be_visible()
+            yield SimpleNamespace(
+                page=page,
+                address=address,
+                store=store,
+                manifests=manifests,
+                hosts=hosts,
+                process=process,
+            )
+        finally:
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(signal.SIGINT)
+    assert (process.returncode, [child for child in children if child.is_running()]) == (0, [])
+
+
+def api(ui, path, **options):
+    reply = ui.page.request.fetch(f"{ui.address}/api/v2/{path}", **options)
+    return reply.json() if reply.ok else None
+
+
+def finished_run(ui, dag, number):
+    def ended():
+        runs = api(ui, f"dags/{dag}/dagRuns?order_by=id")["dag_runs"]
+        return len(runs) == number and runs[-1]["state"] in ("success", "failed") and runs[-1]
+
+    run = wait_for(ended, f"run {number} of {dag}", 600)
+    tasks = api(ui, f"dags/{dag}/dagRuns/{run['dag_run_id']}/taskInstances")["task_instances"]
+    return run, {item["task_id"].removesuffix("-q4f16_1-MLC"): item["state"] for item in tasks}
+
+
+def asset_updates(ui):
+    return api(ui, "assets/events")["total_entries"]
+
+
+def models_page(ui):
+    ui.page.goto(f"{ui.address}/plugin/models")
+    return ui.page.frame_locator("iframe")
+
+
+def test_it_listens_on_loopback_only_and_the_page_needs_a_login(ui):
+    processes = psutil.Process(ui.process.pid).children(recursive=True)
+    assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {
+        "127.0.0.1"
+    }
+    for path in ("", "model?name=x", "static/page.css"):
+        with pytest.raises(urllib.error.HTTPError) as caught:
+            urllib.request.urlopen(f"{ui.address}/modelkiln/{path}")
+        with caught.value:
+            assert caught.value.code == 401
+
+
+def test_an_empty_store_shows_every_build_as_never_built(ui):
+    frame = models_page(ui)
+    expect(frame.get_by_text("has nothing published yet")).to_be_visible()
+    expect(frame.locator("tbody .state")).to_have_text(["never built"] * 4)
+
+
+def test_a_scheduled_run_publishes_what_it_can_updates_the_asset_and_is_red(ui):
+    wait_for(
+        lambda: api(ui, "dags/modelkiln_scheduled", method="PATCH", data={"is_paused": False}),
+        "the DAG",
+    )
+    run, states = finished_run(ui, "modelkiln_scheduled", 1)
+    assert (run["run_type"], run["state"]) == ("scheduled", "failed")
+    assert states == {
+        "plan": "success",
+        "nightly": "success",
+        "broken": "failed",
+        "publish_index": "failed",
+        "announce_index": "success",
+    }
+    assert (list(served(ui.store)), asset_updates(ui)) == (["nightly-q4f16_1-MLC"], 1)
+
+
+def trigger(ui, *switches):
+    page = ui.page
+    page.goto(f"{ui.address}/dags/modelkiln_manual")
+    page.get_by_role("button", name="Trigger").first.click()
+    form = page.get_by_role("dialog")
+    form.locator("#element_models").click()
+    page.get_by_role("option", name="chosen").click()
+    for name in switches:
+        form.locator(f"label:has(input[name=element_{name}])").click()
+    expect(form.get_by_text("chosen").first).to_be_visible()
+    with page.expect_response(
+        lambda reply: reply.request.method == "POST" and reply.url.endswith("dagRuns")
+    ):
+        form.get_by_role("button", name="Trigger").click()
+
+
+def test_the_trigger_form_selects_models_and_offers_force_and_dry_run(ui):
+    trigger(ui)
+    run, states = finished_run(ui, "modelkiln_manual", 1)
+    assert (run["state"], states["chosen"], states["ignored"], asset_updates(ui)) == (
+        "success",
+        "success",
+        "skipped",
+        2,
+    )
+    index = ui.store.read("index.json")
+    trigger(ui, "force", "dry_run")
+    run, states = finished_run(ui, "modelkiln_manual", 2)
+    summary = api(
+        ui,
+        f"dags/modelkiln_manual/dagRuns/{run['dag_run_id']}/taskInstances/publish_index/xcomEntries/summary",
+    )
+    assert re.search("would build.*forced|forced.*would build", json.dumps(summary["value"]))
+    assert (run["state"], states["chosen"], states["announce_index"]) == (
+        "success",
+        "skipped",
+        "skipped",
+    )
+    assert (ui.store.read("index.json"), asset_updates(ui)) == (index, 2)
+
+
+def test_the_page_filters_sorts_and_opens_a_model_by_keyboard_and_text_stays_text(ui):
+    update(
+        ui.store,
+        lambda index: setattr(index.models["nightly-q4f16_1-MLC"].checks.runs[0], "answer", SCRIPT),
+        "test",
+    )
+    write_manifest(
+        ui.manifests,
+        task(model_id="chosen", conv_template="gpt2"),
+        task(model_id="ignored"),
+        name="manual",
+        schedule=None,
+    )
+    frame = models_page(ui)
+    expect(frame.locator("tbody .state")).to_have_text(
+        ["failed", "out of date", "never built", "published"]
+    )
+    expect(frame.locator("tbody tr").first).to_contain_text(SCRIPT)
+    assert frame.locator("body script").count() == 0
+    frame.get_by_role("link", name="Model", exact=True).click()
+    expect(frame.locator("tbody th a")).to_contain_text(["broken", "chosen", "ignored", "nightly"])
+
+    frame.get_by_label("Filter").fill("NIGHT")
+    ui.page.keyboard.press("Enter")
+    expect(frame.locator("tbody tr")).to_have_count(1)
+    frame.get_by_role("link", name="Age").focus()
+    ui.page.keyboard.press("Tab")
+    ui.page.keyboard.press("Enter")
+    expect(frame.locator("blockquote")).to_have_text(SCRIPT)
+    assert frame.locator("body").evaluate("() => window.injected") is None
+    expect(frame.locator("pre").first).to_contain_text(
+        f"kiln pull nightly-q4f16_1-MLC --store {ui.store.address}"
+    )
+    expect(frame.get_by_role("row", name="KV cache")).to_contain_text("524.3 kB")
+
+    models_page(ui).get_by_role("link", name="Task log").click()
+    expect(ui.page.get_by_text("Cannot read the model folder").first).to_be_visible()
+    assert "/tasks/broken-q4f16_1-MLC" in ui.page.url
+    assert ui.hosts == {ui.address.split("/")[2]}
+
+
+def test_a_thousand_models_are_paged(ui):
+    index = read_index(ui.store)
+    index.models |= {f"m{n:04}": made_up(f"m{n:04}", {"file": b"x" * n}) for n in range(1000)}
+    ui.store.write("index.json", index.to_bytes())
+    frame = models_page(ui)
+    expect(frame.get_by_text("Page 1 of 11")).to_be_visible()
+    frame.get_by_role("link", name="Size").click()
+    expect(frame.locator("[aria-sort=ascending]")).to_have_text("Size")
+    frame.get_by_role("link", name="Next").click()
+    expect(frame.locator("tbody th a").first).to_have_text("m0100")
+
+
+def test_a_store_that_cannot_be_read_still_gives_a_page(ui):
+    shutil.rmtree(ui.store.root)
+    ui.store.root.write_text("not a folder")
+    frame = models_page(ui)
+    expect(frame.get_by_role("alert")).to_contain_text("The store cannot be read")
+    expect(frame.locator("tbody .state")).to_have_text(["unknown"] * 4)

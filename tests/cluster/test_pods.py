@@ -1,0 +1,346 @@
+"""The DAG on a real cluster, with only the permissions in deploy/rbac.yaml."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from modelkiln.compilers import cubin
+from modelkiln.store import open_store
+from modelkiln.store.index import read_index
+from support import CPU, CUDA, KILN, cluster, kiln, servers, task, wait_for, write_manifest
+from support.cluster import BRIDGE, ctr, images, kubectl
+from support.models import edit_tensors, write_model
+
+pytestmark = pytest.mark.cluster
+HF_TOKEN = "hf_secret_token_of_the_test"
+GPU = "nvidia.com/gpu"
+HOSTILE = '{{ 7 * 6 }} $(HF_TOKEN) "q" ..%2F x.json'
+
+
+@pytest.fixture(scope="module")
+def outside(tmp_path_factory):
+    """MinIO and the Hub's stand-in, where pods can reach them, and the pods' Secret."""
+    with (
+        servers.minio(tmp_path_factory.mktemp("minio"), BRIDGE) as endpoint,
+        servers.Hub(BRIDGE) as hub,
+    ):
+        open_store("s3://models", {"AWS_ENDPOINT_URL": endpoint}).client.create_bucket(
+            Bucket="models"
+        )
+        secret = servers.S3_KEYS | {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "HF_ENDPOINT": hub.url,
+            "HF_TOKEN": HF_TOKEN,
+        }
+        literals = [f"--from-literal={name}={value}" for name, value in secret.items()]
+        kubectl(
+            "create",
+            "secret",
+            "generic",
+            "modelkiln-credentials",
+            "--namespace=modelkiln",
+            *literals,
+        )
+        hub.push("org/tiny", write_model(tmp_path_factory.mktemp("tiny")))
+        hub.endpoint = endpoint
+        yield hub
+
+
+class Deployment:
+    """Airflow's side: it has no credentials but its connections. It also watches the pods."""
+
+    def __init__(self, hub, folder, store):
+        self.hub, self.folder, self.store, self.pods = hub, folder, store, {}
+        s3 = {
+            "conn_type": "aws",
+            "login": servers.S3_KEYS["AWS_ACCESS_KEY_ID"],
+            "password": servers.S3_KEYS["AWS_SECRET_ACCESS_KEY"],
+            "extra": {"endpoint_url": hub.endpoint},
+        }
+        kube = {
+            "conn_type": "kubernetes",
+            "extra": {"kube_config_path": str(cluster.folder() / "airflow.json")},
+        }
+        # The one node has the GPUs' taint, so here the toolchain's pod must tolerate it too.
+        template = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": "x"},
+            "spec": {
+                "containers": [{"name": "base"}],
+                "tolerations": [{"key": GPU, "operator": "Exists"}],
+                "terminationGracePeriodSeconds": 2,
+            },
+        }
+        (folder / "template.json").write_text(json.dumps(template))
+        self.environment = {
+            k: v for k, v in os.environ.items() if k not in (*servers.S3_KEYS, "KILN_TARGETS")
+        } | {
+            "AIRFLOW_CONN_MODELKILN_S3": json.dumps(s3),
+            "AIRFLOW_CONN_MODELKILN_HUGGINGFACE": json.dumps(
+                {"conn_type": "generic", "password": HF_TOKEN}
+            ),
+            "AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps(kube),
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(folder / "hf"),
+            "KILN_HOME": str(folder / "home"),
+            "KILN_STORE": store,
+            "KILN_WORKER_IMAGE": cluster.WORKER,
+            "KILN_IMAGE_PULL_POLICY": "Never",
+            "KILN_POD_TEMPLATE": str(folder / "template.json"),
+            "KILN_POD_CPUS": "1",
+            "KILN_RETRIES": "1",
+        }
+
+    def watch(self, stream):
+        for line in stream:
+            pod = json.loads(line)
+            self.pods[pod["metadata"]["name"]] = pod
+
+    def builds(self, phase=None):
+        pods = [
+            pod
+            for pod in list(self.pods.values())
+            if pod["spec"]["containers"][0]["args"][0] == "build"
+        ]
+        return [pod for pod in pods if phase in (None, pod["status"]["phase"])]
+
+    def start(self, *tasks, **settings):
+        manifest = write_manifest(self.folder, *(tasks or [task("HF://org/tiny", targets=CPU)]))
+        command = [*KILN, "run", manifest, "--json"]
+        return subprocess.Popen(
+            command,
+            env=self.environment | settings,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process):
+        """Each build's result and detail, by its model_id."""
+        with process:
+            try:
+                output, errors = process.communicate(timeout=900)
+            finally:
+                process.kill()
+        assert output, errors + self.logs()[-6000:]
+        outcomes = {
+            o["name"].partition("-")[0]: (o["result"], o["detail"])
+            for o in json.loads(output)["outcomes"]
+        }
+        assert process.returncode == any(result == "failed" for result, _ in outcomes.values())
+        wait_for(
+            lambda: not kubectl("get", "pods", "--namespace=modelkiln", "--output=name"),
+            "the pods to go",
+            90,
+        )
+        return outcomes
+
+    def run(self, *tasks, **settings):
+        return self.finish(self.start(*tasks, **settings))
+
+    def logs(self):
+        return "".join(path.read_text() for path in sorted((self.folder / "home").rglob("*.log")))
+
+    @contextmanager
+    def stalled(
+        self,
+        applies=lambda r: (
+            r.path.endswith("safetensors") and r.command == "GET" and "Range" not in r.headers
+        ),
+    ):
+        """The Hub holds back a pod's download until the block ends. Yields a way to wait for it."""
+        reached, release = threading.Event(), threading.Event()
+        self.hub.fault = lambda request: (
+            applies(request) and (reached.set() or release.wait(600)) and None
+        )
+        try:
+            yield lambda: wait_for(reached.is_set, "a request to the Hub")
+        finally:
+            release.set()
+            self.hub.fault = lambda request: None
+
+
+@pytest.fixture
+def deployment(outside, tmp_path):
+    made = Deployment(outside, tmp_path, f"s3://models/{tmp_path.name}")
+    command = [
+        cluster.find_tool("kubectl"),
+        f"--kubeconfig={cluster.folder() / 'admin.json'}",
+        f"--cache-dir={tmp_path}",
+        "get",
+        "pods",
+        "--namespace=modelkiln",
+        "--watch",
+        '--output=jsonpath={@}{"\\n"}',
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
+        thread = threading.Thread(target=made.watch, args=[watcher.stdout])
+        thread.start()
+        yield made
+        watcher.kill()
+        thread.join()
+
+
+def test_a_pod_delivers_a_real_model_bad_input_fails_once_and_a_rerun_starts_no_gpu_pod(
+    deployment, tmp_path
+):
+    deployment.hub.push("org/smol", cluster.folder() / "smollm", token=HF_TOKEN)
+    broken = write_model(tmp_path / "broken")
+    edit_tensors(broken, lambda tensors: tensors["model.norm.weight"].fill(float("nan")))
+    deployment.hub.push("org/broken", broken)
+    real = task(
+        "HF://org/smol",
+        "smol",
+        conv_template="chatml",
+        quantization="q4f16_ft",
+        destination="smol-model.json",
+        calibration_text=HOSTILE,
+    )
+    outcomes = deployment.run(
+        real, task("HF://org/broken", "broken", targets=CPU), task("HF://org/absent", "absent")
+    )
+    assert outcomes["smol"] == ("built", f"new: make weights, {CUDA}, {CPU}")
+    assert outcomes["broken"][0] == outcomes["absent"][0] == "failed"
+    assert "model.norm.weight holds NaN" in outcomes["broken"][1]
+    assert len(deployment.builds()) == 2
+
+    for pod in deployment.builds():
+        spec, container = pod["spec"], pod["spec"]["containers"][0]
+        assert (spec["nodeName"], spec["nodeSelector"]) == (
+            cluster.NODE,
+            {"nvidia.com/gpu.present": "true"},
+        )
+        assert {"key": GPU, "operator": "Exists", "effect": "NoSchedule"} in spec["tolerations"]
+        assert container["resources"]["limits"].keys() == {
+            GPU,
+            "cpu",
+            "memory",
+            "ephemeral-storage",
+        }
+        assert (spec["securityContext"]["runAsNonRoot"], spec["automountServiceAccountToken"]) == (
+            True,
+            False,
+        )
+    (toolchain,) = [pod for pod in deployment.pods.values() if pod not in deployment.builds()]
+    assert GPU not in toolchain["spec"]["containers"][0]["resources"]["limits"]
+
+    output, s3 = tmp_path / "pulled", {"AWS_ENDPOINT_URL": deployment.hub.endpoint}
+    kiln(
+        "pull",
+        "smol-model.json",
+        "--store",
+        deployment.store,
+        "--output",
+        output,
+        "--target",
+        CUDA,
+        "--target",
+        CPU,
+        **s3,
+    )
+    kiln("verify", output)
+    assert cubin.machine_code((output / f"{CUDA}.so").read_bytes()) == {80}
+    assert (
+        "Paris" in kiln("chat", output, "What is the capital of France?", "--max-tokens", 16).stdout
+    )
+    everything = (
+        json.dumps(deployment.pods)
+        + deployment.logs()
+        + read_index(open_store(deployment.store, s3)).model_dump_json()
+    )
+    for secret in (HF_TOKEN, servers.S3_KEYS["AWS_SECRET_ACCESS_KEY"]):
+        assert secret not in everything
+    assert "{{" not in json.dumps(deployment.pods)
+
+    deployment.pods.clear()
+    assert deployment.run(real) == {"smol": ("reused", "up to date")}
+    assert deployment.builds() == []
+
+
+def test_a_deleted_pod_is_retried(deployment):
+    with deployment.stalled() as reached:
+        process = deployment.start()
+        reached()
+        kubectl(
+            "delete", "pod", deployment.builds()[0]["metadata"]["name"], "--namespace=modelkiln"
+        )
+    assert deployment.finish(process)["tiny"][0] == "built"
+    assert len(deployment.builds()) == 2
+
+
+def test_a_terminated_task_deletes_its_pod_and_is_no_success(deployment):
+    with deployment.stalled() as reached:
+        process = deployment.start(KILN_DEFERRABLE="false", KILN_RETRIES="0")
+        reached()
+        (runner,) = psutil.Process(process.pid).children()
+        runner.send_signal(signal.SIGTERM)
+        result, detail = deployment.finish(process)["tiny"]
+    assert (result, "The task was terminated" in detail) == ("failed", True)
+
+
+def test_out_of_memory_says_how_to_raise_it(deployment):
+    result, detail = deployment.run(KILN_POD_MEMORY="48Mi", KILN_RETRIES="0")["tiny"]
+    assert (result, "exit 137" in detail, "KILN_POD_MEMORY" in detail) == ("failed", True, True)
+
+
+def test_with_no_free_gpu_the_pod_is_deleted_by_a_deadline(deployment):
+    result, detail = deployment.run(KILN_GPUS="2", KILN_SCHEDULE_TIMEOUT="15", KILN_RETRIES="0")[
+        "tiny"
+    ]
+    assert (
+        result,
+        "could not be scheduled in 15 s" in detail,
+        f"Insufficient {GPU}" in detail,
+    ) == ("failed", True, True)
+
+
+def test_a_pod_that_hangs_is_ended_by_a_deadline(deployment):
+    with deployment.stalled():
+        result, detail = deployment.run(KILN_BUILD_TIMEOUT="8", KILN_RETRIES="0", KILN_GPUS="0")[
+            "tiny"
+        ]
+    assert (result, "did not finish in 8 s" in detail) == ("failed", True)
+    assert GPU not in deployment.builds()[0]["spec"]["containers"][0]["resources"]["limits"]
+
+
+def test_an_image_that_changed_between_plan_and_build_is_refused_once(deployment):
+    moving = "localhost/moving:test"
+    ctr("images", "tag", cluster.WORKER, moving)
+    with deployment.stalled(lambda request: "/api/" in request.path) as reached:
+        process = deployment.start(KILN_WORKER_IMAGE=moving)
+        reached()
+        ctr("images", "tag", "--force", cluster.CHANGED_WORKER, moving)
+    result, detail = deployment.finish(process)["tiny"]
+    assert (result, "the image or installation changed" in detail) == ("failed", True)
+    assert len(deployment.builds()) == 1
+
+
+def test_the_airflow_image_imports_its_dags_and_plugin():
+    script = """if True:
+        from airflow.dag_processing.dagbag import DagBag
+        from airflow.plugins_manager import get_fastapi_plugins
+        bag = DagBag("dags")
+        print(bag.import_errors, sorted(bag.dags), [app["name"] for app in get_fastapi_plugins()[0]])
+    """
+    container = images.buildah("from", cluster.AIRFLOW).strip()
+    output = images.buildah(
+        "run",
+        "--env=KILN_WORKER_IMAGE=worker",
+        "--env=HOME=/tmp",
+        container,
+        "python",
+        "-c",
+        script,
+    )
+    assert (
+        output.splitlines()[-1]
+        == "{} ['modelkiln_delivery', 'modelkiln_open-assistant'] ['Models']"
+    )

@@ -1,0 +1,83 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import settings
+
+from modelkiln.store import open_store
+from support import CPU, servers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test sees the user's settings, store or cloud account."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("KILN_", "AWS_", "AIRFLOW")) or name == "HF_TOKEN":
+                patch.delenv(name)
+        for name, value in {
+            **servers.S3_KEYS,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AIRFLOW_HOME": base / "airflow",
+            "KILN_CACHE": shared / "cache",
+            "KILN_HOME": base / "home",
+            "KILN_STORE": base / "default-store",
+            "KILN_QUALITY": "false",
+            "KILN_TARGETS": CPU,
+            "KILN_RETRY_DELAY": "0",
+        }.items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.minio(tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """The address of a new store in MinIO."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    store = open_store(f"s3://{name}/fleet/mlc")
+    store.client.create_bucket(Bucket=name)
+    return store.address
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    return open_store(
+        tmp_path / "store" if request.param == "folder" else request.getfixturevalue("bucket")
+    )
+
+
+@pytest.fixture
+def folder_store(tmp_path):
+    return open_store(tmp_path / "store")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the Hub on loopback, for its faults and to count what is fetched."""
+    from huggingface_hub import constants
+
+    with servers.Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf" / "token"))
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        yield server

@@ -1,0 +1,218 @@
+import json
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import save_file
+
+from modelkiln import families
+from modelkiln.errors import InputError
+from support.models import (
+    case,
+    case_tensors,
+    converted,
+    edit_json,
+    edit_tensors,
+    shard_bytes,
+    write_model,
+)
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+def result(source, quantization="q4f16_ft"):
+    converted(source, quantization, source / "out")
+    return shard_bytes(source / "out")
+
+
+def save_torch(tensors, path, dtype=torch.bfloat16, **options):
+    # Some are views: transposed, or at an offset in a larger storage.
+    state = {
+        name: torch.from_numpy(values.astype("float32")).to(dtype)
+        for name, values in tensors.items()
+    }
+    state = {
+        name: t.t().contiguous().t() if "mlp" in name else torch.cat([t, t])[len(t) :]
+        for name, t in state.items()
+    }
+    torch.save(torch.nn.Module().state_dict(destination=None) | state, path, **options)
+
+
+def sharded(tensors, folder, whole, save):
+    names = {name: f"part-{n % 3}{os.path.splitext(whole)[1]}" for n, name in enumerate(tensors)}  # noqa: PTH122
+    for file in set(names.values()):
+        save({name: tensors[name] for name in names if names[name] == file}, folder / file)
+    edit_json(folder / f"{whole}.index.json", weight_map=names)
+
+
+def as_dtype(dtype):
+    return lambda t, f: save_file(
+        {n: v.astype(dtype) for n, v in t.items()}, f / "model.safetensors"
+    )
+
+
+FORMS = {
+    "float16": as_dtype("float16"),
+    "float32": as_dtype("float32"),
+    "sharded": lambda t, f: sharded(t, f, "model.safetensors", save_file),
+    "bin": lambda t, f: save_torch(t, f / "pytorch_model.bin"),
+    "old bin": lambda t, f: save_torch(
+        t, f / "pytorch_model.bin", torch.float32, _use_new_zipfile_serialization=False
+    ),
+    "sharded bin": lambda t, f: sharded(t, f, "pytorch_model.bin", save_torch),
+    "stray buffers": lambda t, f: save_file(
+        t | {"x.rotary_emb.inv_freq": np.ones(4), "mask": np.ones(3, bool)}, f / "model.safetensors"
+    ),
+    "stored output layer": lambda t, f: save_file(
+        t | {"lm_head.weight": next(iter(t.values()))}, f / "model.safetensors"
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["llama3", "gpt2"])
+def test_every_form_of_a_checkpoint_converts_alike(tmp_path, name, form):
+    source = write_model(tmp_path, name)
+    expected = result(source)
+    (source / "model.safetensors").unlink()
+    FORMS[form](case_tensors(name), source)
+    assert result(source) == expected
+
+
+def test_gpt2_names_may_have_their_prefix(tmp_path):
+    expected = result(write_model(tmp_path, "gpt2"))
+    save_file(
+        {f"transformer.{n}": v for n, v in case_tensors("gpt2").items()},
+        tmp_path / "model.safetensors",
+    )
+    assert result(tmp_path) == expected
+
+
+def test_safetensors_win_over_a_pickle_and_remote_code_never_runs(tmp_path):
+    expected = result(write_model(tmp_path))
+    (tmp_path / "pytorch_model.bin").write_bytes(b"not even a pickle")
+    (tmp_path / "custom.py").write_text("raise SystemExit('ran')")
+    edit_json(tmp_path / "config.json", auto_map={"AutoConfig": "custom.Config"})
+    assert result(tmp_path) == expected
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_is_refused_and_not_run(tmp_path, zipped):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (write_model(tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
+    if zipped:
+        with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
+            archive.writestr("model/data.pkl", pickle.dumps(Trap()))
+    with pytest.raises(InputError, match=r"would run posix\.mkdir"):
+        result(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def one_value(value):
+    return lambda tensors: tensors[DOWN].__setitem__((77, 5), value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda t: t.pop(DOWN), f"{DOWN} is missing"),
+        (
+            lambda t: t.update({DOWN: t[DOWN][:64]}),
+            rf"{DOWN} is \(64, 256\) and should be \(128, 256\)",
+        ),
+        (lambda t: t.update({DOWN: t[DOWN].astype("int32")}), f"{DOWN} is int32"),
+        (one_value(np.nan), f"{DOWN} holds NaN"),
+        (one_value(-np.inf), f"{DOWN} holds infinity"),
+        (one_value(-65536), f"{DOWN} holds 65536, past float16"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_tensor_is_refused_by_name(tmp_path, damage, cause):
+    edit_tensors(write_model(tmp_path), damage)
+    with pytest.raises(InputError, match=cause):
+        result(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["float16", "bin", "old bin"])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-100], "is truncated"),
+        (lambda data: data[:20], "is truncated"),
+        (
+            lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+            "is a Git LFS pointer",
+        ),
+    ],
+    ids=["end", "header", "pointer"],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, form, damage, cause):
+    (write_model(tmp_path) / "model.safetensors").unlink()
+    FORMS[form](case_tensors("llama3"), tmp_path)
+    (path,) = [p for p in tmp_path.iterdir() if p.suffix != ".json"]
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match=f"{path.name} {cause}"):
+        result(tmp_path)
+
+
+def test_an_absent_shard_is_named(tmp_path):
+    (write_model(tmp_path) / "model.safetensors").unlink()
+    FORMS["sharded"](case_tensors("llama3"), tmp_path)
+    (tmp_path / "part-1.safetensors").unlink()
+    with pytest.raises(InputError, match=r"lacks part-1\.safetensors"):
+        result(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_may_have_any_encoding(tmp_path, encoding):
+    expected = result(write_model(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps(case("llama3")["config"]), encoding)
+    assert result(tmp_path) == expected
+
+
+def test_configs_of_transformers_4_and_5_describe_the_same_model():
+    old = case("llama3")["config"]
+    scaling = dict(old["rope_scaling"])
+    new = {k: v for k, v in old.items() if k not in ("rope_theta", "rope_scaling", "torch_dtype")}
+    new |= {"dtype": "bfloat16", "rope_parameters": scaling | {"rope_theta": 500000.0}}
+    assert families.describe(new) == families.describe(old)
+    scaling["type"] = scaling.pop("rope_type")
+    assert families.describe(old | {"rope_scaling": scaling}).rope.table(512) == families.describe(
+        old
+    ).rope.table(512)
+    neox = {k: v for k, v in case("gpt_neox")["config"].items() if not k.startswith("rotary")}
+    rope = families.describe(
+        neox
+        | {
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 5.0,
+                "partial_rotary_factor": 0.5,
+            }
+        }
+    ).rope
+    assert (rope.theta, rope.dim) == (5.0, 32)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"hidden_size": None}, "hidden_size: Field required"),
+        ({"num_key_value_heads": 3}, "no multiple"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
+        ({"rope_scaling": {"type": "llama3"}}, "incomplete llama3"),
+        ({"attention_bias": True}, "biases"),
+        ({"model_type": "mamba"}, "KILN_MLC_PYTHON"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(change, cause):
+    with pytest.raises(InputError, match=cause):
+        families.describe(case("llama3")["config"] | change)

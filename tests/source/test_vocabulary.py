@@ -1,0 +1,168 @@
+import io
+import json
+
+import pytest
+import sentencepiece
+
+from modelkiln import text
+from modelkiln.checks import texts
+from modelkiln.errors import InputError
+from modelkiln.source import open_source, templates
+from modelkiln.source.prompt import Dialogue, load_tokenizer
+from modelkiln.source.vocabulary import read_vocabulary
+from support.models import SMOLLM, edit_json, write_model, write_tokenizer
+
+SIZE = 261
+
+
+def vocabulary(folder, rows=512):
+    return read_vocabulary(open_source(str(folder)), rows)
+
+
+def dialogue(source, template, folder):
+    found = read_vocabulary(source, 10**6)
+    found.write(source, folder)
+    config = {"conv_template": templates.conversation(template, found), "context_window_size": 512}
+    text.write_json(folder / "mlc-chat-config.json", config)
+    return Dialogue(folder)
+
+
+def test_padding_is_spare_rows_or_dummy_tokens_and_real_added_tokens_are_kept(tmp_path):
+    assert vocabulary(write_model(tmp_path)).active_size == SIZE
+    added = {"<tool>": SIZE, "<dummy000>": SIZE + 1, "<dummy001>": SIZE + 2}
+    (tmp_path / "added_tokens.json").write_text(json.dumps(added), "utf-16")
+    found = vocabulary(tmp_path)
+    assert found.active_size == SIZE + 1
+    assert load_tokenizer(json.dumps(found.tokenizer)).encode("<tool>").ids == [SIZE]
+
+
+@pytest.mark.parametrize(
+    ("added", "cause"),
+    [
+        (
+            '{"<a>": 512, "<b>": 600}',
+            r"past the embedding's 512 rows: '<a>' \(512\), '<b>' \(600\)",
+        ),
+        ('{"<s>": 300}', r"duplicate tokens: '<s>' \(ids \[1, 300\]\)"),
+        ('{"<a>": 300, "<a>": 301}', r"duplicate tokens: '<a>' \(ids \[300, 301\]\)"),
+        ('{"<a>": 2}', r"duplicate tokens: id 2 \(\['</s>', '<a>'\]\)"),
+        ('{"<dummy0>": 261, "<a>": 262}', "padding before real tokens"),
+        ('{"<a>": "x"}', "malformed"),
+    ],
+)
+def test_a_vocabulary_that_does_not_fit_is_refused_with_a_list(tmp_path, added, cause):
+    (write_model(tmp_path) / "added_tokens.json").write_text(added)
+    with pytest.raises(InputError, match=cause):
+        vocabulary(tmp_path)
+
+
+def test_a_token_listed_twice_is_refused(tmp_path):
+    path = write_model(tmp_path) / "tokenizer.json"
+    edit_json(path, added_tokens=json.loads(path.read_text())["added_tokens"][:1] * 2)
+    with pytest.raises(InputError, match="listed twice"):
+        vocabulary(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_tokenizer_model_alone_tokenizes_as_sentencepiece_does(tmp_path, kind):
+    lines = texts.calibration(None).content.splitlines()
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        model_type=kind,
+        vocab_size=900,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (write_model(tmp_path, tokenizer=False) / "tokenizer.model").write_bytes(model.getvalue())
+    found = vocabulary(tmp_path, 1000)
+    ours, theirs = (
+        load_tokenizer(json.dumps(found.tokenizer)),
+        sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()),
+    )
+    for line in filter(None, texts.evaluation(None).content.splitlines()[:14]):
+        assert ours.encode(line).ids == theirs.encode(line)
+    assert ours.encode("</s>").ids == [2]
+    assert (found.active_size, found.bos, found.eos) == (900, 1, [2])
+    assert found.info == {
+        "token_postproc_method": "byte_fallback",
+        "prepend_space_in_encode": True,
+        "strip_space_in_decode": True,
+    }
+
+
+def test_vocab_and_merges_alone_tokenize_as_tokenizer_json_does(tmp_path):
+    source = open_source("HF://distilbert/distilgpt2")
+    folder = source.fetch(source.small_files)
+    for name in ("config.json", "vocab.json", "merges.txt"):
+        (tmp_path / name).symlink_to(folder / name)
+    sample = texts.evaluation(None).content + "<|endoftext|>"
+    ours, theirs = (
+        load_tokenizer(json.dumps(vocabulary(f, 50257).tokenizer)) for f in (tmp_path, folder)
+    )
+    assert ours.encode(sample).ids == theirs.encode(sample).ids
+
+
+HELPFUL = "You are a helpful assistant."
+CHATML = f"<|im_start|>system\n{HELPFUL}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+SPECIAL = [
+    "<pad>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<bos>",
+    "<eos>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<|endoftext|>",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "prefix", "stops"),
+    [
+        ("chatml", CHATML, [], [2, 4, 7]),
+        ("qwen2", CHATML, [], [2, 4, 7]),
+        (
+            "llama-3_1",
+            f"<|start_header_id|>system<|end_header_id|>\n\n{HELPFUL}<|eot_id|><|start_header_id|>user"
+            "<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+            [3],
+            [1, 4],
+        ),
+        ("llama-2", f"[INST] <<SYS>>\n{HELPFUL}\n<</SYS>>\n\nHi [/INST] ", [3], [4]),
+        (
+            "gemma_instruction",
+            "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n",
+            [3],
+            [4, 5],
+        ),
+        ("phi-3", f"<|system|>\n{HELPFUL}<|user|>\nHi<|end|>\n<|assistant|>\n", [3], [4, 6, 7]),
+        ("oasst", "<|prompter|>: Hi<|endoftext|><|assistant|>: ", [], [4, 7]),
+        ("gpt2", "Hi", [], [4]),
+        ("LM", "Hi", [3], [4]),
+    ],
+)
+def test_a_template_takes_its_ids_from_the_models_tokenizer(tmp_path, name, prompt, prefix, stops):
+    source = write_model(tmp_path / "source", bos_token_id=None, eos_token_id=None)
+    write_tokenizer(source, SPECIAL)
+    edit_json(source / "tokenizer_config.json", bos_token={"content": "<bos>"}, eos_token="<eos>")
+    made = dialogue(open_source(str(source)), name, tmp_path)
+    assert (made.render("Hi"), made.prefix, made.stop_ids) == (prompt, prefix, stops)
+
+
+def test_an_answer_ends_before_a_stop_string_and_never_splits_a_character(tmp_path):
+    made = dialogue(open_source(str(write_model(tmp_path / "source"))), "llama-2", tmp_path)
+    pieces = list(made.answer(made.encode("né [IN] ok[INST] more")))
+    assert "".join(pieces) == "né [IN] ok"
+    assert len(pieces) > 3
+
+
+def test_a_template_of_another_kind_than_the_models_own_gets_a_warning():
+    found = read_vocabulary(open_source(SMOLLM), 49152)
+    assert templates.disagreement("chatml", found, "llama") is None
+    assert "Set conv_template to chatml" in templates.disagreement("llama-2", found, "llama")
+    assert "Set conv_template to qwen2" in templates.disagreement("LM", found, "qwen2")
+    assert found.info["token_postproc_method"] == "byte_level"

@@ -1,0 +1,75 @@
+"""What the tests share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from modelkiln.targets import host_cpu
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+DELIVERY = ROOT / "include" / "manifests" / "delivery.json"
+CPU, CUDA = f"{host_cpu()}-cpu", f"{host_cpu()}-cu126-sm80"
+KILN = [sys.executable, "-m", "modelkiln"]
+MLC_PYTHON = os.environ.get("KILN_MLC_PYTHON")
+
+
+def find_tool(name):
+    folders = [*map(str, sorted(ROOT.glob(".tools/[!.]*/bin"))), os.environ["PATH"], "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def tool(name):
+    """A program's path. Without it the test is skipped, except in CI."""
+    if path := find_tool(name):
+        return path
+    message = f"{name} is not installed: see scripts/install-tools"
+    return (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(message)
+
+
+def kiln(*arguments, expect=0, **environment):
+    """Run the real command, with some more variables in its environment."""
+    done = subprocess.run(
+        [*KILN, *map(str, arguments)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def kiln_json(*arguments, **options):
+    return json.loads(kiln(*arguments, "--json", **options).stdout)
+
+
+def task(model="_lorem", model_id="tiny", **more):
+    return {
+        "model_id": model_id,
+        "model": str(model),
+        "conv_template": "LM",
+        "quantization": "q4f16_1",
+    } | more
+
+
+def write_manifest(folder, *tasks, name="models", **top):
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name}.json"
+    path.write_text(json.dumps({"tasks": list(tasks), **top}, indent=2))
+    return path
+
+
+def wait_for(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.2)
+    return result

@@ -1,0 +1,91 @@
+"""Small checkpoints. The conformance cases' weights follow from their names."""
+
+import json
+import zlib
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from modelkiln import families
+from modelkiln.libraries import own_design
+from modelkiln.source import open_source
+from modelkiln.weights.convert import convert
+from support import DATA
+
+CASES = ("llama2", "llama3", "qwen2", "gemma2", "phi3", "gpt_neox", "gpt2")
+SMOLLM = "HF://HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def case(name):
+    return json.loads((DATA / "conformance" / f"{name}.json").read_text())
+
+
+def noise(name, shape, mean=0.0):
+    draws = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    return (draws * 0.08 + mean).astype("float32").astype(ml_dtypes.bfloat16)
+
+
+def case_tensors(name):
+    return {key: noise(key, *how) for key, how in case(name)["tensors"].items()}
+
+
+def tensors_for(config):
+    """Weights for any config, under the names that our description of its family gives."""
+    tensors = {}
+    for param in families.describe(config).params():
+        mean = param.kind == "weight" and param.role.endswith("norm") and not param.part.plus_one
+        for name, rows in param.sources.items():
+            shape = (rows, *param.shape[1:])
+            tensors[name] = noise(
+                name, shape[::-1] if param.part.transposed else shape, float(mean)
+            )
+    return tensors
+
+
+def write_tokenizer(folder, special=("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"), size=0):
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [f"word{n}" for n in range(size - len(tokens))]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_model(folder, name="llama3", *, tokenizer=True, **changes):
+    """A conformance case or, given changes to its config, a model like it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = case(name)["config"] | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = tensors_for(config) if changes else case_tensors(name)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if tokenizer:
+        write_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_tensors(folder, change):
+    tensors = {
+        name: values.copy() for name, values in load_file(folder / "model.safetensors").items()
+    }
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def converted(model, quantization, output, active=None, **overrides):
+    """Convert a model into `output`, and return its design."""
+    source = open_source(str(model))
+    design = own_design(source.config, quantization, overrides, active)
+    output.mkdir(parents=True, exist_ok=True)
+    convert(design.decoder, source.tensors(), quantization, output)
+    return design
+
+
+def shard_bytes(folder):
+    return [path.read_bytes() for path in sorted(folder.glob("params_shard_*.bin"))]

@@ -1,0 +1,46 @@
+"""Whole models in transformers, in float32: what libraries and quality figures are held to."""
+
+import torch
+import transformers
+
+from modelkiln.weights.formats import format_of
+from modelkiln.weights.packing import read_rows
+from modelkiln.weights.shards import read_shards
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def source_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def dequantized_model(source, output, design):
+    """The source model, with the weights that are stored in `output`."""
+    model, shards, decoder = source_model(source), read_shards(output), design.decoder
+    for param in decoder.params():
+        form = format_of(param, design.quantization)
+        values = torch.from_numpy(read_rows(shards, param, form, 0, param.shape[0])) - int(
+            param.part.plus_one
+        )
+        if param.part.by_head:
+            values = torch.stack(
+                [v.chunk(decoder.heads)[h] for h in range(decoder.heads) for v in values.chunk(3)]
+            )
+            values = values.reshape(param.shape)
+        for name, piece in zip(
+            param.sources, values.split(list(param.sources.values())), strict=True
+        ):
+            if param.role == "head":
+                model.get_output_embeddings().weight = torch.nn.Parameter(piece)
+            else:
+                target = model.get_parameter(decoder.optional_prefix + name)
+                target.data = piece.t().contiguous() if param.part.transposed else piece
+    return model
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
