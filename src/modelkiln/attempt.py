@@ -48,7 +48,7 @@ class Attempt:
         return file
 
     def reuse(self, part: Part | None, what: str) -> bool:
-        """Copy a part inside the store, and fetch it for the checks. False if it is gone or damaged."""
+        """Copy a part inside the store, and fetch it for the checks. False if it is not whole."""
         if part is None:
             return False
         with self.step(f"reuse {what}") as step:

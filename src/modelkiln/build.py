@@ -176,7 +176,7 @@ class _Build:
             step.bytes = output.stat().st_size
 
     def _stand_in(self, libraries: list[Library]) -> list[Library]:
-        """Where no library can run here, one for this CPU checks the weights. It is not published."""
+        """If no library can run here, an unpublished one for this CPU checks the weights."""
         target = Target(host_cpu())
         if self.blueprint.design is None or any(
             not lib.not_run or lib.path == target.library for lib in libraries

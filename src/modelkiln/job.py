@@ -43,7 +43,7 @@ class Job(BaseModel):
     disk_bytes: int
 
     def encode(self) -> str:
-        """As one argument in which neither Jinja, a shell nor Kubernetes' $(NAME) finds anything."""
+        """As one argument, in which Jinja, a shell and Kubernetes' $(NAME) find nothing."""
         return _ENCODED + base64.urlsafe_b64encode(self.model_dump_json().encode()).decode()
 
     @classmethod
@@ -58,7 +58,8 @@ class Job(BaseModel):
             )
         except (OSError, binascii.Error, ValidationError) as error:
             raise InputError(
-                f"That is not a job ({str(error)[:200]}). Give a `job` from `kiln plan --json`, made "
+                f"That is not a job ({str(error)[:200]}). Give a `job` from `kiln plan "
+                "--json`, made "
                 "by the same release of modelkiln."
             ) from None
 

@@ -119,7 +119,8 @@ def require_library(
         )
     if decoder.rope and decoder.rope.kind not in ("default", _MLC_ROPES.get(model_type)):
         raise InputError(
-            f"mlc-llm has no {decoder.rope.kind} rope scaling for {model_type}. Use the tvm compiler."
+            f"mlc-llm has no {decoder.rope.kind} rope scaling for {model_type}. Use the tvm "
+            "compiler."
         )
 
 

@@ -23,7 +23,7 @@ def link(objects: list[Path], output: Path, cpu: str) -> None:
     linker = find_linker(cpu)
     if linker is None:
         raise InputError(f"Cannot make {output.name}: {no_linker(cpu, host_cpu())}.")
-    command = [linker, "-shared", "-fPIC", "-o", output.absolute(), *objects, "-lm"]
+    command = [linker, "-shared", "-fPIC", "-o", *map(str, (output.absolute(), *objects)), "-lm"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise KilnError(f"Linking {output.name} failed. {linker} said: {done.stderr[-1500:]}")

@@ -119,7 +119,8 @@ class _Planner:
         stop = builds.find_stop(self.store, spec.name, key)
         if stop and stop.limits == limits_digest(spec) and not self.options.force:
             raise InputError(
-                f"An earlier run stopped this build, and its inputs are the same (force tries again). {stop.cause}"
+                "An earlier run stopped this build, and its inputs are the same (force tries "
+                f"again). {stop.cause}"
             )
 
         blueprint = draw_up(spec, source, self.toolchain)
@@ -180,12 +181,11 @@ class _Planner:
                     f"{spec.quantization}. Remove gen_config_only for its first build."
                 )
             return published.weights
-        ours = converts_here(source, spec.quantization)
-        converter = (
-            f"modelkiln {self.toolchain.converter_revision}"
-            if ours
-            else f"mlc-llm {self.toolchain.need_mlc(f'{spec.quantization} for this model').identity}"
-        )
+        if converts_here(source, spec.quantization):
+            converter = f"modelkiln {self.toolchain.converter_revision}"
+        else:
+            work = f"{spec.quantization} for a {source.config.get('model_type')} model"
+            converter = f"mlc-llm {self.toolchain.need_mlc(work).identity}"
         calibration = texts.calibration_digest(spec.calibration_text) if spec.calibrate else None
         return Weights(
             key=text.digest([source.commit, spec.quantization, converter, calibration]),

@@ -3,7 +3,7 @@
 from importlib import metadata
 from typing import Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, ValidationError, computed_field
 
 from modelkiln import __version__, text
 from modelkiln.compilers import mlc, nvrtc, tvm
@@ -53,6 +53,16 @@ class Toolchain(BaseModel):
             else [],
         }
 
+    @classmethod
+    def load(cls, content: str | bytes | None, origin: str) -> "Toolchain":
+        try:
+            return cls.model_validate_json(content or "")
+        except ValidationError:
+            raise InputError(
+                f"{origin} is not the output of `kiln toolchain --json`. Check that it comes from "
+                "the same release of modelkiln."
+            ) from None
+
     def need_mlc(self, why: str) -> mlc.Mlc:
         if self.mlc_llm is None:
             raise InputError(f"{why} needs mlc-llm, which the builder lacks. {mlc.HOW_TO_GET}.")
@@ -65,7 +75,7 @@ class Toolchain(BaseModel):
             raise InputError(f"Nothing can be built: {no_linker(self.cpu, self.cpu)}.")
 
     def compiler_for(self, target: Target, asked: Compiler | Literal["auto"] | None) -> Compiler:
-        """The compiler that the settings choose. If it cannot make the target, no other is tried."""
+        """The compiler that the settings choose. There is no falling back to the other."""
         chosen = asked if asked and asked != "auto" else self.default_compiler
         if chosen == "auto":
             chosen = "mlc" if target.cuda and self.mlc_llm else "tvm"

@@ -231,7 +231,7 @@ class TestARealModel:
     def test_a_library_that_disagrees_with_its_weights_is_stopped(self, delivered):
         _, store, _ = delivered
         entry = read_index(store).models[NAME]
-        with pytest.raises(CheckError, match="differ by .* from those of its own weights"):
+        with pytest.raises(CheckError, match=r"differ by .* from those of its own weights"):
             smoke.run(
                 store.root / entry.prefix,
                 entry.libraries[0],

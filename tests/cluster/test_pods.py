@@ -130,7 +130,7 @@ class Deployment:
                 output, errors = process.communicate(timeout=900)
             finally:
                 process.kill()
-        assert output, errors + self.logs()[-6000:]
+        assert output, errors
         outcomes = {
             o["name"].partition("-")[0]: (o["result"], o["detail"])
             for o in json.loads(output)["outcomes"]
@@ -328,7 +328,8 @@ def test_the_airflow_image_imports_its_dags_and_plugin():
         from airflow.dag_processing.dagbag import DagBag
         from airflow.plugins_manager import get_fastapi_plugins
         bag = DagBag("dags")
-        print(bag.import_errors, sorted(bag.dags), [app["name"] for app in get_fastapi_plugins()[0]])
+        pages = [app["name"] for app in get_fastapi_plugins()[0]]
+        print(bag.import_errors, sorted(bag.dags), pages)
     """
     container = images.buildah("from", cluster.AIRFLOW).strip()
     output = images.buildah(

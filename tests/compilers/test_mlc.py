@@ -1,6 +1,5 @@
 """The mlc-llm path. Tests that use `real` run wherever KILN_MLC_PYTHON is set."""
 
-import shlex
 import sys
 
 import numpy as np
@@ -166,9 +165,7 @@ def test_a_failed_killed_or_hanging_engine_is_an_error(
 
 
 def test_overrides_and_the_padding_mask_reach_mlc_llm(broken, image, tmp_path, folder_store):
-    broken(
-        f'cp "$3" {shlex.quote(str(tmp_path))}/config; echo "$MLC_MULTI_ARCH $*" > {shlex.quote(str(tmp_path))}/command'
-    )
+    broken('cd "$(dirname "$0")"; cp "$3" config; echo "$MLC_MULTI_ARCH $*" > command')
     overrides = {"context_window_size": 256, "tensor_parallel_shards": 2}
     (failure,) = deliver(
         write_manifest(tmp_path, task(targets=SM80, overrides={"q4f16_1": overrides})), folder_store

@@ -80,7 +80,8 @@ def test_every_error_is_listed_with_its_position_and_the_nearest_word(tmp_path):
         ":4:21: tasks[2].model_id: this key is repeated. Keep one.",
         ":5:3: tasks[3]: the name c-q4f16_1-MLC is also made by tasks[2]. Give each build its own "
         "model_id or destination.",
-        ":6:36: default_overrides.q0f16.context_size: unknown key. Did you mean 'context_window_size'?",
+        ":6:36: default_overrides.q0f16.context_size: unknown key. Did you mean "
+        "'context_window_size'?",
     ]
 
 

@@ -107,7 +107,10 @@ def test_vocab_and_merges_alone_tokenize_as_tokenizer_json_does(tmp_path):
 
 
 HELPFUL = "You are a helpful assistant."
-CHATML = f"<|im_start|>system\n{HELPFUL}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+CHATML = (
+    f"<|im_start|>system\n{HELPFUL}<|im_end|>\n"
+    "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+)
 SPECIAL = [
     "<pad>",
     "<|eot_id|>",

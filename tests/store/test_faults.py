@@ -82,7 +82,7 @@ def test_a_commit_whose_reply_was_lost_is_recognised(proxy, bucket, overtaken):
 def test_a_commit_that_never_arrives_is_an_error(proxy):
     entry = uploaded(proxy.store)
     proxy.fault = lambda request, forward: None if is_commit(request) else forward()
-    with pytest.raises(StoreError, match="The connection for .*index.json failed"):
+    with pytest.raises(StoreError, match=r"The connection for .*index\.json failed"):
         offer(proxy.store, entry)
 
 

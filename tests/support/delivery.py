@@ -1,4 +1,4 @@
-"""A run's three steps without Airflow, and versions of made-up files for testing the store alone."""
+"""A run's three steps without Airflow, and made-up versions for testing the store alone."""
 
 import hashlib
 import os

@@ -11,7 +11,7 @@ from modelkiln.isolate import describe_exit
 from modelkiln.job import Job, Reply
 
 TOOLCHAIN, PLAN, PUBLISH, ANNOUNCE = "toolchain", "plan", "publish_index", "announce_index"
-CAUSE, LASTING, SUMMARY = "cause", "lasting", "summary"
+CAUSE, LASTING, REPLY, SUMMARY = "cause", "lasting", "reply", "summary"
 
 
 @contextmanager

@@ -46,7 +46,10 @@ class PlanOperator(BaseBranchOperator):
                     f"This run's parameters are wrong: {error.errors()[0]['msg']}."
                 ) from None
             if handover.TOOLCHAIN in self.upstream_task_ids:
-                toolchain = Toolchain.model_validate(ti.xcom_pull(task_ids=handover.TOOLCHAIN))
+                toolchain = Toolchain.load(
+                    ti.xcom_pull(task_ids=handover.TOOLCHAIN, key=handover.REPLY),
+                    "The worker image's reply",
+                )
             else:
                 toolchain = local_toolchain()
             log.info("Planning %s", self.manifest.path.name)
@@ -105,7 +108,7 @@ class LocalBuildOperator(BaseOperator):
 
 
 class PublishOperator(BaseOperator):
-    """Runs whatever became of the builds, and fails if any did: a run takes its last task's state."""
+    """Runs however the builds ended. It fails if any did, because a run takes its state."""
 
     def __init__(self, *, manifest: Manifest, **kwargs: Any) -> None:
         super().__init__(trigger_rule="all_done", on_failure_callback=notify, **kwargs)

@@ -1,6 +1,5 @@
 """The tasks that run in pods."""
 
-import json
 import math
 import re
 from collections.abc import Callable
@@ -91,14 +90,16 @@ class KilnPodOperator(KubernetesPodOperator):
     def prepare(self, context: Context) -> None:
         raise NotImplementedError
 
-    def execute(self, context: Context) -> Any:
+    def execute(self, context: Context) -> None:
         with handover.reporting(context):
             self.prepare(context)
-            return self._settle(lambda: KubernetesPodOperator.execute(self, context))
+            self._settle(context, lambda: KubernetesPodOperator.execute(self, context))
 
-    def trigger_reentry(self, context: Context, event: dict[str, Any]) -> Any:
+    def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
         with handover.reporting(context):
-            return self._settle(lambda: KubernetesPodOperator.trigger_reentry(self, context, event))
+            self._settle(
+                context, lambda: KubernetesPodOperator.trigger_reentry(self, context, event)
+            )
 
     def _look(self) -> None:
         """Note the pod's state. It is the only record of why it ended, and cleanup deletes it."""
@@ -112,7 +113,7 @@ class KilnPodOperator(KubernetesPodOperator):
         self._look()
         super().cleanup(*args, **kwargs)
 
-    def _settle(self, wait: Callable[[], object]) -> Any:
+    def _settle(self, context: Context, wait: Callable[[], object]) -> None:
         """KubernetesPodOperator calls a killed task a success, and gives every failure one type."""
         failure: BaseException | None = None
         try:
@@ -134,16 +135,20 @@ class KilnPodOperator(KubernetesPodOperator):
             raise KilnError(cause) from failure
         if ended is None:
             raise KilnError(
-                f"The pod was lost before it ended: it may have been deleted, or its node gone. {failure or ''}".strip()
+                f"The pod was lost before it ended: deleted, or its node is gone. ({failure!r})"
             ) from failure
         handover.require_success("The pod", ended.exit_code, ended.message)
-        return json.loads(ended.message or "null")
+        # The XCom sidecar needs another image, and has a history of hangs.
+        context["ti"].xcom_push(handover.REPLY, ended.message)
 
     def _interruption(self, state: Any, failure: BaseException | None) -> str | None:
         """What the cluster, not the build, did to end the pod."""
         if self._seen is None:
             if isinstance(failure, ApiException) and self.pod is None:
-                return f"Kubernetes refused the pod ({failure.status}): {failure.body}. Check KILN_NAMESPACE and deploy/rbac.yaml."
+                return (
+                    f"Kubernetes refused the pod ({failure.status}): {failure.body}. Check "
+                    "KILN_NAMESPACE and deploy/rbac.yaml."
+                )
             return None
         status = self._seen.status
         conditions = {condition.type: condition for condition in status.conditions or []}
@@ -162,7 +167,10 @@ class KilnPodOperator(KubernetesPodOperator):
                 f"deleted. {scheduled.message} Add capacity, or raise KILN_SCHEDULE_TIMEOUT."
             )
         if state and state.waiting:
-            return f"The pod did not start ({state.waiting.reason}: {state.waiting.message}). Check KILN_WORKER_IMAGE."
+            return (
+                f"The pod did not start ({state.waiting.reason}: {state.waiting.message}). Check "
+                "KILN_WORKER_IMAGE."
+            )
         if self._seen.metadata.deletion_timestamp:
             return "The pod was deleted while it ran."
         return None

@@ -42,7 +42,7 @@ def _run(conf: dict[str, Any], events: IO[str]) -> dict[str, Any]:
             for t in (handover.TOOLCHAIN, handover.PLAN, handover.PUBLISH)
             if (t, handover.CAUSE) in left
         ),
-        None,
+        "",
     )
     return {
         "summary": left.get((handover.PUBLISH, handover.SUMMARY)),

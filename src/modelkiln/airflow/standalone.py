@@ -89,7 +89,8 @@ def _claim(home: Path, port: int, stack: ExitStack) -> None:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
         raise InputError(
-            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port."
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another "
+            "with --port."
         ) from None
 
 
@@ -149,7 +150,8 @@ def serve(manifests: Path, store: str, port: int) -> None:
         while all(component.poll() is None for component in components):
             if deadline and _is_healthy(address):
                 print(
-                    f"Airflow: {address}\nModels:  {address}/plugin/models\nLogin:   {_USER} / {password}",
+                    f"Airflow: {address}\nModels:  {address}/plugin/models\nLogin:   {_USER} / "
+                    f"{password}",
                     flush=True,
                 )
                 log.info("DAGs start paused: unpause one to run it. Ctrl-C stops everything.")

@@ -34,7 +34,7 @@ from modelkiln.weights.shards import ShardWriter
 
 _MATRICES = ("qkv", "out", "up", "down")
 _DAMPING = 0.2
-"""Far more than GPTQ's usual 0.01: with a few thousand tokens, less fits the text, not the model."""
+"""Far more than GPTQ's usual 0.01, which overfits a text of a few thousand tokens."""
 _TABLE_DAMPING = 0.5
 _CORRECTION = 0.5
 """How far a matrix moves towards cancelling the errors before it. All the way overfits."""

@@ -52,7 +52,8 @@ def reply(
     prompt = dialogue.prompt(question)
     if not 0 < len(prompt) < dialogue.context:
         raise InputError(
-            f"The prompt has {len(prompt)} tokens, and this model takes 1 to {dialogue.context - 1}. Change its length."
+            f"The prompt has {len(prompt)} tokens, and this model takes 1 to "
+            f"{dialogue.context - 1}. Change its length."
         )
     if target.sm:
         load_cuda_runtime()

@@ -24,7 +24,8 @@ def require_quality(quality: Quality, limits: QualityLimits, published: Quality 
         )
     if limits.max_perplexity_ratio is not None and not ratio <= limits.max_perplexity_ratio:
         problems.append(
-            f"its perplexity is {ratio:.2f} times the source's, above max_perplexity_ratio {limits.max_perplexity_ratio:g}"
+            f"its perplexity is {ratio:.2f} times the source's, above max_perplexity_ratio "
+            f"{limits.max_perplexity_ratio:g}"
         )
     if limits.min_top1 is not None and quality.top1 < limits.min_top1:
         problems.append(

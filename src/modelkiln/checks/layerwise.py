@@ -36,7 +36,7 @@ def start_torch() -> torch.device:
 
 
 def times(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """a @ b.T. On x86-64 oneDNN does it: on AMD's CPUs, torch's default takes three times as long."""
+    """a @ b.T, by oneDNN on x86-64: torch's default takes three times as long on AMD's CPUs."""
     if a.is_cpu and host_cpu() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
             a.contiguous(), b.contiguous(), bias, "none", [], ""

@@ -32,7 +32,9 @@ class Rounder:
         half = torch.linalg.solve_triangular(
             self.factor.T, products[:, self.order], upper=False, left=False
         )
-        solved = torch.linalg.solve_triangular(self.factor, half, upper=True, left=False)
+        solved: torch.Tensor = torch.linalg.solve_triangular(
+            self.factor, half, upper=True, left=False
+        )
         return solved[:, self.order.argsort()]
 
     def round(
@@ -45,12 +47,8 @@ class Rounder:
                 for rows in weights.split(max(2**17 // weights.shape[1], 1))
             ]
         )
-        group = torch.arange(weights.shape[1], device=weights.device) // _group_size(weights, form)
-        wanted, steps, group = (
-            weights.T[self.order].contiguous(),
-            scales.T.contiguous(),
-            group[self.order].tolist(),
-        )
+        group = (self.order // _group_size(weights, form)).tolist()
+        wanted, steps = weights.T[self.order].contiguous(), scales.T.contiguous()
         inverses = torch.where(steps == 0, 0, 1 / steps)
         feedback = (self.factor / self.factor.diagonal()).T.contiguous()
         aims, codes, errors = wanted.clone(), torch.empty_like(wanted), torch.empty_like(wanted)
@@ -78,7 +76,9 @@ def best_scales(weights: torch.Tensor, cost: torch.Tensor, form: Format) -> torc
     cost = torch.nn.functional.pad(cost, padding).unflatten(0, (-1, size))
     low, high = -form.zero, 15 - form.zero
     # The largest weight goes to the end of the range that has eight steps.
-    full = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / (low if -low > high else high)
+    full: torch.Tensor = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / (
+        low if -low > high else high
+    )
     best, least = full, torch.full_like(full, torch.inf)
     for share in torch.linspace(
         *((0.3, 1.1, 17) if form.layout == "ft" else (0.8, 1.15, 10))

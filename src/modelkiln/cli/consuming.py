@@ -108,7 +108,8 @@ def pull(
     receipt = read_receipt(pulled.folder)
     commands = serve_commands(pulled.folder, receipt.libraries[0] if receipt.libraries else None)
     say(
-        f"Pulled {pulled.name} {pulled.version} ({size(receipt.size)}) into {shlex.quote(str(pulled.folder))}."
+        f"Pulled {pulled.name} {pulled.version} ({size(receipt.size)}) into "
+        f"{shlex.quote(str(pulled.folder))}."
     )
     if as_json:
         libraries = [str(path) for path in pulled.libraries]

@@ -90,7 +90,8 @@ def _print_summary(summary: "Summary") -> None:
     )
     state = "is now" if summary.index_changed else "stays"
     print(
-        f"\n{', '.join(counts)}. The index in {summary.store} {state} at generation {summary.generation}."
+        f"\n{', '.join(counts)}. The index in {summary.store} {state} at generation "
+        f"{summary.generation}."
     )
 
 
@@ -134,8 +135,6 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what would be built, reused or refused, and why. Changes nothing."""
-    from pydantic import ValidationError
-
     from modelkiln.manifest import load_manifest
     from modelkiln.plan import Options, make_plan
     from modelkiln.store import open_store
@@ -145,16 +144,9 @@ def plan(
     options = Options.model_validate(
         {"only": only or [], "targets": target_names(target), "force": force, "dry_run": True}
     )
-    try:
-        tools = (
-            Toolchain.model_validate_json(toolchain.read_bytes())
-            if toolchain
-            else local_toolchain()
-        )
-    except ValidationError:
-        raise InputError(
-            f"{toolchain} is not a toolchain. Save the output of `kiln toolchain --json`."
-        ) from None
+    tools = (
+        Toolchain.load(toolchain.read_bytes(), str(toolchain)) if toolchain else local_toolchain()
+    )
     decisions = (made := make_plan(loaded, open_store(store), tools, options)).decisions
     if as_json:
         print_json(made.model_dump(mode="json"))

@@ -60,7 +60,8 @@ def _report(updated: "Updated", shown: list[str]) -> None:
         entry = updated.index.models.get(name)
         print(f"{name} serves {entry.version if entry else 'nothing'}.")
     print(
-        f"The index {'is now' if updated.changed else 'stays'} at generation {updated.index.generation}."
+        f"The index {'is now' if updated.changed else 'stays'} at generation "
+        f"{updated.index.generation}."
     )
 
 
@@ -128,7 +129,8 @@ def gc(
     )
     if grace <= deadline:
         raise InputError(
-            f"--grace-hours must be more than a build's deadline of {deadline / timedelta(hours=1):g} hours "
+            "--grace-hours must be more than a build's deadline of "
+            f"{deadline / timedelta(hours=1):g} hours "
             "(KILN_SCHEDULE_TIMEOUT plus KILN_BUILD_TIMEOUT), or a running build could lose files."
         )
     garbage = collect(open_store(store), keep, grace, dry_run=not delete)
@@ -138,7 +140,8 @@ def gc(
     for prefix, count in garbage.versions.items():
         print(f"{prefix} {size(count)}")
     print(
-        f"{'Deleted' if delete else 'With --delete, this would delete'} {len(garbage.versions)} versions "
+        f"{'Deleted' if delete else 'With --delete, this would delete'} {len(garbage.versions)} "
+        "versions "
         f"({size(sum(garbage.versions.values()))}), {len(garbage.records)} records and "
         f"{len(garbage.unfinished)} unfinished uploads."
     )

@@ -136,7 +136,8 @@ def convert(
     ours = converts_here(model, quantization)
     if calibrate and not (ours and quantization in names.CALIBRATED_QUANTIZATIONS):
         raise InputError(
-            "Calibration is for q4f16_ft and q4f16_1, in the families that modelkiln converts itself."
+            "Calibration is for q4f16_ft and q4f16_1, in the families that modelkiln "
+            "converts itself."
         )
     if not ours:
         from modelkiln.toolchain import local_toolchain
@@ -175,7 +176,8 @@ def convert(
             for path in sorted(fresh.iterdir(), key=lambda p: p.suffix)
         ]
     say(
-        f"Wrote {text.size(sum(path.stat().st_size for path in written))} of {quantization} weights."
+        f"Wrote {text.size(sum(path.stat().st_size for path in written))} of {quantization} "
+        "weights."
     )
     print(output)
 
@@ -194,7 +196,7 @@ def compile_(
         int | None, typer.Option(min=1, help="By default the context, up to 8192.")
     ] = None,
 ) -> None:
-    """Compile a model's library. It needs only config.json, and masks padding if a tokenizer is there."""
+    """Compile a library from config.json alone. With a tokenizer, padding is masked."""
     from modelkiln.libraries import compile_alone
     from modelkiln.targets import Target
 

@@ -81,7 +81,7 @@ def require_ft_target(target: Target) -> None:
 
 @contextmanager
 def _environment() -> Iterator[dict[str, str]]:
-    """mlc-llm's CUDA wheels import only beside a driver. Without one, the toolkit's stub will do."""
+    """mlc-llm's CUDA wheels import only beside a driver, or the toolkit's stub of one."""
     environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MLC_MULTI_ARCH")}
     with tempfile.TemporaryDirectory() as folder:
         if _DRIVER_STUB.exists() and find_gpu() is None:

@@ -8,6 +8,7 @@ mlc_bridge.py logits|answer REPLY REQUEST
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import json
 import os
 import re
@@ -37,7 +38,8 @@ def models() -> dict[str, Any]:
 
             gemma2.quantize["ft-quant"] = make_quantization_functions(gemma2.model)["ft-quant"]
         except ImportError:
-            pass  # an older release; `describe` then reports that the pair cannot be built
+            # In older releases this one does the same, with whichever quantizer it is given.
+            gemma2.quantize["ft-quant"] = gemma2.quantize["group-quant"]
     return dict(MODELS)
 
 
@@ -129,8 +131,6 @@ def answer(request: dict[str, Any]) -> str:
 
 def main(command: str, *arguments: str) -> None:
     if command in ("gen_config", "convert_weight", "compile"):
-        import importlib
-
         models()
         importlib.import_module(f"mlc_llm.cli.{command}").main(list(arguments))
         return
@@ -146,4 +146,6 @@ def main(command: str, *arguments: str) -> None:
 
 if __name__ == "__main__":
     sys.path.pop(0)  # this folder has a package named tvm, which is not the one that mlc-llm needs
+    if importlib.util.find_spec("mlc_llm") is None:
+        sys.exit(f"{sys.executable} has no mlc_llm.")
     main(*sys.argv[1:])

@@ -88,7 +88,7 @@ class RotaryConfig(Config):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return self
 
-    def sizes(self) -> dict[str, Any]:
+    def sizes(self, **replaced: Any) -> dict[str, Any]:
         """The Decoder fields that follow from these keys in every rotary family."""
         rotary = int(self.head_dim * self.partial_rotary_factor)
         return {
@@ -103,7 +103,7 @@ class RotaryConfig(Config):
             "rope": Rope(self.rope_theta, rotary, self.rope_scaling),
             "norm_epsilon": self.rms_norm_eps,
             "activation": self.hidden_act,
-        }
+        } | replaced
 
     def mlc_config(self, more: str = "") -> dict[str, Any]:
         shared = "hidden_size intermediate_size num_attention_heads num_hidden_layers vocab_size"

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from modelkiln.errors import InputError
 from modelkiln.families import llama
 from modelkiln.families.config import ActivationName, RotaryConfig
-from modelkiln.families.decoder import Decoder, Part
+from modelkiln.families.decoder import Decoder, Part, Role
 
 
 class Gemma2Config(RotaryConfig):
@@ -31,15 +31,17 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
             "MLC's Gemma 2 has no attention biases and no output layer of its own, and "
             "config.json asks for one of them. Use a model without."
         )
-    parts = llama.parts(tied=True) | {
+    parts: dict[Role, Part] = {
+        **llama.parts(tied=True),
         "attention_post_norm": Part(f"{llama.LAYER}.post_attention_layernorm"),
         "mlp_norm": Part(f"{llama.LAYER}.pre_feedforward_layernorm"),
         "mlp_post_norm": Part(f"{llama.LAYER}.post_feedforward_layernorm"),
     }
-    sizes = config.sizes() | config.windowed(config.sliding_window)
     return Decoder(
         model_type="gemma2",
-        **(sizes | {"activation": config.hidden_activation}),
+        **config.sizes(
+            activation=config.hidden_activation, **config.windowed(config.sliding_window)
+        ),
         attention_scale=config.query_pre_attn_scalar**-0.5,
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,

@@ -22,7 +22,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
     config = NeoxConfig.read(raw)
     return Decoder(
         model_type="gpt_neox",
-        **(config.sizes() | {"norm_epsilon": config.layer_norm_eps}),
+        **config.sizes(norm_epsilon=config.layer_norm_eps),
         norm="layer",
         gated=False,
         parallel_residual=config.use_parallel_residual,

@@ -19,7 +19,7 @@ def _in_layer(name: str, source: str) -> Part:
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
     config = Phi3Config.read(raw)
-    sizes = config.sizes() | config.windowed(config.sliding_window)
+    sizes = config.sizes(**config.windowed(config.sliding_window))
     if config.rope_scaling.get("rope_type") == "longrope":
         # A cache holds keys turned by one table. The short one is exact up to this length, and
         # asking for a longer context selects the long one.

@@ -18,7 +18,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
     window = config.sliding_window if config.use_sliding_window else None
     return Decoder(
         model_type="qwen2",
-        **(config.sizes() | config.windowed(window)),
+        **config.sizes(**config.windowed(window)),
         parts={
             **llama.parts(tied=config.tie_word_embeddings),
             "qkv": Part(f"{llama.LAYER}.self_attn.c_attn", llama.QKV, bias=True),

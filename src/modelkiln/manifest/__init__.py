@@ -1,4 +1,4 @@
-"""Reads a delivery manifest into builds. It needs no network, and gives the same result each time."""
+"""Reads a delivery manifest into builds: offline, and with the same result each time."""
 
 from modelkiln.manifest.builds import BuildSpec, Manifest, locate_model
 from modelkiln.manifest.reader import load_folder, load_manifest

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from modelkiln import names
 from modelkiln.errors import InputError, KilnError
@@ -86,7 +87,7 @@ class HubSource(Source):
 
     def fetch(self, names: Iterable[str]) -> Path:
         wanted = [name for name in names if not self._cached(name)]
-        with hub.utils.disable_progress_bars(), ThreadPoolExecutor(_DOWNLOADS) as pool:
+        with disable_progress_bars(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             list(pool.map(self._download, wanted))
         self._folder = self._folder or self._download("config.json")
         return self._folder

@@ -137,4 +137,7 @@ def disagreement(name: str, vocabulary: Vocabulary, model_type: str) -> str | No
     if name not in TEMPLATES or name in fitting or not fitting:
         return None
     better = model_type if model_type in fitting else fitting[0]
-    return f"The model's own chat template looks like {better}, not {name}. Set conv_template to {better}."
+    return (
+        f"The model's own chat template looks like {better}, not {name}. Set conv_template to "
+        f"{better}."
+    )

@@ -118,7 +118,7 @@ def _from_zip(file: IO[bytes], path: Path) -> _Found:
 
 
 def _from_stream(file: IO[bytes], path: Path) -> _Found:
-    """The format before PyTorch 1.6: three headers, the tensors, the storages' keys, their bytes."""
+    """Before PyTorch 1.6: three headers, the tensors, the storages' keys, and their bytes."""
     for _ in range(3):
         _Recorder(file, path).load()
     recorder = _Recorder(file, path)

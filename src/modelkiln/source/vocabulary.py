@@ -136,7 +136,7 @@ def _special_ids(
     found = (
         [ids.get(str(token.get("content") if isinstance(token, dict) else token))] if token else []
     )
-    given = next(
+    given: object = next(
         (c[f"{kind}_token_id"] for c in configs if c.get(f"{kind}_token_id") is not None), []
     )
     found += given if isinstance(given, list) else [given]
@@ -147,7 +147,8 @@ def _refuse_conflicts(
     base: dict[str, int], own: Pairs, extra: Pairs, rows: int, label: str
 ) -> None:
     added = {*own, *extra}
-    numbers, tokens = defaultdict(set), defaultdict(set)
+    numbers: dict[str, set[int]] = defaultdict(set)
+    tokens: dict[int, set[str]] = defaultdict(set)
     for token, number in added:
         numbers[token] |= {number, base.get(token, number)}
         tokens[number].add(token)

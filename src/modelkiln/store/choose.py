@@ -58,7 +58,8 @@ def choose_entry(
         return index.models[name]
     if name in index.held:
         raise InputError(
-            f"{name} waits for `kiln promote`. To try it, ask for the version {index.held[name].version}."
+            f"{name} waits for `kiln promote`. To try it, ask for the version "
+            f"{index.held[name].version}."
         )
     raise InputError(f"{store.address} has no model {name!r}.{names.nearest(name, index.models)}")
 
@@ -81,7 +82,8 @@ def choose_libraries(version: Version, targets: list[str]) -> list[Library]:
     for target in targets:
         if target not in by_target:
             raise InputError(
-                f"{version.name} has no library for {target}. It has {', '.join(by_target)}. Choose "
+                f"{version.name} has no library for {target}. It has "
+                f"{', '.join(by_target)}. Choose "
                 "one, or use --weights-only and compile on the device."
             )
     if targets:

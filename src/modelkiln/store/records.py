@@ -97,7 +97,8 @@ class Quality(Record):
 
     def __str__(self) -> str:
         return (
-            f"KL {self.kl:.3f}, perplexity {self.perplexity:.1f} (source {self.source_perplexity:.1f}), "
+            f"KL {self.kl:.3f}, perplexity {self.perplexity:.1f} (source "
+            f"{self.source_perplexity:.1f}), "
             f"same top token {self.top1:.0%}, over {self.tokens:,} tokens of {self.text}"
         )
 

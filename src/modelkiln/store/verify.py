@@ -22,7 +22,8 @@ def read_receipt(folder: Path) -> Version:
         except (OSError, ValidationError):
             continue
     raise InputError(
-        f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull into a new one."
+        f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull into a "
+        "new one."
     )
 
 

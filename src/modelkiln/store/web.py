@@ -28,7 +28,8 @@ class WebStore(Store):
                     raise self.missing(key)
                 if reply.status not in (200, 206, 416):
                     raise StoreAccessError(
-                        f"{url} answered HTTP {reply.status}. Check the address, and that it is public."
+                        f"{url} answered HTTP {reply.status}. Check the address, and that it "
+                        "is public."
                     )
                 yield reply
         except urllib3.exceptions.HTTPError as error:

@@ -1,4 +1,4 @@
-"""Calls the converter's kernels. They are compiled once and cached, so converting imports no TVM."""
+"""Calls the converter's kernels. They are compiled once and cached, so converting needs no TVM."""
 
 import ctypes
 import os

@@ -1,0 +1,92 @@
+"""What users rely on from one release to the next: stores, docs, and a light install."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import jsonschema
+import pytest
+
+import modelkiln
+from modelkiln.store import open_store, releases
+from modelkiln.store.index import read_index
+from modelkiln.store.verify import verify_folder, verify_store
+from support import DATA, ROOT
+from support.delivery import published, served
+
+NAME = "lorem-q4f16_ft-MLC"
+
+
+def validate(instance, schema):
+    jsonschema.validate(instance, json.loads((ROOT / "docs" / "schemas" / schema).read_text()))
+
+
+@pytest.mark.parametrize("kept", sorted((DATA / "stores").iterdir()), ids=lambda path: path.name)
+def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp_path):
+    """These stores were written by the release that brought their format. Never write them again."""
+    store = open_store(shutil.copytree(kept, tmp_path / "store"))
+    index = read_index(store)
+    validate(json.loads(store.read("index.json").data), "index.json")
+    assert (verify_store(store, index)[1], index.generation, list(index.held)) == ([], 3, [NAME])
+    assert (index.models[NAME].conv_template, index.models[NAME].checks.quality.tokens) == (
+        "gpt2",
+        2032,
+    )
+    pulled = modelkiln.pull(
+        NAME, store=store.address, output=tmp_path / "out", targets=["x86_64-cpu"]
+    )
+    assert verify_folder(pulled.folder) == (7, [])
+    assert verify_folder(store.root / index.models[NAME].prefix) == (6, [])
+    releases.rollback(store, NAME, None)
+    published(store, "new")
+    assert read_index(store).models[NAME].conv_template == "LM"
+    releases.promote(store, [NAME])
+    assert served(store)[NAME] == index.held[NAME].version
+
+
+def test_the_generated_docs_are_current_and_the_shipped_manifests_meet_their_schema():
+    subprocess.run([sys.executable, ROOT / "scripts" / "reference.py", "--check"], check=True)
+    for path in (ROOT / "include" / "manifests").glob("*.json"):
+        validate(json.loads(path.read_text()), "manifest.json")
+    with pytest.raises(jsonschema.ValidationError):
+        validate({"tasks": [{"model_id": "a"}]}, "manifest.json")
+
+
+def test_the_docs_link_to_files_and_name_settings_that_exist():
+    known = set(re.findall(r"KILN_[A-Z0-9_]+", (ROOT / "docs" / "reference.md").read_text()))
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        content = page.read_text()
+        assert set(re.findall(r"KILN_[A-Z0-9_]+", content)) <= known, page
+        for link in re.findall(r"\]\((?!http)([^)#]+)", content):
+            assert (page.parent / link).exists(), (page, link)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list"]])
+def test_a_consumers_commands_import_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "modelkiln", *arguments]
+    imported = set(
+        re.findall(
+            r"\| +(\w+)$",
+            subprocess.run(command, capture_output=True, text=True, check=True).stderr,
+            re.M,
+        )
+    )
+    assert "typer" in imported
+    assert not imported & {"tvm", "airflow", "torch", "numpy", "huggingface_hub"}
+
+
+def test_the_wheel_has_every_file_of_the_package(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"],
+        cwd=ROOT,
+        check=True,
+        capture_output=True,
+    )
+    files = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= set(
+            wheel.namelist()
+        )
