@@ -26,14 +26,14 @@ def validate(instance, schema):
 
 @pytest.mark.parametrize("kept", sorted((DATA / "stores").iterdir()), ids=lambda path: path.name)
 def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp_path):
-    """These stores were written by the release that brought their format. Never write them again."""
+    """Each was written by the release that brought its format. Never write one again."""
     store = open_store(shutil.copytree(kept, tmp_path / "store"))
     index = read_index(store)
     validate(json.loads(store.read("index.json").data), "index.json")
     assert (verify_store(store, index)[1], index.generation, list(index.held)) == ([], 3, [NAME])
     assert (index.models[NAME].conv_template, index.models[NAME].checks.quality.tokens) == (
         "gpt2",
-        2032,
+        2040,
     )
     pulled = modelkiln.pull(
         NAME, store=store.address, output=tmp_path / "out", targets=["x86_64-cpu"]

@@ -249,6 +249,11 @@ class _Build:
                     self.source, design, self.folder, sample, against_source=stale
                 )
             quality, probe = scored.quality or quality, scored.probe
+        if not quality and gate.has_limits(self.spec.quality):
+            raise CheckError(
+                "These weights were never measured, and their source has moved on. Remove "
+                "gen_config_only or the quality limits."
+            )
         if quality:
             gate.require_quality(quality, self.spec.quality, self.job.published_quality)
         runs = []

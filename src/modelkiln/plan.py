@@ -217,7 +217,7 @@ class _Planner:
         if load_settings().require_run and any(library.not_run for library in found.libraries):
             return False
         quality = found.checks.measured
-        if not (spec.evaluation_text or gate.has_limits(spec.quality)):
+        if not _must_measure(spec) or (quality and found.weights.commit != found.source.commit):
             return True
         return (
             quality is not None
@@ -282,9 +282,10 @@ class _Planner:
         if not reuse_weights:
             require_weights(blueprint)
         measure = self.toolchain.quality and settings.quality and blueprint.design is not None
-        if gate.has_limits(spec.quality) and not measure:
+        if _must_measure(spec) and not measure:
             raise InputError(
-                "The manifest sets quality limits, and this build cannot be measured. That needs "
+                "The manifest asks for quality figures, and this build cannot be measured. "
+                "That needs "
                 "the `quality` extra where builds run, KILN_QUALITY on, and a model that "
                 "modelkiln's own converter covers."
             )
@@ -306,6 +307,10 @@ class _Planner:
             memory_bytes=_memory(blueprint, planned, measure=measure),
             disk_bytes=blueprint.weight_bytes + blueprint.source.weight_bytes + _GIB,
         )
+
+
+def _must_measure(spec: BuildSpec) -> bool:
+    return bool(spec.evaluation_text) or gate.has_limits(spec.quality)
 
 
 def _memory(blueprint: Blueprint, libraries: list[LibraryJob], *, measure: bool) -> int:

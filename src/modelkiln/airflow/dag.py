@@ -56,6 +56,7 @@ def build_dag(manifest: Manifest) -> DAG:
         schedule=manifest.schedule,
         start_date=datetime(2026, 1, 1, tzinfo=UTC),
         catchup=False,
+        auto_register=False,  # so that one which turns out invalid is not left behind
         max_active_runs=1,
         params=_params(manifest),
         tags={"modelkiln"},

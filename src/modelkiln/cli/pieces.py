@@ -83,7 +83,7 @@ def build(
         version = run_build(Job.load(job))
     if reply:
         Reply(version=version.version).write(reply)
-    print_json(version.model_dump(mode="json"))
+    print(version.prefix)
 
 
 def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
