@@ -7,6 +7,8 @@ from hypothesis import settings
 from modelkiln.store import open_store
 from support import CPU, servers
 
+# Tests run side by side, and torch's threads spin while they wait for each other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -329,7 +329,7 @@ def _memory(blueprint: Blueprint, libraries: list[LibraryJob], *, measure: bool)
         + 16 * decoder.vocab_size * decoder.hidden
         + 4 * _GIB
     )
-    checks = max(blueprint.memory.weights * 5 // 4 + _GIB, 2 * layer + 2 * _GIB if measure else 0)
+    checks = max(blueprint.memory.weights * 5 // 4 + _GIB, 4 * layer + 2 * _GIB if measure else 0)
     return _GIB + max(compilers + (calibrating if blueprint.spec.calibrate else 0), checks)
 
 

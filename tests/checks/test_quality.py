@@ -120,8 +120,8 @@ def figures(kl, **more):
 @pytest.mark.parametrize(
     ("kl", "limits", "published", "cause"),
     [
-        (1.6, {}, None, None),
-        (3.1, {}, None, "3.100, above max_kl 3"),
+        (3.2, {}, None, None),
+        (5.1, {}, None, "5.100, above max_kl 5"),
         (float("nan"), {}, None, "above max_kl"),
         (0.5, {"max_kl": 0.4}, None, "above max_kl 0.4"),
         (0.5, {"max_perplexity_ratio": 1.4}, None, "1.50 times"),
@@ -210,6 +210,7 @@ class TestARealModel:
         )
         (failure,) = deliver(path, store).failures
         assert "The quality gate stopped this build" in failure.detail
+        assert "above max_kl 5" in failure.detail
         assert f"against the published version's {outcome.quality.kl:.3f}" in failure.detail
         assert served(store) == {NAME: outcome.version}
         assert "An earlier run stopped this build" in refusal(path, store)

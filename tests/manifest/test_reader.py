@@ -47,6 +47,7 @@ def errors(tmp_path, content):
         + "\n# five",
         CLEAN.replace('ft"]', 'ft",]').replace("2048}}", "2048,},},").replace("  ]", "  ,],"),
         CLEAN.replace('"tiny"', '" tiny\u00a0"').replace('"chatml"', '"\\tchatml "'),
+        f"```json\n{CLEAN}\n```",
         CLEAN.replace("HF://", "hf://"),
         CLEAN.replace("HF://org/name", "https://huggingface.co/org/name/tree/main"),
         CLEAN.replace("HF://org/name", "huggingface.co/org/name/?library=transformers#usage"),
@@ -58,7 +59,7 @@ def errors(tmp_path, content):
             '"model":', '"revision": null, "targets": null, "gen_config_only": null, "model":'
         ),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert read(tmp_path, saved) == read(tmp_path, CLEAN)

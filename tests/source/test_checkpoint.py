@@ -204,7 +204,9 @@ def test_configs_of_transformers_4_and_5_describe_the_same_model():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"hidden_size": None}, "hidden_size: Field required"),
+        ({"hidden_size": None}, "hidden_size: Input should be"),
+        ({"rope_theta": None}, "rope_theta: Input should be"),
+        ({"rope_theta": float("inf")}, "rope_theta: Input should be a finite number"),
         ({"num_key_value_heads": 3}, "no multiple"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),

@@ -122,6 +122,9 @@ def check_sampler(model):
         ids[ranks].tolist(),
     ]
 
+    taken = call(model, "sampler_take_probs", probs, ids, rows, drawn, np.zeros(0, int))
+    assert [len(part) for part in taken] == [4, 0, 0]
+
     inside = values.cumsum(1, dtype=float) - values < np.where(top_p < 1, top_p, 2)[:, None]
     nucleus = values * inside / (values * inside).sum(1, keepdims=True)
     cut = call(model, "renormalize_by_top_p", probs, top_p, np.zeros((3, 3)))

@@ -4,8 +4,8 @@ from modelkiln.errors import CheckError
 from modelkiln.manifest import QualityLimits
 from modelkiln.store.records import Quality
 
-MAX_KL = 3.0
-"""Plain rounding of the smallest models stays under 2. Damaged weights are above 5."""
+MAX_KL = 5.0
+"""Between the worst plain rounding and the mildest damage that docs/quality.md reports."""
 MAX_REGRESSION = 1.5
 _NOISE = 0.02
 

@@ -1,6 +1,8 @@
 """The way into everything that needs torch. Each call runs in a process of its own."""
 
+import importlib
 import json
+import os
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -31,8 +33,8 @@ class Scored:
 
 
 def _call(module: str, function: str, *arguments: object) -> Any:
-    import importlib
-
+    # Threads that spin while they wait make two builds on one machine many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     return getattr(importlib.import_module(f"modelkiln.checks.{module}"), function)(*arguments)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ConfigDict,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -16,6 +17,8 @@ from modelkiln.errors import InputError
 from modelkiln.families.decoder import Activation
 from modelkiln.families.rope import Rope
 
+_DERIVED = ("head_dim", "num_key_value_heads", "hidden_activation")
+"""The keys for which null asks for the default. Elsewhere a guess would be silently wrong."""
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
@@ -27,11 +30,15 @@ ActivationName = Annotated[Activation, BeforeValidator(_activation)]
 
 
 class Config(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
     vocab_size: PositiveInt
 
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
-        given = {key: value for key, value in raw.items() if value is not None}
+        given = {
+            key: value for key, value in raw.items() if value is not None or key not in _DERIVED
+        }
         try:
             return cls.model_validate(given)
         except ValidationError as error:

@@ -11,7 +11,7 @@ from typing import NoReturn
 MAX_DEPTH = 50
 Location = tuple[str | int, ...]
 
-_SKIP = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#|;|--)[^\r\n]*|/\*.*?\*/|<!--.*?-->)*+", re.DOTALL)
+_SKIP = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\r\n]*|/\*.*?\*/|```\w*)*+", re.DOTALL)
 _STRING = re.compile(r'"(?:[^"\\\r\n]|\\.)*+"')
 _ATOM = re.compile(r"true|false|null|-?(?:0|[1-9]\d{0,30})(?:\.\d+)?(?:[eE][+-]?\d+)?", re.ASCII)
 

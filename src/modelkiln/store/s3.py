@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import boto3
+import botocore.loaders
+import botocore.session
 import urllib3
 from boto3.exceptions import S3UploadFailedError
 from boto3.s3.transfer import TransferConfig
@@ -38,6 +40,7 @@ _LASTING = {
     "AccessDenied": f"These credentials may not do that. Check the bucket's policy. {_CREDENTIALS}",
 }
 _PASSING = {"XMinioStorageFull": "The server's disk is full. Free some space; `kiln gc` can help."}
+_LOADER = botocore.loaders.create_loader()
 _RACES = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 # A shard goes up in one request. Only a larger tensor is split.
 _TRANSFER = TransferConfig(
@@ -56,6 +59,14 @@ def _add_md5(params: dict[str, Any], **_: object) -> None:
             md5.update(chunk)
         body.seek(start)
     params["headers"]["Content-MD5"] = base64.b64encode(md5.digest()).decode()
+
+
+def _session() -> boto3.Session:
+    """A new one sees the present environment. Sharing the loader saves parsing S3's API again."""
+    core = botocore.session.get_session()
+    session = boto3.Session(botocore_session=core)
+    core.register_component("data_loader", _LOADER)
+    return session
 
 
 def _code(error: BaseException) -> str:
@@ -86,7 +97,7 @@ class S3Store(Store):
             v: environment[k] for k, v in _CLIENT_OPTIONS.items() if k in environment
         }
         with self._explained(""):
-            self.client = boto3.Session().client("s3", config=config, **options)
+            self.client = _session().client("s3", config=config, **options)
         for operation in ("PutObject", "UploadPart"):
             self.client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
 
