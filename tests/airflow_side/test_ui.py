@@ -4,11 +4,8 @@ import json
 import os
 import re
 import shutil
-import signal
-import subprocess
 import urllib.error
 import urllib.request
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from modelkiln.store import open_store
 from modelkiln.store.index import read_index, update
-from support import KILN, servers, task, tool, wait_for, write_manifest
+from support import servers, task, tool, wait_for, write_manifest
 from support.delivery import made_up, served
 
 pytestmark = pytest.mark.xdist_group("ui")
@@ -26,73 +23,35 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def ui(tmp_path_factory):
-    chromium, folder, port = tool("chromium"), tmp_path_factory.mktemp("ui"), servers.free_port()
+    chromium, folder = tool("chromium"), tmp_path_factory.mktemp("ui")
     manifests, store = folder / "manifests", open_store(folder / "store")
     write_manifest(manifests, task(model_id="nightly"), task(SCRIPT, "broken"), name="scheduled")
     write_manifest(
         manifests, task(model_id="chosen"), task(model_id="ignored"), name="manual", schedule=None
     )
-    command = [*KILN, "ui", "--manifests", manifests, "--store", store.address, "--port", str(port)]
-    with (
-        subprocess.Popen(
-            command, env=os.environ | {"KILN_HOME": str(folder)}, stdout=subprocess.PIPE, text=True
-        ) as process,
-        sync_playwright() as playwright,
-    ):
-        try:
-            address, _, login = (
-                process.stdout.readline().split(maxsplit=1)[1].strip() for _ in range(3)
-            )
-            quiet = [
-                "--disable-background-networking",
-                "--disable-component-update",
-                "--disable-quic",
-            ]
-            page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
-            page.set_default_timeout(120_000)
-            hosts = set()
-            page.on(
-                "request",
-                lambda request: (
-                    hosts.add(request.url.split("/")[2]) if request.url.startswith("http") else None
-                ),
-            )
-            page.goto(address)
-            for field, value in zip(("username", "password"), login.split(" / "), strict=True):
-                page.fill(f"input[name={field}]", value)
-            page.keyboard.press("Enter")
-            expect(page.get_by_role("link", name="Models")).to_be_visible()
-            yield SimpleNamespace(
-                page=page,
-                address=address,
-                store=store,
-                manifests=manifests,
-                hosts=hosts,
-                process=process,
-            )
-        finally:
-            children = psutil.Process(process.pid).children(recursive=True)
-            process.send_signal(signal.SIGINT)
-    assert (process.returncode, [child for child in children if child.is_running()]) == (0, [])
-
-
-def api(ui, path, **options):
-    reply = ui.page.request.fetch(f"{ui.address}/api/v2/{path}", **options)
-    return reply.json() if reply.ok else None
+    environment = os.environ | {"KILN_HOME": str(folder), "KILN_STORE": store.address}
+    with servers.airflow_ui(manifests, environment) as ui, sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        page.set_default_timeout(120_000)
+        ui.page, ui.store, ui.manifests, ui.urls = page, store, manifests, set()
+        page.on("request", lambda request: ui.urls.add(request.url))
+        page.goto(ui.address)
+        for field, value in ui.login.items():
+            page.fill(f"input[name={field}]", value)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("link", name="Models")).to_be_visible()
+        yield ui
 
 
 def finished_run(ui, dag, number):
-    def ended():
-        runs = api(ui, f"dags/{dag}/dagRuns?order_by=id")["dag_runs"]
-        return len(runs) == number and runs[-1]["state"] in ("success", "failed") and runs[-1]
-
-    run = wait_for(ended, f"run {number} of {dag}", 600)
-    tasks = api(ui, f"dags/{dag}/dagRuns/{run['dag_run_id']}/taskInstances")["task_instances"]
+    run = ui.finished_run(dag, number)
+    tasks = ui.api(f"dags/{dag}/dagRuns/{run['dag_run_id']}/taskInstances")["task_instances"]
     return run, {item["task_id"].removesuffix("-q4f16_1-MLC"): item["state"] for item in tasks}
 
 
 def asset_updates(ui):
-    return api(ui, "assets/events")["total_entries"]
+    return ui.api("assets/events")["total_entries"]
 
 
 def models_page(ui):
@@ -120,7 +79,7 @@ def test_an_empty_store_shows_every_build_as_never_built(ui):
 
 def test_a_scheduled_run_publishes_what_it_can_updates_the_asset_and_is_red(ui):
     wait_for(
-        lambda: api(ui, "dags/modelkiln_scheduled", method="PATCH", data={"is_paused": False}),
+        lambda: ui.api("dags/modelkiln_scheduled", "PATCH", is_paused=False),
         "the DAG",
     )
     run, states = finished_run(ui, "modelkiln_scheduled", 1)
@@ -163,8 +122,7 @@ def test_the_trigger_form_selects_models_and_offers_force_and_dry_run(ui):
     index = ui.store.read("index.json")
     trigger(ui, "force", "dry_run")
     run, states = finished_run(ui, "modelkiln_manual", 2)
-    summary = api(
-        ui,
+    summary = ui.api(
         f"dags/modelkiln_manual/dagRuns/{run['dag_run_id']}/taskInstances/publish_index/xcomEntries/summary",
     )
     assert re.search("would build.*forced|forced.*would build", json.dumps(summary["value"]))
@@ -214,7 +172,7 @@ def test_the_page_filters_sorts_and_opens_a_model_by_keyboard_and_text_stays_tex
     models_page(ui).get_by_role("link", name="Task log").click()
     expect(ui.page.get_by_text("Cannot read the model folder").first).to_be_visible()
     assert "/tasks/broken-q4f16_1-MLC" in ui.page.url
-    assert ui.hosts == {ui.address.split("/")[2]}
+    assert {url.split("/")[2] for url in ui.urls if url.startswith("http")} == {ui.address[7:]}
 
 
 def test_a_thousand_models_are_paged(ui):

@@ -39,14 +39,11 @@ def outside(tmp_path_factory):
             "HF_ENDPOINT": hub.url,
             "HF_TOKEN": HF_TOKEN,
         }
-        literals = [f"--from-literal={name}={value}" for name, value in secret.items()]
+        file = tmp_path_factory.mktemp("secret") / "builder.env"
+        file.write_text("".join(f"{name}={value}\n" for name, value in secret.items()))
         kubectl(
-            "create",
-            "secret",
-            "generic",
-            "modelkiln-credentials",
-            "--namespace=modelkiln",
-            *literals,
+            *"create secret generic modelkiln-credentials --namespace modelkiln".split(),
+            f"--from-env-file={file}",
         )
         hub.push("org/tiny", write_model(tmp_path_factory.mktemp("tiny")))
         hub.endpoint = endpoint
@@ -265,15 +262,42 @@ def test_a_pod_delivers_a_real_model_bad_input_fails_once_and_a_rerun_starts_no_
     assert deployment.builds() == []
 
 
-def test_a_deleted_pod_is_retried(deployment):
-    with deployment.stalled() as reached:
-        process = deployment.start()
-        reached()
-        kubectl(
-            "delete", "pod", deployment.builds()[0]["metadata"]["name"], "--namespace=modelkiln"
-        )
-    assert deployment.finish(process)["tiny"][0] == "built"
-    assert len(deployment.builds()) == 2
+def evict(name):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/modelkiln/pods/{name}/eviction"
+    kubectl("create", f"--raw={path}", "--filename=-", input=json.dumps(eviction))
+
+
+def delete(name):
+    kubectl("delete", "pod", name, "--namespace=modelkiln", "--wait=false")
+
+
+def test_under_a_real_scheduler_a_deferred_task_keeps_its_gpu_slot_and_outlives_lost_pods(
+    deployment,
+):
+    manifests = write_manifest(
+        deployment.folder / "manifests", task("HF://org/tiny", targets=CPU)
+    ).parent
+    with servers.airflow_ui(manifests, deployment.environment | {"KILN_RETRIES": "2"}) as ui:
+        task_path = "dags/modelkiln_models/dagRuns/~/taskInstances?task_id=tiny-q4f16_1-MLC"
+        for number, lose in enumerate([delete, evict]):
+            with deployment.stalled() as reached:
+                wait_for(
+                    lambda: ui.api("dags/modelkiln_models", "PATCH", is_paused=False), "the DAG"
+                )
+                reached()
+                wait_for(
+                    lambda: ui.api("pools/modelkiln_gpus")["deferred_slots"] == 1, "the deferral"
+                )
+                assert ui.api("pools/modelkiln_gpus")["open_slots"] == 0
+                name = deployment.builds()[number]["metadata"]["name"]
+                lose(name)
+                wait_for(
+                    lambda name=name: deployment.pods[name]["status"]["phase"] == "Failed",
+                    "the pod's end",
+                )
+        assert ui.finished_run("modelkiln_models", 1)["state"] == "success"
+        assert ui.api(task_path)["task_instances"][0]["try_number"] == len(deployment.builds()) == 3
 
 
 def test_a_terminated_task_deletes_its_pod_and_is_no_success(deployment):

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import threading
@@ -13,7 +14,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from support import tool, wait_for
+import psutil
+import urllib3
+
+from support import KILN, tool, wait_for
 
 S3_KEYS = {
     "AWS_ACCESS_KEY_ID": "test-access-key",
@@ -49,6 +53,53 @@ def minio(folder, host="127.0.0.1"):
             yield f"http://{address}"
         finally:
             server.kill()
+
+
+class Airflow:
+    """A running `kiln ui`, and its REST API."""
+
+    def __init__(self, process):
+        self.process, self.token = process, None
+        self.address, _, login = (
+            process.stdout.readline().split(maxsplit=1)[1].strip() for _ in range(3)
+        )
+        self.login = dict(zip(("username", "password"), login.split(" / "), strict=True))
+        self.token = self.request("auth/token", "POST", **self.login)["access_token"]
+
+    def request(self, path, method, **body):
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        reply = urllib3.request(
+            method, f"{self.address}/{path}", headers=headers, json=body or None, timeout=120
+        )
+        return reply.json() if reply.status < 300 else None
+
+    def api(self, path, method="GET", **body):
+        return self.request(f"api/v2/{path}", method, **body)
+
+    def finished_run(self, dag, number):
+        def ended():
+            runs = self.api(f"dags/{dag}/dagRuns?order_by=id")["dag_runs"]
+            return (
+                len(runs) >= number
+                and runs[number - 1]["state"] in ("success", "failed")
+                and runs[number - 1]
+            )
+
+        return wait_for(ended, f"run {number} of {dag}", 600)
+
+
+@contextmanager
+def airflow_ui(manifests, environment):
+    """At the end it is stopped as Ctrl-C would, and must leave nothing running."""
+    command = [*KILN, "ui", "--manifests", manifests, "--port", str(free_port())]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Airflow(process)
+        finally:
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+    wait_for(lambda: not any(child.is_running() for child in children), "Airflow to stop", 30)
 
 
 class Server:
