@@ -87,6 +87,7 @@ def main(folder: str, target_name: str, output: str) -> None:
     module = StockGraph(
         own_design(open_source(folder).config, QUANTIZATION, {}, None), device
     ).module()
+    module = relax.transform.LegalizeOps(enable_warning=False, skip_ops=["relax.reshape"])(module)
     rules = (dlight.gpu.Matmul(), dlight.gpu.GEMV(), dlight.gpu.Reduction())
     library.export(library.lower(module, device, *rules), target, Path(output))
 

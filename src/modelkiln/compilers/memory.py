@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Limits
 from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.source.tensors import width
 from modelkiln.text import size
 from modelkiln.weights.formats import main_format, stored_tensors
 
@@ -27,22 +28,18 @@ class Memory(BaseModel):
         return self.weights + self.kv_cache + self.workspace
 
 
-def _width(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
-
-
 def scratch(decoder: Decoder, dtype: str, limits: Limits) -> int:
     """A bound on the activations that are alive at once in a full chunk, and a batch's logits."""
     attention = (2 * decoder.heads + 2 * decoder.kv_heads) * decoder.head_dim
     narrow = max(attention, (2 + decoder.gated) * decoder.intermediate) + 2 * decoder.hidden
-    token = narrow * _width(dtype) + 4 * 4 * decoder.hidden
+    token = narrow * width(dtype) + 4 * 4 * decoder.hidden
     return max(limits.prefill_chunk, MAX_BATCH) * token + 2 * 4 * MAX_BATCH * decoder.vocab_size
 
 
 def estimate(decoder: Decoder, quantization: str, limits: Limits) -> Memory:
     """The engine charges twice the scratch memory that a library declares, so this does too."""
     dtype = main_format(quantization).dtype
-    token = 2 * decoder.layers * decoder.kv_heads * decoder.head_dim * _width(dtype)
+    token = 2 * decoder.layers * decoder.kv_heads * decoder.head_dim * width(dtype)
     return Memory(
         weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
         kv_cache=token * limits.context,

@@ -9,7 +9,7 @@ from typing import Any
 from modelkiln import text
 from modelkiln.errors import InputError
 from modelkiln.source import gptq
-from modelkiln.source.tensors import FileTensor, Tensor, numpy_dtype, truncated
+from modelkiln.source.tensors import FileTensor, Tensor, truncated, width
 from modelkiln.source.torch_file import read_torch_file
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
@@ -62,7 +62,7 @@ def from_header(path: Path, header: Mapping[str, Any], start: int = 0) -> dict[s
         dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
         tensor = tensors[name] = FileTensor(path, start + begin, tuple(entry["shape"]), dtype)
         if entry["dtype"] in _DTYPES:
-            expected = math.prod(tensor.shape) * numpy_dtype(dtype).itemsize
+            expected = math.prod(tensor.shape) * width(dtype)
             if begin < 0 or end - begin != expected:
                 raise truncated(path)
     return tensors

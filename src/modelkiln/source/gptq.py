@@ -78,6 +78,8 @@ class GptqTensor:
         values *= np.take(scales, groups, axis=1)
         return values
 
+    bits_of_rows = rows
+
 
 def unpacked(stored: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     bits, group_size, zero_offset = read_settings(config)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +16,15 @@ FLOATS = ("bfloat16", "float16", "float32")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # this takes most of a second, so converting works on bare bits instead
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def width(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 class Tensor(Protocol):
@@ -28,6 +35,9 @@ class Tensor(Protocol):
     def dtype(self) -> str: ...
 
     def rows(self, start: int, stop: int) -> Array: ...
+
+    def bits_of_rows(self, start: int, stop: int) -> Array:
+        """The same bytes as `rows`, in an array of any dtype of their width."""
 
     def transposed(self) -> "Tensor": ...
 
@@ -61,12 +71,15 @@ class FileTensor:
         return self.rows(0, self.shape[0])
 
     def rows(self, start: int, stop: int) -> Array:
-        dtype = numpy_dtype(self.dtype)
+        return self.bits_of_rows(start, stop).view(numpy_dtype(self.dtype))
+
+    def bits_of_rows(self, start: int, stop: int) -> Array:
+        dtype = np.dtype(f"u{width(self.dtype)}")
         if self.steps != self._row_major:
-            raw = np.memmap(self.path, f"u{dtype.itemsize}", "r", self.offset, self.span)
+            raw = np.memmap(self.path, dtype, "r", self.offset, self.span)
             steps = [step * dtype.itemsize for step in self.steps]
             view = np.lib.stride_tricks.as_strided(raw, self.shape, steps)
-            return np.array(view[start:stop], order="C").view(dtype)
+            return np.array(view[start:stop], order="C")
         data = np.empty((stop - start) * self.steps[0] * dtype.itemsize, np.uint8)
         first = self.offset + start * self.steps[0] * dtype.itemsize
         descriptor = os.open(self.path, os.O_RDONLY)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from modelkiln.errors import InputError
-from modelkiln.source.tensors import FileTensor, numpy_dtype, truncated
+from modelkiln.source.tensors import FileTensor, truncated, width
 
 _STORAGES = {
     "BFloat16Storage": "bfloat16",
@@ -80,12 +80,12 @@ def read_torch_file(path: Path) -> dict[str, FileTensor]:
             if not isinstance(view, _View) or not view.shape or 0 in view.shape:
                 continue
             offset, length = storages[view.storage]
-            width = numpy_dtype(view.dtype).itemsize
+            each = width(view.dtype)
             tensor = FileTensor(
-                path, offset + view.start * width, view.shape, view.dtype, view.strides
+                path, offset + view.start * each, view.shape, view.dtype, view.strides
             )
             inside = (
-                min(view.start, *view.strides) >= 0 and (view.start + tensor.span) * width <= length
+                min(view.start, *view.strides) >= 0 and (view.start + tensor.span) * each <= length
             )
             if not inside or offset + length > path.stat().st_size:
                 raise truncated(path)
@@ -125,7 +125,7 @@ def _from_stream(file: IO[bytes], path: Path) -> _Found:
     views = recorder.load()
     storages = {}
     for key in _Recorder(file, path).load():
-        length = struct.unpack("<q", file.read(8))[0] * numpy_dtype(recorder.dtypes[key]).itemsize
+        length = struct.unpack("<q", file.read(8))[0] * width(recorder.dtypes[key])
         storages[key] = (file.tell(), length)
         file.seek(length, 1)
     return views, storages

@@ -6,7 +6,7 @@ from typing import Literal
 
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
-from modelkiln.source.tensors import numpy_dtype
+from modelkiln.source.tensors import width
 
 WORDS = 4
 """Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
@@ -22,7 +22,7 @@ class Stored:
 
     @property
     def loaded_bytes(self) -> int:
-        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
+        return math.prod(self.shape) * width(self.dtype)
 
     @property
     def file_bytes(self) -> int:

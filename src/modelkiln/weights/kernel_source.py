@@ -118,15 +118,16 @@ def _pack(form: Format, source: Buffer, start: Expr, scale: Expr, codes: Buffer,
     values = T.reinterpret(f"{form.dtype}x{run}", source[lanes(start, run)])
     ratio = tirx.Div(values.astype(f"float32x{run}"), splat(scale.astype("float32"), run))
     ratio = _rounded(ratio, form.dtype, run)
-    if form.layout == "ft":
-        code = T.nearbyint(ratio) + constant(form.zero)
-    else:
-        code = T.nearbyint(_rounded(ratio + constant(form.zero), form.dtype, run))
+    # ft rounds before it adds the zero's code, and the other formats after.
+    later = form.zero if form.layout == "ft" else 0
+    code = T.Bind(ratio if later else _rounded(ratio + constant(form.zero), form.dtype, run))
     # In this order, the NaN of an all-zero run becomes the code 0, as in mlc-llm.
-    code = T.Bind(code)
-    code = T.Bind(tirx.Select(code > constant(0), code, constant(0)))
-    top = constant(form.zero + form.largest)
-    code = T.Bind(tirx.Select(code < top, code, top).astype(f"int32x{run}"))
+    low, high = constant(-later), constant(form.zero + form.largest - later)
+    code = T.Bind(tirx.Select(code > low, code, low))
+    code = tirx.Select(code < high, code, high)
+    # Adding 2**23 rounds to a whole number, ties to even, and leaves it in the lowest bits.
+    code = T.reinterpret(f"int32x{run}", code + constant(2**23 + later))
+    code = T.Bind(code & splat(2**form.bits - 1, run, "int32"))
 
     def gather(vector: Expr, places: list[tuple[int, int]]) -> Expr:
         return tirx.Shuffle([vector], [form.position(word, slot) for word, slot in places])

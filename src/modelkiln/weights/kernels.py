@@ -61,11 +61,11 @@ def _padded(values: Array, multiple: int) -> Array:
     return np.ascontiguousarray(values)
 
 
-def cast(values: Array, dtype: str) -> tuple[Array, bool]:
+def cast(values: Array, source_dtype: str, dtype: str) -> tuple[Array, bool]:
     """`values` in `dtype`, and whether they are all finite there."""
     source = _padded(values.reshape(-1), CAST_STEP)
     result, peak = np.empty(source.size, dtype), np.empty(1, dtype)
-    _call(cast_name(values.dtype.name, dtype), (source, result, peak), 1, source.size)
+    _call(cast_name(source_dtype, dtype), (source, result, peak), 1, source.size)
     return result[: values.size].reshape(values.shape), bool(np.isfinite(peak[0]))
 
 

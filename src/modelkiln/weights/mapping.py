@@ -8,7 +8,7 @@ import numpy as np
 from modelkiln import text
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
-from modelkiln.source.tensors import FLOATS, Array, Tensor
+from modelkiln.source.tensors import FLOATS, Array, Tensor, numpy_dtype
 from modelkiln.weights import kernels
 
 
@@ -33,7 +33,7 @@ class Mapped:
         for piece in self.pieces:
             low, high = max(start, 0), min(stop, piece.count)
             if low < high:
-                yield piece, piece.tensor.rows(piece.start + low, piece.start + high)
+                yield piece, piece.tensor.bits_of_rows(piece.start + low, piece.start + high)
             start, stop = start - piece.count, stop - piece.count
 
     def rows(self, start: int, stop: int, dtype: str) -> Array:
@@ -43,16 +43,19 @@ class Mapped:
 
     def exact_rows(self, start: int, stop: int) -> Array:
         """In float32, with no rounding."""
-        values = np.concatenate([raw for _, raw in self._blocks(start, stop)], dtype=np.float32)
+        blocks = self._blocks(start, stop)
+        values = np.concatenate([kernels.cast(b, p.tensor.dtype, "float32")[0] for p, b in blocks])
         return values + 1 if self.param.part.plus_one else values
 
     def _cast(self, piece: Piece, raw: Array, dtype: str) -> Array:
+        source_dtype = piece.tensor.dtype
         if self.param.part.plus_one:
-            raw = raw + np.ones(1, raw.dtype)  # rounded to the source's dtype, as in mlc-llm
-        values, finite = kernels.cast(raw, dtype)
+            one = np.ones(1, numpy_dtype(source_dtype))
+            raw = raw.view(one.dtype) + one  # rounded to the source's dtype, as in mlc-llm
+        values, finite = kernels.cast(raw, source_dtype, dtype)
         if finite:
             return values
-        worst = float(np.abs(raw.astype(np.float32)).max())
+        worst = float(np.abs(kernels.cast(raw, source_dtype, "float32")[0]).max())
         if not np.isfinite(worst):
             raise InputError(
                 f"{piece.name} holds {'NaN' if np.isnan(worst) else 'infinity'}. The checkpoint "
