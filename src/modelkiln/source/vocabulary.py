@@ -136,7 +136,7 @@ def _special_ids(
     found = (
         [ids.get(str(token.get("content") if isinstance(token, dict) else token))] if token else []
     )
-    given: object = next(
+    given: Any = next(
         (c[f"{kind}_token_id"] for c in configs if c.get(f"{kind}_token_id") is not None), []
     )
     found += given if isinstance(given, list) else [given]
