@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from modelkiln.blueprint import draw_up
 from modelkiln.build import build
 from modelkiln.compilers import tvm
 from modelkiln.errors import InputError
@@ -217,6 +218,21 @@ def test_a_build_refuses_what_changed_since_its_plan_and_a_killed_one_is_a_failu
         build(job)
     planned.decisions[0].job = None
     assert "probably killed" in finish(path, folder_store, planned).failures[0].detail
+
+
+def test_an_unforeseen_error_in_planning_one_model_leaves_the_others_alone(
+    tmp_path, folder_store, monkeypatch
+):
+    def draw_up_or_fail(spec, *more):
+        if spec.model_id == "odd":
+            raise KeyError("injected")
+        return draw_up(spec, *more)
+
+    monkeypatch.setattr("modelkiln.plan.draw_up", draw_up_or_fail)
+    path = write_manifest(tmp_path, task(model_id="odd"), task())
+    odd, tiny = plan(path, folder_store).decisions
+    assert (odd.action, tiny.action) == ("refuse", "build")
+    assert "KeyError: 'injected'" in odd.why
 
 
 def test_logits_that_are_not_finite_fail_the_build_once(tmp_path, folder_store):

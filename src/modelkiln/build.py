@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -17,9 +16,8 @@ from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.isolate import isolated
 from modelkiln.job import Job, LibraryJob, limits_digest
 from modelkiln.libraries import NEUTRAL
-from modelkiln.machine import find_gpu, require_disk, thread_count
+from modelkiln.machine import find_gpu, scratch_folder, thread_count
 from modelkiln.names import HUB_PREFIX
-from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.source.prompt import CHAT_CONFIG
 from modelkiln.store import builds, open_store
@@ -65,17 +63,8 @@ def build(job: Job) -> Version:
     for warning in blueprint.warnings:
         log.warning("%s: %s", spec.name, warning)
 
-    scratch = load_settings().scratch or Path(tempfile.gettempdir())
-    require_disk(
-        scratch,
-        blueprint.weight_bytes + _LIBRARY_ROOM,
-        "Free some, or point KILN_SCRATCH at a larger disk.",
-    )
-    scratch.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="kiln-", dir=scratch))
-        ).absolute()
+        folder = stack.enter_context(scratch_folder(blueprint.weight_bytes + _LIBRARY_ROOM))
         uploader = ThreadPoolExecutor(_UPLOADS)
         stack.callback(uploader.shutdown, cancel_futures=True)
         try:

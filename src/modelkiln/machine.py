@@ -4,6 +4,9 @@ import ctypes
 import math
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +37,16 @@ def require_disk(path: Path, needed: int, advice: str) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise KilnError(f"{path} needs {size(needed)} of disk, and has {size(free)} free. {advice}")
+
+
+@contextmanager
+def scratch_folder(needed: int = 0) -> Iterator[Path]:
+    """A new folder under KILN_SCRATCH with room for `needed` bytes, removed afterwards."""
+    root = (load_settings().scratch or Path(tempfile.gettempdir())).absolute()
+    require_disk(root, needed, "Free some, or point KILN_SCRATCH at a larger disk.")
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="kiln-", dir=root, ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 @dataclass(frozen=True)

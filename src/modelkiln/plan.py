@@ -1,5 +1,6 @@
 """Decides for each build of a manifest whether to build it, reuse it or refuse it, and why."""
 
+import logging
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from modelkiln.targets import Compiler, Target, TargetChoice
 from modelkiln.toolchain import Toolchain
 from modelkiln.weights.convert import converts_here
 
+log = logging.getLogger(__name__)
 _PARALLEL = 8
 _GIB = 2**30
 Libraries = dict[Target, Compiler]
@@ -95,6 +97,13 @@ class _Planner:
         except KilnError as error:
             transient = not isinstance(error, InputError)
             return Decision(name=spec.name, action="refuse", why=str(error), transient=transient)
+        except Exception as error:  # one model must not hold back the others
+            log.warning("Could not plan %s", spec.name, exc_info=True)
+            why = (
+                f"Planning met an error that it does not know ({type(error).__name__}: {error}). "
+                "Check the model's files, and report it with the plan's log."
+            )
+            return Decision(name=spec.name, action="refuse", why=why, transient=True)
 
     def _decide(self, spec: BuildSpec) -> Decision:
         if (owner := releases.owner(self.index, spec.name)) not in (None, self.manifest):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from modelkiln.compilers import cubin
@@ -133,3 +134,29 @@ def test_failures_hold_nothing_back_are_retried_only_if_that_can_help_and_are_no
 def test_a_run_that_cannot_plan_says_why(bucket, tmp_path):
     done = kiln("run", write_manifest(tmp_path, task()), "--store", "s3://absent-bucket", expect=2)
     assert "The bucket does not exist" in done.stderr
+
+
+def test_a_build_that_hangs_is_ended_by_its_deadline_and_leaves_no_scratch(hub, tmp_path):
+    scratch, released = tmp_path / "scratch", threading.Event()
+    hub.push("org/stuck", write_model(tmp_path / "source"))
+
+    def hang_on_the_weights(request):
+        if request.path.endswith(".safetensors") and scratch.exists():
+            released.wait()
+
+    hub.fault = hang_on_the_weights
+    try:
+        done = kiln(
+            "run",
+            write_manifest(tmp_path, task("HF://org/stuck")),
+            expect=1,
+            KILN_STORE=tmp_path / "store",
+            KILN_SCRATCH=scratch,
+            KILN_BUILD_TIMEOUT=20,
+            KILN_RETRIES=0,
+            HF_HUB_ETAG_TIMEOUT=600,
+        )
+    finally:
+        released.set()
+    assert "KILN_BUILD_TIMEOUT" in done.stdout
+    assert list(scratch.iterdir()) == []

@@ -3,19 +3,19 @@
 import logging
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from airflow.providers.standard.operators.branch import BaseBranchOperator
 from airflow.sdk import BaseOperator, Context
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 from pydantic import ImportString, TypeAdapter, ValidationError
 
 from modelkiln.airflow import handover
 from modelkiln.airflow.connections import credentials
 from modelkiln.errors import InputError, KilnError
 from modelkiln.isolate import child_environment
+from modelkiln.machine import scratch_folder
 from modelkiln.manifest import Manifest
 from modelkiln.settings import load_settings
 
@@ -77,20 +77,27 @@ class LocalBuildOperator(BaseOperator):
     def execute(self, context: Context) -> None:
         with handover.reporting(context):
             job = handover.job_for(context, self.task_id)
-            with credentials(), tempfile.TemporaryDirectory() as folder:
-                reply = Path(folder) / "reply.json"
-                code = self._run(["build", job.encode(), "--reply", str(reply)])
+            # The scratch folder is this task's, because a killed build cannot remove its own.
+            with credentials(), scratch_folder() as scratch:
+                reply = scratch / "reply.json"
+                try:
+                    code = self._run(["build", job.encode(), "--reply", str(reply)], scratch)
+                except AirflowTaskTimeout:
+                    raise KilnError(
+                        f"The build did not finish in {load_settings().build_timeout} s. If it is "
+                        "only slow, raise KILN_BUILD_TIMEOUT."
+                    ) from None
                 handover.require_success(
                     "The build", code, reply.read_text("utf-8") if reply.exists() else None
                 )
 
-    def _run(self, arguments: list[str]) -> int:
+    def _run(self, arguments: list[str], scratch: Path) -> int:
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "modelkiln", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            env=child_environment(),
+            env=child_environment() | {"KILN_SCRATCH": str(scratch)},
             text=True,
             errors="replace",
         ) as self._process:

@@ -1,4 +1,4 @@
-"""The part outside the namespaces: images, cgroups and tidying up."""
+"""The part outside the namespaces: cgroups and tidying up."""
 
 import os
 import shutil
@@ -11,24 +11,15 @@ from pathlib import Path
 
 from modelkiln.source import open_source
 from support import ROOT, find_tool, wait_for
-from support.cluster import CONTROLLERS, FOLDER_VARIABLE, images
+from support.cluster import CONTROLLERS, FOLDER_VARIABLE
 from support.models import SMOLLM
 
 PROGRAMS = (
     "kube-apiserver kubelet kubectl etcd runc containerd buildah debootstrap ip minio openssl"
 )
-UNSHARE = [
-    "unshare",
-    "--net",
-    "--mount",
-    "--pid",
-    "--uts",
-    "--ipc",
-    "--cgroup",
-    "--fork",
-    "--mount-proc",
-    "--kill-child",
-]
+# Building images needs the host's network, but its mounts and processes must end with it.
+FOR_IMAGES = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+FOR_NODE = [*FOR_IMAGES, "--net", "--uts", "--ipc", "--cgroup"]
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -37,7 +28,7 @@ def obstacle():
         return "it needs root"
     if missing := [name for name in PROGRAMS.split() if not find_tool(name)]:
         return f"{', '.join(missing)} not installed: see scripts/install-tools"
-    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+    if subprocess.run([*FOR_NODE, "true"], capture_output=True).returncode:
         return "new namespaces are not allowed"
     if not os.access(CGROUPS / "memory" if (CGROUPS / "memory").is_dir() else CGROUPS, os.W_OK):
         return "cgroups are read-only"
@@ -73,35 +64,27 @@ def remove_cgroup(group):
     return not group.exists()
 
 
-def remove_folder(path):
-    mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
-    for mount in reversed([mount for mount in mounts if mount.startswith(f"{path}/")]):
-        subprocess.run(["umount", mount], check=True)
-    shutil.rmtree(path)
-
-
 def main():
     if reason := obstacle():
         print(f"Skipping the cluster tests, because this host cannot run a cluster: {reason}.")
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        folder = Path(tempfile.mkdtemp(prefix="kiln-cluster-"))
-        stack.callback(remove_folder, folder)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kiln-cluster-")))
         os.environ[FOLDER_VARIABLE] = str(folder)
         source = open_source(SMOLLM)
         shutil.copytree(
             source.fetch([*source.small_files, *source.weight_files]), folder / "smollm"
         )
         print("Building the images", flush=True)
-        images.build_all()
+        subprocess.run([*FOR_IMAGES, sys.executable, "-m", "support.cluster.images"], check=True)
         groups = new_cgroups(stack)
 
         def join():
             for group in groups:
                 (group / "cgroup.procs").write_text(str(os.getpid()))
 
-        command = [*UNSHARE, sys.executable, "-m", "support.cluster.node", *sys.argv[1:]]
+        command = [*FOR_NODE, sys.executable, "-m", "support.cluster.node", *sys.argv[1:]]
         return subprocess.run(command, cwd=ROOT, preexec_fn=join).returncode
 
 

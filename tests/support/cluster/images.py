@@ -81,7 +81,7 @@ def worker():
         export(name)
 
 
-def build_all():
+def main():
     (folder() / "policy.json").write_text(
         json.dumps({"default": [{"type": "insecureAcceptAnything"}]})
     )
@@ -96,3 +96,7 @@ def build_all():
         )
         worker()
         airflow.result()
+
+
+if __name__ == "__main__":
+    main()
