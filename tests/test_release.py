@@ -14,7 +14,7 @@ import modelkiln
 from modelkiln.store import open_store, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.verify import verify_folder, verify_store
-from support import DATA, ROOT
+from support import DATA, DELIVERY, ROOT, kiln
 from support.delivery import published, served
 
 NAME = "lorem-q4f16_ft-MLC"
@@ -76,6 +76,14 @@ def test_a_consumers_commands_import_nothing_heavy(arguments):
     )
     assert "typer" in imported
     assert not imported & {"tvm", "airflow", "torch", "numpy", "huggingface_hub"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extras"), [(["run", DELIVERY], "airflow,build"), (["chat", ".", "Hi"], "build")]
+)
+def test_a_light_install_names_the_extras_that_a_command_needs(arguments, extras, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['numpy'] = None")
+    assert f"pip install '.[{extras}]'" in kiln(*arguments, expect=2, PYTHONPATH=tmp_path).stderr
 
 
 def test_the_wheel_has_every_file_of_the_package(tmp_path):

@@ -68,14 +68,9 @@ def driver(tmp_path_factory):
 
 @pytest.mark.parametrize("quantization", SHAPES)
 def test_on_an_emulated_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, driver, quantization):
-    design, target = prepare(tmp_path, quantization), Target.parse(CUDA)
-    device = library.tvm_target(target)
-    executable = library.lower(Graph(design, device).module(), device)
-    library.export(executable, target, tmp_path / "cuda.so")
+    design = prepare(tmp_path, quantization)
+    kernels = cuda_emulator.build_library(design, CUDA, driver[0], tmp_path / "cuda.so")
     assert cubin.machine_code((tmp_path / "cuda.so").read_bytes()) == {80}
-    kernels = cuda_emulator.build_kernels(
-        library.cuda_sources(executable), driver[0], tmp_path / "kernels.so"
-    )
     compare_with_the_cpu(tmp_path, driver[1] | kernels)
 
 

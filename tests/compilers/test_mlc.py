@@ -33,6 +33,13 @@ IN_THE_IMAGE = mlc.Mlc(
     templates="chatml",
 )
 SM80 = f"{host_cpu()}-cu128-sm80"
+DYING_ENGINE = """
+import threading
+
+def MLCEngine(*_, **__):
+    threading.Thread(target=lambda: 1 / 0).start()
+    threading.Event().wait(60)
+"""
 
 
 @pytest.fixture
@@ -162,6 +169,13 @@ def test_a_failed_killed_or_hanging_engine_is_an_error(
     with pytest.raises(KilnError, match=cause) as caught:
         mlc.run_library("answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
     assert isinstance(caught.value, InputError) == lasting
+
+
+def test_an_engine_whose_loop_dies_is_an_error_at_once(broken, tmp_path):
+    (tmp_path / "mlc_llm.py").write_text(DYING_ENGINE)
+    broken(f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        mlc.run_library("answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
 
 
 def test_overrides_and_the_padding_mask_reach_mlc_llm(broken, image, tmp_path, folder_store):

@@ -155,7 +155,8 @@ def test_the_whole_index_rolls_back_and_returns(store):
     kiln("rollback", "--all", "--to", 1, "--store", store.address)
     assert [offer(store, entry) for entry in later] == ["held", "held"]
     assert served(store) == {"a": a.version}
-    kiln("promote", "--all", "--store", store.address)
+    promoted = kiln("promote", "--all", "--store", store.address)
+    assert f"b serves {later[1].version}" in promoted.stdout
     assert served(store) == {entry.name: entry.version for entry in later}
     releases.rollback(store, None, None)
     assert served(store) == {"a": a.version}

@@ -18,7 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_EXTRAS = {"airflow": "airflow", "torch": "quality", "transformers": "quality"}
 
 for module in (delivering, pieces, consuming, operating):
     for command in module.COMMANDS:
@@ -53,8 +52,10 @@ def main() -> None:
     try:
         app(prog_name="kiln")
     except ModuleNotFoundError as error:
-        extra = _EXTRAS.get(str(error.name), "build")
-        say(f"error: {error}. Install modelkiln with its `{extra}` extra, or run `make setup`.")
+        extras = "airflow,build" if sys.argv[1:2] in (["run"], ["ui"]) else "build"
+        if error.name in ("torch", "transformers"):
+            extras = "quality"
+        say(f"error: {error}. In modelkiln's folder, run `pip install '.[{extras}]'`.")
         sys.exit(InputError.exit_code)
     except KilnError as error:
         say(f"error: {error}")

@@ -69,6 +69,10 @@ def run(
         raise typer.Exit(1)
 
 
+def _why(cause: str, warnings: list[str]) -> str:
+    return "\n".join([cause, *(f"Warning: {warning}" for warning in warnings)])
+
+
 def _print_summary(summary: "Summary") -> None:
     for outcome in summary.outcomes:
         if outcome.steps:
@@ -77,7 +81,7 @@ def _print_summary(summary: "Summary") -> None:
                 say(f"  {line}")
     say("")
     rows = [
-        (o.name, o.result, size(o.size) if o.size else "", " ".join([o.detail, *o.warnings]))
+        (o.name, o.result, size(o.size) if o.size else "", _why(o.detail, o.warnings))
         for o in summary.outcomes
     ]
     print_table(
@@ -156,7 +160,7 @@ def plan(
                 d.name,
                 d.action,
                 " + ".join(map(size, d.memory.values())) if d.memory else "",
-                " ".join([d.why, *d.warnings]),
+                _why(d.why, d.warnings),
             )
             for d in decisions
         ]

@@ -15,6 +15,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -115,9 +116,21 @@ def logits(request: dict[str, Any]) -> list[float]:
     return list(result[0].numpy().reshape(-1).tolist())
 
 
+def end_with_any_thread() -> None:
+    """When the engine's loop fails, its caller would otherwise wait for ever."""
+    report = threading.excepthook
+
+    def report_and_exit(failure: threading.ExceptHookArgs) -> None:
+        report(failure)
+        os._exit(1)
+
+    threading.excepthook = report_and_exit
+
+
 def answer(request: dict[str, Any]) -> str:
     from mlc_llm import MLCEngine
 
+    end_with_any_thread()
     engine = MLCEngine(
         request["folder"], request["device"], model_lib=request["library"], mode="local"
     )

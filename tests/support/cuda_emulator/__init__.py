@@ -10,6 +10,10 @@ import re
 import subprocess
 from pathlib import Path
 
+from modelkiln.compilers.tvm import library
+from modelkiln.compilers.tvm.graph import Graph
+from modelkiln.targets import Target
+
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
 KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\(')
@@ -26,7 +30,17 @@ def build_driver(folder):
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
-def build_kernels(sources, driver_folder, output):
+def build_library(design, target, driver_folder, output):
+    """Writes the real library. Returns the environment in which its kernels can be emulated."""
+    target = Target.parse(target)
+    device = library.tvm_target(target)
+    executable = library.lower(Graph(design, device).module(), device)
+    library.export(executable, target, output)
+    sources = library.cuda_sources(executable)
+    return _build_kernels(sources, driver_folder, output.with_name("kernels.so"))
+
+
+def _build_kernels(sources, driver_folder, output):
     text = "".join(source[KERNEL.search(source).start() :] for source in map(bytes.decode, sources))
     text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", text)
     entries = {f"ENTRY({name}, {threads or 1024})\n" for threads, name in KERNEL.findall(text)}

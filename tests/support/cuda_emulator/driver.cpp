@@ -139,6 +139,10 @@ int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
 int cudaGetDevice(int* device) { return *device = 0; }
 int cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = 1ul << 34, 0; }
+int cudaGetDeviceProperties(char* properties, int) {
+  size_t* total_memory = (size_t*)(properties + 288);  // all that MLC's engine reads
+  return cudaMemGetInfo(total_memory, total_memory);
+}
 int cudaStreamCreateWithFlags(void** stream, unsigned) { return *stream = threads, 0; }
 
 #define NOTHING(name) int name() { return 0; }
@@ -149,7 +153,7 @@ NOTHING(cudaStreamDestroy) NOTHING(cudaStreamSynchronize) NOTHING(cudaStreamWait
 
 #define ABSENT(name) int name() { fail(#name " is not emulated"); }
 ABSENT(cuDeviceGetName) ABSENT(cuGetErrorName) ABSENT(cuGetErrorString) ABSENT(cuTensorMapEncodeTiled)
-ABSENT(cudaEventElapsedTime) ABSENT(cudaEventSynchronize) ABSENT(cudaGetDeviceProperties)
+ABSENT(cudaEventElapsedTime) ABSENT(cudaEventSynchronize)
 ABSENT(cudaGetErrorName) ABSENT(cudaGetErrorString) ABSENT(cudaGraphDestroy) ABSENT(cudaGraphLaunch)
 ABSENT(cudaGraphExecDestroy) ABSENT(cudaGraphInstantiate) ABSENT(cudaStreamCreate)
 ABSENT(cudaMemcpyPeerAsync) ABSENT(cudaStreamBeginCapture) ABSENT(cudaStreamEndCapture)

@@ -1,0 +1,22 @@
+"""Run by mlc-llm's interpreter: FOLDER LIBRARY DEVICE REQUESTS. Its last line is the answers."""
+
+import json
+import os
+import sys
+import threading
+
+from mlc_llm import MLCEngine
+
+
+def give_up(failure):
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
+threading.excepthook = give_up
+folder, library, device, requests = sys.argv[1:]
+engine = MLCEngine(folder, device, model_lib=library, mode="local")
+replies = [engine.chat.completions.create(**request) for request in json.loads(requests)]
+answers = [[choice.message.content for choice in reply.choices] for reply in replies]
+print(json.dumps(answers), flush=True)
+os._exit(0)  # the engine's threads would keep the process alive
