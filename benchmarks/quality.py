@@ -1,6 +1,6 @@
 """Plain and calibrated quantization of the SmolLM2 models.
 
-It takes over an hour of CPU time. The variables SIZES and FORMATS choose a part of it.
+It takes over two hours of CPU time. The variables SIZES and FORMATS choose a part of it.
 """
 
 import os
