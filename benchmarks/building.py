@@ -28,8 +28,10 @@ import sys, time
 from modelkiln.airflow import dag, load_dags, pods
 from airflow.serialization.serialized_objects import DagSerialization
 start = time.perf_counter()
-[DagSerialization.to_dict(made) for made in load_dags(sys.argv[1]).values()]
-print(time.perf_counter() - start)
+dags = load_dags(sys.argv[1])
+parsed = time.perf_counter()
+[DagSerialization.to_dict(made) for made in dags.values()]
+print([parsed - start, time.perf_counter() - parsed])
 """
 
 
@@ -149,6 +151,7 @@ def pulling(scratch: Path) -> None:
     compare("Pull 1 GB from MinIO, hashes checked", ours, "aws s3 sync", theirs)
 
 
+@patch.dict(os.environ, KILN_MLC_PYTHON="")
 def planning(scratch: Path) -> None:
     source, first = write_model(scratch / "source"), {}
     for count in (13, 130, 1300):
@@ -167,8 +170,10 @@ def planning(scratch: Path) -> None:
             capture_output=True,
             check=True,
         )
+        parse, serialize = json.loads(parsing.stdout.splitlines()[-1])
         times = {
-            "Parse": json.loads(parsing.stdout.splitlines()[-1]),
+            "Parse": parse,
+            "Serialize": serialize,
             "Plan": best_time(lambda path=path: plan(path, open_store(scratch / "store")), 2),
         }
         first = first or times

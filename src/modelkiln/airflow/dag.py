@@ -58,7 +58,6 @@ def build_dag(manifest: Manifest) -> DAG:
         catchup=False,
         auto_register=False,  # so that one which turns out invalid is not left behind
         max_active_runs=1,
-        params=_params(manifest),
         tags={"modelkiln"},
         default_args={
             "retries": settings.retries,
@@ -75,6 +74,8 @@ def build_dag(manifest: Manifest) -> DAG:
             task_id=handover.ANNOUNCE, outlets=[index_asset(settings.store)]
         )
         publish.set_downstream(announce.as_teardown())
+    # Added last: each new task would copy them, and the list of models grows with the tasks.
+    dag.params.update(_params(manifest))
     try:
         dag.timetable.validate()
     except AirflowTimetableInvalid as error:
