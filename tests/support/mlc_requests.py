@@ -2,18 +2,14 @@
 
 import json
 import os
+import runpy
 import sys
-import threading
+from pathlib import Path
 
 from mlc_llm import MLCEngine
 
-
-def give_up(failure):
-    threading.__excepthook__(failure)
-    os._exit(1)
-
-
-threading.excepthook = give_up
+bridge = Path(__file__).parents[2] / "src" / "modelkiln" / "compilers" / "mlc_bridge.py"
+runpy.run_path(str(bridge))["end_with_any_thread"]()
 folder, library, device, requests = sys.argv[1:]
 engine = MLCEngine(folder, device, model_lib=library, mode="local")
 replies = [engine.chat.completions.create(**request) for request in json.loads(requests)]

@@ -74,14 +74,10 @@ def promote(
 ) -> None:
     """Release a held version to consumers, or end a rollback."""
     from modelkiln.store import open_store, releases
-    from modelkiln.store.index import read_index
 
     if bool(names) == everything:
         raise InputError("Name the models to release, or give --all. `kiln list` shows what waits.")
-    opened = open_store(store)
-    index = read_index(opened)
-    waiting = sorted({*index.held, *index.pinned})
-    _report(releases.promote(opened, names or []), names or waiting)
+    _report(*releases.promote(open_store(store), names or []))
 
 
 def rollback(

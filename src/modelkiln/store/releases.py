@@ -69,8 +69,8 @@ def prune(index: Index, manifest: str, keep: set[str], run: tuple[int, datetime]
     return sorted(gone)
 
 
-def promote(store: Store, wanted: list[str]) -> Updated:
-    """Release held versions and rollbacks: the named ones, or all of them."""
+def promote(store: Store, wanted: list[str]) -> tuple[Updated, list[str]]:
+    """Release held versions and rollbacks: the named ones, or all. Also returns their names."""
     before = read_index(store)
     waiting = sorted({*before.held, *before.pinned})
     for name in wanted:
@@ -86,7 +86,7 @@ def promote(store: Store, wanted: list[str]) -> Updated:
                 index.models[name] = index.held.pop(name)
         index.pinned = [name for name in index.pinned if name not in chosen]
 
-    return update(store, change, f"promote {', '.join(wanted) or 'all'}")
+    return update(store, change, f"promote {', '.join(wanted) or 'all'}"), chosen
 
 
 def _earlier(store: Store, current: Index, name: str | None, to: str | None) -> Index:
