@@ -168,7 +168,7 @@ class Hub(Server):
         self.commits, self.heads, self.tokens, self.downloads = {}, {}, {}, []
         self.fault = lambda request: None
 
-    def push(self, repo, folder, token=None):
+    def push(self, repo, folder, token=None, commit=None):
         """Commit the folder's present content. With a token, the model is gated."""
         files = {
             p.relative_to(folder).as_posix(): p.read_bytes()
@@ -178,9 +178,8 @@ class Hub(Server):
         files = {
             name: (data, hashlib.sha256(data).hexdigest()) for name, data in sorted(files.items())
         }
-        commit = hashlib.sha1(
-            repr([(name, sha) for name, (_, sha) in files.items()]).encode()
-        ).hexdigest()
+        listing = repr([(name, sha) for name, (_, sha) in files.items()])
+        commit = commit or hashlib.sha1(listing.encode()).hexdigest()
         self.commits[repo, commit], self.heads[repo], self.tokens[repo] = files, commit, token
         return commit
 

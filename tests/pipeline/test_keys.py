@@ -1,0 +1,97 @@
+"""Keys decide what is rebuilt, so an upgrade may change none by accident.
+
+data/keys.json holds what a release made of these requests, for the builder in data/toolchain.json.
+Add cases to it, and change a value only along with the revision that is meant to change it.
+"""
+
+import json
+import re
+
+import pytest
+
+from modelkiln.job import limits_digest, request_digest
+from modelkiln.toolchain import Toolchain, local_toolchain
+from support import DATA, task, write_manifest
+from support.delivery import plan
+from support.models import edit_json, write_model
+
+PINNED = json.loads((DATA / "keys.json").read_text())
+BUILDER = (DATA / "toolchain.json").read_text()
+OURS = ["x86_64-cpu", {"target": "aarch64-cu126-sm87", "compiler": "tvm"}]
+THEIRS = ["x86_64-cu130-sm90"]
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+# The model, the changes to its config.json, and the task.
+REQUESTS = {
+    "llama2": ("llama2", {}, {"quantization": "q0f16"}),
+    "llama3": ("llama3", {}, {"quantization": "q4f16_ft", "targets": OURS + THEIRS}),
+    "qwen2": ("qwen2", {}, {"quantization": "q4f16_0", "conv_template": "chatml"}),
+    "qwen2 with a window and yarn": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 256, "rope_scaling": YARN},
+        {},
+    ),
+    "gemma2": ("gemma2", {}, {"targets": OURS + THEIRS}),
+    "gemma2 inside its window": ("gemma2", {"sliding_window": 4096}, {}),
+    "phi3": ("phi3", {}, {"quantization": "q4f32_1"}),
+    "phi3 with a window": ("phi3", {"sliding_window": 256}, {}),
+    "gpt_neox": ("gpt_neox", {}, {"quantization": "q3f16_1"}),
+    "gpt2": ("gpt2", {}, {}),
+    "gpt2 scaled by layer": (
+        "gpt2",
+        {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
+        {},
+    ),
+    "a profile": ("llama3", {}, {"max_input_length": 64, "max_total_length": 128}),
+    "quality limits": ("llama3", {}, {"quality": {"max_regression": 2}}),
+    "calibrated": ("llama3", {}, {"calibrate": True}),
+    "sharded": (
+        "llama2",
+        {},
+        {"targets": THEIRS, "overrides": {"q4f16_1": {"tensor_parallel_shards": 2}}},
+    ),
+    "a template of mlc-llm's": ("llama2", {}, {"conv_template": "dolly"}),
+    "a quantization of mlc-llm's": ("llama2", {}, {"quantization": "q4f16_2", "targets": THEIRS}),
+    "a family of mlc-llm's": (
+        "llama2",
+        {"model_type": "mistral", "transformers_version": "4.0"},
+        {"targets": THEIRS},
+    ),
+}
+
+
+@pytest.fixture
+def keys(hub, tmp_path, folder_store):
+    def planned(request, toolchain=None):
+        name, config, changes = REQUESTS[request]
+        source, repo = write_model(tmp_path / request, name), "org/" + re.sub(r"\W", "-", request)
+        edit_json(source / "config.json", **config)
+        hub.push(repo, source, commit="c0" * 20)
+        path = write_manifest(tmp_path, task(f"HF://{repo}", **({"targets": OURS} | changes)))
+        (decision,) = plan(path, folder_store, toolchain or Toolchain.load(BUILDER, "")).decisions
+        assert decision.job, decision.why
+        job = decision.job
+        return {
+            "build": job.key,
+            "weights": job.weights.key,
+            "libraries": {library.target: library.key for library in job.libraries},
+            "request": request_digest(job.spec),
+            "limits": limits_digest(job.spec),
+        }
+
+    return planned
+
+
+@pytest.mark.parametrize("request_", REQUESTS)
+def test_a_request_has_the_keys_that_it_was_released_with(keys, request_):
+    assert keys(request_) == PINNED[request_]
+
+
+def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
+    fields = {"converter_revision", "compiler_revision", "tvm", "nvrtc"}
+    pinned = Toolchain.load(BUILDER, "")
+    assert local_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
+
+
+def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():
+    assert Toolchain.load(BUILDER, "").fingerprint == json.loads(BUILDER)["fingerprint"]
