@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.measure import KILN, Cost, compare, downloaded, process, row
 from modelkiln import families
-from modelkiln.compilers.mlc import BRIDGE
-from modelkiln.machine import thread_count
+from modelkiln._util.machine import thread_count
+from modelkiln.backends.mlc.commands import BRIDGE
 from modelkiln.source import open_source
 from support import find_tool
 from support.models import noise

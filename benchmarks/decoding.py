@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import best_time, downloaded, row
+from modelkiln._util.machine import find_gpu, thread_count
+from modelkiln.backends.native import compile_library
 from modelkiln.checks.smoke import load_cuda_runtime
-from modelkiln.compilers.tvm import compile_library
-from modelkiln.machine import find_gpu, thread_count
 from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
 from support.models import converted
@@ -18,7 +18,7 @@ def seconds_a_token(
     size: str, quantization: str, target: Target, folder: Path
 ) -> tuple[float, int]:
     """As `kiln chat` decodes, sampling included. Also the bytes of the weights."""
-    from modelkiln.checks.runtime import Model
+    from modelkiln.runtime.model import Model
 
     design = converted(downloaded(size), quantization, folder)
     compile_library(design, target, folder / f"{quantization}.so")

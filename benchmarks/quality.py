@@ -7,10 +7,12 @@ import os
 from pathlib import Path
 
 from benchmarks.measure import KILN, downloaded, process, row
-from modelkiln.checks import quality, scoring, texts
-from modelkiln.libraries import own_design
+from modelkiln.backends.libraries import own_design
+from modelkiln.checks import scoring
+from modelkiln.reference import compare as quality
+from modelkiln.reference import texts
+from modelkiln.runtime.dialogue import load_tokenizer
 from modelkiln.source import open_source
-from modelkiln.source.prompt import load_tokenizer
 from support import ROOT
 
 TOKENS = 1024

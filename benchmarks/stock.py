@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from modelkiln.compilers.tvm import library
-from modelkiln.compilers.tvm.graph import Graph
-from modelkiln.compilers.tvm.linear import Linear
-from modelkiln.libraries import own_design
+from modelkiln.backends.libraries import own_design
+from modelkiln.backends.native import library
+from modelkiln.backends.native.graph import Graph
+from modelkiln.backends.native.linear import Linear
 from modelkiln.source import open_source
 from modelkiln.targets import Target
 from modelkiln.weights.ir import Expr, relax, size, te, tirx

@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 
 import modelkiln
+from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.store import open_store, releases
 from modelkiln.store.index import read_index
-from modelkiln.store.verify import verify_folder, verify_store
 from support import DATA, DELIVERY, ROOT, kiln
 from support.delivery import published, served
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.errors import InputError, KilnError
 
 if TYPE_CHECKING:
-    from modelkiln.store.pull import Pulled, pull
+    from modelkiln.client.pull import Pulled, pull
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "KilnError", "Pulled", "__version__", "pull"]
@@ -19,5 +19,5 @@ def __getattr__(name: str) -> Any:
     if name in ("pull", "Pulled"):
         import importlib
 
-        return getattr(importlib.import_module("modelkiln.store.pull"), name)
+        return getattr(importlib.import_module("modelkiln.client.pull"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from modelkiln.compilers import cubin
+from modelkiln.backends import cubin
 from modelkiln.store import open_store
 from support import CPU, CUDA, DELIVERY, ROOT, kiln, kiln_json, reference, task, write_manifest
 from support.delivery import served
@@ -68,8 +68,8 @@ def test_two_runs_at_once_deliver_distilgpt2_and_lorem(tmp_path):
     import torch
     from huggingface_hub import snapshot_download
 
-    from modelkiln.checks.runtime import Model
-    from modelkiln.source.prompt import Dialogue
+    from modelkiln.runtime.dialogue import Dialogue
+    from modelkiln.runtime.model import Model
 
     store = open_store(tmp_path / "store")
     with ThreadPoolExecutor() as pool:

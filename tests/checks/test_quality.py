@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from modelkiln import build
-from modelkiln.checks import calibration, quality, scoring, smoke, texts
+from modelkiln.checks import scoring, smoke
 from modelkiln.checks.gate import require_quality
 from modelkiln.errors import CheckError
 from modelkiln.manifest import QualityLimits
+from modelkiln.pipeline import build
+from modelkiln.quantization.calibrated import layers as calibration
+from modelkiln.reference import compare as quality
+from modelkiln.reference import texts
 from modelkiln.source import open_source
 from modelkiln.store import open_store
 from modelkiln.store.index import read_index
@@ -27,8 +30,8 @@ def measure(source, design, folder, sequences=SEQUENCES):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_figures_are_those_of_a_whole_model_run(tmp_path, monkeypatch, name):
-    for module in ("layerwise", "quality"):
-        monkeypatch.setattr(f"modelkiln.checks.{module}.TABLE_ROWS", 200)
+    for module in ("layerwise", "compare"):
+        monkeypatch.setattr(f"modelkiln.reference.{module}.TABLE_ROWS", 200)
     source = write_model(tmp_path / "source", name)
     design = converted(source, "q4f16_ft", tmp_path)
     figures, probe = measure(source, design, tmp_path)
@@ -205,7 +208,7 @@ class TestARealModel:
         monkeypatch.setattr(build, "convert", lambda *a: real(*a) or damage(read_shards(a[3])))
         monkeypatch.setattr(scoring, "isolated", lambda call, _: call())
         monkeypatch.setattr(
-            "modelkiln.weights.convert.REVISION",
+            "modelkiln.quantization.plain.REVISION",
             100 + len(damage.__name__) + ord(damage.__name__[1]),
         )
         (failure,) = deliver(path, store).failures

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from modelkiln.compilers import cubin
+from modelkiln.backends import cubin
 from modelkiln.store import open_store
 from modelkiln.store.index import read_index
 from support import CPU, CUDA, KILN, cluster, kiln, servers, task, wait_for, write_manifest

@@ -9,8 +9,8 @@ import re
 
 import pytest
 
-from modelkiln.job import limits_digest, request_digest
-from modelkiln.toolchain import Toolchain, local_toolchain
+from modelkiln.backends.toolchain import Toolchain, local_toolchain
+from modelkiln.pipeline.job import limits_digest, request_digest
 from support import DATA, task, write_manifest
 from support.delivery import plan
 from support.models import edit_json, write_model

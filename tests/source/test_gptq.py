@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from modelkiln.checks.runtime import Model
 from modelkiln.errors import InputError
+from modelkiln.runtime.model import Model
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from support import CPU, DATA, task, write_manifest

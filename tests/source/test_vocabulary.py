@@ -4,11 +4,11 @@ import json
 import pytest
 import sentencepiece
 
-from modelkiln import text
-from modelkiln.checks import texts
+from modelkiln._util import text
 from modelkiln.errors import InputError
+from modelkiln.reference import texts
+from modelkiln.runtime.dialogue import Dialogue, load_tokenizer
 from modelkiln.source import open_source, templates
-from modelkiln.source.prompt import Dialogue, load_tokenizer
 from modelkiln.source.vocabulary import read_vocabulary
 from support.models import SMOLLM, edit_json, write_model, write_tokenizer
 

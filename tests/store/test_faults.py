@@ -10,10 +10,10 @@ from datetime import timedelta
 import pytest
 
 import modelkiln
+from modelkiln.client.verify import verify_folder
 from modelkiln.errors import StoreAccessError, StoreError
 from modelkiln.store import builds, gc, open_store, releases
 from modelkiln.store.index import read_index, update
-from modelkiln.store.verify import verify_folder
 from support import ROOT, find_tool, kiln, servers, task, write_manifest
 from support.delivery import finish, offer, plan, published, served, uploaded
 

@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
+from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError, KilnError
 from modelkiln.store import builds, gc, open_store, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
-from modelkiln.store.verify import verify_store
 from support import kiln, kiln_json
 from support.delivery import offer, published, served, uploaded
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import modelkiln
+from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.errors import InputError, StoreAccessError
 from modelkiln.store import builds, open_store, releases
 from modelkiln.store.index import generations, read_index, update
-from modelkiln.store.verify import verify_folder, verify_store
 from support import kiln, kiln_json, tool
 from support.delivery import offer, published, served, uploaded
 

@@ -3,15 +3,15 @@
 import hashlib
 import os
 
-from modelkiln.build import build
+from modelkiln.backends.toolchain import local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.manifest import load_manifest
-from modelkiln.plan import Options, make_plan
-from modelkiln.publish import publish
+from modelkiln.pipeline.build import build
+from modelkiln.pipeline.plan import Options, make_plan
+from modelkiln.pipeline.publish import publish
 from modelkiln.store import releases
 from modelkiln.store.index import read_index, update
 from modelkiln.store.records import Entry, new_version, now
-from modelkiln.toolchain import local_toolchain
 from support import CPU
 
 

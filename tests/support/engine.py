@@ -138,7 +138,7 @@ def check_sampler(model):
 
 def main(folder):
     load_cuda_runtime()
-    from modelkiln.checks.runtime import Model
+    from modelkiln.runtime.model import Model
 
     cpu, gpu = (
         Model(folder, folder / f"{name}.so", gpu=name == "cuda", sequences=4)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlc_llm import MLCEngine
 
-bridge = Path(__file__).parents[2] / "src" / "modelkiln" / "compilers" / "mlc_bridge.py"
+bridge = Path(__file__).parents[2] / "src" / "modelkiln" / "backends" / "mlc" / "bridge.py"
 runpy.run_path(str(bridge))["end_with_any_thread"]()
 folder, library, device, requests = sys.argv[1:]
 engine = MLCEngine(folder, device, model_lib=library, mode="local")

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modelkiln.backends.libraries import own_chat_config, own_design
 from modelkiln.errors import InputError
-from modelkiln.libraries import own_chat_config, own_design
 from modelkiln.source import open_source
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.weights import kernels
@@ -41,8 +41,8 @@ def digests(folder):
 def test_every_tensor_is_what_mlc_llm_writes(tmp_path, monkeypatch, name, threads):
     monkeypatch.setenv("KILN_THREADS", str(threads))
     if threads > 1:  # many blocks to a tensor, and some that span two source tensors
-        monkeypatch.setattr("modelkiln.weights.convert._BLOCK", 3000)
-        monkeypatch.setattr("modelkiln.weights.convert._TRANSPOSED_BLOCK", 3000)
+        monkeypatch.setattr("modelkiln.quantization.plain._BLOCK", 3000)
+        monkeypatch.setattr("modelkiln.quantization.plain._TRANSPOSED_BLOCK", 3000)
     source = write_model(tmp_path / "source", name)
     for quantization, expected in case(name)["weights"].items():
         converted(source, quantization, tmp_path / quantization)

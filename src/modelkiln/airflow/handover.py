@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
+from modelkiln._util.isolate import describe_exit
 from modelkiln.errors import InputError, KilnError
-from modelkiln.isolate import describe_exit
-from modelkiln.job import Job, Reply
+from modelkiln.pipeline.job import Job, Reply
 
 TOOLCHAIN, PLAN, PUBLISH, ANNOUNCE = "toolchain", "plan", "publish_index", "announce_index"
 CAUSE, LASTING, REPLY, SUMMARY = "cause", "lasting", "reply", "summary"

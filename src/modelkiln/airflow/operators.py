@@ -11,11 +11,11 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 from pydantic import ImportString, TypeAdapter, ValidationError
 
+from modelkiln._util.isolate import child_environment
+from modelkiln._util.machine import scratch_folder
 from modelkiln.airflow import handover
 from modelkiln.airflow.connections import credentials
 from modelkiln.errors import InputError, KilnError
-from modelkiln.isolate import child_environment
-from modelkiln.machine import scratch_folder
 from modelkiln.manifest import Manifest
 from modelkiln.settings import load_settings
 
@@ -30,9 +30,9 @@ class PlanOperator(BaseBranchOperator):
         self.manifest = manifest
 
     def choose_branch(self, context: Context) -> list[str]:
-        from modelkiln.plan import Options, make_plan
+        from modelkiln.backends.toolchain import Toolchain, local_toolchain
+        from modelkiln.pipeline.plan import Options, make_plan
         from modelkiln.store import open_store
-        from modelkiln.toolchain import Toolchain, local_toolchain
 
         ti, params = context["ti"], context["params"]
         with handover.reporting(context), credentials():
@@ -122,8 +122,8 @@ class PublishOperator(BaseOperator):
         self.manifest = manifest
 
     def execute(self, context: Context) -> None:
-        from modelkiln.plan import Plan
-        from modelkiln.publish import publish
+        from modelkiln.pipeline.plan import Plan
+        from modelkiln.pipeline.publish import publish
         from modelkiln.store import open_store
 
         ti = context["ti"]

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import families
-from modelkiln.checks import texts
+from modelkiln._util.isolate import isolated
+from modelkiln.backends.native import Design
 from modelkiln.checks.smoke import Probe
-from modelkiln.compilers.tvm import Design
 from modelkiln.errors import InputError
-from modelkiln.isolate import isolated
+from modelkiln.reference import texts
+from modelkiln.runtime.dialogue import Dialogue, load_tokenizer
 from modelkiln.source import Source
-from modelkiln.source.prompt import Dialogue, load_tokenizer
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.store.records import Quality
 
@@ -35,7 +35,7 @@ class Scored:
 def _call(module: str, function: str, *arguments: object) -> Any:
     # Threads that spin while they wait make two builds on one machine many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    return getattr(importlib.import_module(f"modelkiln.checks.{module}"), function)(*arguments)
+    return getattr(importlib.import_module(f"modelkiln.{module}"), function)(*arguments)
 
 
 def sequences(tokens: list[int], prefix: list[int], length: int, budget: int) -> list[list[int]]:
@@ -56,7 +56,15 @@ def score(
     probe = pieces[0][: min(_PROBE_TOKENS, max(design.limits.prefill_chunk, 2))]
     tensors = source.tensors() if against_source else None
     call = partial(
-        _call, "quality", "measure", source.config, design, folder, tensors, pieces, len(probe)
+        _call,
+        "reference.compare",
+        "measure",
+        source.config,
+        design,
+        folder,
+        tensors,
+        pieces,
+        len(probe),
     )
     figures, logits = isolated(call, "Measuring quality")
     quality = Quality(text=sample.name, text_sha256=sample.sha256, **figures) if figures else None
@@ -80,7 +88,7 @@ def calibrate(source: Source, quantization: str, folder: Path, text_file: Path |
     pieces = sequences(tokens, prefix, min(SEQUENCE, decoder.context), CALIBRATION_TOKENS)
     call = partial(
         _call,
-        "calibration",
+        "quantization.calibrated.layers",
         "calibrate",
         source.config,
         source.tensors(),

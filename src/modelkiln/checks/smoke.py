@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln.compilers import mlc
+from modelkiln._util.isolate import isolated
+from modelkiln._util.machine import Gpu, find_gpu, misfit
+from modelkiln._util.tensors import Array
+from modelkiln.backends.mlc import commands as mlc
 from modelkiln.errors import CheckError
-from modelkiln.isolate import isolated
-from modelkiln.machine import Gpu, find_gpu, misfit
+from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.settings import load_settings
-from modelkiln.source.prompt import Dialogue
-from modelkiln.source.tensors import Array
 from modelkiln.store.records import Library, Run
 from modelkiln.targets import Target
 
@@ -63,7 +63,7 @@ def load_cuda_runtime() -> None:
 def _run_here(folder: Path, library: Path, gpu: bool, probe: list[int]) -> tuple[str, Array | None]:
     if gpu:
         load_cuda_runtime()
-    from modelkiln.checks.runtime import Model
+    from modelkiln.runtime.model import Model
 
     dialogue, model = Dialogue(folder), Model(folder, library, gpu=gpu)
     prompt = dialogue.prompt(QUESTION)[-max(model.capacity - _TOKENS, 1) :]

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from modelkiln._util.text import size
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
 from modelkiln.errors import InputError, KilnError
-from modelkiln.text import size
 
 PublicKeyOption = Annotated[
     Path | None,
@@ -80,9 +80,9 @@ def pull(
     from rich import progress as bars
     from rich.console import Console
 
-    from modelkiln.store.commands import serve_commands
-    from modelkiln.store.pull import pull as pull_model
-    from modelkiln.store.verify import read_receipt
+    from modelkiln.client.commands import serve_commands
+    from modelkiln.client.pull import pull as pull_model
+    from modelkiln.client.verify import read_receipt
 
     columns = (
         bars.BarColumn(),
@@ -131,10 +131,10 @@ def verify(
     public_key: PublicKeyOption = None,
 ) -> None:
     """Check every file of a pulled folder, or with --store of a whole store, against its hash."""
+    from modelkiln.client.choose import published_index
+    from modelkiln.client.verify import verify_folder, verify_store
     from modelkiln.settings import load_settings
     from modelkiln.store import open_store
-    from modelkiln.store.choose import published_index
-    from modelkiln.store.verify import verify_folder, verify_store
 
     if folder and (store or public_key):
         raise InputError("Give a folder, or a store and its key, not both.")
@@ -165,7 +165,7 @@ def chat(
     ] = None,
 ) -> None:
     """Print a model's answer to one question."""
-    from modelkiln.checks.chat import reply
+    from modelkiln.runtime.chat import reply
 
     wanted = target_names([target])[0] if target else None
     for piece in reply(folder, prompt, wanted, max_tokens, temperature, seed):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelkiln._util.text import size
 from modelkiln.cli.output import (
     JsonOption,
     ManifestArgument,
@@ -14,10 +15,9 @@ from modelkiln.cli.output import (
     say,
 )
 from modelkiln.errors import InputError
-from modelkiln.text import size
 
 if TYPE_CHECKING:
-    from modelkiln.publish import Summary
+    from modelkiln.pipeline.publish import Summary
 
 OnlyOption = Annotated[
     list[str] | None, typer.Option(metavar="MODEL_ID", help="Only this model. Can be repeated.")
@@ -50,9 +50,9 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run the manifest's DAG to the end, on an embedded Airflow."""
-    from modelkiln.airflow.embedded import run_dag
+    from modelkiln.airflow.local.embedded import run_dag
     from modelkiln.manifest import load_manifest
-    from modelkiln.publish import Summary
+    from modelkiln.pipeline.publish import Summary
     from modelkiln.store import store_address
 
     loaded = load_manifest(manifest)
@@ -139,10 +139,10 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what would be built, reused or refused, and why. Changes nothing."""
+    from modelkiln.backends.toolchain import Toolchain, local_toolchain
     from modelkiln.manifest import load_manifest
-    from modelkiln.plan import Options, make_plan
+    from modelkiln.pipeline.plan import Options, make_plan
     from modelkiln.store import open_store
-    from modelkiln.toolchain import Toolchain, local_toolchain
 
     loaded = load_manifest(manifest)
     options = Options.model_validate(
@@ -178,7 +178,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 8080,
 ) -> None:
     """Start the embedded Airflow with its web UI and the Models page."""
-    from modelkiln.airflow.standalone import serve
+    from modelkiln.airflow.local.standalone import serve
     from modelkiln.settings import load_settings
     from modelkiln.store import store_address
 

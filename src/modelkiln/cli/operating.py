@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelkiln._util.text import size
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
 from modelkiln.errors import InputError
-from modelkiln.text import size
 
 if TYPE_CHECKING:
     from modelkiln.store.index import Updated
@@ -20,9 +20,9 @@ def history(
     as_json: JsonOption = False,
 ) -> None:
     """Show the index's generations, newest first, and what each changed."""
-    from modelkiln import names
+    from modelkiln.client.choose import published_index
+    from modelkiln.manifest import names
     from modelkiln.store import open_store, releases
-    from modelkiln.store.choose import published_index
 
     source = open_store(store)
     index = published_index(source, None)

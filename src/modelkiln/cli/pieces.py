@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from modelkiln import names, text
+from modelkiln._util import text
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
+from modelkiln.manifest import names
 
 if TYPE_CHECKING:
     from modelkiln.source import Source
@@ -44,7 +45,7 @@ def _open(source: str, quantization: str) -> "tuple[Source, str]":
 
 @contextmanager
 def _replying(path: Path | None) -> Iterator[None]:
-    from modelkiln.job import Reply
+    from modelkiln.pipeline.job import Reply
 
     try:
         yield
@@ -72,13 +73,13 @@ def build(
     reply: ReplyOption = None,
 ) -> None:
     """Do one planned build and commit it to the store. This is what a pod runs."""
-    from modelkiln.isolate import end_with_parent
+    from modelkiln._util.isolate import end_with_parent
 
     signal.signal(signal.SIGTERM, _terminated)
     end_with_parent(signal.SIGTERM)
     with _replying(reply):
-        from modelkiln.build import build as run_build
-        from modelkiln.job import Job, Reply
+        from modelkiln.pipeline.build import build as run_build
+        from modelkiln.pipeline.job import Job, Reply
 
         version = run_build(Job.load(job))
     if reply:
@@ -88,7 +89,7 @@ def build(
 
 def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
     """Show this machine's toolchain: its fingerprint, and the targets that it can make."""
-    from modelkiln.toolchain import local_toolchain
+    from modelkiln.backends.toolchain import local_toolchain
 
     with _replying(reply):
         tools = local_toolchain()
@@ -125,9 +126,9 @@ def convert(
 ) -> None:
     """Convert and quantize a model's weights."""
     from modelkiln import families
-    from modelkiln.machine import require_disk
-    from modelkiln.weights.convert import convert as convert_weights
-    from modelkiln.weights.convert import converts_here
+    from modelkiln._util.machine import require_disk
+    from modelkiln.quantization.plain import convert as convert_weights
+    from modelkiln.quantization.plain import converts_here
     from modelkiln.weights.formats import stored_tensors
     from modelkiln.weights.shards import is_weight_file
 
@@ -140,7 +141,7 @@ def convert(
             "converts itself."
         )
     if not ours:
-        from modelkiln.toolchain import local_toolchain
+        from modelkiln.backends.toolchain import local_toolchain
 
         model_type = str(model.config.get("model_type"))
         local_toolchain().need_mlc(f"{quantization} for a {model_type} model").require_model(
@@ -151,7 +152,7 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=".kiln-", dir=output) as scratch:
         fresh = Path(scratch).absolute()
         if not ours:
-            from modelkiln.compilers import mlc
+            from modelkiln.backends.mlc import commands as mlc
 
             mlc.convert_weight(
                 model.fetch(model.weight_files), model.weight_files, quantization, fresh
@@ -197,7 +198,7 @@ def compile_(
     ] = None,
 ) -> None:
     """Compile a library from config.json alone. With a tokenizer, padding is masked."""
-    from modelkiln.libraries import compile_alone
+    from modelkiln.backends.libraries import compile_alone
     from modelkiln.targets import Target
 
     model, quantization = _open(source, quantization)

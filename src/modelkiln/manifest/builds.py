@@ -7,12 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from modelkiln import names
+from modelkiln._util.text import digest
 from modelkiln.errors import InputError
-from modelkiln.manifest import schema
+from modelkiln.manifest import names, schema
 from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
 from modelkiln.targets import TargetChoice
-from modelkiln.text import digest
 
 RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index")
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
-from modelkiln import names, text
+from modelkiln._util import text
 from modelkiln.errors import ManifestError
-from modelkiln.manifest import syntax
+from modelkiln.manifest import names, syntax
 from modelkiln.manifest.builds import BuildSpec, Manifest, expand
 from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
 from modelkiln.targets import TargetChoice

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from modelkiln import names
+from modelkiln.manifest import names
 from modelkiln.targets import TargetChoice
 
 DEFAULT_DESTINATION = "{model_id}-{quantization}-MLC"

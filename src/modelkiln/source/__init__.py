@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modelkiln import names
+from modelkiln.manifest import names
 from modelkiln.source.base import FolderSource, Source
 
 __all__ = ["Source", "open_source"]

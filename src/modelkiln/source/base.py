@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from modelkiln import text
+from modelkiln._util import text
+from modelkiln._util.tensors import FileTensor, Tensor
 from modelkiln.errors import InputError
 from modelkiln.source import checkpoint
-from modelkiln.source.tensors import FileTensor, Tensor
 
 TOKENIZER_FILES = (
     "tokenizer.model",

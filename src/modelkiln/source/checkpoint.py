@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln import text
+from modelkiln._util import text
+from modelkiln._util.tensors import FileTensor, Tensor, truncated, width
 from modelkiln.errors import InputError
 from modelkiln.source import gptq
-from modelkiln.source.tensors import FileTensor, Tensor, truncated, width
 from modelkiln.source.torch_file import read_torch_file
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln._util.tensors import Array, FileTensor, Tensor
 from modelkiln.errors import InputError
-from modelkiln.source.tensors import Array, FileTensor, Tensor
 
 
 def method(config: Mapping[str, Any]) -> str | None:

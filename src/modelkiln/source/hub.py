@@ -9,12 +9,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from modelkiln import names
+from modelkiln._util.machine import require_disk
+from modelkiln._util.tensors import FileTensor
 from modelkiln.errors import InputError, KilnError
-from modelkiln.machine import require_disk
+from modelkiln.manifest import names
 from modelkiln.source import checkpoint
 from modelkiln.source.base import Source
-from modelkiln.source.tensors import FileTensor
 
 _DOWNLOADS = 4
 _TOKEN = "set HF_TOKEN (in Airflow, the Hugging Face connection) to a token that can read it"

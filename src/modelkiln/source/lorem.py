@@ -9,9 +9,10 @@ import numpy as np
 from safetensors.numpy import save
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelkiln import names, text
+from modelkiln._util import text
+from modelkiln._util.tensors import Array
+from modelkiln.manifest import names
 from modelkiln.source.base import FolderSource
-from modelkiln.source.tensors import Array
 
 WORDS = (
     "Lorem ipsum dolor sit amet consectetur adipiscing elit sed do eiusmod tempor incididunt ut "

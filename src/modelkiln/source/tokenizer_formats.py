@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from modelkiln import text
+from modelkiln._util import text
 from modelkiln.errors import InputError
 
 SPACE = "\u2581"

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from modelkiln._util.tensors import FileTensor, truncated, width
 from modelkiln.errors import InputError
-from modelkiln.source.tensors import FileTensor, truncated, width
 
 _STORAGES = {
     "BFloat16Storage": "bfloat16",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelkiln import text
+from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.source import tokenizer_formats
 from modelkiln.source.base import TOKENIZER_FILES, Source

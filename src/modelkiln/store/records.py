@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
-from modelkiln.text import size
+from modelkiln._util.text import size
 
 FORMAT_VERSION = 1
 PROVENANCE = "kiln-build.json"

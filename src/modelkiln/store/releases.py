@@ -5,8 +5,8 @@ from datetime import datetime
 from itertools import islice
 from typing import Literal
 
-from modelkiln import names
 from modelkiln.errors import InputError
+from modelkiln.manifest import names
 from modelkiln.store.base import Store
 from modelkiln.store.index import (
     Updated,

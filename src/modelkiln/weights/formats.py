@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from modelkiln._util.tensors import width
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
-from modelkiln.source.tensors import width
 
 WORDS = 4
 """Every packed format keeps a run of neighbouring weights in this many 32-bit words."""

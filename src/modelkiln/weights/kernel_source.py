@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from modelkiln.linker import link
+from modelkiln._util.linker import link
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 from modelkiln.weights.ir import (

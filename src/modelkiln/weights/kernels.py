@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln import text
+from modelkiln._util import text
+from modelkiln._util.isolate import isolated
+from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
-from modelkiln.isolate import isolated
 from modelkiln.settings import load_settings
-from modelkiln.source.tensors import Array
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import Format
 

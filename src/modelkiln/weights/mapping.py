@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelkiln import text
+from modelkiln._util import text
+from modelkiln._util.tensors import FLOATS, Array, Tensor, numpy_dtype
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
-from modelkiln.source.tensors import FLOATS, Array, Tensor, numpy_dtype
 from modelkiln.weights import kernels
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from modelkiln._util.tensors import Array, FileTensor
 from modelkiln.families import Param
-from modelkiln.source.tensors import Array, FileTensor
 from modelkiln.weights.formats import WORDS, Format
 
 

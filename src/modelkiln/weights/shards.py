@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln import text
-from modelkiln.source.tensors import Array, FileTensor, numpy_dtype
+from modelkiln._util import text
+from modelkiln._util.tensors import Array, FileTensor, numpy_dtype
 from modelkiln.weights.formats import Stored
 
 SHARD_BYTES = 32 * 2**20

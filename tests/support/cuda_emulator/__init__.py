@@ -10,8 +10,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from modelkiln.compilers.tvm import library
-from modelkiln.compilers.tvm.graph import Graph
+from modelkiln.backends.native import library
+from modelkiln.backends.native.graph import Graph
 from modelkiln.targets import Target
 
 HERE = Path(__file__).parent

@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import quote
 
 from modelkiln.errors import KilnError
-from modelkiln.job import request_digest
 from modelkiln.manifest import BuildSpec, Manifest, load_folder
+from modelkiln.pipeline.job import request_digest
 from modelkiln.store import Store, builds
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index, Report

@@ -11,11 +11,11 @@ from fastapi import Depends, FastAPI
 from fastapi.responses import FileResponse, HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from modelkiln import text
+from modelkiln._util import text
 from modelkiln.airflow.catalog.listing import SORTS, STATES, Catalog, Row, load_catalog, ordered
+from modelkiln.client.commands import serve_commands
 from modelkiln.errors import KilnError
 from modelkiln.store import Store, open_store, releases
-from modelkiln.store.commands import serve_commands
 from modelkiln.store.records import Entry, now
 
 PAGE_ROWS = 100

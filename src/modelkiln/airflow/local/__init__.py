@@ -1,0 +1,1 @@
+"""An Airflow of our own, for `kiln run` and `kiln ui`."""

@@ -1,0 +1,162 @@
+"""The embedded Airflow with its scheduler and web UI, for `kiln ui`.
+
+`airflow standalone` would do, but it serves task logs on every interface.
+"""
+
+import ctypes
+import fcntl
+import json
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from modelkiln.airflow.local.embedded import AIRFLOW, environment, migrate, new_database
+from modelkiln.errors import InputError, KilnError
+from modelkiln.settings import load_settings
+
+log = logging.getLogger(__name__)
+_HOST = "127.0.0.1"
+_USER = "admin"
+_START_SECONDS = 600
+_FILES = {
+    "dags/deliveries.py": "globals().update(airflow.load_dags(''))  # a DAG each",
+    "dags/manifest_errors.py": "airflow.check_manifests('')  # no DAG",
+    "plugins/models_page.py": "ModelsPage = airflow.plugin('')",
+}
+
+
+def _password(file: Path) -> str:
+    if not file.exists():
+        file.write_text(json.dumps({_USER: secrets.token_urlsafe(12)}))
+    return str(json.loads(file.read_text())[_USER])
+
+
+def _settings(home: Path, address: str) -> dict[str, str]:
+    return {
+        "AIRFLOW__API__BASE_URL": address,
+        "AIRFLOW__API__SECRET_KEY": secrets.token_hex(32),
+        "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(64),
+        "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{address}/execution/",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": f"{_USER}:admin",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(home / "passwords.json"),
+        # A local build uses every core by itself.
+        "AIRFLOW__CORE__PARALLELISM": "2",
+    }
+
+
+def _is_healthy(address: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"{address}/api/v2/monitor/health", timeout=5) as reply:
+            parts = json.load(reply)
+    except OSError:
+        return False
+    return all(
+        parts[name]["status"] == "healthy" for name in ("scheduler", "triggerer", "dag_processor")
+    )
+
+
+def _stop_children() -> None:
+    children = psutil.Process().children(recursive=True)
+    for how in (signal.SIGTERM, signal.SIGKILL):
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(how)
+        _, children = psutil.wait_procs(children, timeout=10)
+
+
+def _end_with_us() -> None:
+    ctypes.CDLL(None).prctl(1, signal.SIGTERM)
+
+
+def _claim(home: Path, port: int, stack: ExitStack) -> None:
+    home.mkdir(parents=True, exist_ok=True)
+    home.chmod(0o700)
+    try:
+        fcntl.flock(stack.enter_context((home / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"Another `kiln ui` is using {home}. Stop it, or set KILN_HOME.") from None
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another "
+            "with --port."
+        ) from None
+
+
+def serve(manifests: Path, store: str, port: int) -> None:
+    """Returns on Ctrl-C or SIGTERM, once everything has stopped."""
+    if not manifests.is_dir():
+        raise InputError(
+            f"{manifests} is not a folder. Run this in the project, or give --manifests."
+        )
+    settings, address = load_settings(), f"http://{_HOST}:{port}"
+    home = (settings.home / "airflow").absolute()
+    for how in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(how, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        _claim(home, port, stack)
+        stack.callback(_stop_children)
+        output = stack.enter_context((home / "ui.log").open("wb"))
+        log.info("Starting Airflow. Its log is %s", output.name)
+        (migrate if (home / "airflow.db").exists() else new_database)(home, output)
+        for name, line in _FILES.items():
+            (home / name).parent.mkdir(exist_ok=True)
+            (home / name).write_text(f"from modelkiln import airflow\n{line}\n")
+        password = _password(home / "passwords.json")
+        variables = (
+            environment(home)
+            | _settings(home, address)
+            | {"KILN_MANIFESTS": str(manifests.absolute()), "KILN_STORE": store}
+        )
+
+        def start(*arguments: str) -> "subprocess.Popen[bytes]":
+            return subprocess.Popen(
+                [*AIRFLOW, *arguments],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=_end_with_us,
+            )
+
+        if settings.worker_image and settings.gpus and start("pools", "get", settings.pool).wait():
+            start(
+                "pools",
+                "set",
+                settings.pool,
+                str(settings.gpus),
+                "GPUs in use",
+                "--include-deferred",
+            ).wait()
+        components = [
+            start("api-server", "--host", _HOST, "--port", str(port)),
+            start("scheduler", "--skip-serve-logs"),
+            start("triggerer", "--skip-serve-logs"),
+            start("dag-processor"),
+        ]
+        deadline: float | None = time.monotonic() + _START_SECONDS
+        while all(component.poll() is None for component in components):
+            if deadline and _is_healthy(address):
+                print(
+                    f"Airflow: {address}\nModels:  {address}/plugin/models\nLogin:   {_USER} / "
+                    f"{password}",
+                    flush=True,
+                )
+                log.info("DAGs start paused: unpause one to run it. Ctrl-C stops everything.")
+                deadline = None
+            elif deadline and time.monotonic() > deadline:
+                break
+            time.sleep(1)
+        raise KilnError(f"Airflow {'did not start' if deadline else 'stopped'}. See {output.name}.")

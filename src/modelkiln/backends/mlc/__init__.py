@@ -1,0 +1,1 @@
+"""mlc-llm as a backend."""

@@ -1,0 +1,164 @@
+"""Runs inside mlc-llm's own interpreter, so it imports nothing of modelkiln.
+
+bridge.py describe REPLY
+bridge.py gen_config|convert_weight|compile ARGUMENT...
+bridge.py logits|answer REPLY REQUEST
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+OPTIONAL_OVERRIDES = (
+    "sliding_window_size",
+    "attention_sink_size",
+    "tensor_parallel_shards",
+    "pipeline_parallel_stages",
+)
+
+
+def models() -> dict[str, Any]:
+    """mlc-llm's table of models. Only a flag there keeps Gemma 2 from q4f16_ft."""
+    from mlc_llm.model import MODELS
+
+    gemma2 = MODELS.get("gemma2")
+    if gemma2 and "ft-quant" not in gemma2.quantize:
+        try:
+            from mlc_llm.quantization.model_quantization import make_quantization_functions
+
+            gemma2.quantize["ft-quant"] = make_quantization_functions(gemma2.model)["ft-quant"]
+        except ImportError:
+            # In older releases this one does the same, with whichever quantizer it is given.
+            gemma2.quantize["ft-quant"] = gemma2.quantize["group-quant"]
+    return dict(MODELS)
+
+
+def nvcc(option: str) -> str:
+    program = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if program is None:
+        return ""
+    return subprocess.run([program, option], capture_output=True, text=True, check=False).stdout
+
+
+def describe() -> dict[str, Any]:
+    import mlc_llm
+    from mlc_llm.interface.gen_config import CONV_TEMPLATES
+    from mlc_llm.quantization import QUANTIZATION
+
+    names = (
+        (str(d.metadata["Name"]).lower().replace("_", "-"), d.version)
+        for d in metadata.distributions()
+    )
+    wheels = {name: version for name, version in names if re.match("mlc-|apache-tvm$", name)}
+    release = re.search(r"release (\d+)\.(\d)", nvcc("--version"))
+    table = models()
+    kinds = sorted({q.kind for q in QUANTIZATION.values()})
+
+    def abilities(model: Any) -> int:
+        """A bit for each kind of quantization, then for each override. A pod's reply is 4 KiB."""
+        fields = {field.name for field in dataclasses.fields(model.config)}
+        flags = [kind in model.quantize for kind in kinds] + [
+            key in fields for key in OPTIONAL_OVERRIDES
+        ]
+        return sum(flag << bit for bit, flag in enumerate(flags))
+
+    return {
+        "version": next(
+            (v for name, v in wheels.items() if name.startswith("mlc-llm")), mlc_llm.__version__
+        ),
+        "wheels": " ".join(f"{name}=={version}" for name, version in sorted(wheels.items())),
+        "cuda": int("".join(release.groups())) if release else None,
+        "gpus": sorted({int(sm) for sm in re.findall(r"compute_(\d+)", nvcc("--list-gpu-arch"))}),
+        "abilities": [*kinds, *OPTIONAL_OVERRIDES],
+        "models": {name: abilities(model) for name, model in table.items()},
+        "quantizations": {name: kinds.index(q.kind) for name, q in QUANTIZATION.items()},
+        "templates": " ".join(sorted(CONV_TEMPLATES)),
+    }
+
+
+def logits(request: dict[str, Any]) -> list[float]:
+    """The library's logits after some tokens, through mlc-llm's own TVM. The engine hides them."""
+    import numpy as np
+    import tvm
+    from tvm.contrib import tvmjs
+
+    runtime, device, ids = tvm.runtime, tvm.device(request["device"]), request["probe"]
+    machine = tvm.relax.VirtualMachine(runtime.load_module(request["library"]), device)
+    load = getattr(tvmjs, "load_tensor_cache", None) or tvmjs.load_ndarray_cache
+    weights = load(request["folder"], device)[0]
+    params = [weights[param["name"]] for param in json.loads(machine["_metadata"]())["params"]]
+    shape = getattr(runtime, "ShapeTuple", None) or __import__("tvm_ffi").Shape
+    cache = machine["create_tir_paged_kv_cache"](
+        *(shape([n]) for n in (1, len(ids) + 16, len(ids), 16, 0))
+    )
+
+    def builtin(name: str, *arguments: object) -> Any:
+        return tvm.get_global_func(f"vm.builtin.{name}")(*arguments)
+
+    tensor = getattr(runtime, "tensor", None) or tvm.nd.array
+    embedded = machine["embed"](tensor(np.array(ids, "int32"), device), params)
+    builtin("kv_state_add_sequence", cache, 0)
+    builtin("kv_state_begin_forward", cache, shape([0]), shape([len(ids)]))
+    result = machine["prefill"](
+        builtin("reshape", embedded, shape([1, *embedded.shape])), cache, params
+    )
+    return list(result[0].numpy().reshape(-1).tolist())
+
+
+def end_with_any_thread() -> None:
+    """When the engine's loop fails, its caller would otherwise wait for ever."""
+    report = threading.excepthook
+
+    def report_and_exit(failure: threading.ExceptHookArgs) -> None:
+        report(failure)
+        os._exit(1)
+
+    threading.excepthook = report_and_exit
+
+
+def answer(request: dict[str, Any]) -> str:
+    from mlc_llm import MLCEngine
+
+    end_with_any_thread()
+    engine = MLCEngine(
+        request["folder"], request["device"], model_lib=request["library"], mode="local"
+    )
+    messages = [{"role": "user", "content": request["question"]}]
+    reply = engine.chat.completions.create(
+        messages=messages, max_tokens=request["tokens"], temperature=0
+    )
+    engine.terminate()
+    return str(reply.choices[0].message.content)
+
+
+def main(command: str, *arguments: str) -> None:
+    if command in ("gen_config", "convert_weight", "compile"):
+        models()
+        importlib.import_module(f"mlc_llm.cli.{command}").main(list(arguments))
+        return
+    reply, *request = arguments
+    if command == "describe":
+        result: object = describe()
+    else:
+        result = {"logits": logits, "answer": answer}[command](json.loads(request[0]))
+    Path(reply).write_text(json.dumps(result))
+    sys.stdout.flush()
+    os._exit(0)  # an engine's threads can outlive it
+
+
+if __name__ == "__main__":
+    sys.path.pop(0)  # this folder has a package named tvm, which is not the one that mlc-llm needs
+    if importlib.util.find_spec("mlc_llm") is None:
+        sys.exit(f"{sys.executable} has no mlc_llm.")
+    main(*sys.argv[1:])

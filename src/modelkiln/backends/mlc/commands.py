@@ -1,0 +1,220 @@
+"""mlc-llm, as a subprocess of the interpreter that KILN_MLC_PYTHON names."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from modelkiln._util import text
+from modelkiln._util.isolate import describe_exit
+from modelkiln._util.machine import find_gpu
+from modelkiln.errors import CheckError, InputError, KilnError
+from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.settings import load_settings
+from modelkiln.targets import Target
+from modelkiln.weights.shards import INDEX_NAMES
+
+BRIDGE = Path(__file__).with_name("bridge.py")
+HOW_TO_GET = (
+    "Install mlc-llm from https://mlc.ai/wheels into an environment of its own and set "
+    "KILN_MLC_PYTHON to that environment's python, or use the image from Dockerfile.worker"
+)
+_FT_GPUS = range(75, 101)
+_DRIVER_STUB = Path("/usr/local/cuda/lib64/stubs/libcuda.so")
+
+
+class Mlc(BaseModel):
+    """What an installation of mlc-llm can do, in its own words."""
+
+    version: str
+    wheels: str
+    cuda: int | None
+    gpus: list[int]
+    abilities: list[str]
+    models: dict[str, int]
+    """A bit for each of `abilities` that the model has."""
+    quantizations: dict[str, int]
+    """The ability that each needs."""
+    templates: str
+
+    @property
+    def identity(self) -> str:
+        return f"{self.version} {self.wheels}".strip()
+
+    def _can(self, model_type: str, ability: str) -> bool:
+        return ability not in self.abilities or bool(
+            self.models[model_type] >> self.abilities.index(ability) & 1
+        )
+
+    def require_model(self, model_type: str, quantization: str, overrides: dict[str, int]) -> None:
+        label = f"mlc-llm {self.version}"
+        if model_type not in self.models:
+            raise InputError(
+                f"{label} does not know the model_type {model_type!r}. Try a newer release."
+            )
+        kind = self.quantizations.get(quantization)
+        if kind is None or not self._can(model_type, self.abilities[kind]):
+            raise InputError(f"{label} has no {quantization} for {model_type}. Use q4f16_1.")
+        # mlc-llm only warns about an override that a model lacks, and goes on without it.
+        if dropped := [key for key in overrides if not self._can(model_type, key)]:
+            raise InputError(
+                f"{label} cannot honour {', '.join(dropped)} for {model_type}. Remove it."
+            )
+        shardable = quantization not in ("q4f16_ft", "q4f16_0", "q3f16_0")
+        if overrides.get("tensor_parallel_shards", 1) > 1 and not shardable:
+            raise InputError(f"{label} cannot shard {quantization} across GPUs. Use q4f16_1.")
+
+
+def require_ft_target(target: Target) -> None:
+    if target.sm not in _FT_GPUS:
+        raise InputError(
+            f"mlc-llm's q4f16_ft runs only on GPUs from sm75 to sm100, not on {target}. Use "
+            "q4f16_1, or the tvm compiler for this target."
+        )
+
+
+@contextmanager
+def _environment() -> Iterator[dict[str, str]]:
+    """mlc-llm's CUDA wheels import only beside a driver, or the toolkit's stub of one."""
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MLC_MULTI_ARCH")}
+    with tempfile.TemporaryDirectory() as folder:
+        if _DRIVER_STUB.exists() and find_gpu() is None:
+            Path(folder, "libcuda.so.1").symlink_to(_DRIVER_STUB)
+            environment["LD_LIBRARY_PATH"] = ":".join(
+                filter(None, [os.environ.get("LD_LIBRARY_PATH"), folder])
+            )
+        yield environment
+
+
+def _run(
+    command: str,
+    *arguments: object,
+    timeout: float | None = None,
+    environment: dict[str, str] | None = None,
+) -> str:
+    python = load_settings().mlc_python
+    if python is None:
+        raise InputError(f"This needs mlc-llm. {HOW_TO_GET}.")
+    try:
+        with _environment() as inherited:
+            done = subprocess.run(
+                [python, BRIDGE, command, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=inherited | (environment or {}),
+                timeout=timeout,
+                check=False,
+            )
+    except OSError as error:
+        raise InputError(
+            f"KILN_MLC_PYTHON ({python}) cannot be run: {error.strerror}. {HOW_TO_GET}."
+        ) from None
+    except subprocess.TimeoutExpired as error:
+        output = (error.stdout or b"").decode(errors="replace")[-1500:]
+        raise KilnError(
+            f"mlc-llm's {command} did not finish in {timeout:.0f} s; its engine waits forever when "
+            f"loading fails. If it is only slow, raise KILN_CHECK_TIMEOUT.\n{output}"
+        ) from None
+    output = done.stdout.decode(errors="replace")[-1500:]
+    if done.returncode:
+        # Python's own errors would come again. A kill or a crash may not.
+        kind = (
+            InputError
+            if done.returncode in (1, 2) and "out of memory" not in output.lower()
+            else KilnError
+        )
+        advice = f" {HOW_TO_GET}." if command == "describe" else ""
+        raise kind(
+            f"mlc-llm's {command} {describe_exit(done.returncode)}.{advice} It said:\n{output}"
+        )
+    return output
+
+
+def _ask(command: str, request: object = None) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        reply = Path(folder) / "reply.json"
+        output = _run(command, reply, json.dumps(request), timeout=load_settings().check_timeout)
+        if not reply.exists():
+            raise InputError(
+                f"mlc-llm's {command} gave no result. Check KILN_MLC_PYTHON. It said:\n{output}"
+            )
+        return json.loads(reply.read_text())
+
+
+def describe() -> Mlc:
+    return Mlc.model_validate(_ask("describe"))
+
+
+def gen_config(
+    source: Path, quantization: str, template: str, overrides: dict[str, int]
+) -> dict[str, Any]:
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in overrides.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        options = [f"--quantization={quantization}", f"--conv-template={template}", *flags]
+        output = _run("gen_config", source / "config.json", *options, f"--output={folder}")
+        if not Path(folder, CHAT_CONFIG).exists():
+            raise CheckError(f"mlc-llm's gen_config wrote no {CHAT_CONFIG}. It said:\n{output}")
+        return text.read_json(Path(folder, CHAT_CONFIG))
+
+
+def convert_weight(source: Path, weights: list[str], quantization: str, folder: Path) -> list[Path]:
+    """The source's format is named, because left to guess, mlc-llm prefers pickles."""
+    safe = weights[0].endswith(".safetensors")
+    where, form = source, "huggingface-safetensor" if safe else "huggingface-torch"
+    if quantization == "q4f16_autoawq":
+        where, form = source / weights[0], "awq"
+    options = [f"--quantization={quantization}", f"--source={where}", f"--source-format={form}"]
+    output = _run("convert_weight", source / "config.json", *options, f"--output={folder}")
+    written = next((folder / name for name in INDEX_NAMES if (folder / name).exists()), None)
+    if written is None:
+        raise CheckError(
+            f"mlc-llm's convert_weight exited with 0 but wrote no weight index. It said:\n{output}"
+        )
+    index = text.read_json(written)
+    shards = {folder / shard["dataPath"]: shard["nbytes"] for shard in index["records"]}
+    if not shards or any(
+        not path.exists() or path.stat().st_size != size for path, size in shards.items()
+    ):
+        raise CheckError(
+            f"mlc-llm's convert_weight left shards missing or short. It said:\n{output}"
+        )
+    for name in INDEX_NAMES:
+        text.write_json(folder / name, index)
+    return [*shards, *(folder / name for name in INDEX_NAMES)]
+
+
+def compile_library(config: Path, overrides: dict[str, int], target: Target, output: Path) -> None:
+    """The mask for padding tokens comes from the config's `active_vocab_size`."""
+    device: dict[str, object] = {"kind": "llvm", "mtriple": target.triple}
+    if target.sm:
+        limits = {"max_threads_per_block": 1024, "max_num_threads": 1024, "thread_warp_size": 32}
+        device = {
+            "kind": "cuda",
+            "arch": f"sm_{target.sm}",
+            "max_shared_memory_per_block": 49152,
+            **limits,
+        }
+    settings = ";".join(f"{key}={value}" for key, value in overrides.items())
+    options = [
+        f"--device={json.dumps(device)}",
+        f"--host={target.triple}",
+        f"--overrides={settings}",
+    ]
+    environment = {"MLC_MULTI_ARCH": str(target.sm)} if target.sm else None
+    _run("compile", config, *options, "--opt=O2", f"--output={output}", environment=environment)
+
+
+def run_library(
+    command: str, folder: Path, library: Path, target: Target, **request: object
+) -> Any:
+    device = "cuda" if target.sm else "cpu"
+    return _ask(
+        command, {"folder": str(folder), "library": str(library), "device": device, **request}
+    )

@@ -1,0 +1,131 @@
+"""Creates TVM's paged KV cache, with TVM's attention kernels and a rotary kernel of our own.
+
+TIRPagedKVCache would also compile kernels for sliding windows, token trees and latent attention,
+which these libraries never call, and its rotary kernel cannot do every model's scaling.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from modelkiln.backends.native.threads import each
+from modelkiln.families import Decoder
+from modelkiln.weights.ir import Expr, Kernel, T, argument, put, relax, size, tirx
+
+PAGE = 16
+_SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
+
+
+def _split_and_rotate(decoder: Decoder, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
+    """The cache calls this to split fused queries, keys and values, and to turn the first two."""
+    heads, kv_heads, width = decoder.heads, decoder.kv_heads, decoder.head_dim
+    tokens, fused = size("tokens"), heads + 2 * kv_heads
+    with Kernel() as kernel:
+        qkv = argument("qkv", (tokens, fused, width), dtype)
+        positions = argument("positions", (tokens,), "int32", sliced=True)
+        counts = {"q": heads, "k": kv_heads, "v": kv_heads}
+        outputs = {name: argument(name, (tokens, n, width), dtype) for name, n in counts.items()}
+        angles = argument("angles", (max(pairs, 1),), "float32")
+        with each(tokens * width, gpu=gpu) as index:
+            token, i = index // width, index % width
+            turns = i < 2 * pairs
+            angle = T.Bind(positions[token].astype("float32") * angles[i % max(pairs, 1)])
+            cos = T.Bind(tirx.Select(turns, tirx.cos(angle) * gain, T.float32(1)))
+            sin = tirx.Select(i < pairs, T.float32(-gain), T.float32(gain)) * tirx.sin(angle)
+            sin = T.Bind(tirx.Select(turns, sin, T.float32(0)))
+            partner = T.Bind(tirx.Select(i < pairs, i + pairs, i - pairs))
+
+            def value(head: Expr, rotated: bool) -> Expr:
+                if not rotated:
+                    return qkv[token, head, i]
+                own, other = (qkv[token, head, j].astype("float32") for j in (i, partner))
+                return (own * cos + other * sin).astype(dtype)
+
+            first = 0
+            for name, count in counts.items():
+                with T.serial(count) as head:
+                    put(outputs[name], (token, head, i), value(first + head, name != "v"))
+                first += count
+    return kernel.function
+
+
+def _merge(decoder: Decoder, dtype: str, gpu: bool) -> Any:
+    """Merges attention over cached tokens into attention over new ones, by their log2 weights.
+
+    In TVM's kernel every thread of a head reads and then writes its weight, with no barrier
+    between. That is a race once a head spans two warps, so here one thread has the whole head.
+    """
+    shape = (size("tokens"), decoder.heads)
+    with Kernel() as kernel:
+        values, weights, other_values, other_weights = (
+            argument(name, (*shape, decoder.head_dim), dtype)
+            if name.endswith("values")
+            else argument(name, shape, "float32")
+            for name in ("values", "weights", "other_values", "other_weights")
+        )
+        with each(shape[0] * decoder.heads, gpu=gpu) as index:
+            at = (index // decoder.heads, index % decoder.heads)
+            top = T.Bind(T.max(weights[at], other_weights[at]))
+            own, other = (T.Bind(tirx.exp2(w[at] - top)) for w in (weights, other_weights))
+            share = T.Bind(own / (own + other))
+            with T.serial(decoder.head_dim) as i:
+                a, b = (v[*at, i].astype("float32") for v in (values, other_values))
+                put(values, (*at, i), (a * share + b * (1 - share)).astype(dtype))
+            put(weights, at, tirx.log2(own + other) + top)
+    return kernel.function
+
+
+def add_cache_creator(
+    builder: Any, decoder: Decoder, context: int, dtype: str, target: Any
+) -> None:
+    from tvm.relax.frontend.nn.llm import kv_cache as stock
+
+    gpu = target.kind.name == "cuda"
+    heads, kv_heads, width = decoder.heads, decoder.kv_heads, decoder.head_dim
+    angles, gain = decoder.rope.table(context) if decoder.rope else ([], 1.0)
+
+    def kernel(name: str, *arguments: object) -> Any:
+        made = (
+            getattr(stock, name)(*arguments, target)
+            if gpu
+            else getattr(stock, f"{name}_cpu")(*arguments)
+        )
+        return builder.add_func(made, name.strip("_"))
+
+    def attention(name: str, *arguments: object) -> Any:
+        return relax.Tuple(
+            [relax.StringImm("tirx"), kernel(name, kv_heads, heads, width, *arguments, {})]
+        )
+
+    rotate = _split_and_rotate(decoder, dtype, len(angles), gain, gpu)
+    sizes, unused = [size(name) for name in _SIZES], relax.Tuple([])
+    params = [relax.Var(f"{s.name}_", relax.ShapeType([s])) for s in sizes]
+    with builder.function("create_tir_paged_kv_cache", params):
+        cache = relax.call_pure_packed(
+            "vm.builtin.paged_attention_kv_cache_create",
+            relax.ShapeExpr(sizes),
+            relax.ShapeExpr([0, decoder.layers]),
+            *map(relax.prim_value, (heads, kv_heads, width, width)),
+            relax.ShapeExpr([int(stock.AttnKind.MHA)] * decoder.layers),
+            relax.prim_value(False),  # no transfer between machines
+            relax.prim_value(int(stock.RopeMode.NORMAL)),
+            relax.prim_value(1.0),  # the rope's scale and base: the table of angles replaces both
+            relax.prim_value(1.0),
+            relax.const(np.array(angles or [0], "float32")),
+            relax.const(np.zeros((), dtype)),
+            builder.add_func(stock._kv_cache_transpose_append(kv_heads, width, dtype), "append"),
+            unused,
+            attention("_attention_prefill_ragged", width, dtype),
+            attention("_attention_prefill", dtype, False),
+            attention("_attention_decode", dtype, False),
+            *[unused] * 5,
+            relax.Tuple([builder.add_func(_merge(decoder, dtype, gpu), "merge")]),
+            builder.add_func(rotate, "split_and_rotate"),
+            kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
+            builder.add_func(
+                stock._kv_cache_debug_get_kv(decoder.layers, kv_heads, width, dtype), "get_kv"
+            ),
+            kernel("_compact_kv_copy", kv_heads, width, dtype),
+            ty_args=relax.AnyType(),
+        )
+        builder.emit_func_output(cache)

@@ -1,0 +1,281 @@
+"""The decoder as Relax functions, under the names and signatures that MLC's engine calls."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from modelkiln.backends import memory
+from modelkiln.backends.native import Design, linear_cpu, linear_cuda, operators, sampling
+from modelkiln.backends.native.cache import add_cache_creator
+from modelkiln.backends.native.linear import Linear
+from modelkiln.families.decoder import MAX_BATCH, Role
+from modelkiln.weights.formats import format_of, main_format, stored_tensors
+from modelkiln.weights.ir import Expr, relax, size
+
+
+def tensor(name: str, shape: tuple[Expr, ...], dtype: str) -> Expr:
+    return relax.Var(name, relax.TensorType(shape, dtype))
+
+
+class Graph:
+    def __init__(self, design: Design, target: Any) -> None:
+        self.design = design
+        self.decoder = design.decoder
+        self.target = target
+        self.gpu = target.kind.name == "cuda"
+        self.dtype = main_format(design.quantization).dtype
+        self.builder = relax.BlockBuilder()
+        self.stored = stored_tensors(self.decoder, design.quantization)
+        self._slots = {stored.name: slot for slot, stored in enumerate(self.stored)}
+        self._params = {(p.role, p.layer, p.kind): p for p in self.decoder.params()}
+        self._kernels: dict[object, Expr] = {}
+        self._weights: Expr = None
+
+    def module(self) -> Any:
+        vocab, hidden, chunk = (
+            self.decoder.vocab_size,
+            self.decoder.hidden,
+            self.design.limits.prefill_chunk,
+        )
+        with self.target:
+            self._add_embed()
+            self._add_steps()
+            batch = size("batch")
+            self._function(
+                "softmax_with_temperature",
+                [
+                    tensor("logits", (batch, 1, vocab), "float32"),
+                    tensor("temperature", (batch,), "float32"),
+                ],
+                lambda *a: self._apply(operators.softmax, *a, active=self.design.active_vocab_size),
+            )
+            self.add_cache()
+            sampling.add_logit_editors(self.builder, vocab, gpu=self.gpu)
+            if self.gpu:
+                sampling.add_gpu_sampler(self.builder, vocab)
+        with self.builder.function("alloc_embedding_tensor", []):
+            shape = relax.ShapeExpr([max(chunk, MAX_BATCH), hidden])
+            self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
+        with self.builder.function("_metadata", []):
+            self.builder.emit_func_output(relax.StringImm(json.dumps(self._metadata())))
+        return self.builder.finalize()
+
+    def add_cache(self) -> None:
+        add_cache_creator(
+            self.builder, self.decoder, self.design.limits.context, self.dtype, self.target
+        )
+
+    def linear_kernel(self, layer: Linear) -> Any:
+        return (linear_cuda if self.gpu else linear_cpu).kernel(layer)
+
+    def _metadata(self) -> dict[str, object]:
+        decoder, limits = self.decoder, self.design.limits
+        return {
+            "model_type": decoder.model_type,
+            "quantization": self.design.quantization,
+            "context_window_size": limits.context,
+            "prefill_chunk_size": limits.prefill_chunk,
+            "sliding_window_size": -1,
+            "attention_sink_size": -1,
+            "max_batch_size": MAX_BATCH,
+            "tensor_parallel_shards": 1,
+            "pipeline_parallel_stages": 1,
+            "kv_state_kind": "kv_cache",
+            "active_vocab_size": self.design.active_vocab_size,
+            "kv_cache": {
+                "num_hidden_layers": decoder.layers,
+                "num_attention_heads": decoder.heads,
+                "num_key_value_heads": decoder.kv_heads,
+                "head_dim": decoder.head_dim,
+            },
+            "params": [
+                {
+                    "name": s.name,
+                    "dtype": s.dtype,
+                    "shape": s.shape,
+                    "preprocs": [],
+                    "pipeline_stages": [0],
+                }
+                for s in self.stored
+            ],
+            "memory_usage": {"batch_prefill": memory.scratch(decoder, self.dtype, limits)},
+        }
+
+    def _function(
+        self,
+        name: str,
+        params: list[Expr],
+        body: Callable[..., Expr],
+        *,
+        weights: bool = False,
+        private: bool = False,
+    ) -> Expr:
+        """Memory is planned for the largest chunk and batch, so that every call reuses it."""
+        bounds = {"tokens": max(self.design.limits.prefill_chunk, MAX_BATCH), "batch": MAX_BATCH}
+        attrs = {
+            "tir_var_upper_bound": bounds,
+            "relax.memory_plan_dynamic_func_output": not private,
+        }
+        self._weights = relax.Var("params", relax.AnyType())
+        with self.builder.function(
+            name, params + [self._weights] * weights, attrs, private=private
+        ):
+            with self.builder.dataflow():
+                result = self.builder.emit_output(body(*params))
+            return self.builder.emit_func_output(result)
+
+    def _add_embed(self) -> None:
+        ids = tensor("ids", (size("tokens"),), "int32")
+        self._function("embed", [ids], lambda ids: self._lookup("embed", ids), weights=True)
+
+    def _add_steps(self) -> None:
+        """The four steps share one copy of the layers, which keeps compiling short."""
+        hidden, vocab, emit = self.decoder.hidden, self.decoder.vocab_size, self.builder.emit
+
+        def cache() -> Expr:
+            return relax.Var("cache", relax.AnyType())
+
+        flat = tensor("x", (size("tokens"), hidden), self.dtype)
+        layers = self._function("layers", [flat, cache()], self._layers, weights=True, private=True)
+
+        def add(
+            name: str,
+            shape: tuple[Expr, Expr],
+            out: tuple[Expr, Expr],
+            pick: Expr = None,
+            *more: Expr,
+        ) -> None:
+            def body(x: Expr, *rest: Expr) -> Expr:
+                *positions, kv = rest
+                count = shape[0] * shape[1]
+                states = layers(self._reshape(x, (count, hidden)), kv, self._weights)
+                states = self.builder.match_cast(
+                    states, relax.TensorType((count, hidden), "float32")
+                )
+                logits = self._logits(self._apply(pick, states, *positions) if pick else states)
+                return relax.Tuple([self._reshape(emit(logits), (*out, vocab)), kv])
+
+            self._function(
+                name,
+                [tensor("x", (*shape, hidden), self.dtype), *more, cache()],
+                body,
+                weights=True,
+            )
+
+        add("prefill", (1, size("tokens")), (1, 1), operators.last_row)
+        batch = size("batch")
+        positions = tensor("positions", (batch,), "int32")
+        add("batch_prefill", (1, size("tokens")), (1, batch), operators.take_rows, positions)
+        add("decode", (1, 1), (1, 1))
+        batch = size("batch")
+        add("batch_decode", (batch, 1), (batch, 1))
+
+    def _layers(self, x: Expr, cache: Expr) -> Expr:
+        decoder = self.decoder
+        learned = []
+        if "positions" in decoder.parts:
+            positions = relax.call_pure_packed(
+                "vm.builtin.attention_kv_cache_get_query_positions",
+                cache,
+                ty_args=relax.TensorType((x.ty.shape[0],), "int32"),
+            )
+            learned.append(self._lookup("positions", self.builder.emit(positions)))
+        state = self._apply(operators.widen, x, *learned, scale=decoder.embedding_scale)
+        for layer in range(decoder.layers):
+            qkv = self._linear("qkv", layer, self._norm("attention_norm", layer, state))
+            attended = self._add(
+                state, "out", "attention_post_norm", layer, self._attend(qkv, cache, layer)
+            )
+            normed = self._norm("mlp_norm", layer, state if decoder.parallel_residual else attended)
+            inner = self._apply(
+                operators.activate, self._linear("up", layer, normed), decoder=decoder
+            )
+            state = self._add(attended, "down", "mlp_post_norm", layer, inner)
+        return state
+
+    def _add(self, state: Expr, role: Role, post_norm: Role, layer: int, x: Expr) -> Expr:
+        """`state` plus a block's output."""
+        if post_norm not in self.decoder.parts:
+            return self._linear(role, layer, x, "float32", state)
+        return self._norm(post_norm, layer, self._linear(role, layer, x, "float32"), state)
+
+    def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
+        decoder, tokens = self.decoder, qkv.ty.shape[0]
+        fused = self._reshape(qkv, (tokens, decoder.heads + 2 * decoder.kv_heads, decoder.head_dim))
+        mixed = relax.call_dps_packed(
+            "vm.builtin.attention_kv_cache_attention_with_fused_qkv",
+            [cache, relax.prim_value(layer), relax.prim_value(decoder.score_scale(layer)), fused],
+            relax.TensorType((tokens, decoder.heads, decoder.head_dim), self.dtype),
+        )
+        return self._reshape(self.builder.emit(mixed), (tokens, decoder.heads * decoder.head_dim))
+
+    def _logits(self, states: Expr) -> Expr:
+        role: Role = "head" if "head" in self.decoder.parts else "embed"
+        logits = self._linear(role, None, self._norm("final_norm", None, states), "float32")
+        limit = self.decoder.logit_cap
+        return self._apply(operators.cap, logits, limit=limit) if limit else logits
+
+    def _reshape(self, x: Expr, shape: tuple[Expr, ...]) -> Expr:
+        return self.builder.emit(relax.op.reshape(x, shape))
+
+    def _apply(self, operator: Callable[..., Expr], *arguments: Expr, **options: object) -> Expr:
+        return self.builder.emit_te(
+            lambda *a: operator(*a, **options), *arguments, primfunc_name_hint=operator.__name__
+        )
+
+    def _tensors(self, role: Role, layer: int | None, kind: Any = "weight") -> list[Expr]:
+        """A parameter's stored tensors, if the model has it. The kernels check their shapes."""
+        param = self._params.get((role, layer, kind))
+        if param is None:
+            return []
+        return [
+            self.builder.emit(
+                relax.call_pure_packed(
+                    "vm.builtin.tuple_getitem",
+                    self._weights,
+                    relax.prim_value(self._slots[stored.name]),
+                    ty_args=relax.TensorType(stored.shape, stored.dtype),
+                )
+            )
+            for stored in format_of(param, self.design.quantization).stored(param)
+        ]
+
+    def _lookup(self, role: Role, ids: Expr) -> Expr:
+        form = format_of(self._params[role, None, "weight"], self.design.quantization)
+        return self._apply(
+            operators.lookup, ids, *self._tensors(role, None), form=form, width=self.decoder.hidden
+        )
+
+    def _norm(self, role: Role, layer: int | None, x: Expr, residual: Expr = None) -> Expr:
+        (weight,), (bias,) = (
+            self._tensors(role, layer),
+            self._tensors(role, layer, "bias") or [None],
+        )
+        dtype = self.dtype if residual is None else "float32"
+        return self._apply(
+            operators.norm, x, weight, bias, residual, decoder=self.decoder, dtype=dtype
+        )
+
+    def _linear(
+        self,
+        role: Role,
+        layer: int | None,
+        x: Expr,
+        dtype: str | None = None,
+        residual: Expr = None,
+    ) -> Expr:
+        param, bias = self._params[role, layer, "weight"], self._tensors(role, layer, "bias")
+        rows, columns = param.shape
+        kind = Linear(
+            format_of(param, self.design.quantization),
+            rows,
+            columns,
+            out_dtype=dtype or self.dtype,
+            bias_dtype=str(bias[0].ty.dtype) if bias else None,
+            residual=residual is not None,
+        )
+        if kind not in self._kernels:
+            self._kernels[kind] = self.builder.add_func(self.linear_kernel(kind), f"linear_{role}")
+        arguments = [x, *self._tensors(role, layer), *bias, *[residual] * kind.residual]
+        result = relax.TensorType((x.ty.shape[0], rows), kind.out_dtype)
+        return self.builder.emit(relax.call_tir(self._kernels[kind], arguments, result))

@@ -1,0 +1,111 @@
+"""Lowers the graph, and writes it as a shared library with machine code for its GPU."""
+
+import os
+import struct
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from modelkiln._util.linker import link
+from modelkiln._util.machine import thread_count
+from modelkiln.backends.native import Design, nvrtc
+from modelkiln.backends.native.graph import Graph
+from modelkiln.targets import Target
+from modelkiln.weights.ir import cpu_target, relax, tvm
+
+_SOURCE_FORMAT = struct.pack("<Q", 4) + b"cuda"
+
+
+def tvm_target(target: Target) -> Any:
+    if target.sm is None:
+        host = cpu_target(target.cpu)
+        return host.with_host(host)
+    limits = {"max_num_threads": 1024, "max_threads_per_block": 1024, "thread_warp_size": 32}
+    device = {"kind": "cuda", "arch": f"sm_{target.sm}", "max_shared_memory_per_block": 49152}
+    return tvm.target.Target(device | limits, host={"kind": "llvm", "mtriple": target.triple})
+
+
+def lower(module: Any, target: Any, *rules: Any) -> Any:
+    """The executable, in which GPU kernels are still source text."""
+    # With a driver present, TVM would otherwise compile them itself, for whatever GPU it finds.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    passes, schedule = relax.transform, []
+    if target.kind.name == "cuda":
+        from tvm.s_tir import dlight
+
+        schedule = [
+            dlight.ApplyDefaultSchedule(
+                *rules, dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()
+            )
+        ]
+    pipeline = tvm.transform.Sequential(
+        [
+            *schedule,
+            passes.ToNonDataflow(),
+            passes.RemovePurityChecking(),
+            passes.CallTIRRewrite(),
+            passes.StaticPlanBlockMemory(),
+            passes.LowerAllocTensor(),
+            passes.KillAfterLastUse(),
+            passes.LowerRuntimeBuiltin(),
+            passes.VMShapeLower(),
+            passes.AttachGlobalSymbol(),
+        ]
+    )
+    return relax.build(module, target, relax_pipeline=pipeline).mod
+
+
+def _sized(data: bytes) -> bytes:
+    return struct.pack("<Q", len(data)) + data
+
+
+def _modules(executable: Any) -> list[Any]:
+    return [executable, *(found for child in executable.imports for found in _modules(child))]
+
+
+def cuda_sources(executable: Any) -> list[bytes]:
+    return [m.inspect_source("cuda").encode() for m in _modules(executable) if m.kind == "cuda"]
+
+
+def _with_cubins(blob: bytes, cubins: dict[bytes, bytes]) -> bytes:
+    """Put machine code in the place of source text, in TVM's serialized modules.
+
+    A CUDA module is its format, its table of kernels and its code, and it and each string in it
+    follow their lengths. TVM can only make one that holds a cubin where there is a GPU driver.
+    """
+    body = blob[8:]
+    for source, cubin in cubins.items():
+        end = body.index(_sized(source)) + len(_sized(source))
+        start = body.rindex(_SOURCE_FORMAT, 0, end - len(source))
+        if body[start - 8 : start] != struct.pack("<Q", end - start):
+            raise RuntimeError("this TVM serializes CUDA modules in an unknown way")
+        kernels = body[start + len(_SOURCE_FORMAT) : end - len(_sized(source))]
+        body = body[: start - 8] + _sized(_sized(b"cubin") + kernels + _sized(cubin)) + body[end:]
+    return _sized(body)
+
+
+def export(executable: Any, target: Target, output: Path) -> None:
+    """NVRTC works on other threads while LLVM writes the host's code."""
+    with ThreadPoolExecutor(thread_count()) as pool, tempfile.TemporaryDirectory() as folder:
+        cubins: dict[bytes, Future[bytes]] = {
+            source: pool.submit(nvrtc.compile_cubin, source, target.sm or 0)
+            for source in cuda_sources(executable)
+        }
+        hosts = [module for module in _modules(executable) if module.kind == "llvm"]
+        objects = [Path(folder) / f"{number}.o" for number in range(len(hosts) + 1)]
+        for module, path in zip(hosts, objects, strict=False):
+            module.write_to_file(str(path))
+        blob = (
+            tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable).numpy().tobytes()
+        )
+        blob = _with_cubins(blob, {source: cubin.result() for source, cubin in cubins.items()})
+        triple = hosts[0].get_function("_get_target_string")()
+        packed = tvm.get_global_func("codegen.codegen_blob")(blob, False, triple, "")
+        packed.write_to_file(str(objects[-1]))
+        link(objects, output, target.cpu)
+
+
+def build(design: Design, target: Target, output: Path) -> None:
+    device = tvm_target(target)
+    export(lower(Graph(design, device).module(), device), target, output)

@@ -1,0 +1,106 @@
+"""Picks the version that a consumer asked for, and the libraries that this machine can run."""
+
+import re
+from importlib import metadata
+from pathlib import Path
+
+from modelkiln._util.machine import find_gpu, misfit
+from modelkiln.errors import InputError
+from modelkiln.manifest import names
+from modelkiln.store.base import Store
+from modelkiln.store.index import generations, read_index
+from modelkiln.store.records import Entry, Index, Library, Runtime, Version
+from modelkiln.targets import Target
+
+
+def published_index(store: Store, public_key: Path | None) -> Index:
+    index = read_index(store, public_key)
+    if not index.generation:
+        raise InputError(
+            f"{store.address} has no index.json. Check --store, or publish with `kiln run`."
+        )
+    return index
+
+
+def choose_entry(
+    store: Store,
+    name: str | None,
+    compat_hash: str | None,
+    version: str | None,
+    public_key: Path | None,
+) -> Entry:
+    index = published_index(store, public_key)
+    if compat_hash:
+        matches = [
+            e.name
+            for e in index.models.values()
+            if e.compat_hash == compat_hash and name in (None, e.name)
+        ]
+        if not matches:
+            known = [entry.compat_hash for entry in index.models.values() if entry.compat_hash]
+            raise InputError(
+                f"No model has the compat hash {compat_hash!r}.{names.nearest(compat_hash, known)}"
+            )
+        if len(matches) > 1:
+            raise InputError(
+                f"Several models have that compat hash: {', '.join(matches)}. Name one."
+            )
+        name = matches[0]
+    if name is None:
+        raise InputError("Give a model's name or a compat hash. `kiln list` shows both.")
+    if version:
+        for past in generations(store, index, public_key):
+            for entry in past.entries():
+                if (entry.name, entry.version) == (name, version):
+                    return entry
+        raise InputError(f"{name} has no version {version!r}. `kiln history {name}` lists them.")
+    if name in index.models:
+        return index.models[name]
+    if name in index.held:
+        raise InputError(
+            f"{name} waits for `kiln promote`. To try it, ask for the version "
+            f"{index.held[name].version}."
+        )
+    raise InputError(f"{store.address} has no model {name!r}.{names.nearest(name, index.models)}")
+
+
+def installed_runtimes() -> list[Runtime]:
+    found = []
+    for distribution in metadata.distributions():
+        match = re.fullmatch(
+            r"(apache-tvm|mlc-llm)(-(nightly|cpu|cu\d+))*",
+            str(distribution.name).lower().replace("_", "-"),
+        )
+        if match:
+            found.append(Runtime(package=match[1], version=distribution.version))
+    return found
+
+
+def choose_libraries(version: Version, targets: list[str]) -> list[Library]:
+    """Those that were asked for, or else those that fit, GPU first."""
+    by_target = {library.target: library for library in version.libraries}
+    for target in targets:
+        if target not in by_target:
+            raise InputError(
+                f"{version.name} has no library for {target}. It has "
+                f"{', '.join(by_target)}. Choose "
+                "one, or use --weights-only and compile on the device."
+            )
+    if targets:
+        return [by_target[target] for target in dict.fromkeys(targets)]
+    gpu, runtimes = find_gpu(), installed_runtimes()
+    reasons = {target: misfit(Target.parse(target), gpu) for target in by_target}
+    for target, library in by_target.items():
+        # With no runtime beside modelkiln, the model is served from some other environment.
+        if not reasons[target] and runtimes and library.runtime not in runtimes:
+            reasons[target] = (
+                f"it needs {library.runtime}, and here is {', '.join(map(str, runtimes))}"
+            )
+    fitting = [by_target[target] for target, reason in reasons.items() if not reason]
+    if not fitting:
+        listing = "".join(f"\n  {target}: {reason}" for target, reason in reasons.items())
+        raise InputError(
+            f"No library of {version.name} fits this machine:{listing}\nName one with --target, or "
+            "use --weights-only and compile on the device."
+        )
+    return sorted(fitting, key=lambda library: -(Target.parse(library.target).sm or 0))

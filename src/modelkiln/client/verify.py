@@ -1,0 +1,67 @@
+"""Checks a folder, or a whole store, against the published hashes."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from modelkiln._util import text
+from modelkiln.errors import InputError, MissingObjectError
+from modelkiln.store.base import Store
+from modelkiln.store.records import PROVENANCE, File, Index, Version
+
+RECEIPT = ".kiln-pull.json"
+
+
+def read_receipt(folder: Path) -> Version:
+    """What `folder` should hold: what was pulled or, if it was copied whole, what was built."""
+    for name in (RECEIPT, PROVENANCE):
+        try:
+            return Version.model_validate_json((folder / name).read_bytes())
+        except (OSError, ValidationError):
+            continue
+    raise InputError(
+        f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull into a "
+        "new one."
+    )
+
+
+def _compare(file: File, size: int, sha256: str | None) -> str | None:
+    if size != file.size:
+        return f"has {size} bytes, not {file.size}"
+    return None if sha256 == file.sha256 else "has another SHA-256"
+
+
+def file_problem(folder: Path, file: File) -> str | None:
+    path = folder / file.path
+    if not path.is_file():
+        return "is missing"
+    size = path.stat().st_size
+    return _compare(file, size, text.file_sha256(path) if size == file.size else None)
+
+
+def verify_folder(folder: Path) -> tuple[int, list[str]]:
+    """How many files were checked, and what is wrong with them."""
+    files = read_receipt(folder).files
+    with ThreadPoolExecutor() as pool:
+        problems = pool.map(lambda file: file_problem(folder, file), files)
+        return len(files), [f"{f.path} {p}" for f, p in zip(files, problems, strict=True) if p]
+
+
+def verify_store(store: Store, index: Index) -> tuple[int, list[str]]:
+    def problem(key: str) -> str | None:
+        sha256, size = hashlib.sha256(), 0
+        try:
+            for chunk in store.stream(key):
+                sha256.update(chunk)
+                size += len(chunk)
+        except MissingObjectError:
+            return "is missing"
+        return _compare(files[key], size, sha256.hexdigest())
+
+    files = {entry.prefix + file.path: file for entry in index.entries() for file in entry.files}
+    with ThreadPoolExecutor(8) as pool:
+        return len(files), [
+            f"{k} {p}" for k, p in zip(files, pool.map(problem, files), strict=True) if p
+        ]

@@ -1,1 +1,0 @@
-"""Compiles model libraries: with our own compiler on apache-tvm, or with mlc-llm."""

@@ -1,0 +1,1 @@
+"""Plans, builds and publishes. It knows nothing of Airflow."""

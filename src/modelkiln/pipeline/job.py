@@ -1,0 +1,93 @@
+"""What `plan` hands to a build, and what the build hands back. Neither holds a secret."""
+
+import base64
+import binascii
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from modelkiln._util import text
+from modelkiln.errors import InputError
+from modelkiln.manifest import BuildSpec
+from modelkiln.store.records import Quality, Weights
+from modelkiln.targets import Compiler
+
+_ENCODED = "base64:"
+REPLY_BYTES = 4096
+"""All that Kubernetes keeps of a container's last words."""
+
+
+class LibraryJob(BaseModel):
+    target: str
+    compiler: Compiler
+    key: str
+    reuse: bool
+
+
+class Job(BaseModel):
+    spec: BuildSpec
+    store: str
+    commit: str
+    fingerprint: str
+    key: str
+    replaces: str | None
+    """The version that this key led to at planning, which a forced or mending build replaces."""
+    weights: Weights
+    reuse_weights: bool
+    libraries: list[LibraryJob]
+    measure: bool
+    published_quality: Quality | None
+    require_run: bool
+    memory_bytes: int
+    disk_bytes: int
+
+    def encode(self) -> str:
+        """As one argument, in which Jinja, a shell and Kubernetes' $(NAME) find nothing."""
+        return _ENCODED + base64.urlsafe_b64encode(self.model_dump_json().encode()).decode()
+
+    @classmethod
+    def load(cls, argument: str) -> "Job":
+        try:
+            if argument.startswith(_ENCODED):
+                return cls.model_validate_json(
+                    base64.urlsafe_b64decode(argument.removeprefix(_ENCODED))
+                )
+            return cls.model_validate_json(
+                sys.stdin.read() if argument == "-" else Path(argument).read_bytes()
+            )
+        except (OSError, binascii.Error, ValidationError) as error:
+            raise InputError(
+                f"That is not a job ({str(error)[:200]}). Give a `job` from `kiln plan "
+                "--json`, made "
+                "by the same release of modelkiln."
+            ) from None
+
+
+class Reply(BaseModel):
+    """A build's last words."""
+
+    error: str | None = None
+    version: str | None = None
+
+    def write(self, path: Path) -> None:
+        reply = self
+        while len(reply.model_dump_json().encode()) > REPLY_BYTES and reply.error:
+            reply = Reply(error=reply.error[: len(reply.error) * 3 // 4] + "...")
+        path.write_text(reply.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def parse(cls, words: str | None) -> "Reply":
+        try:
+            return cls.model_validate_json(words or "{}")
+        except ValidationError:
+            return cls()
+
+
+def request_digest(spec: BuildSpec) -> str:
+    """Changes when the manifest asks for something else under this name."""
+    return text.digest(spec.model_dump(mode="json", exclude_defaults=True))
+
+
+def limits_digest(spec: BuildSpec) -> str:
+    return text.digest(spec.quality.model_dump(exclude_none=True))

@@ -1,0 +1,72 @@
+"""One attempt at a build: its scratch folder, its own prefix in the store, and its timings."""
+
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from pathlib import Path
+
+from modelkiln._util import text
+from modelkiln._util.isolate import peak_memory, take_child_peak
+from modelkiln.errors import MissingObjectError
+from modelkiln.store import Store
+from modelkiln.store.records import File, Part, Step, new_version
+from modelkiln.store.transfer import DamagedObjectError, download_all
+
+log = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(self, store: Store, name: str, folder: Path, uploader: Executor) -> None:
+        self.store = store
+        self.name = name
+        self.folder = folder
+        self.version = new_version()
+        self.prefix = f"models/{name}/{self.version}/"
+        self.steps: list[Step] = []
+        self._uploader = uploader
+        self._sent: list[Future[File]] = []
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[Step]:
+        step, start = Step(name=name, seconds=0), time.monotonic()
+        log.info("%s: %s", self.name, name)
+        take_child_peak()
+        yield step
+        step.seconds = round(time.monotonic() - start, 2)
+        step.peak_memory = take_child_peak() or peak_memory()
+        self.steps.append(step)
+
+    def send(self, path: Path) -> None:
+        """Start uploading a finished file. Nothing names it until the build is committed."""
+        self._sent.append(self._uploader.submit(self._upload, path))
+
+    def _upload(self, path: Path) -> File:
+        file = File(path=path.name, size=path.stat().st_size, sha256=text.file_sha256(path))
+        self.store.upload(path, self.prefix + file.path)
+        return file
+
+    def reuse(self, part: Part | None, what: str) -> bool:
+        """Copy a part inside the store, and fetch it for the checks. False if it is not whole."""
+        if part is None:
+            return False
+        with self.step(f"reuse {what}") as step:
+            try:
+                download_all(self.store, part.prefix, part.files, self.folder)
+            except (MissingObjectError, DamagedObjectError) as error:
+                log.warning("%s: making %s afresh. %s", self.name, what, error)
+                for file in part.files:
+                    (self.folder / file.path).unlink(missing_ok=True)
+                return False
+            step.bytes = sum(file.size for file in part.files)
+        self._sent += [self._uploader.submit(self._copy, part, file) for file in part.files]
+        return True
+
+    def _copy(self, part: Part, file: File) -> File:
+        self.store.copy(part.prefix + file.path, self.prefix + file.path)
+        return file
+
+    def files(self) -> list[File]:
+        """Wait for the uploads."""
+        return sorted((sent.result() for sent in self._sent), key=lambda file: file.path)

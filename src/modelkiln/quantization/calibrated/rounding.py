@@ -1,0 +1,96 @@
+"""Error-compensated rounding of one matrix, after GPTQ (Frantar et al., 2022).
+
+Columns are rounded one at a time, and each one's error is spread over those still to come, in the
+directions that the layer's inputs make cheapest. The result is ordinary codes and scales. They use
+two things that plain rounding leaves idle: the sixteenth code, and a scale's sign.
+"""
+
+import torch
+
+from modelkiln.reference.layerwise import times
+from modelkiln.weights.formats import Format
+
+_BLOCK = 256
+
+
+class Rounder:
+    """Rounds matrices whose inputs have the second moments `moments`."""
+
+    def __init__(self, moments: torch.Tensor, damping: float) -> None:
+        self.order = moments.diagonal().argsort(descending=True, stable=True)
+        backwards = self.order.flip(0)
+        damped = moments[backwards][:, backwards]
+        damped.diagonal().add_(damping * moments.diagonal().mean() + 1e-12)
+        # damped = factor @ factor.T with `factor` upper triangular, in the order of rounding.
+        self.factor = torch.linalg.cholesky(damped).flip(0, 1)
+        self.cost = torch.empty_like(self.factor[0]).index_put_(
+            (self.order,), self.factor.diagonal() ** 2
+        )
+
+    def solve(self, products: torch.Tensor) -> torch.Tensor:
+        """The matrix that best maps the inputs to some targets, given targets.T @ inputs."""
+        half = torch.linalg.solve_triangular(
+            self.factor.T, products[:, self.order], upper=False, left=False
+        )
+        solved: torch.Tensor = torch.linalg.solve_triangular(
+            self.factor, half, upper=True, left=False
+        )
+        return solved[:, self.order.argsort()]
+
+    def round(
+        self, weights: torch.Tensor, form: Format
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The codes, their float16 scales, and the values that they stand for."""
+        scales = torch.cat(
+            [
+                best_scales(rows, self.cost, form)
+                for rows in weights.split(max(2**17 // weights.shape[1], 1))
+            ]
+        )
+        group = (self.order // _group_size(weights, form)).tolist()
+        wanted, steps = weights.T[self.order].contiguous(), scales.T.contiguous()
+        inverses = torch.where(steps == 0, 0, 1 / steps)
+        feedback = (self.factor / self.factor.diagonal()).T.contiguous()
+        aims, codes, errors = wanted.clone(), torch.empty_like(wanted), torch.empty_like(wanted)
+        for start in range(0, len(wanted), _BLOCK):
+            stop = min(start + _BLOCK, len(wanted))
+            for i in range(start, stop):
+                aim = torch.addmv(aims[i], errors[start:i].T, feedback[i, start:i])
+                codes[i] = aim.mul_(inverses[group[i]]).round_().clamp_(-form.zero, 15 - form.zero)
+                torch.addcmul(wanted[i], codes[i], steps[group[i]], value=-1, out=errors[i])
+            if stop < len(wanted):
+                aims[stop:] += times(feedback[stop:, start:stop], errors[start:stop].T)
+        back = self.order.argsort()
+        return (codes[back].T + form.zero).to(torch.uint8), scales.half(), (wanted - errors)[back].T
+
+
+def _group_size(weights: torch.Tensor, form: Format) -> int:
+    return weights.shape[1] if form.layout == "ft" else form.run
+
+
+def best_scales(weights: torch.Tensor, cost: torch.Tensor, form: Format) -> torch.Tensor:
+    """For each group, the scale with the least rounding error, weighted by each column's cost."""
+    size = _group_size(weights, form)
+    padding = (0, -weights.shape[1] % size)
+    groups = torch.nn.functional.pad(weights, padding).unflatten(1, (-1, size))
+    cost = torch.nn.functional.pad(cost, padding).unflatten(0, (-1, size))
+    low, high = -form.zero, 15 - form.zero
+    # The largest weight goes to the end of the range that has eight steps.
+    full: torch.Tensor = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / (
+        low if -low > high else high
+    )
+    best, least = full, torch.full_like(full, torch.inf)
+    for share in torch.linspace(
+        *((0.3, 1.1, 17) if form.layout == "ft" else (0.8, 1.15, 10))
+    ).tolist():
+        scale = (full * share).half().float()
+        error = (
+            (groups * torch.where(scale == 0, 0, 1 / scale))
+            .round_()
+            .clamp_(low, high)
+            .mul_(scale)
+            .sub_(groups)
+        )
+        loss = error.square_().mul_(cost).sum(2, keepdim=True)
+        best, least = torch.where(loss < least, scale, best), torch.minimum(loss, least)
+    return best[:, :, 0]

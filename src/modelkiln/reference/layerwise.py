@@ -1,0 +1,177 @@
+"""Runs a model in transformers with one layer's weights in memory at a time.
+
+The model is built without weights. Hooks fetch each layer's just before it runs and drop them
+after, and the embedding reads only the rows that it needs. The rest is transformers' own code.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from modelkiln._util.machine import thread_count
+from modelkiln._util.tensors import Array, FileTensor, Tensor
+from modelkiln.families import Decoder, Param
+from modelkiln.targets import host_cpu
+from modelkiln.weights.formats import format_of
+from modelkiln.weights.mapping import map_checkpoint
+from modelkiln.weights.packing import read_rows
+
+Reader = Callable[[Param, int, int], Array]
+"""Gives rows of a parameter in float32, laid out as MLC has them."""
+TABLE_ROWS = 4096
+
+
+def start_torch() -> torch.device:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # makes a GPU's sums repeatable
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(thread_count())
+    torch.manual_seed(0)
+    transformers.logging.set_verbosity_error()
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def times(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """a @ b.T, by oneDNN on x86-64: torch's default takes three times as long on AMD's CPUs."""
+    if a.is_cpu and host_cpu() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
+            a.contiguous(), b.contiguous(), bias, "none", [], ""
+        )
+        return product
+    return torch.nn.functional.linear(a, b, bias)
+
+
+def source_reader(decoder: Decoder, tensors: Mapping[str, Tensor]) -> Reader:
+    mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
+    return lambda param, start, stop: mapped[param.name].exact_rows(start, stop)
+
+
+def stored_reader(shards: Mapping[str, FileTensor], quantization: str) -> Reader:
+    return lambda param, start, stop: read_rows(
+        shards, param, format_of(param, quantization), start, stop
+    )
+
+
+def _without_data(_module: Any, _name: str, param: Any) -> Any:
+    return (
+        None
+        if param is None or param.is_meta
+        else torch.nn.Parameter(param.to("meta"), requires_grad=False)
+    )
+
+
+class Network:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        decoder: Decoder,
+        device: torch.device,
+        context: int | None = None,
+    ) -> None:
+        self.decoder, self.device = decoder, device
+        self.params = decoder.params()
+        dropped = ("quantization_config", "auto_map", "torch_dtype", "dtype")
+        settings = transformers.AutoConfig.for_model(
+            **{k: v for k, v in config.items() if k not in dropped}
+        )
+        scaling = getattr(settings, "rope_parameters", None) or {}
+        if (
+            "long_factor" in scaling
+            and (context or 0) > scaling["original_max_position_embeddings"]
+        ):
+            scaling["short_factor"] = scaling["long_factor"]  # as the library does at this context
+        hook = torch.nn.modules.module.register_module_parameter_registration_hook(_without_data)
+        try:
+            self.model = transformers.AutoModel.from_config(
+                settings, attn_implementation="eager"
+            ).eval()
+        finally:
+            hook.remove()
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.forward = lambda input, m=module: times(input, m.weight, m.bias)  # type: ignore[method-assign,misc]
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        self.layers = next(m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
+
+    def param(self, role: str, layer: int | None = None) -> Param:
+        return next(p for p in self.params if (p.role, p.layer, p.kind) == (role, layer, "weight"))
+
+    @property
+    def head(self) -> Param:
+        return self.param("head" if "head" in self.decoder.parts else "embed")
+
+    def modules(self, param: Param) -> list[Any]:
+        """The source's modules that a parameter stacks."""
+        names = [name.rpartition(".")[0] for name in param.sources]
+        return [
+            self.model.get_submodule(name.removeprefix(f"{self.model.base_model_prefix}."))
+            for name in names
+        ]
+
+    def read(
+        self, reader: Reader, param: Param, start: int = 0, stop: int | None = None
+    ) -> torch.Tensor:
+        stop = min(stop or param.shape[0], param.shape[0])
+        blocks = [reader(param, at, min(at + 512, stop)) for at in range(start, stop, 512)]
+        return torch.from_numpy(np.concatenate(blocks)).to(self.device)
+
+    def assign(self, param: Param, values: torch.Tensor) -> None:
+        """Undo what the converter does to a tensor, and give it to the source's modules."""
+        if param.part.plus_one:
+            values = values - 1
+        if param.part.by_head:
+            values = values.reshape(3, self.decoder.heads, -1).transpose(0, 1).reshape(values.shape)
+        for module, piece in zip(
+            self.modules(param), values.split(list(param.sources.values())), strict=True
+        ):
+            module._parameters[param.kind] = torch.nn.Parameter(
+                piece.t() if param.part.transposed else piece, False
+            )
+
+    def load(self, reader: Reader, layer: int) -> None:
+        for param in self.params:
+            if param.layer == layer:
+                self.assign(param, self.read(reader, param))
+
+    def unload(self, layer: int) -> None:
+        self.layers[layer].to("meta")
+
+    def _look_up(self, reader: Reader, param: Param, ids: torch.Tensor) -> torch.Tensor:
+        wanted, places = ids.unique(return_inverse=True)
+        rows = torch.cat([self.read(reader, param, row, row + 1) for row in wanted.tolist()])
+        return rows[places] * (self.decoder.embedding_scale if param.role == "embed" else 1)
+
+    def hidden_states(self, reader: Reader, ids: torch.Tensor) -> torch.Tensor:
+        """What the output layer gets, for a batch of sequences."""
+        hooks = []
+        for number, layer in enumerate(self.layers):
+            hooks.append(layer.register_forward_pre_hook(lambda *_, n=number: self.load(reader, n)))
+            hooks.append(layer.register_forward_hook(lambda *_, n=number: self.unload(n)))
+        try:
+            return self.forward(reader, ids)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def forward(self, reader: Reader, ids: torch.Tensor) -> torch.Tensor:
+        """Provide everything outside the layers, and run the model."""
+        for param in self.params:
+            if param.role in ("embed", "positions"):
+                self.modules(param)[0].forward = partial(self._look_up, reader, param)
+            elif param.role == "final_norm":
+                self.assign(param, self.read(reader, param))
+        states: torch.Tensor = self.model(
+            input_ids=ids.to(self.device), use_cache=False
+        ).last_hidden_state
+        return states
+
+    def logits(self, reader: Reader, states: torch.Tensor, start: int) -> torch.Tensor:
+        """The logits of TABLE_ROWS tokens of the vocabulary."""
+        logits = times(states, self.read(reader, self.head, start, start + TABLE_ROWS))
+        cap = self.decoder.logit_cap
+        return torch.tanh(logits / cap) * cap if cap else logits

@@ -1,0 +1,51 @@
+"""The texts to calibrate on and to measure with: the user's, or those that ship.
+
+The shipped ones are model-written for this project, and share no passage or topic.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln._util import text
+from modelkiln.errors import InputError
+
+CALIBRATION_REVISION = 1
+"""Part of a calibrated model's weights key. Raise it when the method would give other bytes."""
+_SHIPPED = Path(__file__).with_name("data")
+_MIN_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    content: str
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content.encode()).hexdigest()
+
+
+def _load(path: Path | None, shipped: str) -> Text:
+    file = path or _SHIPPED / f"{shipped}.txt"
+    try:
+        content = text.decode(file.read_bytes()).replace("\r\n", "\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"Cannot read the {shipped} text {file}: {error}. Give a UTF-8 text file."
+        ) from None
+    if len(content.strip()) < _MIN_CHARACTERS:
+        raise InputError(f"The {shipped} text {file} is too short. Give several thousand words.")
+    return Text(file.name if path else f"modelkiln's {shipped} text (model-written)", content)
+
+
+def evaluation(path: Path | None) -> Text:
+    return _load(path, "evaluation")
+
+
+def calibration(path: Path | None) -> Text:
+    return _load(path, "calibration")
+
+
+def calibration_digest(path: Path | None) -> str:
+    return text.digest([CALIBRATION_REVISION, calibration(path).sha256])

@@ -1,0 +1,1 @@
+"""Runs a delivered folder. It needs TVM's runtime and a tokenizer, and no compiler."""

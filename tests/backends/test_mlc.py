@@ -1,0 +1,286 @@
+"""The mlc-llm path. Tests that use `real` run wherever KILN_MLC_PYTHON is set."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from modelkiln._util import text
+from modelkiln.backends import cubin
+from modelkiln.backends.mlc import commands as mlc
+from modelkiln.backends.toolchain import local_toolchain
+from modelkiln.checks.smoke import relative_error
+from modelkiln.errors import CheckError, InputError, KilnError
+from modelkiln.manifest import load_manifest
+from modelkiln.pipeline.job import REPLY_BYTES
+from modelkiln.pipeline.resolve import draw_up
+from modelkiln.source import open_source
+from modelkiln.store.index import read_index
+from modelkiln.targets import Target, host_cpu
+from modelkiln.weights.shards import read_shards
+from support import CPU, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
+from support.delivery import deliver, plan, refusal
+from support.models import converted, edit_json, edit_tensors, write_model
+
+# What the worker image's mlc-llm says of the manifest's four families.
+IN_THE_IMAGE = mlc.Mlc(
+    version="0.20.0.dev0",
+    wheels="",
+    cuda=128,
+    gpus=[70, 75, 80, 86, 87, 89, 90, 100, 120],
+    abilities=["ft-quant", "group-quant", "tensor_parallel_shards", "sliding_window_size"],
+    models=dict.fromkeys(["llama", "qwen2", "gemma2", "phi3"], 0b0111),
+    quantizations={"q4f16_ft": 0, "q4f16_1": 1},
+    templates="chatml",
+)
+SM80 = f"{host_cpu()}-cu128-sm80"
+DYING_ENGINE = """
+import threading
+
+def MLCEngine(*_, **__):
+    threading.Thread(target=lambda: 1 / 0).start()
+    threading.Event().wait(60)
+"""
+
+
+@pytest.fixture
+def real(monkeypatch):
+    if not MLC_PYTHON:
+        pytest.skip("KILN_MLC_PYTHON is not set")
+    monkeypatch.setenv("KILN_MLC_PYTHON", MLC_PYTHON)
+
+
+@pytest.fixture
+def image(monkeypatch):
+    monkeypatch.setenv("KILN_MLC_PYTHON", "/opt/mlc/bin/python")
+    monkeypatch.delenv("KILN_TARGETS")
+    monkeypatch.setattr(mlc, "describe", lambda: IN_THE_IMAGE)
+
+
+@pytest.fixture
+def broken(tmp_path, monkeypatch):
+    """Puts a shell script in the place of mlc-llm's interpreter."""
+
+    def install(script):
+        (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "python").chmod(0o755)
+        monkeypatch.setenv("KILN_MLC_PYTHON", str(tmp_path / "python"))
+
+    return install
+
+
+@pytest.mark.parametrize("installation", ["image", "real"])
+def test_the_default_targets_plan_all_13_tasks(
+    request, installation, hub, tmp_path, folder_store, monkeypatch
+):
+    request.getfixturevalue(installation)
+    monkeypatch.delenv("KILN_TARGETS", raising=False)
+    cases = {"Llama-2": "llama2", "gemma": "gemma2", "Phi": "phi3", "Qwen": "qwen2"}
+    for spec in load_manifest(DELIVERY).builds:
+        name = next(
+            (case for start, case in cases.items() if spec.model_id.startswith(start)), "llama3"
+        )
+        hub.push(spec.model.removeprefix("HF://"), write_model(tmp_path / name, name))
+    toolchain = local_toolchain()
+    decisions = plan(DELIVERY, folder_store, toolchain).decisions
+    assert [decision.action for decision in decisions] == ["build"] * 13
+    expected = [(f"{host_cpu()}-cu{toolchain.mlc_llm.cuda}-sm{sm}", "mlc") for sm in (80, 90)]
+    assert all(
+        [(lib.target, lib.compiler) for lib in d.job.libraries] == expected for d in decisions
+    )
+    assert len(toolchain.model_dump_json(exclude={"targets"})) < REPLY_BYTES
+
+
+@pytest.mark.usefixtures("image")
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"targets": f"{host_cpu()}-cu126-sm87"}, "The mlc compiler here cannot make"),
+        ({"targets": f"{host_cpu()}-cu128-sm120", "quantization": "q4f16_ft"}, "sm75 to sm100"),
+        (
+            {"overrides": {"q4f16_1": {"sliding_window_size": 64}}},
+            "cannot honour sliding_window_size for llama",
+        ),
+        (
+            {"quantization": "q4f16_ft", "overrides": {"q4f16_ft": {"tensor_parallel_shards": 2}}},
+            "cannot shard q4f16_ft",
+        ),
+        ({"quantization": "q4f16_2"}, "has no q4f16_2 for llama"),
+    ],
+)
+def test_what_mlc_llm_would_fail_at_or_drop_is_refused(tmp_path, folder_store, changes, cause):
+    assert cause in refusal(write_manifest(tmp_path, task(**changes)), folder_store)
+
+
+@pytest.mark.usefixtures("image")
+def test_each_target_has_its_compiler_and_mlc_llms_version_is_in_the_keys(
+    tmp_path, folder_store, monkeypatch
+):
+    path = write_manifest(
+        tmp_path,
+        task(targets=[SM80, CPU, {"target": f"{host_cpu()}-cu126-sm87", "compiler": "tvm"}]),
+    )
+    old = plan(path, folder_store).decisions[0].job
+    assert [library.compiler for library in old.libraries] == ["mlc", "tvm", "tvm"]
+    monkeypatch.setattr(
+        mlc, "describe", lambda: IN_THE_IMAGE.model_copy(update={"version": "0.21"})
+    )
+    new = plan(path, folder_store).decisions[0].job
+    assert [a.key == b.key for a, b in zip(old.libraries, new.libraries, strict=True)] == [
+        False,
+        True,
+        True,
+    ]
+    assert (old.key == new.key, old.weights == new.weights) == (False, True)
+
+
+@pytest.mark.parametrize("python", ["/absent/python", sys.executable])
+def test_an_absent_mlc_llm_says_how_to_get_it(python):
+    assert (
+        "https://mlc.ai/wheels" in kiln("plan", DELIVERY, expect=2, KILN_MLC_PYTHON=python).stderr
+    )
+
+
+def test_exit_0_without_the_output_is_a_failure(broken, tmp_path):
+    broken("echo all is well")
+    with pytest.raises(CheckError, match=r"(?s)wrote no weight index.*all is well"):
+        mlc.convert_weight(tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
+    with pytest.raises(CheckError, match="wrote no mlc-chat-config"):
+        mlc.gen_config(tmp_path, "q4f16_1", "LM", {})
+    edit_json(
+        tmp_path / "ndarray-cache.json", records=[{"dataPath": "params_shard_0.bin", "nbytes": 8}]
+    )
+    with pytest.raises(CheckError, match="missing or short"):
+        mlc.convert_weight(tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("script", "lasting", "cause"),
+    [
+        ("echo KeyError; exit 1", True, "KeyError"),
+        ("kill -9 $$", False, "memory"),
+        ("exec sleep 600", False, "did not finish in 1 s"),
+    ],
+)
+def test_a_failed_killed_or_hanging_engine_is_an_error(
+    broken, tmp_path, monkeypatch, script, lasting, cause
+):
+    broken(script)
+    monkeypatch.setenv("KILN_CHECK_TIMEOUT", "1" if "sleep" in script else "60")
+    with pytest.raises(KilnError, match=cause) as caught:
+        mlc.run_library("answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
+    assert isinstance(caught.value, InputError) == lasting
+
+
+def test_an_engine_whose_loop_dies_is_an_error_at_once(broken, tmp_path):
+    (tmp_path / "mlc_llm.py").write_text(DYING_ENGINE)
+    broken(f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        mlc.run_library("answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
+
+
+def test_overrides_and_the_padding_mask_reach_mlc_llm(broken, image, tmp_path, folder_store):
+    broken('cd "$(dirname "$0")"; cp "$3" config; echo "$MLC_MULTI_ARCH $*" > command')
+    overrides = {"context_window_size": 256, "tensor_parallel_shards": 2}
+    (failure,) = deliver(
+        write_manifest(tmp_path, task(targets=SM80, overrides={"q4f16_1": overrides})), folder_store
+    ).failures
+    assert f"left no {host_cpu()} library" in failure.detail
+    command, config = (tmp_path / "command").read_text(), text.read_json(tmp_path / "config")
+    assert command.startswith("80 ")
+    assert "--overrides=context_window_size=256;tensor_parallel_shards=2" in command
+    assert overrides.items() <= config["model_config"].items()
+    assert (config["active_vocab_size"], config["vocab_size"]) == (278, 320)
+
+
+@pytest.mark.usefixtures("real")
+def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
+    source = write_model(tmp_path / "source", "llama2")
+    converted(source, "q4f16_1", tmp_path / "ours")
+    edit_json(source / "config.json", model_type="mistral")
+    kiln("convert", source, "--quantization", "q4f16_1", "--output", tmp_path / "theirs")
+    ours, theirs = (
+        {n: t.whole().tobytes() for n, t in read_shards(tmp_path / f).items()}
+        for f in ("ours", "theirs")
+    )
+    assert ours == theirs
+    path = write_manifest(
+        tmp_path,
+        task(
+            source,
+            conv_template="mistral_default",
+            overrides={"q4f16_1": {"prefill_chunk_size": 32}},
+        ),
+    )
+    config = draw_up(
+        load_manifest(path).builds[0], open_source(str(source)), local_toolchain()
+    ).chat_config([])
+    assert (config["model_type"], config["prefill_chunk_size"], config["active_vocab_size"]) == (
+        "mistral",
+        32,
+        261,
+    )
+    assert config["conv_template"]["name"] == "mistral_default"
+
+
+@pytest.mark.usefixtures("real")
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q3f16_1", "q0f32"])
+def test_rows_of_zeros_and_q0f32_convert_as_in_mlc_llm(tmp_path, quantization):
+    source = write_model(tmp_path / "source")
+    edit_tensors(source, lambda tensors: tensors["model.embed_tokens.weight"][500:].fill(0))
+    converted(source, quantization, tmp_path / "ours")
+    mlc.convert_weight(source, ["model.safetensors"], quantization, tmp_path)
+    ours, theirs = (
+        {n: t.whole().tobytes() for n, t in read_shards(f).items()}
+        for f in (tmp_path / "ours", tmp_path)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.usefixtures("real")
+def test_mlc_llms_library_runs_on_our_weights_and_config(tmp_path):
+    source, library = write_model(tmp_path / "source", "qwen2"), tmp_path / "library.so"
+    design = converted(source, "q4f16_1", tmp_path)
+    kiln(
+        "compile",
+        source,
+        "--quantization",
+        "q4f16_1",
+        "--target",
+        CPU,
+        "--output",
+        library,
+        KILN_COMPILER="mlc",
+    )
+    logits = mlc.run_library("logits", tmp_path, library, Target.parse(CPU), probe=[5, 6, 7, 8])
+    expected = reference.logits(
+        reference.dequantized_model(source, tmp_path, design), [5, 6, 7, 8]
+    )[-1]
+    assert relative_error(np.array(logits), expected) < 0.02
+
+
+@pytest.mark.usefixtures("real")
+def test_mlc_llms_engine_checks_a_build(tmp_path, folder_store):
+    (outcome,) = deliver(
+        write_manifest(tmp_path, task(targets={"target": CPU, "compiler": "mlc"})), folder_store
+    ).outcomes
+    assert outcome.result == "built", outcome.detail
+    entry = read_index(folder_store).models[outcome.name]
+    assert entry.libraries[0].runtime.package == "mlc-llm"
+    assert "Lorem ipsum" in entry.checks.runs[0].answer
+
+
+@pytest.mark.usefixtures("real")
+def test_mlc_llm_compiles_gemma_2_in_q4f16_ft_for_cuda(tmp_path):
+    target = Target(host_cpu(), mlc.describe().cuda, 80)
+    kiln(
+        "compile",
+        write_model(tmp_path, "gemma2"),
+        "--quantization",
+        "q4f16_ft",
+        "--target",
+        target,
+        "--output",
+        tmp_path / "x.so",
+    )
+    assert cubin.machine_code((tmp_path / "x.so").read_bytes()) >= {80}

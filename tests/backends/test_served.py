@@ -1,0 +1,106 @@
+"""MLC's own engine serves the libraries of our compiler. It needs an mlc-llm on our TVM."""
+
+import json
+import os
+import subprocess
+from importlib import metadata
+
+import pytest
+
+import modelkiln
+from modelkiln.backends.mlc import commands as mlc
+from modelkiln.backends.toolchain import local_toolchain
+from modelkiln.manifest import load_manifest
+from modelkiln.pipeline.resolve import draw_up
+from modelkiln.source import open_source
+from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
+from support.delivery import deliver
+from support.models import CASES, write_model, write_tokenizer
+
+QUESTION, TOKENS = "Name three colours.", 6
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _same_runtime():
+    if not MLC_PYTHON:
+        pytest.skip("KILN_MLC_PYTHON is not set")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_MLC_PYTHON", MLC_PYTHON)
+        if f"apache-tvm=={metadata.version('apache-tvm')}" not in mlc.describe().wheels.split():
+            pytest.skip("this mlc-llm is built on another TVM")
+
+
+def delivered(source, quantization, chunk, store, folder):
+    limits = {quantization: {"context_window_size": 8 * chunk, "prefill_chunk_size": chunk}}
+    path = write_manifest(source.parent, task(source, quantization=quantization, overrides=limits))
+    (outcome,) = deliver(path, store).outcomes
+    modelkiln.pull(outcome.name, store=store.address, output=folder)
+    return load_manifest(path).builds[0]
+
+
+def serve(folder, library, device, *requests, environment=None):
+    common = {
+        "messages": [{"role": "user", "content": QUESTION}],
+        "max_tokens": TOKENS,
+        "temperature": 0,
+    }
+    script = ROOT / "tests" / "support" / "mlc_requests.py"
+    listing = json.dumps([common | request for request in requests])
+    done = subprocess.run(
+        [MLC_PYTHON, "-I", script, folder, folder / library, device, listing],
+        env=os.environ | (environment or {}),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def visible(answer):
+    """Random weights pick stray bytes, which the two sides replace in different ways."""
+    return "".join(letter for letter in answer if "!" <= letter <= "~")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_engine_answers_as_kiln_chat_does(tmp_path, folder_store, name):
+    source, folder = write_model(tmp_path / "source", name), tmp_path / "pulled"
+    write_tokenizer(source, size=open_source(str(source)).config["vocab_size"] - 8)
+    delivered(source, "q4f16_1", 16, folder_store, folder)
+    ours = visible(kiln("chat", folder, QUESTION, "--max-tokens", 24).stdout)
+    ((theirs,),) = serve(folder, f"{CPU}.so", "cpu", {"max_tokens": 24})
+    assert visible(theirs) == ours != ""
+
+
+def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_store):
+    source, folder = write_model(tmp_path / "source", num_hidden_layers=1), tmp_path / "pulled"
+    write_tokenizer(source, size=500)
+    # In a small context the engine fails to fork a request, with mlc-llm's own libraries too.
+    spec = delivered(source, "q4f16_ft", 128, folder_store, folder)
+    design = draw_up(spec, open_source(str(source)), local_toolchain()).design
+    driver = cuda_emulator.build_driver(tmp_path)
+    kernels = cuda_emulator.build_library(design, CUDA, tmp_path, folder / "cuda.so")
+    requests = [
+        {},
+        {"temperature": 1, "top_p": 0.0001, "n": 2},
+        {"logit_bias": {"400": 100}},
+        {"frequency_penalty": 2, "presence_penalty": 2},
+        {"logprobs": True, "top_logprobs": 2},
+        {"response_format": {"type": "json_object"}},
+    ]
+    cpu = serve(folder, f"{CPU}.so", "cpu", *requests)
+    *same, sampled = serve(
+        folder,
+        "cuda.so",
+        "cuda",
+        *requests,
+        {"temperature": 1, "top_p": 0.9, "n": 2, "seed": 1},
+        environment=driver | kernels,
+    )
+    assert same == cpu
+    greedy, narrow, biased, penalised, _, constrained = cpu
+    assert narrow == greedy * 2
+    assert biased == ["word139" * TOKENS]  # after 5 special tokens and 256 bytes
+    assert penalised != greedy
+    assert constrained[0][0] in "[{"
+    assert len({*sampled, *greedy}) == 3

@@ -1,0 +1,181 @@
+"""What planning refuses, before any weight is fetched or any pod started."""
+
+import re
+import shutil
+from collections import namedtuple
+
+import pytest
+
+from modelkiln._util.machine import cpu_quota
+from modelkiln.backends.toolchain import local_toolchain
+from modelkiln.errors import KilnError
+from modelkiln.pipeline.build import build
+from modelkiln.targets import host_cpu
+from support import CPU, CUDA, kiln, kiln_json, task, write_manifest
+from support.delivery import plan, refusal
+from support.models import edit_json, edit_tensors, write_model
+
+OTHER_CPU = "aarch64" if host_cpu() == "x86_64" else "x86_64"
+
+
+def overriding(**overrides):
+    return {"overrides": {"q4f16_1": overrides}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (overriding(tensor_parallel_shards=2), "cannot honour tensor_parallel_shards"),
+        (overriding(pipeline_parallel_stages=2), "cannot honour pipeline_parallel_stages"),
+        (
+            overriding(sliding_window_size=64, attention_sink_size=4),
+            "attention_sink_size, sliding_window_size",
+        ),
+        (overriding(prefill_chunk_size=4096), "more than the context of 2048"),
+        (
+            {"targets": f"{host_cpu()}-cu128-sm80"},
+            f"cannot make {host_cpu()}-cu128-sm80. It can make",
+        ),
+        ({"targets": f"{host_cpu()}-cu126-sm70"}, "cannot make"),
+        ({"targets": {"target": CUDA, "compiler": "mlc"}}, "https://mlc.ai/wheels"),
+        ({"quantization": "q4f16_2"}, "KILN_MLC_PYTHON"),
+        ({"conv_template": "dolly"}, "The template dolly needs mlc-llm"),
+        ({"gen_config_only": True}, "has none"),
+        ({"quality": {"max_kl": 1}}, "cannot be measured"),
+        ({"model": "absent"}, "write HF://org/name"),
+    ],
+)
+def test_what_cannot_be_built_is_refused(tmp_path, folder_store, changes, cause):
+    assert cause in refusal(write_manifest(tmp_path, task(**changes)), folder_store)
+
+
+def test_overrides_that_ask_for_nothing_are_accepted(tmp_path, folder_store):
+    path = write_manifest(
+        tmp_path, task(**overriding(tensor_parallel_shards=1, sliding_window_size=-1))
+    )
+    assert plan(path, folder_store).decisions[0].action == "build"
+
+
+def test_a_missing_cross_linker_is_named(tmp_path, monkeypatch):
+    (tmp_path / "cc").symlink_to(shutil.which("cc"))
+    path = write_manifest(tmp_path, task(targets=f"{OTHER_CPU}-cu126-sm87"))
+    assert (
+        f"no linker for {OTHER_CPU}. Install one"
+        in kiln("plan", path, expect=2, PATH=tmp_path).stdout
+    )
+
+
+def test_with_nothing_set_the_targets_are_this_cpu_with_and_without_a_gpu(tmp_path):
+    path = write_manifest(tmp_path, task())
+    (decision,) = kiln_json("plan", path, "--store", tmp_path / "store", KILN_TARGETS="")[
+        "decisions"
+    ]
+    assert [library["target"] for library in decision["job"]["libraries"]] == [CUDA, CPU]
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_library_that_cannot_be_run_may_be_forbidden(tmp_path, folder_store, monkeypatch):
+    monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
+    monkeypatch.setattr("modelkiln.pipeline.build.find_gpu", lambda: None)
+    job = plan(write_manifest(tmp_path, task(targets=[CPU, CUDA])), folder_store).decisions[0].job
+    with pytest.raises(
+        KilnError, match=f"forbids publishing a library that was not run, and {CUDA}"
+    ):
+        build(job)
+    both = local_toolchain().model_copy(update={"linkers": ["x86_64", "aarch64"]})
+    assert "cannot run" in refusal(
+        write_manifest(tmp_path, task(targets=f"{OTHER_CPU}-cpu")), folder_store, both
+    )
+
+
+def test_a_profile_that_does_not_fit_is_given_the_largest_context_that_does(tmp_path, folder_store):
+    source = write_model(tmp_path / "source")
+
+    def manifest(total):
+        return write_manifest(tmp_path, task(source, max_total_length=total, gpu_memory="100MB"))
+
+    largest = int(
+        re.search(r"largest context that fits is (\d+)", refusal(manifest(10**6), folder_store))[1]
+    )
+    fitting = plan(manifest(largest), folder_store).decisions[0]
+    assert fitting.memory["kv_cache"] == largest * 2 * 2 * 64 * 2
+    assert 0 <= 85e6 - sum(fitting.memory.values()) < 512
+    assert f"fits is {largest}" in refusal(manifest(largest + 1), folder_store)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (
+            lambda f: edit_json(f / "config.json", vocab_size=600),
+            "should be (600, 128) (vocab_size)",
+        ),
+        (lambda f: edit_json(f / "added_tokens.json", x=512), "past the embedding"),
+        (
+            lambda f: edit_tensors(f, lambda t: t.pop("model.norm.weight")),
+            "model.norm.weight is missing",
+        ),
+        (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_model_on_the_hub_is_refused_before_its_weights_are_fetched(
+    hub, tmp_path, folder_store, damage, cause
+):
+    damage(source := write_model(tmp_path / "source"))
+    hub.push("org/bad", source)
+    assert cause in refusal(write_manifest(tmp_path, task("HF://org/bad")), folder_store)
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_the_hubs_refusals_name_the_cause_and_the_remedy(hub, tmp_path, folder_store, monkeypatch):
+    hub.push("org/gated", write_model(tmp_path / "source"), token="hf_right")
+    hub.fault = lambda request: (500, {}, b"") if "down" in request.path else None
+    tasks = [task(f"HF://org/{name}", name) for name in ("gated", "absent", "down")]
+    path = write_manifest(tmp_path, *tasks, task("HF://org/gated", "old", revision="v0"))
+    gated, absent, down, old = plan(path, folder_store).decisions
+    assert re.search(
+        "is gated. Accept its licence at https://huggingface.co/org/gated, and set HF_TOKEN",
+        gated.why,
+    )
+    assert re.search("does not show org/absent.*HF_TOKEN", absent.why)
+    assert "has no revision 'v0'" in old.why
+    assert "HTTP 500" in down.why
+    assert [decision.transient for decision in (gated, absent, down, old)] == [
+        False,
+        False,
+        True,
+        False,
+    ]
+    monkeypatch.setenv("HF_TOKEN", "hf_right")
+    allowed = plan(path, folder_store, only=["gated"])
+    assert (allowed.decisions[0].action, "hf_right" in allowed.model_dump_json()) == (
+        "build",
+        False,
+    )
+
+
+def test_scratch_disk_is_checked_before_downloading(hub, tmp_path, folder_store, monkeypatch):
+    hub.push("org/tiny", write_model(tmp_path / "source"))
+    job = plan(write_manifest(tmp_path, task("HF://org/tiny")), folder_store).decisions[0].job
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("usage", "free")(10**8))
+    with pytest.raises(KilnError, match="KILN_SCRATCH"):
+        build(job)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_threads_follow_the_containers_cpu_limit(tmp_path, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content + "\n")
+    assert cpu_quota(tmp_path) == cores
