@@ -4,7 +4,8 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import best_time, downloaded, row
-from modelkiln._util.machine import find_gpu, thread_count
+from modelkiln._util.gpu import find_gpu
+from modelkiln._util.machine import thread_count
 from modelkiln.backends.native import compile_library
 from modelkiln.checks.smoke import load_cuda_runtime
 from modelkiln.targets import Target, host_cpu

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from modelkiln._util.machine import find_gpu
+from modelkiln._util.gpu import find_gpu
 from modelkiln.backends import cubin
 from modelkiln.backends.native import compile_library, library
 from modelkiln.backends.native.graph import Graph

@@ -7,7 +7,7 @@ from collections import namedtuple
 import pytest
 
 import modelkiln
-from modelkiln._util.machine import Gpu
+from modelkiln._util.gpu import Gpu
 from modelkiln.client.choose import choose_libraries
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import InputError, KilnError

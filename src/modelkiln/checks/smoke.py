@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from modelkiln._util.gpu import Gpu, find_gpu, misfit
 from modelkiln._util.isolate import isolated
-from modelkiln._util.machine import Gpu, find_gpu, misfit
 from modelkiln._util.tensors import Array
 from modelkiln.backends.mlc import commands as mlc
 from modelkiln.errors import CheckError

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelkiln._util import spelling
 from modelkiln._util.text import size
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
 from modelkiln.errors import InputError
@@ -21,14 +22,13 @@ def history(
 ) -> None:
     """Show the index's generations, newest first, and what each changed."""
     from modelkiln.client.choose import published_index
-    from modelkiln.manifest import names
     from modelkiln.store import open_store, releases
 
     source = open_store(store)
     index = published_index(source, None)
     changes = releases.history(source, index, name)
     if name and not changes:
-        raise InputError(f"{name} was never published here.{names.nearest(name, index.models)}")
+        raise InputError(f"{name} was never published here.{spelling.nearest(name, index.models)}")
     listing = [
         {
             "generation": change.generation,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from modelkiln._util import text
+from modelkiln._util import spelling, text
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
@@ -36,7 +36,7 @@ def _open(source: str, quantization: str) -> "tuple[Source, str]":
     from modelkiln.source import open_source
 
     try:
-        quantization = names.choose(quantization, names.QUANTIZATIONS, "quantization")
+        quantization = spelling.choose(quantization, names.QUANTIZATIONS, "quantization")
         model, revision = locate_model(source, Path.cwd())
     except ValueError as error:
         raise InputError(str(error)) from None

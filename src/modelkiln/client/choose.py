@@ -4,9 +4,9 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from modelkiln._util.machine import find_gpu, misfit
+from modelkiln._util import spelling
+from modelkiln._util.gpu import find_gpu, misfit
 from modelkiln.errors import InputError
-from modelkiln.manifest import names
 from modelkiln.store.base import Store
 from modelkiln.store.index import generations, read_index
 from modelkiln.store.records import Entry, Index, Library, Runtime, Version
@@ -39,7 +39,7 @@ def choose_entry(
         if not matches:
             known = [entry.compat_hash for entry in index.models.values() if entry.compat_hash]
             raise InputError(
-                f"No model has the compat hash {compat_hash!r}.{names.nearest(compat_hash, known)}"
+                f"No model has the compat hash {compat_hash!r}.{spelling.nearest(compat_hash, known)}"
             )
         if len(matches) > 1:
             raise InputError(
@@ -61,7 +61,9 @@ def choose_entry(
             f"{name} waits for `kiln promote`. To try it, ask for the version "
             f"{index.held[name].version}."
         )
-    raise InputError(f"{store.address} has no model {name!r}.{names.nearest(name, index.models)}")
+    raise InputError(
+        f"{store.address} has no model {name!r}.{spelling.nearest(name, index.models)}"
+    )
 
 
 def installed_runtimes() -> list[Runtime]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from modelkiln._util import spelling
 from modelkiln._util.text import digest
 from modelkiln.errors import InputError
 from modelkiln.manifest import names, schema
@@ -62,7 +63,9 @@ class Manifest:
         known = {word for build in self.builds for word in (build.model_id, build.name)}
         for word in wanted:
             if word not in known:
-                raise InputError(f"{self.path} has no model {word!r}.{names.nearest(word, known)}")
+                raise InputError(
+                    f"{self.path} has no model {word!r}.{spelling.nearest(word, known)}"
+                )
         chosen = set(wanted) or known
         return [build for build in self.builds if {build.model_id, build.name} & chosen]
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
-from modelkiln._util import text
+from modelkiln._util import spelling, text
 from modelkiln.errors import ManifestError
-from modelkiln.manifest import names, syntax
+from modelkiln.manifest import syntax
 from modelkiln.manifest.builds import BuildSpec, Manifest, expand
 from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
 from modelkiln.targets import TargetChoice
@@ -156,7 +156,7 @@ def _explain(detail: "ErrorDetails") -> str:
     if detail["type"] == "extra_forbidden":
         model = next((_NESTED[p] for p in location[-2::-1] if p in _NESTED), ManifestFile)
         keys = [field.alias or name for name, field in model.model_fields.items()]
-        return f"unknown key.{names.nearest(str(location[-1]), keys)}"
+        return f"unknown key.{spelling.nearest(str(location[-1]), keys)}"
     if detail["type"] == "missing":
         return "this key is required. Add it"
     if detail["type"] == "value_error":

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from modelkiln._util import spelling
 from modelkiln.manifest import names
 from modelkiln.targets import TargetChoice
 
@@ -83,7 +84,7 @@ def _schedule(value: str) -> str | None:
     if value.lower() in ("none", "manual"):
         return None
     if value.startswith("@"):
-        return names.choose(value, PRESETS, "schedule")
+        return spelling.choose(value, PRESETS, "schedule")
     if not re.fullmatch(r"(?:[\w*/,#?-]+\s+){4}[\w*/,#?-]+", value, re.ASCII):
         raise ValueError(
             f"{value[:100]!r} is not a schedule. Write five cron fields, a preset such as "
@@ -118,10 +119,10 @@ def _gpu_memory(value: object) -> int:
 
 
 Quantization = Annotated[
-    str, AfterValidator(lambda word: names.choose(word, names.QUANTIZATIONS, "quantization"))
+    str, AfterValidator(lambda word: spelling.choose(word, names.QUANTIZATIONS, "quantization"))
 ]
 Template = Annotated[
-    str, AfterValidator(lambda word: names.choose(word, names.TEMPLATES, "template"))
+    str, AfterValidator(lambda word: spelling.choose(word, names.TEMPLATES, "template"))
 ]
 Quantizations = Annotated[
     list[Quantization], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)

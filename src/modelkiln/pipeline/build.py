@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from modelkiln._util import text
+from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import isolated
-from modelkiln._util.machine import find_gpu, scratch_folder, thread_count
+from modelkiln._util.machine import scratch_folder, thread_count
 from modelkiln.backends import cubin
 from modelkiln.backends import native as tvm
 from modelkiln.backends.libraries import NEUTRAL

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from modelkiln._util.machine import find_gpu
+from modelkiln._util.gpu import find_gpu
 from modelkiln.checks.smoke import load_cuda_runtime, obstacle
 from modelkiln.client.verify import read_receipt
 from modelkiln.errors import InputError

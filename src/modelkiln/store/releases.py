@@ -5,8 +5,8 @@ from datetime import datetime
 from itertools import islice
 from typing import Literal
 
+from modelkiln._util import spelling
 from modelkiln.errors import InputError
-from modelkiln.manifest import names
 from modelkiln.store.base import Store
 from modelkiln.store.index import (
     Updated,
@@ -75,7 +75,7 @@ def promote(store: Store, wanted: list[str]) -> tuple[Updated, list[str]]:
     waiting = sorted({*before.held, *before.pinned})
     for name in wanted:
         if name not in waiting:
-            hint = names.nearest(name, waiting) or " `kiln list` shows what is."
+            hint = spelling.nearest(name, waiting) or " `kiln list` shows what is."
             raise InputError(f"{name} is neither held nor rolled back.{hint}")
     chosen = wanted or waiting
 

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from modelkiln._util import text
+from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import describe_exit
-from modelkiln._util.machine import find_gpu
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.settings import load_settings
