@@ -7,7 +7,7 @@ from benchmarks.measure import best_time, downloaded, row
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.machine import thread_count
 from modelkiln.backends.native import compile_library
-from modelkiln.checks.smoke import load_cuda_runtime
+from modelkiln.runtime.loading import load_cuda_runtime
 from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
 from support.models import converted

@@ -82,7 +82,9 @@ def test_a_consumers_commands_import_nothing_heavy(arguments):
     ("arguments", "extras"), [(["run", DELIVERY], "airflow,build"), (["chat", ".", "Hi"], "build")]
 )
 def test_a_light_install_names_the_extras_that_a_command_needs(arguments, extras, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['numpy'] = None")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(numpy=None, tokenizers=None)"
+    )
     assert f"pip install '.[{extras}]'" in kiln(*arguments, expect=2, PYTHONPATH=tmp_path).stderr
 
 

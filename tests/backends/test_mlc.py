@@ -14,10 +14,10 @@ from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.job import REPLY_BYTES
 from modelkiln.pipeline.resolve import draw_up
+from modelkiln.runtime.shards import read_shards
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
-from modelkiln.weights.shards import read_shards
 from support import CPU, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
 from support.delivery import deliver, plan, refusal
 from support.models import converted, edit_json, edit_tensors, write_model

@@ -10,11 +10,11 @@ from modelkiln.pipeline import build
 from modelkiln.quantization.calibrated import layers as calibration
 from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
+from modelkiln.runtime.shards import read_shards
 from modelkiln.source import open_source
 from modelkiln.store import open_store
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
-from modelkiln.weights.shards import read_shards
 from support import kiln, reference, task, write_manifest
 from support.delivery import deliver, plan, refusal, served
 from support.models import CASES, SMOLLM, converted, shard_bytes, write_model

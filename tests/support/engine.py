@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln.checks.smoke import load_cuda_runtime, relative_error
+from modelkiln.checks.smoke import relative_error
+from modelkiln.runtime.loading import load_cuda_runtime
 
 ACTIVE = 500
 PROMPTS = {1: list(range(5, 75)), 2: [9, 8, 7], 3: [400]}

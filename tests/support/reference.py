@@ -3,9 +3,9 @@
 import torch
 import transformers
 
+from modelkiln.runtime.shards import read_shards
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.packing import read_rows
-from modelkiln.weights.shards import read_shards
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -1,10 +1,7 @@
 """Loads an artifact as a consumer would, and has it answer a question."""
 
-import ctypes
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +11,9 @@ from modelkiln._util.isolate import isolated
 from modelkiln._util.tensors import Array
 from modelkiln.backends.mlc import commands as mlc
 from modelkiln.errors import CheckError
+from modelkiln.runtime import loading
 from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.loading import load_cuda_runtime
 from modelkiln.settings import load_settings
 from modelkiln.store.records import Library, Run
 from modelkiln.targets import Target
@@ -23,7 +22,6 @@ QUESTION = "What is the capital of France?"
 MAX_LOGIT_ERROR = 0.05
 """float16 activations stay near 0.01. A wrong layout or rotation is above 0.1."""
 _TOKENS = 12
-_TVM_CUDA = 130
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,8 @@ def obstacle(
     target: Target, compiler: str, gpu: Gpu | None, overrides: dict[str, int]
 ) -> str | None:
     """Why a library cannot be run on this machine, or None if it can."""
+    if compiler == "tvm":
+        return loading.obstacle(target, gpu)
     if reason := misfit(target, gpu):
         return reason
     if (
@@ -45,19 +45,7 @@ def obstacle(
         > 1
     ):
         return "it spans several GPUs"
-    if target.sm and gpu and compiler == "tvm" and gpu.cuda < _TVM_CUDA:
-        return f"apache-tvm's wheel needs a driver for CUDA 13, and this one has {gpu.cuda / 10}"
     return None
-
-
-def load_cuda_runtime() -> None:
-    """TVM looks for libcudart as it is imported. Without a toolkit, NVIDIA's wheel provides it."""
-    try:
-        ctypes.CDLL("libcudart.so.13")
-    except OSError:
-        with suppress(metadata.PackageNotFoundError, OSError):
-            wheel = metadata.distribution("nvidia-cuda-runtime")
-            ctypes.CDLL(str(wheel.locate_file("nvidia/cu13/lib/libcudart.so.13")))
 
 
 def _run_here(folder: Path, library: Path, gpu: bool, probe: list[int]) -> tuple[str, Array | None]:

@@ -129,8 +129,8 @@ def convert(
     from modelkiln._util.machine import require_disk
     from modelkiln.quantization.plain import convert as convert_weights
     from modelkiln.quantization.plain import converts_here
+    from modelkiln.runtime.shards import is_weight_file
     from modelkiln.weights.formats import stored_tensors
-    from modelkiln.weights.shards import is_weight_file
 
     model, quantization = _open(source, quantization)
     calibrate = calibrate or calibration_text is not None

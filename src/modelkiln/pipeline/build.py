@@ -25,6 +25,7 @@ from modelkiln.pipeline.upload import Attempt
 from modelkiln.quantization.plain import convert
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.shards import is_weight_file
 from modelkiln.source import open_source
 from modelkiln.store import builds, open_store
 from modelkiln.store.index import read_index
@@ -41,7 +42,6 @@ from modelkiln.store.records import (
     now,
 )
 from modelkiln.targets import Target, host_cpu
-from modelkiln.weights.shards import is_weight_file
 
 log = logging.getLogger(__name__)
 _UPLOADS = 4

@@ -16,7 +16,7 @@ from modelkiln.reference.layerwise import (
     start_torch,
     stored_reader,
 )
-from modelkiln.weights.shards import read_shards
+from modelkiln.runtime.shards import read_shards
 
 
 class _Distribution:

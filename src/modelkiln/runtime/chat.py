@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelkiln._util.gpu import find_gpu
-from modelkiln.checks.smoke import load_cuda_runtime, obstacle
 from modelkiln.client.verify import read_receipt
 from modelkiln.errors import InputError
 from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.loading import load_cuda_runtime, obstacle
 from modelkiln.targets import Target
 
 
@@ -29,7 +29,7 @@ def _choose(folder: Path, wanted: str | None) -> Target:
                 if path.stem in foreign
                 else None
             )
-            reasons[target] = needs or obstacle(target, "tvm", gpu, {})
+            reasons[target] = needs or obstacle(target, gpu)
     fitting = [target for target, reason in reasons.items() if not reason]
     if not fitting:
         listing = "".join(f" {target}: {reason}." for target, reason in reasons.items())

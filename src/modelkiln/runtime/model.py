@@ -11,8 +11,12 @@ import numpy as np
 from modelkiln._util.machine import thread_count
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError, KilnError
-from modelkiln.weights.ir import tvm
-from modelkiln.weights.shards import read_shards
+from modelkiln.runtime.loading import importing_tvm
+from modelkiln.runtime.shards import read_shards
+
+with importing_tvm():
+    import tvm
+    from tvm.runtime.vm import VirtualMachine
 
 _PAGE = 16
 
@@ -41,9 +45,7 @@ class Model:
                 "the library path, and a driver for CUDA 13."
             )
         self.device = tvm.cuda() if gpu else tvm.cpu()
-        self.vm = tvm.relax.VirtualMachine(
-            tvm.runtime.load_module(str(library.absolute())), self.device
-        )
+        self.vm = VirtualMachine(tvm.runtime.load_module(str(library.absolute())), self.device)
         self.metadata: dict[str, Any] = json.loads(self.vm["_metadata"]())
         self.capacity = min(capacity, self.metadata["context_window_size"] * sequences)
         self.chunk = min(self.metadata["prefill_chunk_size"], self.capacity)

@@ -1,28 +1,16 @@
 """TVM, and a few words for writing kernels with its IR builder."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from modelkiln.errors import InputError
+from modelkiln.runtime.loading import importing_tvm
 
-# TVM imports torch if it can, which costs seconds and hundreds of megabytes for nothing.
-_hide_torch = "torch" not in sys.modules
-if _hide_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]
-try:
+with importing_tvm():
     import tvm
     from tvm import relax, te, tirx
     from tvm.script.ir_builder import IRBuilder
     from tvm.tirx.script import builder as T  # noqa: N812
-except ModuleNotFoundError as error:
-    raise InputError(
-        f"This needs TVM ({error}). Install modelkiln with its `build` extra, or run `make setup`."
-    ) from error
-finally:
-    if _hide_torch:
-        del sys.modules["torch"]
 
 __all__ = ["T", "relax", "te", "tirx", "tvm"]
 

@@ -1,4 +1,4 @@
-"""MLC's weight shards and their index."""
+"""Writes MLC's weight shards and their index."""
 
 import os
 import threading
@@ -10,15 +10,10 @@ import numpy as np
 
 from modelkiln._util import text
 from modelkiln._util.tensors import Array, FileTensor, numpy_dtype
+from modelkiln.runtime.shards import INDEX_NAMES, locate
 from modelkiln.weights.formats import Stored
 
 SHARD_BYTES = 32 * 2**20
-INDEX_NAMES = ("tensor-cache.json", "ndarray-cache.json")
-"""TVM 0.22 and later open only the first, earlier releases only the second."""
-
-
-def is_weight_file(name: str) -> bool:
-    return name in INDEX_NAMES or name.startswith("params_shard_")
 
 
 class ShardWriter:
@@ -87,7 +82,7 @@ class ShardWriter:
 
     def tensors(self) -> dict[str, FileTensor]:
         """For reading back what has been written so far."""
-        return _locate(self._folder, self._shards)
+        return locate(self._folder, self._shards)
 
     def close(self) -> None:
         if any(self._unwritten.values()):
@@ -100,22 +95,3 @@ class ShardWriter:
         for name in INDEX_NAMES:
             text.write_json(self._folder / name, index)
             self._finished(self._folder / name)
-
-
-def read_shards(folder: Path) -> dict[str, FileTensor]:
-    """Each tensor as it lies in its shard, where float32 is bfloat16."""
-    return _locate(folder, text.read_json(folder / INDEX_NAMES[0])["records"])
-
-
-def _locate(folder: Path, shards: list[dict[str, Any]]) -> dict[str, FileTensor]:
-    tensors = {}
-    for shard in shards:
-        for record in shard["records"]:
-            narrowed = (record["dtype"], record["format"]) == ("float32", "f32-to-bf16")
-            tensors[record["name"]] = FileTensor(
-                folder / shard["dataPath"],
-                record["byteOffset"],
-                tuple(record["shape"]),
-                "bfloat16" if narrowed else record["dtype"],
-            )
-    return tensors

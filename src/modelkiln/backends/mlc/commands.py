@@ -16,9 +16,9 @@ from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import describe_exit
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.shards import INDEX_NAMES
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target
-from modelkiln.weights.shards import INDEX_NAMES
 
 BRIDGE = Path(__file__).with_name("bridge.py")
 HOW_TO_GET = (

@@ -1,0 +1,33 @@
+"""Finds the tensors in MLC's weight shards."""
+
+from pathlib import Path
+from typing import Any
+
+from modelkiln._util import text
+from modelkiln._util.tensors import FileTensor
+
+INDEX_NAMES = ("tensor-cache.json", "ndarray-cache.json")
+"""TVM 0.22 and later open only the first, earlier releases only the second."""
+
+
+def is_weight_file(name: str) -> bool:
+    return name in INDEX_NAMES or name.startswith("params_shard_")
+
+
+def read_shards(folder: Path) -> dict[str, FileTensor]:
+    """Each tensor as it lies in its shard, where float32 is bfloat16."""
+    return locate(folder, text.read_json(folder / INDEX_NAMES[0])["records"])
+
+
+def locate(folder: Path, shards: list[dict[str, Any]]) -> dict[str, FileTensor]:
+    tensors = {}
+    for shard in shards:
+        for record in shard["records"]:
+            narrowed = (record["dtype"], record["format"]) == ("float32", "f32-to-bf16")
+            tensors[record["name"]] = FileTensor(
+                folder / shard["dataPath"],
+                record["byteOffset"],
+                tuple(record["shape"]),
+                "bfloat16" if narrowed else record["dtype"],
+            )
+    return tensors
