@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 
 from benchmarks.measure import KILN, downloaded, process, row
-from modelkiln.backends.libraries import own_design
 from modelkiln.checks import scoring
 from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import load_tokenizer
 from modelkiln.source import open_source
+from modelkiln.weights.design import own_design
 from support import ROOT
 
 TOKENS = 1024

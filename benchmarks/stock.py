@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.libraries import own_design
 from modelkiln.backends.native import library
 from modelkiln.backends.native.graph import Graph
 from modelkiln.backends.native.linear import Linear
 from modelkiln.source import open_source
 from modelkiln.targets import Target
+from modelkiln.weights.design import own_design
 from modelkiln.weights.ir import Expr, relax, size, te, tirx
 
 QUANTIZATION = "q4f16_1"

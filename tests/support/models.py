@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from modelkiln import families
-from modelkiln.backends.libraries import own_design
 from modelkiln.quantization.plain import convert
 from modelkiln.source import open_source
+from modelkiln.weights.design import own_design
 from support import DATA
 
 CASES = ("llama2", "llama3", "qwen2", "gemma2", "phi3", "gpt_neox", "gpt2")

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelkiln.backends.libraries import own_chat_config, own_design
+from modelkiln.backends.libraries import own_chat_config
 from modelkiln.errors import InputError
 from modelkiln.runtime.shards import read_shards
 from modelkiln.source import open_source
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.weights import kernels
+from modelkiln.weights.design import own_design
 from modelkiln.weights.formats import QUANTIZATIONS, format_of
 from modelkiln.weights.packing import pack, read_rows, unpack
 from modelkiln.weights.shards import SHARD_BYTES

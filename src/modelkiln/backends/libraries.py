@@ -8,7 +8,6 @@ from modelkiln._util import text
 from modelkiln.backends import cubin
 from modelkiln.backends import native as tvm
 from modelkiln.backends.mlc import commands as mlc
-from modelkiln.backends.native import Design
 from modelkiln.backends.toolchain import Toolchain, local_toolchain
 from modelkiln.errors import InputError
 from modelkiln.families.decoder import MAX_BATCH
@@ -17,6 +16,7 @@ from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import has_tokenizer, read_vocabulary
 from modelkiln.targets import Compiler, Target
+from modelkiln.weights.design import Design, own_design
 
 NEUTRAL = {
     "sliding_window_size": -1,
@@ -36,16 +36,6 @@ _GENERATION = {
     "eos_token_id": 2,
 }
 _MLC_ROPES = {"llama": "llama3", "phi3": "longrope"}
-
-
-def own_design(
-    config: dict[str, Any], quantization: str, overrides: dict[str, int], active: int | None
-) -> Design:
-    decoder = families.describe(config)
-    limits = decoder.limits(
-        overrides.get("context_window_size"), overrides.get("prefill_chunk_size")
-    )
-    return Design(decoder, quantization, limits, active or decoder.vocab_size)
 
 
 def own_chat_config(

@@ -11,7 +11,6 @@ from typing import Any
 
 from modelkiln import families
 from modelkiln._util.isolate import isolated
-from modelkiln.backends.native import Design
 from modelkiln.checks.smoke import Probe
 from modelkiln.errors import InputError
 from modelkiln.reference import texts
@@ -19,6 +18,7 @@ from modelkiln.runtime.dialogue import Dialogue, load_tokenizer
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.store.records import Quality
+from modelkiln.weights.design import Design
 
 SEQUENCE = 256
 EVALUATION_TOKENS = 2048

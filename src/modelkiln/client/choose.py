@@ -39,7 +39,8 @@ def choose_entry(
         if not matches:
             known = [entry.compat_hash for entry in index.models.values() if entry.compat_hash]
             raise InputError(
-                f"No model has the compat hash {compat_hash!r}.{spelling.nearest(compat_hash, known)}"
+                f"No model has the compat hash {compat_hash!r}."
+                f"{spelling.nearest(compat_hash, known)}"
             )
         if len(matches) > 1:
             raise InputError(

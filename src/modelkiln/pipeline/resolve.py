@@ -5,9 +5,8 @@ from typing import Any
 
 from modelkiln._util import text
 from modelkiln.backends import memory
-from modelkiln.backends.libraries import NEUTRAL, embedding_rows, own_chat_config, own_design
+from modelkiln.backends.libraries import NEUTRAL, embedding_rows, own_chat_config
 from modelkiln.backends.mlc import commands as mlc
-from modelkiln.backends.native import Design
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder
@@ -16,6 +15,7 @@ from modelkiln.quantization.plain import converts_here
 from modelkiln.source import Source, templates
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.targets import Compiler, Target
+from modelkiln.weights.design import Design, own_design
 from modelkiln.weights.formats import stored_tensors
 from modelkiln.weights.mapping import map_checkpoint
 

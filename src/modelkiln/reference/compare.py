@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from modelkiln._util.tensors import Array, Tensor
-from modelkiln.backends.native import Design
 from modelkiln.errors import CheckError
 from modelkiln.reference.layerwise import (
     TABLE_ROWS,
@@ -17,6 +16,7 @@ from modelkiln.reference.layerwise import (
     stored_reader,
 )
 from modelkiln.runtime.shards import read_shards
+from modelkiln.weights.design import Design
 
 
 class _Distribution:

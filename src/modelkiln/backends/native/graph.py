@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln.backends import memory
-from modelkiln.backends.native import Design, linear_cpu, linear_cuda, operators, sampling
+from modelkiln.backends.native import linear_cpu, linear_cuda, operators, sampling
 from modelkiln.backends.native.cache import add_cache_creator
 from modelkiln.backends.native.linear import Linear
 from modelkiln.families.decoder import MAX_BATCH, Role
+from modelkiln.weights.design import Design
 from modelkiln.weights.formats import format_of, main_format, stored_tensors
 from modelkiln.weights.ir import Expr, relax, size
 

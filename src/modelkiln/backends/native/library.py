@@ -9,9 +9,10 @@ from typing import Any
 
 from modelkiln._util.linker import link
 from modelkiln._util.machine import thread_count
-from modelkiln.backends.native import Design, nvrtc
+from modelkiln.backends.native import nvrtc
 from modelkiln.backends.native.graph import Graph
 from modelkiln.targets import Target
+from modelkiln.weights.design import Design
 from modelkiln.weights.ir import cpu_target, relax, tvm
 
 _SOURCE_FORMAT = struct.pack("<Q", 4) + b"cuda"

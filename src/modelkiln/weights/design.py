@@ -1,0 +1,38 @@
+"""A decoder in one quantization, with its limits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from modelkiln import families
+from modelkiln.errors import InputError
+from modelkiln.families import Decoder, Limits
+from modelkiln.weights.formats import stored_tensors
+
+
+@dataclass(frozen=True)
+class Design:
+    """Everything about a model that its libraries depend on."""
+
+    decoder: Decoder
+    quantization: str
+    limits: Limits
+    active_vocab_size: int
+
+    def __post_init__(self) -> None:
+        stored_tensors(self.decoder, self.quantization)
+        for name in ("hidden", "intermediate", "head_dim"):
+            if (value := getattr(self.decoder, name)) % 8:
+                raise InputError(
+                    f"The tvm compiler needs sizes that are multiples of 8, and this model's "
+                    f"{name} is {value}. Use the mlc compiler."
+                )
+
+
+def own_design(
+    config: dict[str, Any], quantization: str, overrides: dict[str, int], active: int | None
+) -> Design:
+    decoder = families.describe(config)
+    limits = decoder.limits(
+        overrides.get("context_window_size"), overrides.get("prefill_chunk_size")
+    )
+    return Design(decoder, quantization, limits, active or decoder.vocab_size)
