@@ -26,7 +26,7 @@ from modelkiln.weights.ir import (
     tvm,
     wide,
 )
-from modelkiln.weights.kernels import CAST_STEP, cast_name, quantize_name
+from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
 
 _BITS = {"bfloat16": "uint16", "float16": "uint16", "float32": "uint32"}
 _MAGNITUDE = {"uint16": 0x7FFF, "uint32": 0x7FFFFFFF}

@@ -15,16 +15,7 @@ from modelkiln.errors import InputError
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import Format
-
-CAST_STEP = 32
-
-
-def cast_name(source: str, dtype: str) -> str:
-    return f"cast_{source}_{dtype}"
-
-
-def quantize_name(form: Format) -> str:
-    return f"quantize_{form.bits}_{form.dtype}_{'ft' if form.layout == 'ft' else 'rows'}"
+from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
 
 
 def _compile(output: Path) -> None:
@@ -37,7 +28,7 @@ def _compile(output: Path) -> None:
 def load() -> ctypes.CDLL:
     if host_cpu() == "x86_64" and " avx2" not in Path("/proc/cpuinfo").read_text():
         raise InputError("Converting needs an x86-64 CPU with AVX2. Use a newer machine.")
-    sources = ("kernel_source.py", "kernels.py", "formats.py", "ir.py")
+    sources = ("kernel_source.py", "kernel_names.py", "formats.py", "ir.py")
     version = text.digest([text.file_sha256(Path(__file__).with_name(name)) for name in sources])
     library = load_settings().cache / f"kernels-{host_cpu()}-{version}.so"
     if not library.exists():
