@@ -10,7 +10,7 @@ import re
 import pytest
 
 from modelkiln.backends.toolchain import Toolchain, local_toolchain
-from modelkiln.pipeline.job import limits_digest, request_digest
+from modelkiln.pipeline import keys
 from support import DATA, task, write_manifest
 from support.delivery import plan
 from support.models import edit_json, write_model
@@ -61,7 +61,7 @@ REQUESTS = {
 
 
 @pytest.fixture
-def keys(hub, tmp_path, folder_store):
+def keys_of(hub, tmp_path, folder_store):
     def planned(request, toolchain=None):
         name, config, changes = REQUESTS[request]
         source, repo = write_model(tmp_path / request, name), "org/" + re.sub(r"\W", "-", request)
@@ -75,16 +75,16 @@ def keys(hub, tmp_path, folder_store):
             "build": job.key,
             "weights": job.weights.key,
             "libraries": {library.target: library.key for library in job.libraries},
-            "request": request_digest(job.spec),
-            "limits": limits_digest(job.spec),
+            "request": keys.request(job.spec),
+            "limits": keys.limits(job.spec),
         }
 
     return planned
 
 
 @pytest.mark.parametrize("request_", REQUESTS)
-def test_a_request_has_the_keys_that_it_was_released_with(keys, request_):
-    assert keys(request_) == PINNED[request_]
+def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
+    assert keys_of(request_) == PINNED[request_]
 
 
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():

@@ -19,7 +19,8 @@ from modelkiln.backends.toolchain import Toolchain, local_toolchain
 from modelkiln.checks import gate, scoring, smoke
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest.names import HUB_PREFIX
-from modelkiln.pipeline.job import Job, LibraryJob, limits_digest
+from modelkiln.pipeline import keys
+from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint, draw_up
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.quantization.plain import convert
@@ -76,7 +77,7 @@ def build(job: Job) -> Version:
                 job, blueprint, toolchain, Attempt(store, spec.name, folder, uploader)
             ).run()
         except CheckError as error:
-            stop = Stop(cause=str(error), limits=limits_digest(spec))
+            stop = Stop(cause=str(error), limits=keys.limits(spec))
             store.write(builds.stop_key(spec.name, job.key), stop.to_bytes())
             raise
 

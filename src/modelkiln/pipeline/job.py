@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.store.records import Quality, Weights
@@ -82,12 +81,3 @@ class Reply(BaseModel):
             return cls.model_validate_json(words or "{}")
         except ValidationError:
             return cls()
-
-
-def request_digest(spec: BuildSpec) -> str:
-    """Changes when the manifest asks for something else under this name."""
-    return text.digest(spec.model_dump(mode="json", exclude_defaults=True))
-
-
-def limits_digest(spec: BuildSpec) -> str:
-    return text.digest(spec.quality.model_dump(exclude_none=True))

@@ -10,13 +10,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelkiln._util import text
 from modelkiln.backends.libraries import require_library
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import gate
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.pipeline.job import Job, LibraryJob, limits_digest
+from modelkiln.pipeline import keys
+from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint, draw_up, require_weights
 from modelkiln.quantization.plain import converts_here
 from modelkiln.reference import texts
@@ -127,7 +127,7 @@ class _Planner:
         if found and whole and not self.options.force and self._is_checked_enough(spec, found):
             return self._reuse(spec, found, published)
         stop = builds.find_stop(self.store, spec.name, key)
-        if stop and stop.limits == limits_digest(spec) and not self.options.force:
+        if stop and stop.limits == keys.limits(spec) and not self.options.force:
             raise InputError(
                 "An earlier run stopped this build, and its inputs are the same (force tries "
                 f"again). {stop.cause}"
@@ -196,9 +196,13 @@ class _Planner:
         else:
             work = f"{spec.quantization} for a {source.config.get('model_type')} model"
             converter = f"mlc-llm {self.toolchain.need_mlc(work).identity}"
-        calibration = texts.calibration_digest(spec.calibration_text) if spec.calibrate else None
+        calibration = (
+            [texts.CALIBRATION_REVISION, texts.calibration(spec.calibration_text).sha256]
+            if spec.calibrate
+            else None
+        )
         return Weights(
-            key=text.digest([source.commit, spec.quantization, converter, calibration]),
+            key=keys.weights(source.commit, spec.quantization, converter, calibration),
             converter=converter,
             commit=source.commit,
             calibrated=spec.calibrate,
@@ -206,20 +210,14 @@ class _Planner:
         )
 
     def _key(self, spec: BuildSpec, source: Source, weights: Weights, libraries: Libraries) -> str:
-        made_by = {
-            str(target): self.toolchain.identity(compiler, target)
-            for target, compiler in libraries.items()
-        }
         borrowed = spec.conv_template not in templates.TEMPLATES and self.toolchain.mlc_llm
-        return text.digest(
-            {
-                "source": [spec.model_id, spec.model, source.commit],
-                "weights": weights.key,
-                "config": self.toolchain.converter_revision,
-                "template": [spec.conv_template, borrowed.identity if borrowed else None],
-                "limits": [spec.overrides.given(), spec.compat_hash],
-                "libraries": made_by,
-            }
+        return keys.build(
+            spec,
+            commit=source.commit,
+            weights=weights.key,
+            config_revision=self.toolchain.converter_revision,
+            template_from=borrowed.identity if borrowed else None,
+            compilers={t: self.toolchain.identity(c, t) for t, c in libraries.items()},
         )
 
     def _is_checked_enough(self, spec: BuildSpec, found: Version) -> bool:

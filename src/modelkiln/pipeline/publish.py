@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from modelkiln.manifest import BuildSpec
-from modelkiln.pipeline.job import request_digest
+from modelkiln.pipeline import keys
 from modelkiln.pipeline.plan import Decision, Plan
 from modelkiln.settings import load_settings
 from modelkiln.store import Store, builds, releases
@@ -161,7 +161,7 @@ def _report(
     status.builds = {name: report for name, report in status.builds.items() if name in specs}
     for outcome in [outcome for outcome in outcomes if outcome.name in specs]:
         cause = outcome.detail if outcome.result == "failed" else None
-        last, request = status.builds.get(outcome.name), request_digest(specs[outcome.name])
+        last, request = status.builds.get(outcome.name), keys.request(specs[outcome.name])
         if cause or not last or (last.request, last.cause) != (request, None):
             status.builds[outcome.name] = Report(
                 request=request, cause=cause, run_id=run_id, at=now()

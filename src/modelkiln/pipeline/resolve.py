@@ -1,9 +1,8 @@
 """What a build will be, worked out from the source's small files before any weight is fetched."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from modelkiln._util import text
 from modelkiln.backends import memory
 from modelkiln.backends.libraries import NEUTRAL, embedding_rows, own_chat_config
 from modelkiln.backends.mlc import commands as mlc
@@ -11,6 +10,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder
 from modelkiln.manifest import BuildSpec
+from modelkiln.pipeline import keys
 from modelkiln.quantization.plain import converts_here
 from modelkiln.source import Source, templates
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
@@ -62,19 +62,14 @@ class Blueprint:
         )
 
     def library_key(self, target: Target, compiler: Compiler, toolchain: Toolchain) -> str:
-        """It leaves out the weights, so that fine-tunes of one architecture share libraries."""
-        if self.design:
-            shape: object = asdict(self.design)
-        else:
-            config = {
-                k: v
-                for k, v in self.source.config.items()
-                if k not in ("_name_or_path", "transformers_version")
-            }
-            shape = [config, self.spec.quantization, self.vocabulary.active_size]
-        return text.digest(
-            [toolchain.identity(compiler, target), str(target), shape, self.overrides]
+        shape = (
+            keys.shape_of_design(self.design)
+            if self.design
+            else keys.shape_of_config(
+                self.source.config, self.spec.quantization, self.vocabulary.active_size
+            )
         )
+        return keys.library(toolchain.identity(compiler, target), target, shape, self.overrides)
 
     def chat_config(self, tokenizer_files: list[str]) -> dict[str, Any]:
         spec, design, own_template = (

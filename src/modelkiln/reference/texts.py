@@ -45,7 +45,3 @@ def evaluation(path: Path | None) -> Text:
 
 def calibration(path: Path | None) -> Text:
     return _load(path, "calibration")
-
-
-def calibration_digest(path: Path | None) -> str:
-    return text.digest([CALIBRATION_REVISION, calibration(path).sha256])

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from modelkiln.errors import KilnError
 from modelkiln.manifest import BuildSpec, Manifest, load_folder
-from modelkiln.pipeline.job import request_digest
+from modelkiln.pipeline import keys
 from modelkiln.store import Store, builds
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index, Report
@@ -108,7 +108,7 @@ def _row(manifest: Manifest, spec: BuildSpec, index: Index, report: Report | Non
         state, note = "out of date", "A new version waits for kiln promote."
     elif entry is None:
         state, note = "never built", ""
-    elif report and report.request != request_digest(spec):
+    elif report and report.request != keys.request(spec):
         state, note = "out of date", "The manifest has changed since the last run."
     else:
         state, note = "published", ""
