@@ -38,14 +38,14 @@ def write_gguf(folder: Path, path: Path) -> None:
         families.describe(source.config),
         gguf.GGUFWriter(path, "llama", use_temp_file=True),
     )
-    writer.add_block_count(decoder.layers)
+    writer.add_block_count(len(decoder.layers))
     writer.add_context_length(decoder.context)
     writer.add_embedding_length(decoder.hidden)
-    writer.add_feed_forward_length(decoder.intermediate)
-    writer.add_head_count(decoder.heads)
-    writer.add_head_count_kv(decoder.kv_heads)
+    writer.add_feed_forward_length(decoder.layers[0].mlp.intermediate)
+    writer.add_head_count(decoder.layers[0].attention.heads)
+    writer.add_head_count_kv(decoder.layers[0].attention.kv_heads)
     writer.add_layer_norm_rms_eps(decoder.norm_epsilon)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, decoder.layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(decoder.layers))
     for name, tensor in source.tensors().items():
         values = tensor.rows(0, tensor.shape[0]).astype(np.float32)
         writer.add_tensor(

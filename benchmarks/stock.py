@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.native import library
+from modelkiln.backends.native.cache import cached_attention
 from modelkiln.backends.native.graph import Graph
 from modelkiln.backends.native.linear import Linear
 from modelkiln.source import open_source
@@ -53,23 +54,17 @@ class StockGraph(Graph):
     def add_cache(self) -> None:
         from tvm.relax.frontend.nn.llm.kv_cache import RopeMode, TIRPagedKVCache
 
-        decoder, sizes = self.decoder, [size(f"size{n}") for n in range(5)]
+        sizes = [size(f"size{n}") for n in range(5)]
         params = [relax.Var(f"shape{n}", relax.ShapeType([s])) for n, s in enumerate(sizes)]
-        shapes = (
-            decoder.layers,
-            decoder.heads,
-            decoder.kv_heads,
-            decoder.head_dim,
-            decoder.head_dim,
-            0,
-            0,
-        )
-        rope = (RopeMode.NORMAL, 1, decoder.rope.theta, {}, relax.prim_value(0), decoder.head_dim)
+        attention, layers = cached_attention(self.decoder), len(self.decoder.layers)
+        width = attention.head_dim
+        shapes = (layers, attention.heads, attention.kv_heads, width, width, 0, 0)
+        rope = (RopeMode.NORMAL, 1, attention.rope.theta, {}, relax.prim_value(0), width)
         with self.builder.function("create_tir_paged_kv_cache", params):
             cache = TIRPagedKVCache(
                 "mha",
                 *sizes,
-                relax.ShapeExpr([0, decoder.layers]),
+                relax.ShapeExpr([0, layers]),
                 *shapes,
                 *rope,
                 False,

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from modelkiln import families
 from modelkiln.errors import InputError
 from support.models import (
     case,
@@ -175,46 +174,3 @@ def test_a_config_may_have_any_encoding(tmp_path, encoding):
     expected = result(write_model(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps(case("llama3")["config"]), encoding)
     assert result(tmp_path) == expected
-
-
-def test_configs_of_transformers_4_and_5_describe_the_same_model():
-    old = case("llama3")["config"]
-    scaling = dict(old["rope_scaling"])
-    new = {k: v for k, v in old.items() if k not in ("rope_theta", "rope_scaling", "torch_dtype")}
-    new |= {"dtype": "bfloat16", "rope_parameters": scaling | {"rope_theta": 500000.0}}
-    assert families.describe(new) == families.describe(old)
-    scaling["type"] = scaling.pop("rope_type")
-    assert families.describe(old | {"rope_scaling": scaling}).rope.table(512) == families.describe(
-        old
-    ).rope.table(512)
-    neox = {k: v for k, v in case("gpt_neox")["config"].items() if not k.startswith("rotary")}
-    rope = families.describe(
-        neox
-        | {
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 5.0,
-                "partial_rotary_factor": 0.5,
-            }
-        }
-    ).rope
-    assert (rope.theta, rope.dim) == (5.0, 32)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"hidden_size": None}, "hidden_size: Input should be"),
-        ({"rope_theta": None}, "rope_theta: Input should be"),
-        ({"rope_theta": float("inf")}, "rope_theta: Input should be a finite number"),
-        ({"num_key_value_heads": 3}, "no multiple"),
-        ({"hidden_act": "relu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
-        ({"rope_scaling": {"type": "llama3"}}, "incomplete llama3"),
-        ({"attention_bias": True}, "biases"),
-        ({"model_type": "mamba"}, "KILN_MLC_PYTHON"),
-    ],
-)
-def test_a_config_that_cannot_be_followed_is_refused(change, cause):
-    with pytest.raises(InputError, match=cause):
-        families.describe(case("llama3")["config"] | change)

@@ -26,9 +26,8 @@ def dequantized_model(source, output, design):
             param.part.plus_one
         )
         if param.part.by_head:
-            values = torch.stack(
-                [v.chunk(decoder.heads)[h] for h in range(decoder.heads) for v in values.chunk(3)]
-            )
+            heads = decoder.layers[param.layer].attention.heads
+            values = torch.stack([v.chunk(heads)[h] for h in range(heads) for v in values.chunk(3)])
             values = values.reshape(param.shape)
         for name, piece in zip(
             param.sources, values.split(list(param.sources.values())), strict=True

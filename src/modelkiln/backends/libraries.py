@@ -111,10 +111,10 @@ def require_library(
             f"mlc-llm sizes this model's position table by its context, which must stay "
             f"{decoder.context}. Remove the limit, or use the tvm compiler."
         )
-    if decoder.rope and decoder.rope.kind not in ("default", _MLC_ROPES.get(model_type)):
+    ropes = {layer.attention.rope.kind for layer in decoder.layers if layer.attention.rope}
+    if lacking := ropes - {"default", _MLC_ROPES.get(model_type)}:
         raise InputError(
-            f"mlc-llm has no {decoder.rope.kind} rope scaling for {model_type}. Use the tvm "
-            "compiler."
+            f"mlc-llm has no {min(lacking)} rope scaling for {model_type}. Use the tvm compiler."
         )
 
 

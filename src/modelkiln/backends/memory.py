@@ -30,8 +30,14 @@ class Memory(BaseModel):
 
 def scratch(decoder: Decoder, dtype: str, limits: Limits) -> int:
     """A bound on the activations that are alive at once in a full chunk, and a batch's logits."""
-    attention = (2 * decoder.heads + 2 * decoder.kv_heads) * decoder.head_dim
-    narrow = max(attention, (2 + decoder.gated) * decoder.intermediate) + 2 * decoder.hidden
+    widest = max(
+        max(
+            2 * (layer.attention.query_width + layer.attention.key_width),
+            (2 + layer.mlp.gated) * layer.mlp.intermediate,
+        )
+        for layer in decoder.layers
+    )
+    narrow = widest + 2 * decoder.hidden
     token = narrow * width(dtype) + 4 * 4 * decoder.hidden
     return max(limits.prefill_chunk, MAX_BATCH) * token + 2 * 4 * MAX_BATCH * decoder.vocab_size
 
@@ -39,7 +45,7 @@ def scratch(decoder: Decoder, dtype: str, limits: Limits) -> int:
 def estimate(decoder: Decoder, quantization: str, limits: Limits) -> Memory:
     """The engine charges twice the scratch memory that a library declares, so this does too."""
     dtype = main_format(quantization).dtype
-    token = 2 * decoder.layers * decoder.kv_heads * decoder.head_dim * width(dtype)
+    token = 2 * sum(layer.attention.key_width for layer in decoder.layers) * width(dtype)
     return Memory(
         weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
         kv_cache=token * limits.context,

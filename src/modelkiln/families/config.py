@@ -1,6 +1,7 @@
 """The keys of config.json that several families share, as transformers 4 and 5 write them."""
 
 from collections.abc import Mapping
+from itertools import cycle, islice
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -14,7 +15,7 @@ from pydantic import (
 )
 
 from modelkiln.errors import InputError
-from modelkiln.families.decoder import Activation
+from modelkiln.families.layer import Activation, Attention, Layer, Mlp
 from modelkiln.families.rope import Rope
 
 _DERIVED = ("head_dim", "num_key_value_heads", "hidden_activation")
@@ -95,29 +96,35 @@ class RotaryConfig(Config):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return self
 
-    def sizes(self, **replaced: Any) -> dict[str, Any]:
-        """The Decoder fields that follow from these keys in every rotary family."""
+    def attention(self, **more: Any) -> Attention:
         rotary = int(self.head_dim * self.partial_rotary_factor)
+        return Attention(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            rope=Rope(self.rope_theta, rotary, self.rope_scaling),
+            **more,
+        )
+
+    def mlp(self, *, gated: bool = True) -> Mlp:
+        return Mlp(intermediate=self.intermediate_size, activation=self.hidden_act, gated=gated)
+
+    def sizes(self, *pattern: Layer, **replaced: Any) -> dict[str, Any]:
+        """The Decoder fields that these keys give, with `pattern` repeated through the layers."""
+        layers = tuple(islice(cycle(pattern), self.num_hidden_layers))
+        windows = [w for layer in layers if (w := layer.attention.window) is not None]
+        # Inside its sliding window, a model attends to everything, as our libraries do.
+        context = min([self.max_position_embeddings, *windows])
+        capped = context < self.max_position_embeddings
         return {
             "vocab_size": self.vocab_size,
             "hidden": self.hidden_size,
-            "intermediate": self.intermediate_size,
-            "layers": self.num_hidden_layers,
-            "heads": self.num_attention_heads,
-            "kv_heads": self.num_key_value_heads,
-            "head_dim": self.head_dim,
-            "context": self.max_position_embeddings,
-            "rope": Rope(self.rope_theta, rotary, self.rope_scaling),
+            "layers": layers,
+            "context": context,
+            "context_cap": "its sliding window is not implemented" if capped else None,
             "norm_epsilon": self.rms_norm_eps,
-            "activation": self.hidden_act,
         } | replaced
 
     def mlc_config(self, more: str = "") -> dict[str, Any]:
         shared = "hidden_size intermediate_size num_attention_heads num_hidden_layers vocab_size"
         return self.pick(f"{shared} head_dim {more}")
-
-    def windowed(self, window: int | None) -> dict[str, Any]:
-        """Inside its sliding window, a model attends to everything, as our libraries do."""
-        if window is None or window >= self.max_position_embeddings:
-            return {}
-        return {"context": window, "context_cap": "its sliding window is not implemented"}

@@ -9,7 +9,8 @@ from pydantic import PositiveFloat, PositiveInt
 from modelkiln.errors import InputError
 from modelkiln.families import llama
 from modelkiln.families.config import ActivationName, RotaryConfig
-from modelkiln.families.decoder import Decoder, Part, Role
+from modelkiln.families.decoder import Decoder
+from modelkiln.families.layer import Layer, Mlp, Part, Role
 
 
 class Gemma2Config(RotaryConfig):
@@ -23,6 +24,10 @@ class Gemma2Config(RotaryConfig):
     sliding_window: PositiveInt = 4096
 
 
+def _plus_one(parts: dict[Role, Part]) -> dict[Role, Part]:
+    return {role: replace(part, plus_one=role.endswith("norm")) for role, part in parts.items()}
+
+
 def describe(raw: Mapping[str, Any]) -> Decoder:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     config = Gemma2Config.read({**caps, **raw})
@@ -32,20 +37,23 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
             "config.json asks for one of them. Use a model without."
         )
     parts: dict[Role, Part] = {
-        **llama.parts(tied=True),
+        **llama.LAYER_PARTS,
         "attention_post_norm": Part(f"{llama.LAYER}.post_attention_layernorm"),
         "mlp_norm": Part(f"{llama.LAYER}.pre_feedforward_layernorm"),
         "mlp_post_norm": Part(f"{llama.LAYER}.post_feedforward_layernorm"),
     }
+    mlp = Mlp(intermediate=config.intermediate_size, activation=config.hidden_activation)
+    scores = {"scale": config.query_pre_attn_scalar**-0.5, "cap": config.attn_logit_softcapping}
+    sliding, full = (
+        Layer(config.attention(window=window, **scores), mlp, _plus_one(parts))
+        for window in (config.sliding_window, None)
+    )
     return Decoder(
         model_type="gemma2",
-        **config.sizes(
-            activation=config.hidden_activation, **config.windowed(config.sliding_window)
-        ),
-        attention_scale=config.query_pre_attn_scalar**-0.5,
+        **config.sizes(sliding, full),
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
-        parts={role: replace(p, plus_one=role.endswith("norm")) for role, p in parts.items()},
+        parts=_plus_one(llama.outer_parts(tied=True)),
         mlc_config={
             **config.mlc_config(
                 "attention_bias num_key_value_heads rms_norm_eps attn_logit_softcapping "

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from modelkiln.families.config import ActivationName, Config
-from modelkiln.families.decoder import Decoder, Part
+from modelkiln.families.decoder import Decoder
+from modelkiln.families.layer import Attention, Layer, Mlp, Part, Role
 
 
 class Gpt2Config(Config):
@@ -26,36 +27,40 @@ def _part(name: str, *, bias: bool = True, transposed: bool = False) -> Part:
     return Part(f"transformer.{name}", (name,), bias=bias, transposed=transposed)
 
 
+LAYER_PARTS: dict[Role, Part] = {
+    "attention_norm": _part("h.{}.ln_1"),
+    "qkv": _part("h.{}.attn.c_attn", transposed=True),
+    "out": _part("h.{}.attn.c_proj", transposed=True),
+    "mlp_norm": _part("h.{}.ln_2"),
+    "up": _part("h.{}.mlp.c_fc", transposed=True),
+    "down": _part("h.{}.mlp.c_proj", transposed=True),
+}
+
+
 def describe(raw: Mapping[str, Any]) -> Decoder:
     config = Gpt2Config.read(raw)
     inner, head_dim = config.n_inner or 4 * config.n_embd, config.n_embd // config.n_head
+    attention = Attention(
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_dim=head_dim,
+        rope=None,
+        scale=None if config.scale_attn_weights else 1.0,
+        scale_by_layer=config.scale_attn_by_inverse_layer_idx,
+    )
+    mlp = Mlp(intermediate=inner, activation=config.activation_function, gated=False)
     return Decoder(
         model_type="gpt2",
         vocab_size=config.vocab_size,
         hidden=config.n_embd,
-        intermediate=inner,
-        layers=config.n_layer,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_dim=head_dim,
+        layers=(Layer(attention, mlp, LAYER_PARTS),) * config.n_layer,
         context=config.n_positions,
         context_cap="it has learned no later positions",
-        rope=None,
         norm="layer",
         norm_epsilon=config.layer_norm_epsilon,
-        activation=config.activation_function,
-        gated=False,
-        attention_scale=None if config.scale_attn_weights else 1.0,
-        scale_by_layer=config.scale_attn_by_inverse_layer_idx,
         parts={
             "embed": _part("wte", bias=False),
             "positions": _part("wpe", bias=False),
-            "attention_norm": _part("h.{}.ln_1"),
-            "qkv": _part("h.{}.attn.c_attn", transposed=True),
-            "out": _part("h.{}.attn.c_proj", transposed=True),
-            "mlp_norm": _part("h.{}.ln_2"),
-            "up": _part("h.{}.mlp.c_fc", transposed=True),
-            "down": _part("h.{}.mlp.c_proj", transposed=True),
             "final_norm": _part("ln_f"),
             "head": Part("lm_head", ("wte",) if config.tie_word_embeddings else ()),
         },

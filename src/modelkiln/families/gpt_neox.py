@@ -6,9 +6,18 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from modelkiln.families.config import ActivationName, RotaryConfig
-from modelkiln.families.decoder import Decoder, Part
+from modelkiln.families.decoder import Decoder
+from modelkiln.families.layer import Layer, Part, Role
 
 LAYER = "gpt_neox.layers.{}"
+LAYER_PARTS: dict[Role, Part] = {
+    "attention_norm": Part(f"{LAYER}.input_layernorm", bias=True),
+    "qkv": Part(f"{LAYER}.attention.query_key_value", bias=True, by_head=True),
+    "out": Part(f"{LAYER}.attention.dense", bias=True),
+    "mlp_norm": Part(f"{LAYER}.post_attention_layernorm", bias=True),
+    "up": Part(f"{LAYER}.mlp.dense_h_to_4h", bias=True, wide=True),
+    "down": Part(f"{LAYER}.mlp.dense_4h_to_h", bias=True, wide=True),
+}
 
 
 class NeoxConfig(RotaryConfig):
@@ -20,20 +29,15 @@ class NeoxConfig(RotaryConfig):
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
     config = NeoxConfig.read(raw)
+    layer = Layer(
+        config.attention(), config.mlp(gated=False), LAYER_PARTS, config.use_parallel_residual
+    )
     return Decoder(
         model_type="gpt_neox",
-        **config.sizes(norm_epsilon=config.layer_norm_eps),
+        **config.sizes(layer, norm_epsilon=config.layer_norm_eps),
         norm="layer",
-        gated=False,
-        parallel_residual=config.use_parallel_residual,
         parts={
             "embed": Part("gpt_neox.embed_in"),
-            "attention_norm": Part(f"{LAYER}.input_layernorm", bias=True),
-            "qkv": Part(f"{LAYER}.attention.query_key_value", bias=True, by_head=True),
-            "out": Part(f"{LAYER}.attention.dense", bias=True),
-            "mlp_norm": Part(f"{LAYER}.post_attention_layernorm", bias=True),
-            "up": Part(f"{LAYER}.mlp.dense_h_to_4h", bias=True, wide=True),
-            "down": Part(f"{LAYER}.mlp.dense_4h_to_h", bias=True, wide=True),
             "final_norm": Part("gpt_neox.final_layer_norm", bias=True),
             "head": Part("embed_out", ("gpt_neox.embed_in",) if config.tie_word_embeddings else ()),
         },

@@ -5,24 +5,24 @@ from typing import Any
 
 from modelkiln.errors import InputError
 from modelkiln.families.config import RotaryConfig
-from modelkiln.families.decoder import Decoder, Part, Role
+from modelkiln.families.decoder import Decoder
+from modelkiln.families.layer import Layer, Part, Role
 
 LAYER = "model.layers.{}"
 QKV = tuple(f"{LAYER}.self_attn.{letter}_proj" for letter in "qkv")
 GATE_UP = (f"{LAYER}.mlp.gate_proj", f"{LAYER}.mlp.up_proj")
+LAYER_PARTS: dict[Role, Part] = {
+    "attention_norm": Part(f"{LAYER}.input_layernorm"),
+    "qkv": Part(f"{LAYER}.self_attn.qkv_proj", QKV),
+    "out": Part(f"{LAYER}.self_attn.o_proj"),
+    "mlp_norm": Part(f"{LAYER}.post_attention_layernorm"),
+    "up": Part(f"{LAYER}.mlp.gate_up_proj", GATE_UP),
+    "down": Part(f"{LAYER}.mlp.down_proj"),
+}
 
 
-def parts(*, tied: bool) -> dict[Role, Part]:
-    body: dict[Role, Part] = {
-        "embed": Part("model.embed_tokens"),
-        "attention_norm": Part(f"{LAYER}.input_layernorm"),
-        "qkv": Part(f"{LAYER}.self_attn.qkv_proj", QKV),
-        "out": Part(f"{LAYER}.self_attn.o_proj"),
-        "mlp_norm": Part(f"{LAYER}.post_attention_layernorm"),
-        "up": Part(f"{LAYER}.mlp.gate_up_proj", GATE_UP),
-        "down": Part(f"{LAYER}.mlp.down_proj"),
-        "final_norm": Part("model.norm"),
-    }
+def outer_parts(*, tied: bool) -> dict[Role, Part]:
+    body: dict[Role, Part] = {"embed": Part("model.embed_tokens"), "final_norm": Part("model.norm")}
     return body if tied else {**body, "head": Part("lm_head")}
 
 
@@ -40,8 +40,8 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         )
     return Decoder(
         model_type="llama",
-        **config.sizes(),
-        parts=parts(tied=config.tie_word_embeddings),
+        **config.sizes(Layer(config.attention(), config.mlp(), LAYER_PARTS)),
+        parts=outer_parts(tied=config.tie_word_embeddings),
         mlc_config={
             **config.mlc_config("rms_norm_eps tie_word_embeddings num_key_value_heads"),
             "position_embedding_base": config.rope_theta,

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.families.config import RotaryConfig
-from modelkiln.families.decoder import Decoder, Part, Role
+from modelkiln.families.decoder import Decoder
+from modelkiln.families.layer import Layer, Part, Role
 
 
 class Phi3Config(RotaryConfig):
@@ -17,9 +18,20 @@ def _in_layer(name: str, source: str) -> Part:
     return Part("transformer.h.{}." + name, ("model.layers.{}." + source,))
 
 
+LAYER_PARTS: dict[Role, Part] = {
+    "attention_norm": _in_layer("ln", "input_layernorm"),
+    "qkv": _in_layer("mixer.qkv_proj", "self_attn.qkv_proj"),
+    "out": _in_layer("mixer.out_proj", "self_attn.o_proj"),
+    "mlp_norm": _in_layer("post_attention_layernorm", "post_attention_layernorm"),
+    "up": _in_layer("mlp.gate_up_proj", "mlp.gate_up_proj"),
+    "down": _in_layer("mlp.down_proj", "mlp.down_proj"),
+}
+
+
 def describe(raw: Mapping[str, Any]) -> Decoder:
     config = Phi3Config.read(raw)
-    sizes = config.sizes(**config.windowed(config.sliding_window))
+    attention = config.attention(window=config.sliding_window)
+    sizes = config.sizes(Layer(attention, config.mlp(), LAYER_PARTS))
     if config.rope_scaling.get("rope_type") == "longrope":
         # A cache holds keys turned by one table. The short one is exact up to this length, and
         # asking for a longer context selects the long one.
@@ -27,12 +39,6 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         sizes["context"] = min(sizes["context"], trained)
     parts: dict[Role, Part] = {
         "embed": Part("transformer.embd", ("model.embed_tokens",)),
-        "attention_norm": _in_layer("ln", "input_layernorm"),
-        "qkv": _in_layer("mixer.qkv_proj", "self_attn.qkv_proj"),
-        "out": _in_layer("mixer.out_proj", "self_attn.o_proj"),
-        "mlp_norm": _in_layer("post_attention_layernorm", "post_attention_layernorm"),
-        "up": _in_layer("mlp.gate_up_proj", "mlp.gate_up_proj"),
-        "down": _in_layer("mlp.down_proj", "mlp.down_proj"),
         "final_norm": Part("transformer.norm", ("model.norm",)),
     }
     return Decoder(

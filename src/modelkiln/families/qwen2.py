@@ -5,7 +5,8 @@ from typing import Any
 
 from modelkiln.families import llama
 from modelkiln.families.config import RotaryConfig
-from modelkiln.families.decoder import Decoder, Part
+from modelkiln.families.decoder import Decoder
+from modelkiln.families.layer import Layer, Part
 
 
 class Qwen2Config(RotaryConfig):
@@ -15,14 +16,15 @@ class Qwen2Config(RotaryConfig):
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
     config = Qwen2Config.read(raw)
-    window = config.sliding_window if config.use_sliding_window else None
+    # max_window_layers is not read, since a window in any layer ends the context.
+    attention = config.attention(
+        window=config.sliding_window if config.use_sliding_window else None
+    )
+    qkv = Part(f"{llama.LAYER}.self_attn.c_attn", llama.QKV, bias=True)
     return Decoder(
         model_type="qwen2",
-        **config.sizes(**config.windowed(window)),
-        parts={
-            **llama.parts(tied=config.tie_word_embeddings),
-            "qkv": Part(f"{llama.LAYER}.self_attn.c_attn", llama.QKV, bias=True),
-        },
+        **config.sizes(Layer(attention, config.mlp(), {**llama.LAYER_PARTS, "qkv": qkv})),
+        parts=llama.outer_parts(tied=config.tie_word_embeddings),
         mlc_config={
             **config.mlc_config(
                 "hidden_act num_key_value_heads rms_norm_eps rope_theta tie_word_embeddings"

@@ -12,16 +12,17 @@ from modelkiln.manifest import BuildSpec
 from modelkiln.targets import Target
 
 if TYPE_CHECKING:  # the Models page needs only `request`
+    from modelkiln.families.layer import Layer, Part, Role
     from modelkiln.weights.design import Design
 
-DECODER_FIELDS = """
+_DECODER = """
     model_type vocab_size hidden context context_cap norm norm_epsilon embedding_scale logit_cap
-    optional_prefix mlc_config intermediate layers heads kv_heads head_dim activation gated
-    parallel_residual attention_scale scale_by_layer
-""".split()
-PART_FIELDS = "name sources bias transposed by_head plus_one wide".split()
-ROPE_FIELDS = "theta dim scaling".split()
-LIMITS_FIELDS = "context prefill_chunk".split()
+    optional_prefix mlc_config
+"""
+_ATTENTION = "heads kv_heads head_dim scale_by_layer"
+_MLP = "intermediate activation gated"
+_ROPE = "theta dim scaling"
+_PART = "name sources bias transposed by_head plus_one wide"
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -60,16 +61,33 @@ def library(
 
 
 def shape_of_design(design: "Design") -> object:
+    """The first layer stands for all of them, and any that differs is listed after it."""
     decoder = design.decoder
+    first, *others = (_layer(layer, decoder.parts) for layer in decoder.layers)
+    differing = {str(number): other for number, other in enumerate(others, 1) if other != first}
     return {
         "decoder": {
-            **_pick(decoder, DECODER_FIELDS),
-            "rope": decoder.rope and _pick(decoder.rope, ROPE_FIELDS),
-            "parts": {role: _pick(part, PART_FIELDS) for role, part in decoder.parts.items()},
+            **_pick(decoder, _DECODER),
+            "layers": len(decoder.layers),
+            **first,
+            **differing,
         },
         "quantization": design.quantization,
-        "limits": _pick(design.limits, LIMITS_FIELDS),
+        "limits": _pick(design.limits, "context prefill_chunk"),
         "active_vocab_size": design.active_vocab_size,
+    }
+
+
+def _layer(layer: "Layer", outer: "Mapping[Role, Part]") -> dict[str, object]:
+    """Attention's `window` and `cap` are left out, since no library applies them."""
+    attention = layer.attention
+    return {
+        **_pick(attention, _ATTENTION),
+        "attention_scale": attention.scale,
+        "rope": attention.rope and _pick(attention.rope, _ROPE),
+        **_pick(layer.mlp, _MLP),
+        "parallel_residual": layer.parallel_residual,
+        "parts": {role: _pick(part, _PART) for role, part in {**outer, **layer.parts}.items()},
     }
 
 
@@ -88,5 +106,5 @@ def limits(spec: BuildSpec) -> str:
     return digest(spec.quality.model_dump(exclude_none=True))
 
 
-def _pick(value: object, fields: list[str]) -> dict[str, object]:
-    return {field: getattr(value, field) for field in fields}
+def _pick(value: object, fields: str) -> dict[str, object]:
+    return {field: getattr(value, field) for field in fields.split()}

@@ -1,7 +1,6 @@
 """Decides for each build of a manifest whether to build it, reuse it or refuse it, and why."""
 
 import logging
-import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -330,10 +329,10 @@ def _memory(blueprint: Blueprint, libraries: list[LibraryJob], *, measure: bool)
     if blueprint.decoder is None or blueprint.memory is None:
         return 2 * _GIB + compilers + blueprint.source.weight_bytes * 3 // 2
     decoder = blueprint.decoder
-    layer = 4 * sum(math.prod(param.shape) for param in decoder.params() if param.layer == 0)
+    layer = 4 * decoder.largest_layer
     calibrating = (
         4 * layer
-        + 40 * decoder.intermediate**2
+        + 40 * max(layer.mlp.intermediate for layer in decoder.layers) ** 2
         + 16 * decoder.vocab_size * decoder.hidden
         + 4 * _GIB
     )

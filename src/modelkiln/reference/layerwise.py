@@ -125,7 +125,8 @@ class Network:
         if param.part.plus_one:
             values = values - 1
         if param.part.by_head:
-            values = values.reshape(3, self.decoder.heads, -1).transpose(0, 1).reshape(values.shape)
+            heads = self.decoder.layers[param.layer or 0].attention.heads
+            values = values.reshape(3, heads, -1).transpose(0, 1).reshape(values.shape)
         for module, piece in zip(
             self.modules(param), values.split(list(param.sources.values())), strict=True
         ):

@@ -20,8 +20,11 @@ class Design:
 
     def __post_init__(self) -> None:
         stored_tensors(self.decoder, self.quantization)
-        for name in ("hidden", "intermediate", "head_dim"):
-            if (value := getattr(self.decoder, name)) % 8:
+        sizes = [("hidden", self.decoder.hidden)]
+        sizes += [("intermediate", layer.mlp.intermediate) for layer in self.decoder.layers]
+        sizes += [("head_dim", layer.attention.head_dim) for layer in self.decoder.layers]
+        for name, value in sizes:
+            if value % 8:
                 raise InputError(
                     f"The tvm compiler needs sizes that are multiples of 8, and this model's "
                     f"{name} is {value}. Use the mlc compiler."

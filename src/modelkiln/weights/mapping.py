@@ -98,9 +98,10 @@ def _pieces(
         elif tensor.dtype not in FLOATS:
             problems.append(f"{name} is {tensor.dtype} and should be bfloat16, float16 or float32")
         elif param.part.by_head:
+            attention = decoder.layers[param.layer or 0].attention
             for which in range(3):
-                for head in range(decoder.heads):
-                    start = (3 * head + which) * decoder.head_dim
-                    yield Piece(name, tensor, start, decoder.head_dim)
+                for head in range(attention.heads):
+                    start = (3 * head + which) * attention.head_dim
+                    yield Piece(name, tensor, start, attention.head_dim)
         else:
             yield Piece(name, tensor, 0, count)

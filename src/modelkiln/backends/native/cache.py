@@ -9,16 +9,29 @@ from typing import Any
 import numpy as np
 
 from modelkiln.backends.native.threads import each
+from modelkiln.errors import InputError
 from modelkiln.families import Decoder
+from modelkiln.families.layer import Attention
 from modelkiln.weights.ir import Expr, Kernel, T, argument, put, relax, size, tirx
 
 PAGE = 16
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
-def _split_and_rotate(decoder: Decoder, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
+def cached_attention(decoder: Decoder) -> Attention:
+    """One cache serves every layer, with one set of kernels and one table of angles."""
+    first, *others = (layer.attention for layer in decoder.layers)
+    for name in ("heads", "kv_heads", "head_dim", "rope"):
+        if any(getattr(other, name) != getattr(first, name) for other in others):
+            raise InputError(
+                f"The tvm compiler needs the same {name} in every layer. Use the mlc compiler."
+            )
+    return first
+
+
+def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
     """The cache calls this to split fused queries, keys and values, and to turn the first two."""
-    heads, kv_heads, width = decoder.heads, decoder.kv_heads, decoder.head_dim
+    heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     tokens, fused = size("tokens"), heads + 2 * kv_heads
     with Kernel() as kernel:
         qkv = argument("qkv", (tokens, fused, width), dtype)
@@ -49,26 +62,26 @@ def _split_and_rotate(decoder: Decoder, dtype: str, pairs: int, gain: float, gpu
     return kernel.function
 
 
-def _merge(decoder: Decoder, dtype: str, gpu: bool) -> Any:
+def _merge(attention: Attention, dtype: str, gpu: bool) -> Any:
     """Merges attention over cached tokens into attention over new ones, by their log2 weights.
 
     In TVM's kernel every thread of a head reads and then writes its weight, with no barrier
     between. That is a race once a head spans two warps, so here one thread has the whole head.
     """
-    shape = (size("tokens"), decoder.heads)
+    shape = (size("tokens"), attention.heads)
     with Kernel() as kernel:
         values, weights, other_values, other_weights = (
-            argument(name, (*shape, decoder.head_dim), dtype)
+            argument(name, (*shape, attention.head_dim), dtype)
             if name.endswith("values")
             else argument(name, shape, "float32")
             for name in ("values", "weights", "other_values", "other_weights")
         )
-        with each(shape[0] * decoder.heads, gpu=gpu) as index:
-            at = (index // decoder.heads, index % decoder.heads)
+        with each(shape[0] * attention.heads, gpu=gpu) as index:
+            at = (index // attention.heads, index % attention.heads)
             top = T.Bind(T.max(weights[at], other_weights[at]))
             own, other = (T.Bind(tirx.exp2(w[at] - top)) for w in (weights, other_weights))
             share = T.Bind(own / (own + other))
-            with T.serial(decoder.head_dim) as i:
+            with T.serial(attention.head_dim) as i:
                 a, b = (v[*at, i].astype("float32") for v in (values, other_values))
                 put(values, (*at, i), (a * share + b * (1 - share)).astype(dtype))
             put(weights, at, tirx.log2(own + other) + top)
@@ -81,8 +94,9 @@ def add_cache_creator(
     from tvm.relax.frontend.nn.llm import kv_cache as stock
 
     gpu = target.kind.name == "cuda"
-    heads, kv_heads, width = decoder.heads, decoder.kv_heads, decoder.head_dim
-    angles, gain = decoder.rope.table(context) if decoder.rope else ([], 1.0)
+    attention, layers = cached_attention(decoder), len(decoder.layers)
+    heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
+    angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
 
     def kernel(name: str, *arguments: object) -> Any:
         made = (
@@ -92,21 +106,21 @@ def add_cache_creator(
         )
         return builder.add_func(made, name.strip("_"))
 
-    def attention(name: str, *arguments: object) -> Any:
+    def attending(name: str, *arguments: object) -> Any:
         return relax.Tuple(
             [relax.StringImm("tirx"), kernel(name, kv_heads, heads, width, *arguments, {})]
         )
 
-    rotate = _split_and_rotate(decoder, dtype, len(angles), gain, gpu)
+    rotate = _split_and_rotate(attention, dtype, len(angles), gain, gpu)
     sizes, unused = [size(name) for name in _SIZES], relax.Tuple([])
     params = [relax.Var(f"{s.name}_", relax.ShapeType([s])) for s in sizes]
     with builder.function("create_tir_paged_kv_cache", params):
         cache = relax.call_pure_packed(
             "vm.builtin.paged_attention_kv_cache_create",
             relax.ShapeExpr(sizes),
-            relax.ShapeExpr([0, decoder.layers]),
+            relax.ShapeExpr([0, layers]),
             *map(relax.prim_value, (heads, kv_heads, width, width)),
-            relax.ShapeExpr([int(stock.AttnKind.MHA)] * decoder.layers),
+            relax.ShapeExpr([int(stock.AttnKind.MHA)] * layers),
             relax.prim_value(False),  # no transfer between machines
             relax.prim_value(int(stock.RopeMode.NORMAL)),
             relax.prim_value(1.0),  # the rope's scale and base: the table of angles replaces both
@@ -115,15 +129,15 @@ def add_cache_creator(
             relax.const(np.zeros((), dtype)),
             builder.add_func(stock._kv_cache_transpose_append(kv_heads, width, dtype), "append"),
             unused,
-            attention("_attention_prefill_ragged", width, dtype),
-            attention("_attention_prefill", dtype, False),
-            attention("_attention_decode", dtype, False),
+            attending("_attention_prefill_ragged", width, dtype),
+            attending("_attention_prefill", dtype, False),
+            attending("_attention_decode", dtype, False),
             *[unused] * 5,
-            relax.Tuple([builder.add_func(_merge(decoder, dtype, gpu), "merge")]),
+            relax.Tuple([builder.add_func(_merge(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),
             kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
             builder.add_func(
-                stock._kv_cache_debug_get_kv(decoder.layers, kv_heads, width, dtype), "get_kv"
+                stock._kv_cache_debug_get_kv(layers, kv_heads, width, dtype), "get_kv"
             ),
             kernel("_compact_kv_copy", kv_heads, width, dtype),
             ty_args=relax.AnyType(),

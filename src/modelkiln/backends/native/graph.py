@@ -6,9 +6,10 @@ from typing import Any
 
 from modelkiln.backends import memory
 from modelkiln.backends.native import linear_cpu, linear_cuda, operators, sampling
-from modelkiln.backends.native.cache import add_cache_creator
+from modelkiln.backends.native.cache import add_cache_creator, cached_attention
 from modelkiln.backends.native.linear import Linear
-from modelkiln.families.decoder import MAX_BATCH, Role
+from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.families.layer import Role
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import format_of, main_format, stored_tensors
 from modelkiln.weights.ir import Expr, relax, size
@@ -71,6 +72,7 @@ class Graph:
 
     def _metadata(self) -> dict[str, object]:
         decoder, limits = self.decoder, self.design.limits
+        attention = cached_attention(decoder)
         return {
             "model_type": decoder.model_type,
             "quantization": self.design.quantization,
@@ -84,10 +86,10 @@ class Graph:
             "kv_state_kind": "kv_cache",
             "active_vocab_size": self.design.active_vocab_size,
             "kv_cache": {
-                "num_hidden_layers": decoder.layers,
-                "num_attention_heads": decoder.heads,
-                "num_key_value_heads": decoder.kv_heads,
-                "head_dim": decoder.head_dim,
+                "num_hidden_layers": len(decoder.layers),
+                "num_attention_heads": attention.heads,
+                "num_key_value_heads": attention.kv_heads,
+                "head_dim": attention.head_dim,
             },
             "params": [
                 {
@@ -182,33 +184,35 @@ class Graph:
             )
             learned.append(self._lookup("positions", self.builder.emit(positions)))
         state = self._apply(operators.widen, x, *learned, scale=decoder.embedding_scale)
-        for layer in range(decoder.layers):
-            qkv = self._linear("qkv", layer, self._norm("attention_norm", layer, state))
+        for number, layer in enumerate(decoder.layers):
+            qkv = self._linear("qkv", number, self._norm("attention_norm", number, state))
             attended = self._add(
-                state, "out", "attention_post_norm", layer, self._attend(qkv, cache, layer)
+                state, "out", "attention_post_norm", number, self._attend(qkv, cache, number)
             )
-            normed = self._norm("mlp_norm", layer, state if decoder.parallel_residual else attended)
+            normed = self._norm("mlp_norm", number, state if layer.parallel_residual else attended)
             inner = self._apply(
-                operators.activate, self._linear("up", layer, normed), decoder=decoder
+                operators.activate, self._linear("up", number, normed), mlp=layer.mlp
             )
-            state = self._add(attended, "down", "mlp_post_norm", layer, inner)
+            state = self._add(attended, "down", "mlp_post_norm", number, inner)
         return state
 
     def _add(self, state: Expr, role: Role, post_norm: Role, layer: int, x: Expr) -> Expr:
         """`state` plus a block's output."""
-        if post_norm not in self.decoder.parts:
+        if post_norm not in self.decoder.layers[layer].parts:
             return self._linear(role, layer, x, "float32", state)
         return self._norm(post_norm, layer, self._linear(role, layer, x, "float32"), state)
 
     def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
-        decoder, tokens = self.decoder, qkv.ty.shape[0]
-        fused = self._reshape(qkv, (tokens, decoder.heads + 2 * decoder.kv_heads, decoder.head_dim))
+        attention, tokens = self.decoder.layers[layer].attention, qkv.ty.shape[0]
+        fused = self._reshape(
+            qkv, (tokens, attention.heads + 2 * attention.kv_heads, attention.head_dim)
+        )
         mixed = relax.call_dps_packed(
             "vm.builtin.attention_kv_cache_attention_with_fused_qkv",
-            [cache, relax.prim_value(layer), relax.prim_value(decoder.score_scale(layer)), fused],
-            relax.TensorType((tokens, decoder.heads, decoder.head_dim), self.dtype),
+            [cache, relax.prim_value(layer), relax.prim_value(attention.score_scale(layer)), fused],
+            relax.TensorType((tokens, attention.heads, attention.head_dim), self.dtype),
         )
-        return self._reshape(self.builder.emit(mixed), (tokens, decoder.heads * decoder.head_dim))
+        return self._reshape(self.builder.emit(mixed), (tokens, attention.query_width))
 
     def _logits(self, states: Expr) -> Expr:
         role: Role = "head" if "head" in self.decoder.parts else "embed"

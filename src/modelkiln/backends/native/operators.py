@@ -6,6 +6,7 @@ All of them compute in float32, whatever they read and write.
 import math
 
 from modelkiln.families import Decoder
+from modelkiln.families.layer import Mlp
 from modelkiln.weights.formats import Format
 from modelkiln.weights.ir import Expr, te, tirx
 
@@ -82,20 +83,20 @@ def _tanh(x: Expr) -> Expr:
     return 1 - 2 / (tirx.exp(2 * x) + 1)
 
 
-def activate(x: Expr, *, decoder: Decoder) -> Expr:
+def activate(x: Expr, *, mlp: Mlp) -> Expr:
     def value(t: Expr, i: Expr) -> Expr:
         v = _f32(x[t, i])
-        if decoder.activation == "silu":
+        if mlp.activation == "silu":
             result = v / (1 + tirx.exp(-v))
-        elif decoder.activation == "gelu":
+        elif mlp.activation == "gelu":
             result = 0.5 * v * (1 + tirx.erf(v * math.sqrt(0.5)))
         else:
             result = 0.5 * v * (1 + _tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)))
-        if decoder.gated:
-            result *= _f32(x[t, i + decoder.intermediate])
+        if mlp.gated:
+            result *= _f32(x[t, i + mlp.intermediate])
         return result.astype(x.dtype)
 
-    return te.compute((x.shape[0], decoder.intermediate), value, name="activate")
+    return te.compute((x.shape[0], mlp.intermediate), value, name="activate")
 
 
 def cap(logits: Expr, *, limit: float) -> Expr:

@@ -78,7 +78,7 @@ class _Calibration:
         exact = self._first_states(self.source, ids)
         self._tables(exact)
         rough = self._first_states(self.stored, ids)
-        for layer in range(self.decoder.layers):
+        for layer in range(len(self.decoder.layers)):
             network.load(self.source, layer)
             exact, rough = self._layer(layer, exact, rough)
             network.unload(layer)
@@ -109,7 +109,7 @@ class _Calibration:
     def _tables(self, states: list[torch.Tensor]) -> None:
         """The output layer is rounded for the source's last states. Other tables have no inputs."""
         network = self.network
-        for layer in range(self.decoder.layers):
+        for layer in range(len(self.decoder.layers)):
             network.load(self.source, layer)
             states = [self._forward(layer, state) for state in states]
             network.unload(layer)
@@ -181,7 +181,7 @@ class _Calibration:
             else:
                 # These two add to the residual stream, so they can also undo its drift.
                 miss = times(lack, weights)
-                if "mlp_post_norm" not in self.decoder.parts:
+                if "mlp_post_norm" not in self.decoder.layers[layer].parts:
                     miss += drift
                 across = (inputs / sizes).T.contiguous()
                 products = times((miss / sizes).T, across)

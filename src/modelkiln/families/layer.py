@@ -1,0 +1,92 @@
+"""One layer of a decoder: its attention, its MLP, and the modules that hold their weights."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from modelkiln.errors import InputError
+from modelkiln.families.rope import Rope
+
+Role = Literal[
+    "embed",
+    "positions",
+    "attention_norm",
+    "qkv",
+    "out",
+    "attention_post_norm",
+    "mlp_norm",
+    "up",
+    "down",
+    "mlp_post_norm",
+    "final_norm",
+    "head",
+]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A module's name in MLC, with `{}` for the layer, and the source modules that it stacks."""
+
+    name: str
+    sources: tuple[str, ...] = ()
+    bias: bool = False
+    transposed: bool = False
+    """The source stores (inputs, outputs), as GPT-2's Conv1D does."""
+    by_head: bool = False
+    """The source keeps each head's query, key and value rows together."""
+    plus_one: bool = False
+    """The source stores a norm's weights less one."""
+    wide: bool = False
+    """mlc-llm gives this layer float32 output, which decides how it is stored."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    scale: float | None = None
+    """What multiplies the scores. None is 1 / sqrt(head_dim)."""
+    scale_by_layer: bool = False
+    window: int | None = None
+    """How many tokens a query sees. Our libraries have no window, so it ends their context."""
+    cap: float | None = None
+    """The source's soft limit on the scores. Our libraries do not apply it."""
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise InputError(
+                f"config.json has {self.heads} attention heads, which is no multiple of its "
+                f"{self.kv_heads} key-value heads. Check the file."
+            )
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def key_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    def score_scale(self, layer: int) -> float:
+        scale = self.scale or 1 / math.sqrt(self.head_dim)
+        return scale / (layer + 1) if self.scale_by_layer else scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    intermediate: int
+    activation: Activation
+    gated: bool = True
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    mlp: Mlp
+    parts: Mapping[Role, Part]
+    """Its norms and matrices, in the order in which they are stored."""
+    parallel_residual: bool = False

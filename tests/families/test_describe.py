@@ -1,0 +1,54 @@
+import pytest
+import transformers
+
+from modelkiln import families
+from modelkiln.errors import InputError
+from support.models import case
+
+
+def rope_of(config):
+    return families.describe(config).layers[0].attention.rope
+
+
+def test_gemma_2s_layers_have_the_windows_and_the_cap_that_transformers_gives_them():
+    config = case("gemma2")["config"] | {"num_hidden_layers": 5}
+    theirs, decoder = transformers.AutoConfig.for_model(**config), families.describe(config)
+    assert [(layer.attention.window, layer.attention.cap) for layer in decoder.layers] == [
+        (theirs.sliding_window if "sliding" in kind else None, theirs.attn_logit_softcapping)
+        for kind in theirs.layer_types
+    ]
+    with pytest.raises(InputError, match="more than this model's 256: its sliding window"):
+        decoder.limits(257)
+
+
+def test_configs_of_transformers_4_and_5_describe_the_same_model():
+    old = case("llama3")["config"]
+    scaling = dict(old["rope_scaling"])
+    new = {k: v for k, v in old.items() if k not in ("rope_theta", "rope_scaling", "torch_dtype")}
+    new |= {"dtype": "bfloat16", "rope_parameters": scaling | {"rope_theta": 500000.0}}
+    assert families.describe(new) == families.describe(old)
+    scaling["type"] = scaling.pop("rope_type")
+    assert rope_of(old | {"rope_scaling": scaling}).table(512) == rope_of(old).table(512)
+    neox = {k: v for k, v in case("gpt_neox")["config"].items() if not k.startswith("rotary")}
+    parameters = {"rope_type": "default", "rope_theta": 5.0, "partial_rotary_factor": 0.5}
+    rope = rope_of(neox | {"rope_parameters": parameters})
+    assert (rope.theta, rope.dim) == (5.0, 32)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"hidden_size": None}, "hidden_size: Input should be"),
+        ({"rope_theta": None}, "rope_theta: Input should be"),
+        ({"rope_theta": float("inf")}, "rope_theta: Input should be a finite number"),
+        ({"num_key_value_heads": 3}, "no multiple"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
+        ({"rope_scaling": {"type": "llama3"}}, "incomplete llama3"),
+        ({"attention_bias": True}, "biases"),
+        ({"model_type": "mamba"}, "KILN_MLC_PYTHON"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(change, cause):
+    with pytest.raises(InputError, match=cause):
+        families.describe(case("llama3")["config"] | change)
