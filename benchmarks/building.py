@@ -12,8 +12,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.measure import KILN, Cost, best_time, compare, downloaded, process, row, smollm
-from modelkiln.store import Store, open_store
-from support import CPU, CUDA, find_tool, servers, task, write_manifest
+from modelkiln.store import Store
+from support import CPU, CUDA, find_tool, open_store, servers, task, write_manifest
 from support.delivery import made_up, offer, plan
 from support.models import write_model
 

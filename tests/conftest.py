@@ -4,8 +4,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
-from modelkiln.store import open_store
-from support import CPU, servers
+from support import CPU, open_store, servers
 
 # Tests run side by side, and torch's threads spin while they wait for each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

@@ -12,9 +12,9 @@ import pytest
 
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
-from modelkiln.store import open_store, releases
+from modelkiln.store import releases
 from modelkiln.store.index import read_index
-from support import DATA, DELIVERY, ROOT, kiln
+from support import DATA, DELIVERY, ROOT, kiln, open_store
 from support.delivery import published, served
 
 NAME = "lorem-q4f16_ft-MLC"

@@ -6,8 +6,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from modelkiln.backends import cubin
-from modelkiln.store import open_store
-from support import CPU, CUDA, DELIVERY, ROOT, kiln, kiln_json, reference, task, write_manifest
+from support import (
+    CPU,
+    CUDA,
+    DELIVERY,
+    ROOT,
+    kiln,
+    kiln_json,
+    open_store,
+    reference,
+    task,
+    write_manifest,
+)
 from support.delivery import served
 from support.models import edit_tensors, write_model
 

@@ -11,9 +11,8 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from modelkiln.store import open_store
 from modelkiln.store.index import read_index, update
-from support import servers, task, tool, wait_for, write_manifest
+from support import open_store, servers, task, tool, wait_for, write_manifest
 from support.delivery import made_up, served
 
 pytestmark = pytest.mark.xdist_group("ui")

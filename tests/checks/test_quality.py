@@ -12,10 +12,9 @@ from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
 from modelkiln.runtime.shards import read_shards
 from modelkiln.source import open_source
-from modelkiln.store import open_store
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
-from support import kiln, reference, task, write_manifest
+from support import kiln, open_store, reference, task, write_manifest
 from support.delivery import deliver, plan, refusal, served
 from support.models import CASES, SMOLLM, converted, shard_bytes, write_model
 

@@ -11,10 +11,9 @@ from modelkiln._util.gpu import Gpu
 from modelkiln.client.choose import choose_libraries
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import InputError, KilnError
-from modelkiln.store import open_store
 from modelkiln.store.records import Runtime
 from modelkiln.targets import host_cpu
-from support import CPU, CUDA, KILN, kiln, servers, wait_for
+from support import CPU, CUDA, KILN, kiln, open_store, servers, wait_for
 from support.delivery import made_up, published
 
 SHARD = "params_shard_0.bin"

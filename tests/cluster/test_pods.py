@@ -11,9 +11,19 @@ import psutil
 import pytest
 
 from modelkiln.backends import cubin
-from modelkiln.store import open_store
 from modelkiln.store.index import read_index
-from support import CPU, CUDA, KILN, cluster, kiln, servers, task, wait_for, write_manifest
+from support import (
+    CPU,
+    CUDA,
+    KILN,
+    cluster,
+    kiln,
+    open_store,
+    servers,
+    task,
+    wait_for,
+    write_manifest,
+)
 from support.cluster import BRIDGE, ctr, images, kubectl
 from support.models import edit_tensors, write_model
 

@@ -11,9 +11,8 @@ from modelkiln.checks import smoke
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import KilnError, StoreError
 from modelkiln.pipeline import build
-from modelkiln.store import open_store
 from modelkiln.store.index import read_index
-from support import task, write_manifest
+from support import open_store, task, write_manifest
 from support.delivery import deliver, served
 
 OPERATIONS = ("read", "stream", "write", "commit", "upload", "copy", "scan")

@@ -10,6 +10,7 @@ from modelkiln._util.machine import cpu_quota
 from modelkiln.backends.toolchain import local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.pipeline.build import build
+from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from support import CPU, CUDA, kiln, kiln_json, task, write_manifest
 from support.delivery import plan, refusal
@@ -81,7 +82,7 @@ def test_a_library_that_cannot_be_run_may_be_forbidden(tmp_path, folder_store, m
     with pytest.raises(
         KilnError, match=f"forbids publishing a library that was not run, and {CUDA}"
     ):
-        build(job)
+        build(job, load_settings())
     both = local_toolchain().model_copy(update={"linkers": ["x86_64", "aarch64"]})
     assert "cannot run" in refusal(
         write_manifest(tmp_path, task(targets=f"{OTHER_CPU}-cpu")), folder_store, both
@@ -161,7 +162,7 @@ def test_scratch_disk_is_checked_before_downloading(hub, tmp_path, folder_store,
     job = plan(write_manifest(tmp_path, task("HF://org/tiny")), folder_store).decisions[0].job
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("usage", "free")(10**8))
     with pytest.raises(KilnError, match="KILN_SCRATCH"):
-        build(job)
+        build(job, load_settings())
     assert "model.safetensors" not in hub.downloads
 
 

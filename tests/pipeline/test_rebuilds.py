@@ -12,8 +12,9 @@ from modelkiln.errors import InputError
 from modelkiln.pipeline.build import build
 from modelkiln.pipeline.resolve import draw_up
 from modelkiln.quantization import plain as convert
+from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
-from support import CPU, CUDA, kiln, task, tool, write_manifest
+from support import CPU, CUDA, kiln, open_store, task, tool, write_manifest
 from support.delivery import deliver, finish, plan, refusal, served
 from support.models import edit_tensors, write_model
 
@@ -108,8 +109,6 @@ class TestFromOneDelivery:
     @pytest.fixture(scope="class")
     @staticmethod
     def delivered(tmp_path_factory):
-        from modelkiln.store import open_store
-
         folder = tmp_path_factory.mktemp("delivered")
         assert not deliver(
             write_manifest(folder, task(write_model(folder / "source"))),
@@ -215,7 +214,7 @@ def test_a_build_refuses_what_changed_since_its_plan_and_a_killed_one_is_a_failu
     assert json.loads((tmp_path / "reply").read_text())["error"] in other.stderr
     fine_tune(tmp_path / "source")
     with pytest.raises(InputError, match="has changed since the plan"):
-        build(job)
+        build(job, load_settings())
     planned.decisions[0].job = None
     assert "probably killed" in finish(path, folder_store, planned).failures[0].detail
 
@@ -245,8 +244,6 @@ def test_logits_that_are_not_finite_fail_the_build_once(tmp_path, folder_store):
 
 
 def test_a_folder_fetched_with_the_aws_cli_chats(bucket, tmp_path):
-    from modelkiln.store import open_store
-
     deliver(write_manifest(tmp_path, task()), open_store(bucket))
     script = """
         prefix=$($AWS s3 cp "$STORE/index.json" - | $JQ -r '.models["tiny-q4f16_1-MLC"].prefix')

@@ -12,9 +12,9 @@ import pytest
 import modelkiln
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import StoreAccessError, StoreError
-from modelkiln.store import builds, gc, open_store, releases
+from modelkiln.store import builds, gc, releases
 from modelkiln.store.index import read_index, update
-from support import ROOT, find_tool, kiln, servers, task, write_manifest
+from support import ROOT, find_tool, kiln, open_store, servers, task, write_manifest
 from support.delivery import finish, offer, plan, published, served, uploaded
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError, KilnError
-from modelkiln.store import builds, gc, open_store, releases
+from modelkiln.store import builds, gc, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
-from support import kiln, kiln_json
+from support import kiln, kiln_json, open_store
 from support.delivery import offer, published, served, uploaded
 
 GRACE = timedelta(hours=72)

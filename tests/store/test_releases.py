@@ -8,9 +8,9 @@ import pytest
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.errors import InputError, StoreAccessError
-from modelkiln.store import builds, open_store, releases
+from modelkiln.store import builds, releases
 from modelkiln.store.index import generations, read_index, update
-from support import kiln, kiln_json, tool
+from support import kiln, kiln_json, open_store, tool
 from support.delivery import offer, published, served, uploaded
 
 
@@ -182,11 +182,14 @@ def test_given_a_public_key_pull_refuses_an_unsigned_or_altered_index(store, tmp
             "model", store=store.address, output=tmp_path / "out", public_key=key
         ).version
 
+    def writer():
+        return open_store(store.address)
+
     entry = published(store)
     with pytest.raises(StoreAccessError, match="is not signed"):
         pull(public)
     monkeypatch.setenv("KILN_SIGNING_KEY", str(private))
-    offer(store, entry)
+    offer(writer(), entry)
     assert pull(public) == entry.version
     with pytest.raises(StoreAccessError, match="signed with another key"):
         pull(new_public)
@@ -196,13 +199,13 @@ def test_given_a_public_key_pull_refuses_an_unsigned_or_altered_index(store, tmp
     with pytest.raises(StoreAccessError, match="was altered"):
         pull(public)
     with pytest.raises(StoreAccessError, match="was altered"):
-        published(store, "next")
+        published(writer(), "next")
     store.write("index.json", signed)
 
     monkeypatch.delenv("KILN_SIGNING_KEY")
     with pytest.raises(StoreAccessError, match="Set KILN_SIGNING_KEY"):
-        published(store, "next")
+        published(writer(), "next")
     monkeypatch.setenv("KILN_SIGNING_KEY", str(new_private))
     monkeypatch.setenv("KILN_PUBLIC_KEY", str(public))
-    offer(store, entry)
+    offer(writer(), entry)
     assert pull(new_public) == entry.version

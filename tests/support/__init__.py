@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from modelkiln import store
+from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +20,11 @@ DELIVERY = ROOT / "include" / "manifests" / "delivery.json"
 CPU, CUDA = f"{host_cpu()}-cpu", f"{host_cpu()}-cu126-sm80"
 KILN = [sys.executable, "-m", "modelkiln"]
 MLC_PYTHON = os.environ.get("KILN_MLC_PYTHON")
+
+
+def open_store(address, environment=None):
+    """With the settings of this moment."""
+    return store.open_store(address, load_settings(), environment)
 
 
 def find_tool(name):

@@ -9,6 +9,7 @@ from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.build import build
 from modelkiln.pipeline.plan import Options, make_plan
 from modelkiln.pipeline.publish import publish
+from modelkiln.settings import load_settings
 from modelkiln.store import releases
 from modelkiln.store.index import read_index, update
 from modelkiln.store.records import Entry, new_version, now
@@ -16,7 +17,13 @@ from support import CPU
 
 
 def plan(path, store, toolchain=None, **options):
-    return make_plan(load_manifest(path), store, toolchain or local_toolchain(), Options(**options))
+    return make_plan(
+        load_manifest(path),
+        store,
+        toolchain or local_toolchain(),
+        Options(**options),
+        load_settings(),
+    )
 
 
 def finish(path, store, planned):
@@ -24,11 +31,11 @@ def finish(path, store, planned):
     for decision in planned.decisions:
         try:
             if decision.job:
-                build(decision.job)
+                build(decision.job, load_settings())
         except KilnError as error:
             causes[decision.name] = str(error)
     specs = {spec.name: spec for spec in load_manifest(path).builds}
-    return publish(store, planned, specs, causes, "test")
+    return publish(store, planned, specs, causes, "test", hold=False)
 
 
 def deliver(path, store, **options):

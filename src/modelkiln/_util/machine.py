@@ -37,9 +37,9 @@ def require_disk(path: Path, needed: int, advice: str) -> None:
 
 
 @contextmanager
-def scratch_folder(needed: int = 0) -> Iterator[Path]:
-    """A new folder under KILN_SCRATCH with room for `needed` bytes, removed afterwards."""
-    root = (load_settings().scratch or Path(tempfile.gettempdir())).absolute()
+def scratch_folder(root: Path | None, needed: int = 0) -> Iterator[Path]:
+    """A new folder with room for `needed` bytes, removed afterwards. `root` is KILN_SCRATCH."""
+    root = (root or Path(tempfile.gettempdir())).absolute()
     require_disk(root, needed, "Free some, or point KILN_SCRATCH at a larger disk.")
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="kiln-", dir=root, ignore_cleanup_errors=True) as name:

@@ -17,18 +17,15 @@ if TYPE_CHECKING:
 __all__ = ["check_manifests", "load_dags", "plugin"]
 
 
-def _folder(manifests: Path | str) -> Path:
-    return load_settings().manifests or Path(manifests)
-
-
 def _load(manifests: Path | str) -> "tuple[dict[str, DAG], list[ManifestError]]":
     from modelkiln.airflow.dag import build_dag
 
-    sound, errors = load_folder(_folder(manifests))
+    settings = load_settings()
+    sound, errors = load_folder(settings.manifests or Path(manifests))
     dags = {}
     for manifest in sound:
         try:
-            dags[manifest.dag_id] = build_dag(manifest)
+            dags[manifest.dag_id] = build_dag(manifest, settings)
         except ManifestError as error:
             errors.append(error)
     return dags, errors
@@ -52,4 +49,5 @@ def plugin(manifests: Path | str) -> "type[AirflowPlugin]":
     """The plugin that adds the Models page."""
     from modelkiln.airflow.catalog import make_plugin
 
-    return make_plugin(_folder(manifests))
+    settings = load_settings()
+    return make_plugin(settings.manifests or Path(manifests), settings)

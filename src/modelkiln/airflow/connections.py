@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 
 
 def _find(conn_id: str) -> Connection | None:
@@ -17,8 +17,7 @@ def _find(conn_id: str) -> Connection | None:
         return None
 
 
-def s3_environment() -> dict[str, str]:
-    settings = load_settings()
+def s3_environment(settings: Settings) -> dict[str, str]:
     if not settings.store.startswith("s3://") or _find(settings.aws_conn_id) is None:
         return {}
     from airflow.providers.amazon.aws.hooks.s3 import S3Hook
@@ -44,10 +43,10 @@ def s3_environment() -> dict[str, str]:
 
 
 @contextmanager
-def credentials() -> Iterator[None]:
+def credentials(settings: Settings) -> Iterator[None]:
     """Put the connections into the environment, where boto3, the Hub and a local build look."""
-    values, before = s3_environment(), dict(os.environ)
-    if (hub := _find(load_settings().hf_conn_id)) and hub.password:
+    values, before = s3_environment(settings), dict(os.environ)
+    if (hub := _find(settings.hf_conn_id)) and hub.password:
         values["HF_TOKEN"] = hub.password
     if "AWS_ACCESS_KEY_ID" in values:
         os.environ.pop("AWS_SESSION_TOKEN", None)

@@ -16,7 +16,7 @@ from modelkiln.airflow.operators import (
 )
 from modelkiln.errors import ManifestError
 from modelkiln.manifest import Manifest
-from modelkiln.settings import Settings, load_settings
+from modelkiln.settings import Settings
 from modelkiln.store import store_address
 
 
@@ -48,8 +48,7 @@ def _params(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def build_dag(manifest: Manifest) -> DAG:
-    settings = load_settings()
+def build_dag(manifest: Manifest, settings: Settings) -> DAG:
     with DAG(
         manifest.dag_id,
         description="Converts, compiles, checks and publishes the models of one manifest.",
@@ -64,8 +63,8 @@ def build_dag(manifest: Manifest) -> DAG:
             "retry_delay": timedelta(seconds=settings.retry_delay),
         },
     ) as dag:
-        plan = PlanOperator(task_id=handover.PLAN, manifest=manifest)
-        publish = PublishOperator(task_id=handover.PUBLISH, manifest=manifest)
+        plan = PlanOperator(task_id=handover.PLAN, manifest=manifest, settings=settings)
+        publish = PublishOperator(task_id=handover.PUBLISH, manifest=manifest, settings=settings)
         builds = _build_tasks(manifest, settings, plan)
         plan.set_downstream([*builds, publish])
         publish.set_upstream(builds)
@@ -92,7 +91,5 @@ def _build_tasks(manifest: Manifest, settings: Settings, plan: BaseOperator) -> 
         slots = {"pool": settings.pool, "pool_slots": settings.gpus} if settings.gpus else {}
         make = partial(BuildPodOperator, settings=settings, **slots)
     else:
-        make = partial(
-            LocalBuildOperator, execution_timeout=timedelta(seconds=settings.build_timeout)
-        )
+        make = partial(LocalBuildOperator, settings=settings)
     return [make(task_id=build.name) for build in manifest.builds]

@@ -3,8 +3,9 @@
 import logging
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from airflow.providers.standard.operators.branch import BaseBranchOperator
 from airflow.sdk import BaseOperator, Context
@@ -17,7 +18,7 @@ from modelkiln.airflow import handover
 from modelkiln.airflow.connections import credentials
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import Manifest
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 
 log = logging.getLogger("modelkiln.progress")
 
@@ -25,9 +26,9 @@ log = logging.getLogger("modelkiln.progress")
 class PlanOperator(BaseBranchOperator):
     """Skips the tasks that have nothing to do, so they take neither a worker nor a GPU slot."""
 
-    def __init__(self, *, manifest: Manifest, **kwargs: Any) -> None:
+    def __init__(self, *, manifest: Manifest, settings: Settings, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.manifest = manifest
+        self.manifest, self.settings = manifest, settings
 
     def choose_branch(self, context: Context) -> list[str]:
         from modelkiln.backends.toolchain import Toolchain, local_toolchain
@@ -35,7 +36,7 @@ class PlanOperator(BaseBranchOperator):
         from modelkiln.store import open_store
 
         ti, params = context["ti"], context["params"]
-        with handover.reporting(context), credentials():
+        with handover.reporting(context), credentials(self.settings):
             try:
                 switches = {key: params[key] for key in ("force", "dry_run", "prune")}
                 options = Options(
@@ -53,7 +54,9 @@ class PlanOperator(BaseBranchOperator):
             else:
                 toolchain = local_toolchain()
             log.info("Planning %s", self.manifest.path.name)
-            plan = make_plan(self.manifest, open_store(), toolchain, options)
+            plan = make_plan(
+                self.manifest, open_store(None, self.settings), toolchain, options, self.settings
+            )
             passing = next((decision for decision in plan.decisions if decision.transient), None)
             if passing and ti.try_number <= ti.max_tries:
                 raise KilnError(passing.why)
@@ -74,17 +77,21 @@ class LocalBuildOperator(BaseOperator):
 
     _process: "subprocess.Popen[str] | None" = None
 
+    def __init__(self, *, settings: Settings, **kwargs: Any) -> None:
+        super().__init__(execution_timeout=timedelta(seconds=settings.build_timeout), **kwargs)
+        self.settings = settings
+
     def execute(self, context: Context) -> None:
         with handover.reporting(context):
             job = handover.job_for(context, self.task_id)
             # The scratch folder is this task's, because a killed build cannot remove its own.
-            with credentials(), scratch_folder() as scratch:
+            with credentials(self.settings), scratch_folder(self.settings.scratch) as scratch:
                 reply = scratch / "reply.json"
                 try:
                     code = self._run(["build", job.encode(), "--reply", str(reply)], scratch)
                 except AirflowTaskTimeout:
                     raise KilnError(
-                        f"The build did not finish in {load_settings().build_timeout} s. If it is "
+                        f"The build did not finish in {self.settings.build_timeout} s. If it is "
                         "only slow, raise KILN_BUILD_TIMEOUT."
                     ) from None
                 handover.require_success(
@@ -117,9 +124,9 @@ class LocalBuildOperator(BaseOperator):
 class PublishOperator(BaseOperator):
     """Runs however the builds ended. It fails if any did, because a run takes its state."""
 
-    def __init__(self, *, manifest: Manifest, **kwargs: Any) -> None:
+    def __init__(self, *, manifest: Manifest, settings: Settings, **kwargs: Any) -> None:
         super().__init__(trigger_rule="all_done", on_failure_callback=notify, **kwargs)
-        self.manifest = manifest
+        self.manifest, self.settings = manifest, settings
 
     def execute(self, context: Context) -> None:
         from modelkiln.pipeline.plan import Plan
@@ -127,7 +134,7 @@ class PublishOperator(BaseOperator):
         from modelkiln.store import open_store
 
         ti = context["ti"]
-        with handover.reporting(context), credentials():
+        with handover.reporting(context), credentials(self.settings):
             planned = ti.xcom_pull(task_ids=handover.PLAN, key=handover.PLAN)
             if planned is None:
                 cause = handover.cause_of(context, handover.PLAN) or handover.cause_of(
@@ -139,7 +146,10 @@ class PublishOperator(BaseOperator):
             causes = {name: handover.cause_of(context, name) or "" for name in attempted}
             log.info("Publishing the index")
             specs = {build.name: build for build in self.manifest.builds}
-            summary = publish(open_store(plan.store), plan, specs, causes, context["run_id"])
+            store = open_store(plan.store, self.settings)
+            summary = publish(
+                store, plan, specs, causes, context["run_id"], hold=self.settings.hold
+            )
             ti.xcom_push(handover.SUMMARY, summary.model_dump(mode="json"))
             for outcome in summary.outcomes:
                 self.log.info("%s", outcome)
@@ -161,7 +171,7 @@ class AnnounceOperator(BaseOperator):
 
 
 def notify(context: Context) -> None:
-    settings = load_settings()
+    settings = cast(PublishOperator, context["task"]).settings
     if settings.notifier:
         make: Any = TypeAdapter(ImportString).validate_python(settings.notifier)
         make(**settings.notifier_args)({**context, "summary": str(context.get("exception"))})

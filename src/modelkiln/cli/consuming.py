@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from modelkiln._util.text import size
+from modelkiln.cli.context import connect
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
 from modelkiln.errors import InputError, KilnError
@@ -25,12 +26,10 @@ def list_(
     store: StoreOption = None, public_key: PublicKeyOption = None, as_json: JsonOption = False
 ) -> None:
     """List the published models."""
-    from modelkiln.settings import load_settings
-    from modelkiln.store import open_store
     from modelkiln.store.index import read_index
 
-    source = open_store(store)
-    index = read_index(source, public_key or load_settings().public_key)
+    source, settings = connect(store)
+    index = read_index(source, public_key or settings.public_key)
     entries = [index.models[name] for name in sorted(index.models)]
     if as_json:
         print_json([entry.model_dump(mode="json") for entry in entries])
@@ -133,17 +132,15 @@ def verify(
     """Check every file of a pulled folder, or with --store of a whole store, against its hash."""
     from modelkiln.client.choose import published_index
     from modelkiln.client.verify import verify_folder, verify_store
-    from modelkiln.settings import load_settings
-    from modelkiln.store import open_store
 
     if folder and (store or public_key):
         raise InputError("Give a folder, or a store and its key, not both.")
     if folder:
         (count, problems), remedy = verify_folder(folder), "Pull the model again to mend them."
     else:
-        source = open_store(store)
+        source, settings = connect(store)
         count, problems = verify_store(
-            source, published_index(source, public_key or load_settings().public_key)
+            source, published_index(source, public_key or settings.public_key)
         )
         remedy = "Roll those models back, or build them again with --force."
     for problem in problems:

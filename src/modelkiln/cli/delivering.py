@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelkiln._util.text import size
+from modelkiln.cli.context import connect, read_settings
 from modelkiln.cli.output import (
     JsonOption,
     ManifestArgument,
@@ -58,7 +59,8 @@ def run(
     loaded = load_manifest(manifest)
     loaded.select(only or [])
     conf = {"models": only or [], "targets": target_names(target), "force": force, "prune": prune}
-    reply, log = run_dag(loaded, store_address(store), conf)
+    settings = read_settings()
+    reply, log = run_dag(loaded, store_address(store or settings.store), conf, settings)
     summary = Summary.model_validate(reply)
     if as_json:
         print_json(reply)
@@ -102,10 +104,9 @@ def _print_summary(summary: "Summary") -> None:
 def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
     """Validate a manifest, offline."""
     from modelkiln.manifest import load_manifest
-    from modelkiln.settings import load_settings
     from modelkiln.targets import default_targets, host_cpu
 
-    defaults = load_settings().targets or default_targets(host_cpu())
+    defaults = read_settings().targets or default_targets(host_cpu())
     builds = [
         {
             **build.model_dump(
@@ -142,16 +143,16 @@ def plan(
     from modelkiln.backends.toolchain import Toolchain, local_toolchain
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.plan import Options, make_plan
-    from modelkiln.store import open_store
 
     loaded = load_manifest(manifest)
     options = Options.model_validate(
         {"only": only or [], "targets": target_names(target), "force": force, "dry_run": True}
     )
+    source, settings = connect(store)
     tools = (
         Toolchain.load(toolchain.read_bytes(), str(toolchain)) if toolchain else local_toolchain()
     )
-    decisions = (made := make_plan(loaded, open_store(store), tools, options)).decisions
+    decisions = (made := make_plan(loaded, source, tools, options, settings)).decisions
     if as_json:
         print_json(made.model_dump(mode="json"))
     else:
@@ -179,14 +180,11 @@ def ui(
 ) -> None:
     """Start the embedded Airflow with its web UI and the Models page."""
     from modelkiln.airflow.local.standalone import serve
-    from modelkiln.settings import load_settings
     from modelkiln.store import store_address
 
-    serve(
-        manifests or load_settings().manifests or Path("include/manifests"),
-        store_address(store),
-        port,
-    )
+    settings = read_settings()
+    folder = manifests or settings.manifests or Path("include/manifests")
+    serve(folder, store_address(store or settings.store), port, settings)
 
 
 COMMANDS = (run, ui, check, plan)

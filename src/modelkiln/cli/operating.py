@@ -8,6 +8,7 @@ import typer
 
 from modelkiln._util import spelling
 from modelkiln._util.text import size
+from modelkiln.cli.context import connect
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
 from modelkiln.errors import InputError
 
@@ -22,9 +23,9 @@ def history(
 ) -> None:
     """Show the index's generations, newest first, and what each changed."""
     from modelkiln.client.choose import published_index
-    from modelkiln.store import open_store, releases
+    from modelkiln.store import releases
 
-    source = open_store(store)
+    source, _ = connect(store)
     index = published_index(source, None)
     changes = releases.history(source, index, name)
     if name and not changes:
@@ -73,11 +74,11 @@ def promote(
     everything: Annotated[bool, typer.Option("--all", help="Release all of them.")] = False,
 ) -> None:
     """Release a held version to consumers, or end a rollback."""
-    from modelkiln.store import open_store, releases
+    from modelkiln.store import releases
 
     if bool(names) == everything:
         raise InputError("Name the models to release, or give --all. `kiln list` shows what waits.")
-    _report(*releases.promote(open_store(store), names or []))
+    _report(*releases.promote(connect(store)[0], names or []))
 
 
 def rollback(
@@ -91,11 +92,11 @@ def rollback(
     ] = None,
 ) -> None:
     """Serve an earlier version, through later runs too, until `kiln promote`."""
-    from modelkiln.store import open_store, releases
+    from modelkiln.store import releases
 
     if bool(name) == everything:
         raise InputError("Name the model to roll back, or give --all.")
-    updated = releases.rollback(open_store(store), name, to)
+    updated = releases.rollback(connect(store)[0], name, to)
     _report(updated, [name] if name else updated.index.pinned)
     say(f"It stays so until `kiln promote {name or '--all'}`.")
 
@@ -117,11 +118,10 @@ def gc(
     as_json: JsonOption = False,
 ) -> None:
     """Find, and with --delete remove, the versions that nothing needs any more."""
-    from modelkiln.settings import load_settings
-    from modelkiln.store import open_store
     from modelkiln.store.gc import collect
 
-    deadline = load_settings().build_deadline
+    source, settings = connect(store)
+    deadline = settings.build_deadline
     grace = (
         max(timedelta(hours=72), 2 * deadline)
         if grace_hours is None
@@ -133,7 +133,7 @@ def gc(
             f"{deadline / timedelta(hours=1):g} hours "
             "(KILN_SCHEDULE_TIMEOUT plus KILN_BUILD_TIMEOUT), or a running build could lose files."
         )
-    garbage = collect(open_store(store), keep, grace, dry_run=not delete)
+    garbage = collect(source, keep, grace, dry_run=not delete)
     if as_json:
         print_json({"deleted": delete, **asdict(garbage)})
         return

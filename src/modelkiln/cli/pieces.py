@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from modelkiln._util import spelling, text
+from modelkiln.cli.context import read_settings
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
@@ -81,7 +82,7 @@ def build(
         from modelkiln.pipeline.build import build as run_build
         from modelkiln.pipeline.job import Job, Reply
 
-        version = run_build(Job.load(job))
+        version = run_build(Job.load(job), read_settings())
     if reply:
         Reply(version=version.version).write(reply)
     print(version.prefix)

@@ -48,7 +48,7 @@ def pull(
     Raises modelkiln.KilnError.
     """
     settings = load_settings()
-    source = open_store(os.fspath(store) if store else None)
+    source = open_store(os.fspath(store) if store else None, settings)
     key = Path(public_key) if public_key else settings.public_key
     entry = choose_entry(source, name, compat_hash, version, key)
     wanted = [targets] if isinstance(targets, str) else list(targets)

@@ -27,6 +27,7 @@ from modelkiln.quantization.plain import convert
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import is_weight_file
+from modelkiln.settings import Settings
 from modelkiln.source import open_source
 from modelkiln.store import builds, open_store
 from modelkiln.store.index import read_index
@@ -49,8 +50,8 @@ _UPLOADS = 4
 _LIBRARY_ROOM = 200 * 2**20
 
 
-def build(job: Job) -> Version:
-    spec, store, toolchain = job.spec, open_store(job.store), local_toolchain()
+def build(job: Job, settings: Settings) -> Version:
+    spec, store, toolchain = job.spec, open_store(job.store, settings), local_toolchain()
     if toolchain.fingerprint != job.fingerprint:
         raise InputError(
             f"This build was planned for the toolchain {job.fingerprint}, and here is "
@@ -69,7 +70,9 @@ def build(job: Job) -> Version:
         log.warning("%s: %s", spec.name, warning)
 
     with ExitStack() as stack:
-        folder = stack.enter_context(scratch_folder(blueprint.weight_bytes + _LIBRARY_ROOM))
+        folder = stack.enter_context(
+            scratch_folder(settings.scratch, blueprint.weight_bytes + _LIBRARY_ROOM)
+        )
         uploader = ThreadPoolExecutor(_UPLOADS)
         stack.callback(uploader.shutdown, cancel_futures=True)
         try:

@@ -19,7 +19,7 @@ from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint, draw_up, require_weights
 from modelkiln.quantization.plain import converts_here
 from modelkiln.reference import texts
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq, open_source, templates
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import INDEX, is_gone, read_index, require_trusted
@@ -63,10 +63,12 @@ class Plan(BaseModel):
     decisions: list[Decision]
 
 
-def make_plan(manifest: Manifest, store: Store, toolchain: Toolchain, options: Options) -> Plan:
+def make_plan(
+    manifest: Manifest, store: Store, toolchain: Toolchain, options: Options, settings: Settings
+) -> Plan:
     specs = manifest.select(options.only)
     started = now()
-    planner = _Planner(manifest.name, store, read_index(store), toolchain, options)
+    planner = _Planner(manifest.name, store, read_index(store), toolchain, options, settings)
     if not options.dry_run:
         require_trusted(store, INDEX, store.find(INDEX))
     with ThreadPoolExecutor(_PARALLEL) as pool:
@@ -88,6 +90,7 @@ class _Planner:
     index: Index
     toolchain: Toolchain
     options: Options
+    settings: Settings
     _sources: dict[object, Source] = field(default_factory=dict)
     _locks: dict[object, threading.Lock] = field(default_factory=dict)
 
@@ -169,7 +172,7 @@ class _Planner:
         return self._sources[which]
 
     def _libraries(self, spec: BuildSpec) -> Libraries:
-        settings = load_settings()
+        settings = self.settings
         defaults = [
             TargetChoice(target=t) for t in settings.targets or self.toolchain.default_targets
         ]
@@ -221,7 +224,7 @@ class _Planner:
 
     def _is_checked_enough(self, spec: BuildSpec, found: Version) -> bool:
         """Limits that were added since the build are applied to it too."""
-        if load_settings().require_run and any(library.not_run for library in found.libraries):
+        if self.settings.require_run and any(library.not_run for library in found.libraries):
             return False
         quality = found.checks.measured
         if not _must_measure(spec) or (quality and found.weights.commit != found.source.commit):
@@ -264,7 +267,7 @@ class _Planner:
         libraries: Libraries,
         published: Entry | None,
     ) -> Job:
-        spec, settings, force = blueprint.spec, load_settings(), self.options.force
+        spec, settings, force = blueprint.spec, self.settings, self.options.force
         planned = []
         for target, compiler in libraries.items():
             require_library(

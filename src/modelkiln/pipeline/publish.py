@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.plan import Decision, Plan
-from modelkiln.settings import load_settings
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import update
 from modelkiln.store.records import Entry, Index, Quality, Report, Step, Version, now
@@ -84,7 +83,13 @@ def preview(plan: Plan) -> Summary:
 
 
 def publish(
-    store: Store, plan: Plan, specs: Mapping[str, BuildSpec], causes: Mapping[str, str], run_id: str
+    store: Store,
+    plan: Plan,
+    specs: Mapping[str, BuildSpec],
+    causes: Mapping[str, str],
+    run_id: str,
+    *,
+    hold: bool,
 ) -> Summary:
     """`specs` are all of the manifest's. `causes` only explain failures: the store decides them."""
     if plan.options.dry_run:
@@ -98,7 +103,6 @@ def publish(
         "planned_at": plan.planned_at,
     }
     entries = [Entry.model_validate(version.model_dump() | run) for version in versions.values()]
-    hold = load_settings().hold
     verdicts: dict[str, releases.Verdict] = {}
     pruned: list[str] = []
 

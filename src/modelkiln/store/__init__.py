@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln.errors import InputError
-from modelkiln.settings import load_settings
-from modelkiln.store.base import Store
+from modelkiln.settings import Settings
+from modelkiln.store.base import KeyFiles, Store
 from modelkiln.store.folder import FolderStore
 
 __all__ = ["Store", "open_store", "store_address"]
 
 
-def store_address(given: str | Path | None) -> str:
+def store_address(given: str | Path) -> str:
     """The store as any process can find it: a URL, or an absolute path."""
-    address = str(given or load_settings().store).removeprefix("file://")
+    address = str(given).removeprefix("file://")
     scheme, is_url, _ = address.partition("://")
     if not is_url:
         return str(Path(address).expanduser().absolute())
@@ -25,16 +25,17 @@ def store_address(given: str | Path | None) -> str:
 
 
 def open_store(
-    given: str | Path | None = None, environment: Mapping[str, str] | None = None
+    given: str | Path | None, settings: Settings, environment: Mapping[str, str] | None = None
 ) -> Store:
     """`environment` holds AWS_ variables that take the place of the process's own."""
-    address = store_address(given)
+    address = store_address(given or settings.store)
+    key_files = KeyFiles(settings.signing_key, settings.public_key)
     if address.startswith("s3://"):
         from modelkiln.store.s3 import S3Store
 
-        return S3Store(address, environment or {})
+        return S3Store(address, key_files, environment or {}, anonymous=settings.anonymous)
     if address.startswith(("https://", "http://")):
         from modelkiln.store.web import WebStore
 
         return WebStore(address)
-    return FolderStore(Path(address))
+    return FolderStore(Path(address), key_files)

@@ -25,8 +25,17 @@ class Snapshot:
     """Names this content in a conditional write."""
 
 
+@dataclass(frozen=True)
+class KeyFiles:
+    """What a writer signs the index with, and another key whose signature it trusts."""
+
+    signing: Path | None = None
+    public: Path | None = None
+
+
 class Store(ABC):
     address: str
+    key_files = KeyFiles()
 
     @abstractmethod
     def read(self, key: str) -> Snapshot: ...

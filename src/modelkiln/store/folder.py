@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from modelkiln.errors import CommitConflictError, StoreAccessError, StoreError
-from modelkiln.store.base import CHUNK, Listed, Snapshot, Store
+from modelkiln.store.base import CHUNK, KeyFiles, Listed, Snapshot, Store
 
 _UNFINISHED = ".unfinished"
 
@@ -26,9 +26,9 @@ def _sync(path: Path) -> None:
 
 
 class FolderStore(Store):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, key_files: KeyFiles) -> None:
         self.root = root
-        self.address = str(root)
+        self.address, self.key_files = str(root), key_files
 
     @contextmanager
     def _explained(self, key: str) -> Iterator[None]:

@@ -16,7 +16,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAccessError, StoreError
-from modelkiln.settings import load_settings
 from modelkiln.store import signing
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.records import FORMAT_VERSION, Entry, File, Index, Signature, now
@@ -88,14 +87,14 @@ def absent_files(store: Store, prefix: str, files: list[File]) -> list[str]:
 
 def require_trusted(store: Store, key: str, found: Snapshot | None) -> None:
     """A writer must not drop a signature, nor put its own under what someone else altered."""
-    raw, settings = json.loads(found.data) if found else {}, load_settings()
-    keys = [signing.private_key(settings.signing_key).public_key()] if settings.signing_key else []
+    raw, files = json.loads(found.data) if found else {}, store.key_files
+    keys = [signing.private_key(files.signing).public_key()] if files.signing else []
     if raw.get("signature") and not keys:
         raise StoreAccessError(
             f"{store.address}/{key} is signed. Set KILN_SIGNING_KEY to change it."
         )
-    keys += [signing.public_key(settings.public_key)] if settings.public_key else []
-    must_verify = raw.get("signature") or (found and settings.public_key)
+    keys += [signing.public_key(files.public)] if files.public else []
+    must_verify = raw.get("signature") or (found and files.public)
     if must_verify and not any(signing.is_signed_by(raw, key) for key in keys):
         raise StoreAccessError(
             f"{store.address}/{key} was altered, or not signed with this key. Nothing was changed. "
@@ -103,15 +102,15 @@ def require_trusted(store: Store, key: str, found: Snapshot | None) -> None:
         )
 
 
-def _needs_signing(found: Snapshot | None) -> bool:
-    path = load_settings().signing_key
+def _needs_signing(store: Store, found: Snapshot | None) -> bool:
+    path = store.key_files.signing
     if not (found and path):
         return False
     return not signing.is_signed_by(json.loads(found.data), signing.private_key(path).public_key())
 
 
-def _sealed(index: Index) -> bytes:
-    if path := load_settings().signing_key:
+def _sealed(store: Store, index: Index) -> bytes:
+    if path := store.key_files.signing:
         value = signing.sign(json.loads(index.to_bytes()), signing.private_key(path))
         index.signature = Signature(value=value)
     return index.to_bytes()
@@ -132,7 +131,7 @@ def update(store: Store, change: Callable[[Index], None], reason: str) -> Update
         require_trusted(store, INDEX, found)
         new = old.model_copy(deep=True)
         change(new)
-        if new == old and not _needs_signing(found):
+        if new == old and not _needs_signing(store, found):
             return Updated(old, changed=False)
         if lost := _first_lost(store, old, new):
             if store.find(INDEX) != found:
@@ -146,7 +145,7 @@ def update(store: Store, change: Callable[[Index], None], reason: str) -> Update
         if found:
             store.write(history_key(old.generation), found.data)
         try:
-            store.commit(INDEX, _sealed(new), found.tag if found else None)
+            store.commit(INDEX, _sealed(store, new), found.tag if found else None)
         except CommitConflictError:
             time.sleep(random.uniform(0, min(0.02 * (attempt + 1), 1)))
         except CommitUnknownError:

@@ -20,8 +20,7 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAccessError, StoreError
-from modelkiln.settings import load_settings
-from modelkiln.store.base import CHUNK, Listed, Snapshot, Store
+from modelkiln.store.base import CHUNK, KeyFiles, Listed, Snapshot, Store
 
 _CLIENT_OPTIONS = {
     "AWS_ACCESS_KEY_ID": "aws_access_key_id",
@@ -77,8 +76,10 @@ def _code(error: BaseException) -> str:
 
 
 class S3Store(Store):
-    def __init__(self, address: str, environment: Mapping[str, str]) -> None:
-        self.address = address
+    def __init__(
+        self, address: str, key_files: KeyFiles, environment: Mapping[str, str], *, anonymous: bool
+    ) -> None:
+        self.address, self.key_files = address, key_files
         self.bucket, _, prefix = address.removeprefix("s3://").partition("/")
         self.prefix = f"{prefix}/" if prefix else ""
         attempts = environment.get("AWS_MAX_ATTEMPTS") or os.environ.get("AWS_MAX_ATTEMPTS") or 6
@@ -91,7 +92,7 @@ class S3Store(Store):
             # Content-MD5 covers the body, so signing need not read it once more.
             s3={"payload_signing_enabled": False},
         )
-        if load_settings().anonymous:
+        if anonymous:
             config = config.merge(Config(signature_version=UNSIGNED))
         options: dict[str, Any] = {
             v: environment[k] for k, v in _CLIENT_OPTIONS.items() if k in environment

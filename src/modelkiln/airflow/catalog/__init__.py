@@ -6,16 +6,20 @@ from urllib.parse import urlsplit
 from airflow.configuration import conf
 from airflow.plugins_manager import AirflowPlugin
 
+from modelkiln.settings import Settings
+
 _PREFIX = "/modelkiln"
 
 
-def make_plugin(manifests: Path) -> type[AirflowPlugin]:
+def make_plugin(manifests: Path, settings: Settings) -> type[AirflowPlugin]:
     from modelkiln.airflow.catalog.routes import make_app
 
     root = urlsplit(conf.get("api", "base_url", fallback="")).path.rstrip("/")
     attributes = {
         "name": "modelkiln",
-        "fastapi_apps": [{"app": make_app(manifests), "url_prefix": _PREFIX, "name": "Models"}],
+        "fastapi_apps": [
+            {"app": make_app(manifests, settings), "url_prefix": _PREFIX, "name": "Models"}
+        ],
         "external_views": [
             {
                 "name": "Models",

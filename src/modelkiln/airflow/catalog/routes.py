@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlencode
@@ -15,6 +16,7 @@ from modelkiln._util import text
 from modelkiln.airflow.catalog.listing import SORTS, STATES, Catalog, Row, load_catalog, ordered
 from modelkiln.client.commands import serve_commands
 from modelkiln.errors import KilnError
+from modelkiln.settings import Settings
 from modelkiln.store import Store, open_store, releases
 from modelkiln.store.records import Entry, now
 
@@ -46,23 +48,24 @@ def _render(template: str, status: int = 200, **values: Any) -> HTMLResponse:
     return HTMLResponse(_templates.get_template(template).render(values), status, _HEADERS)
 
 
-def _connect() -> Store:
+def _connect(settings: Settings) -> Store:
     from modelkiln.airflow.connections import s3_environment
 
     # Someone is waiting for the page, so a store that is down is not retried for long.
-    return open_store(environment=s3_environment() | {"AWS_MAX_ATTEMPTS": "2"})
+    return open_store(None, settings, s3_environment(settings) | {"AWS_MAX_ATTEMPTS": "2"})
 
 
-def make_app(manifests: Path) -> FastAPI:
+def make_app(manifests: Path, settings: Settings) -> FastAPI:
     from airflow.api_fastapi.core_api.security import get_user
 
     app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
+    connect = partial(_connect, settings)
 
     @app.get("/")
     def models(
         q: str = "", state: str = "", sort: str = "state", order: str = "asc", page: int = 1
     ) -> HTMLResponse:
-        catalog = load_catalog(manifests, _connect)
+        catalog = load_catalog(manifests, connect)
         query = {"q": q, "state": state, "sort": sort if sort in SORTS else "state", "order": order}
         rows = [row for row in catalog.rows if row.matches(q) and state in ("", row.state)]
         rows = ordered(rows, query["sort"], descending=order == "desc")
@@ -83,7 +86,7 @@ def make_app(manifests: Path) -> FastAPI:
 
     @app.get("/model")
     def model(name: str = "", manifest: str = "") -> HTMLResponse:
-        catalog = load_catalog(manifests, _connect)
+        catalog = load_catalog(manifests, connect)
         row = next(
             (r for r in catalog.rows if r.name == name and manifest in ("", r.manifest)), None
         )

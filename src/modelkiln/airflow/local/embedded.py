@@ -16,7 +16,7 @@ from typing import IO, Any
 from modelkiln._util.isolate import child_environment, describe_exit
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import Manifest
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 from modelkiln.store.records import new_version
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,8 @@ _DAG_FILE = f"""\
 import os, pathlib
 from modelkiln.airflow.dag import build_dag
 from modelkiln.manifest import load_manifest
-dag = build_dag(load_manifest(pathlib.Path(os.environ["{MANIFEST_VARIABLE}"])))
+from modelkiln.settings import load_settings
+dag = build_dag(load_manifest(pathlib.Path(os.environ["{MANIFEST_VARIABLE}"])), load_settings())
 """
 
 
@@ -57,10 +58,10 @@ def migrate(home: Path, output: IO[bytes]) -> None:
         raise KilnError(f"The embedded Airflow could not make its database. See {output.name}.")
 
 
-def new_database(home: Path, output: IO[bytes]) -> None:
+def new_database(home: Path, output: IO[bytes], cache: Path) -> None:
     """Migrating takes seconds, so it is done once for each release of Airflow, and copied."""
     try:
-        empty = load_settings().cache / f"airflow-{metadata.version('apache-airflow-core')}.db"
+        empty = cache / f"airflow-{metadata.version('apache-airflow-core')}.db"
     except metadata.PackageNotFoundError:
         raise InputError(
             "This needs Airflow. Install modelkiln with its `airflow` and `build` extras."
@@ -76,29 +77,30 @@ def new_database(home: Path, output: IO[bytes]) -> None:
     shutil.copyfile(empty, home / "airflow.db")
 
 
-def _new_log() -> Path:
-    folder = load_settings().home / "runs"
+def _new_log(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for old in sorted(folder.glob("*.log"))[:-_KEPT_LOGS]:
         old.unlink(missing_ok=True)
     return folder / f"{new_version()}.log"
 
 
-def run_dag(manifest: Manifest, store: str, conf: dict[str, Any]) -> tuple[dict[str, Any], Path]:
+def run_dag(
+    manifest: Manifest, store: str, conf: dict[str, Any], settings: Settings
+) -> tuple[dict[str, Any], Path]:
     """Run the manifest's DAG to its end. Returns the run's summary, and Airflow's log.
 
     Each run has a database of its own, so several can run at once.
     """
-    log_path = _new_log()
+    log_path = _new_log(settings.home / "runs")
     with (
         tempfile.TemporaryDirectory(prefix="kiln-airflow-") as folder,
         log_path.open("wb") as output,
     ):
         home = Path(folder)
-        new_database(home, output)
+        new_database(home, output, settings.cache)
         (home / "dags").mkdir()
         (home / "dags" / "airflow_dag.py").write_text(_DAG_FILE + "# An Airflow DAG.\n")
-        settings = (
+        variables = (
             {"KILN_RETRY_DELAY": "2"}
             | environment(home)
             | {"KILN_STORE": store, MANIFEST_VARIABLE: str(manifest.path)}
@@ -116,7 +118,7 @@ def run_dag(manifest: Manifest, store: str, conf: dict[str, Any]) -> tuple[dict[
         with (
             subprocess.Popen(
                 command,
-                env=settings,
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

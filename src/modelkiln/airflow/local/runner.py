@@ -29,10 +29,12 @@ def _run(conf: dict[str, Any], events: IO[str]) -> dict[str, Any]:
     from modelkiln.airflow.dag import build_dag
     from modelkiln.airflow.local.embedded import MANIFEST_VARIABLE
     from modelkiln.manifest import load_manifest
+    from modelkiln.settings import load_settings
 
     operators.log.addHandler(_Forward(events))
     operators.log.setLevel(logging.INFO)
-    build_dag(load_manifest(Path(os.environ[MANIFEST_VARIABLE]))).test(run_conf=conf)
+    manifest = load_manifest(Path(os.environ[MANIFEST_VARIABLE]))
+    build_dag(manifest, load_settings()).test(run_conf=conf)
     with create_session() as session:
         rows = session.execute(select(XComModel.task_id, XComModel.key, XComModel.value))
         left = {(task, key): value for task, key, value in rows}

@@ -21,7 +21,7 @@ import psutil
 
 from modelkiln.airflow.local.embedded import AIRFLOW, environment, migrate, new_database
 from modelkiln.errors import InputError, KilnError
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 
 log = logging.getLogger(__name__)
 _HOST = "127.0.0.1"
@@ -40,7 +40,7 @@ def _password(file: Path) -> str:
     return str(json.loads(file.read_text())[_USER])
 
 
-def _settings(home: Path, address: str) -> dict[str, str]:
+def _airflow_settings(home: Path, address: str) -> dict[str, str]:
     return {
         "AIRFLOW__API__BASE_URL": address,
         "AIRFLOW__API__SECRET_KEY": secrets.token_hex(32),
@@ -94,13 +94,13 @@ def _claim(home: Path, port: int, stack: ExitStack) -> None:
         ) from None
 
 
-def serve(manifests: Path, store: str, port: int) -> None:
+def serve(manifests: Path, store: str, port: int, settings: Settings) -> None:
     """Returns on Ctrl-C or SIGTERM, once everything has stopped."""
     if not manifests.is_dir():
         raise InputError(
             f"{manifests} is not a folder. Run this in the project, or give --manifests."
         )
-    settings, address = load_settings(), f"http://{_HOST}:{port}"
+    address = f"http://{_HOST}:{port}"
     home = (settings.home / "airflow").absolute()
     for how in (signal.SIGINT, signal.SIGTERM):
         signal.signal(how, signal.default_int_handler)
@@ -109,14 +109,17 @@ def serve(manifests: Path, store: str, port: int) -> None:
         stack.callback(_stop_children)
         output = stack.enter_context((home / "ui.log").open("wb"))
         log.info("Starting Airflow. Its log is %s", output.name)
-        (migrate if (home / "airflow.db").exists() else new_database)(home, output)
+        if (home / "airflow.db").exists():
+            migrate(home, output)
+        else:
+            new_database(home, output, settings.cache)
         for name, line in _FILES.items():
             (home / name).parent.mkdir(exist_ok=True)
             (home / name).write_text(f"from modelkiln import airflow\n{line}\n")
         password = _password(home / "passwords.json")
         variables = (
             environment(home)
-            | _settings(home, address)
+            | _airflow_settings(home, address)
             | {"KILN_MANIFESTS": str(manifests.absolute()), "KILN_STORE": store}
         )
 
