@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.measure import KILN, Cost, compare, downloaded, process, row
 from modelkiln import families
-from modelkiln._util.machine import thread_count
 from modelkiln.backends.mlc.commands import BRIDGE
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from support import find_tool
 from support.models import noise
@@ -74,7 +74,7 @@ def run(scratch: Path) -> None:
             scratch / "f16.gguf",
             scratch / "q4.gguf",
             "Q4_0",
-            thread_count(),
+            load_settings().thread_count,
         ]
         theirs = process(
             *command, repeats=5, before=lambda: (scratch / "q4.gguf").unlink(missing_ok=True)

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from benchmarks.measure import best_time, downloaded, row
 from modelkiln._util.gpu import find_gpu
-from modelkiln._util.machine import thread_count
 from modelkiln.backends.native import compile_library
 from modelkiln.runtime.loading import load_cuda_runtime
+from modelkiln.settings import load_settings
 from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
 from support.models import converted
 
+THREADS = load_settings().thread_count
 PROMPT, TOKENS = list(range(100, 132)), 64
 
 
@@ -22,8 +23,11 @@ def seconds_a_token(
     from modelkiln.runtime.model import Model
 
     design = converted(downloaded(size), quantization, folder)
-    compile_library(design, target, folder / f"{quantization}.so")
-    model, best = Model(folder, folder / f"{quantization}.so", gpu=bool(target.sm)), float("inf")
+    compile_library(design, target, folder / f"{quantization}.so", THREADS)
+    model, best = (
+        Model(folder, folder / f"{quantization}.so", threads=THREADS, gpu=bool(target.sm)),
+        float("inf"),
+    )
     for _ in range(3):
         times = [time.perf_counter() for _ in model.generate(PROMPT, TOKENS + 1)]
         best = min(best, (times[-1] - times[0]) / TOKENS)
@@ -38,7 +42,7 @@ def on_the_cpu(scratch: Path) -> None:
 
     from support.reference import source_model
 
-    torch.set_num_threads(thread_count())
+    torch.set_num_threads(THREADS)
     model = source_model(downloaded("135M"))
     model.set_attn_implementation("sdpa")
 

@@ -11,6 +11,7 @@ from modelkiln.checks import scoring
 from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import load_tokenizer
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.weights.design import own_design
 from support import ROOT
@@ -56,9 +57,9 @@ def run(scratch: Path) -> None:
                 )
                 kl.append(
                     [
-                        quality.measure(source.config, design, scratch, source.tensors(), p, 1)[0][
-                            "kl"
-                        ]
+                        quality.measure(
+                            source.config, design, scratch, source.tensors(), p, 1, load_settings()
+                        )[0]["kl"]
                         for p in pieces
                     ]
                 )

@@ -11,6 +11,7 @@ from modelkiln.backends.native import library
 from modelkiln.backends.native.cache import cached_attention
 from modelkiln.backends.native.graph import Graph
 from modelkiln.backends.native.linear import Linear
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
 from modelkiln.weights.design import own_design
@@ -84,7 +85,9 @@ def main(folder: str, target_name: str, output: str) -> None:
     ).module()
     module = relax.transform.LegalizeOps(enable_warning=False, skip_ops=["relax.reshape"])(module)
     rules = (dlight.gpu.Matmul(), dlight.gpu.GEMV(), dlight.gpu.Reduction())
-    library.export(library.lower(module, device, *rules), target, Path(output))
+    library.export(
+        library.lower(module, device, *rules), target, Path(output), load_settings().thread_count
+    )
 
 
 if __name__ == "__main__":

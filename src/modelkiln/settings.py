@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
+from modelkiln._util.machine import usable_cores
 from modelkiln.errors import InputError
 from modelkiln.targets import Target
 
@@ -116,6 +117,10 @@ class Settings(BaseSettings):
         if isinstance(value, str):
             return [str(Target.parse(word)) for word in value.replace(",", " ").split()] or None
         return value
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
 
     @property
     def build_deadline(self) -> timedelta:

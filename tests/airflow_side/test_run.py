@@ -11,6 +11,7 @@ from support import (
     CUDA,
     DELIVERY,
     ROOT,
+    THREADS,
     kiln,
     kiln_json,
     open_store,
@@ -99,7 +100,10 @@ def test_two_runs_at_once_deliver_distilgpt2_and_lorem(tmp_path):
     expected = source.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[
         0, len(prompt) :
     ]
-    assert list(Model(folder, folder / f"{CPU}.so").generate(prompt, 16)) == expected.tolist()
+    assert (
+        list(Model(folder, folder / f"{CPU}.so", threads=THREADS).generate(prompt, 16))
+        == expected.tolist()
+    )
 
 
 def test_failures_hold_nothing_back_are_retried_only_if_that_can_help_and_are_notified(

@@ -7,7 +7,7 @@ from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError
 from modelkiln.runtime.model import Model
 from modelkiln.targets import Target
-from support import CPU, engine, reference
+from support import CPU, THREADS, engine, reference
 from support.models import CASES, case, converted, write_model
 
 IDS = case("llama3")["reference"]["input_ids"]
@@ -16,8 +16,8 @@ IDS = case("llama3")["reference"]["input_ids"]
 def built(folder, name, quantization, limits=None, **changes):
     source = write_model(folder / "source", name, **changes)
     design = converted(source, quantization, folder, active=engine.ACTIVE, **(limits or {}))
-    compile_library(design, Target.parse(CPU), folder / "library.so")
-    return design, Model(folder, folder / "library.so", sequences=4)
+    compile_library(design, Target.parse(CPU), folder / "library.so", THREADS)
+    return design, Model(folder, folder / "library.so", threads=THREADS, sequences=4)
 
 
 def through_prefill_and_decode(model, ids):

@@ -12,7 +12,7 @@ from modelkiln.backends.native.graph import Graph
 from modelkiln.errors import CheckError
 from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.formats import QUANTIZATIONS
-from support import CPU, CUDA, ROOT, cuda_emulator, engine, kiln, tool
+from support import CPU, CUDA, ROOT, THREADS, cuda_emulator, engine, kiln, tool
 from support.models import converted, write_model
 
 # Between them: every layout, sizes that fill no tile, and each family's operators.
@@ -47,7 +47,7 @@ def prepare(folder, quantization):
     design = converted(
         write_model(folder / "source", name, **changes), quantization, folder, engine.ACTIVE
     )
-    compile_library(design, Target.parse(CPU), folder / "cpu.so")
+    compile_library(design, Target.parse(CPU), folder / "cpu.so", THREADS)
     return design
 
 
@@ -82,6 +82,7 @@ def test_on_a_real_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, quantizatio
         prepare(tmp_path, quantization),
         Target(host_cpu(), 126, find_gpu().sm),
         tmp_path / "cuda.so",
+        THREADS,
     )
     compare_with_the_cpu(tmp_path, {})
 

@@ -8,18 +8,18 @@ import pytest
 from modelkiln._util import text
 from modelkiln.backends import cubin
 from modelkiln.backends.mlc import commands as mlc
-from modelkiln.backends.toolchain import local_toolchain
 from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.job import REPLY_BYTES
 from modelkiln.pipeline.resolve import draw_up
 from modelkiln.runtime.shards import read_shards
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
 from support import CPU, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
-from support.delivery import deliver, plan, refusal
+from support.delivery import deliver, plan, refusal, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
 
 # What the worker image's mlc-llm says of the manifest's four families.
@@ -54,7 +54,7 @@ def real(monkeypatch):
 def image(monkeypatch):
     monkeypatch.setenv("KILN_MLC_PYTHON", "/opt/mlc/bin/python")
     monkeypatch.delenv("KILN_TARGETS")
-    monkeypatch.setattr(mlc, "describe", lambda: IN_THE_IMAGE)
+    monkeypatch.setattr(mlc, "describe", lambda _: IN_THE_IMAGE)
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_the_default_targets_plan_all_13_tasks(
             (case for start, case in cases.items() if spec.model_id.startswith(start)), "llama3"
         )
         hub.push(spec.model.removeprefix("HF://"), write_model(tmp_path / name, name))
-    toolchain = local_toolchain()
+    toolchain = this_toolchain()
     decisions = plan(DELIVERY, folder_store, toolchain).decisions
     assert [decision.action for decision in decisions] == ["build"] * 13
     expected = [(f"{host_cpu()}-cu{toolchain.mlc_llm.cuda}-sm{sm}", "mlc") for sm in (80, 90)]
@@ -123,7 +123,7 @@ def test_each_target_has_its_compiler_and_mlc_llms_version_is_in_the_keys(
     old = plan(path, folder_store).decisions[0].job
     assert [library.compiler for library in old.libraries] == ["mlc", "tvm", "tvm"]
     monkeypatch.setattr(
-        mlc, "describe", lambda: IN_THE_IMAGE.model_copy(update={"version": "0.21"})
+        mlc, "describe", lambda _: IN_THE_IMAGE.model_copy(update={"version": "0.21"})
     )
     new = plan(path, folder_store).decisions[0].job
     assert [a.key == b.key for a, b in zip(old.libraries, new.libraries, strict=True)] == [
@@ -144,14 +144,14 @@ def test_an_absent_mlc_llm_says_how_to_get_it(python):
 def test_exit_0_without_the_output_is_a_failure(broken, tmp_path):
     broken("echo all is well")
     with pytest.raises(CheckError, match=r"(?s)wrote no weight index.*all is well"):
-        mlc.convert_weight(tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
+        mlc.convert_weight(load_settings(), tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
     with pytest.raises(CheckError, match="wrote no mlc-chat-config"):
-        mlc.gen_config(tmp_path, "q4f16_1", "LM", {})
+        mlc.gen_config(load_settings(), tmp_path, "q4f16_1", "LM", {})
     edit_json(
         tmp_path / "ndarray-cache.json", records=[{"dataPath": "params_shard_0.bin", "nbytes": 8}]
     )
     with pytest.raises(CheckError, match="missing or short"):
-        mlc.convert_weight(tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
+        mlc.convert_weight(load_settings(), tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_failed_killed_or_hanging_engine_is_an_error(
     broken(script)
     monkeypatch.setenv("KILN_CHECK_TIMEOUT", "1" if "sleep" in script else "60")
     with pytest.raises(KilnError, match=cause) as caught:
-        mlc.run_library("answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
+        mlc.run_library(load_settings(), "answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
     assert isinstance(caught.value, InputError) == lasting
 
 
@@ -176,7 +176,7 @@ def test_an_engine_whose_loop_dies_is_an_error_at_once(broken, tmp_path):
     (tmp_path / "mlc_llm.py").write_text(DYING_ENGINE)
     broken(f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
     with pytest.raises(InputError, match="ZeroDivisionError"):
-        mlc.run_library("answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
+        mlc.run_library(load_settings(), "answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
 
 
 def test_overrides_and_the_padding_mask_reach_mlc_llm(broken, image, tmp_path, folder_store):
@@ -213,8 +213,8 @@ def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
         ),
     )
     config = draw_up(
-        load_manifest(path).builds[0], open_source(str(source)), local_toolchain()
-    ).chat_config([])
+        load_manifest(path).builds[0], open_source(str(source)), this_toolchain()
+    ).chat_config([], load_settings())
     assert (config["model_type"], config["prefill_chunk_size"], config["active_vocab_size"]) == (
         "mistral",
         32,
@@ -229,7 +229,7 @@ def test_rows_of_zeros_and_q0f32_convert_as_in_mlc_llm(tmp_path, quantization):
     source = write_model(tmp_path / "source")
     edit_tensors(source, lambda tensors: tensors["model.embed_tokens.weight"][500:].fill(0))
     converted(source, quantization, tmp_path / "ours")
-    mlc.convert_weight(source, ["model.safetensors"], quantization, tmp_path)
+    mlc.convert_weight(load_settings(), source, ["model.safetensors"], quantization, tmp_path)
     ours, theirs = (
         {n: t.whole().tobytes() for n, t in read_shards(f).items()}
         for f in (tmp_path / "ours", tmp_path)
@@ -252,7 +252,9 @@ def test_mlc_llms_library_runs_on_our_weights_and_config(tmp_path):
         library,
         KILN_COMPILER="mlc",
     )
-    logits = mlc.run_library("logits", tmp_path, library, Target.parse(CPU), probe=[5, 6, 7, 8])
+    logits = mlc.run_library(
+        load_settings(), "logits", tmp_path, library, Target.parse(CPU), probe=[5, 6, 7, 8]
+    )
     expected = reference.logits(
         reference.dequantized_model(source, tmp_path, design), [5, 6, 7, 8]
     )[-1]
@@ -272,7 +274,7 @@ def test_mlc_llms_engine_checks_a_build(tmp_path, folder_store):
 
 @pytest.mark.usefixtures("real")
 def test_mlc_llm_compiles_gemma_2_in_q4f16_ft_for_cuda(tmp_path):
-    target = Target(host_cpu(), mlc.describe().cuda, 80)
+    target = Target(host_cpu(), mlc.describe(load_settings()).cuda, 80)
     kiln(
         "compile",
         write_model(tmp_path, "gemma2"),

@@ -9,12 +9,12 @@ import pytest
 
 import modelkiln
 from modelkiln.backends.mlc import commands as mlc
-from modelkiln.backends.toolchain import local_toolchain
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.resolve import draw_up
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
-from support.delivery import deliver
+from support.delivery import deliver, this_toolchain
 from support.models import CASES, write_model, write_tokenizer
 
 QUESTION, TOKENS = "Name three colours.", 6
@@ -26,7 +26,10 @@ def _same_runtime():
         pytest.skip("KILN_MLC_PYTHON is not set")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KILN_MLC_PYTHON", MLC_PYTHON)
-        if f"apache-tvm=={metadata.version('apache-tvm')}" not in mlc.describe().wheels.split():
+        if (
+            f"apache-tvm=={metadata.version('apache-tvm')}"
+            not in mlc.describe(load_settings()).wheels.split()
+        ):
             pytest.skip("this mlc-llm is built on another TVM")
 
 
@@ -77,7 +80,7 @@ def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_st
     write_tokenizer(source, size=500)
     # In a small context the engine fails to fork a request, with mlc-llm's own libraries too.
     spec = delivered(source, "q4f16_ft", 128, folder_store, folder)
-    design = draw_up(spec, open_source(str(source)), local_toolchain()).design
+    design = draw_up(spec, open_source(str(source)), this_toolchain()).design
     driver = cuda_emulator.build_driver(tmp_path)
     kernels = cuda_emulator.build_library(design, CUDA, tmp_path, folder / "cuda.so")
     requests = [

@@ -11,6 +11,7 @@ from modelkiln.quantization.calibrated import layers as calibration
 from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
 from modelkiln.runtime.shards import read_shards
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
@@ -24,7 +25,9 @@ NAME = "tiny-q4f16_1-MLC"
 
 def measure(source, design, folder, sequences=SEQUENCES):
     opened = open_source(str(source))
-    return quality.measure(opened.config, design, folder, opened.tensors(), sequences, 20)
+    return quality.measure(
+        opened.config, design, folder, opened.tensors(), sequences, 20, load_settings()
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -67,7 +70,9 @@ def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, 
     design, opened = converted(source, quantization, plain), open_source(str(source))
     sample = np.random.default_rng(1).integers(0, 512, (8, 120)).tolist()
     better.mkdir()
-    calibration.calibrate(opened.config, opened.tensors(), quantization, better, sample)
+    calibration.calibrate(
+        opened.config, opened.tensors(), quantization, better, sample, load_settings()
+    )
     assert (better / "tensor-cache.json").read_bytes() == (plain / "tensor-cache.json").read_bytes()
     assert measure(source, design, better)[0]["kl"] < 0.8 * measure(source, design, plain)[0]["kl"]
 
@@ -91,7 +96,7 @@ def test_calibration_gives_the_same_bytes_each_time_and_reads_the_users_text(tmp
         patch.setattr(scoring, "isolated", lambda call, _: call())
         for name, file in {"b": text, "c": None}.items():
             (tmp_path / name).mkdir()
-            scoring.calibrate(opened, "q4f16_ft", tmp_path / name, file)
+            scoring.calibrate(opened, "q4f16_ft", tmp_path / name, file, load_settings())
     assert shard_bytes(tmp_path / "a") == shard_bytes(tmp_path / "b") != shard_bytes(tmp_path / "c")
 
 
@@ -239,6 +244,7 @@ class TestARealModel:
                 store.root / entry.prefix,
                 entry.libraries[0],
                 smoke.Probe([1, 2, 3], np.ones(49152)),
+                load_settings(),
             )
 
 

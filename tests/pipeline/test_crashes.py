@@ -25,7 +25,7 @@ def _compile_and_run_once(monkeypatch):
     known, real_isolated, real_run = {}, build.isolated, smoke.run
 
     def compile_once(call, what):
-        output = call.args[-1]
+        output = call.args[2]
         if "library" not in known:
             real_isolated(call, what)
             known["library"] = output.read_bytes()

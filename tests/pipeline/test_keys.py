@@ -9,10 +9,10 @@ import re
 
 import pytest
 
-from modelkiln.backends.toolchain import Toolchain, local_toolchain
+from modelkiln.backends.toolchain import Toolchain
 from modelkiln.pipeline import keys
 from support import DATA, task, write_manifest
-from support.delivery import plan
+from support.delivery import plan, this_toolchain
 from support.models import edit_json, write_model
 
 PINNED = json.loads((DATA / "keys.json").read_text())
@@ -90,7 +90,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "tvm", "nvrtc"}
     pinned = Toolchain.load(BUILDER, "")
-    assert local_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
+    assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
 
 def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():

@@ -7,13 +7,12 @@ from collections import namedtuple
 import pytest
 
 from modelkiln._util.machine import cpu_quota
-from modelkiln.backends.toolchain import local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.pipeline.build import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from support import CPU, CUDA, kiln, kiln_json, task, write_manifest
-from support.delivery import plan, refusal
+from support.delivery import plan, refusal, this_toolchain
 from support.models import edit_json, edit_tensors, write_model
 
 OTHER_CPU = "aarch64" if host_cpu() == "x86_64" else "x86_64"
@@ -83,7 +82,7 @@ def test_a_library_that_cannot_be_run_may_be_forbidden(tmp_path, folder_store, m
         KilnError, match=f"forbids publishing a library that was not run, and {CUDA}"
     ):
         build(job, load_settings())
-    both = local_toolchain().model_copy(update={"linkers": ["x86_64", "aarch64"]})
+    both = this_toolchain().model_copy(update={"linkers": ["x86_64", "aarch64"]})
     assert "cannot run" in refusal(
         write_manifest(tmp_path, task(targets=f"{OTHER_CPU}-cpu")), folder_store, both
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from modelkiln import store
+from modelkiln._util.machine import usable_cores
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 
@@ -18,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 DELIVERY = ROOT / "include" / "manifests" / "delivery.json"
 CPU, CUDA = f"{host_cpu()}-cpu", f"{host_cpu()}-cu126-sm80"
+THREADS = usable_cores()
 KILN = [sys.executable, "-m", "modelkiln"]
 MLC_PYTHON = os.environ.get("KILN_MLC_PYTHON")
 

@@ -16,11 +16,15 @@ from modelkiln.store.records import Entry, new_version, now
 from support import CPU
 
 
+def this_toolchain():
+    return local_toolchain(load_settings())
+
+
 def plan(path, store, toolchain=None, **options):
     return make_plan(
         load_manifest(path),
         store,
-        toolchain or local_toolchain(),
+        toolchain or this_toolchain(),
         Options(**options),
         load_settings(),
     )

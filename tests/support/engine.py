@@ -10,6 +10,7 @@ import numpy as np
 
 from modelkiln.checks.smoke import relative_error
 from modelkiln.runtime.loading import load_cuda_runtime
+from support import THREADS
 
 ACTIVE = 500
 PROMPTS = {1: list(range(5, 75)), 2: [9, 8, 7], 3: [400]}
@@ -142,7 +143,7 @@ def main(folder):
     from modelkiln.runtime.model import Model
 
     cpu, gpu = (
-        Model(folder, folder / f"{name}.so", gpu=name == "cuda", sequences=4)
+        Model(folder, folder / f"{name}.so", threads=THREADS, gpu=name == "cuda", sequences=4)
         for name in ("cpu", "cuda")
     )
     errors = list(map(relative_error, steps(gpu), steps(cpu)))

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from modelkiln import families
 from modelkiln.quantization.plain import convert
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.weights.design import own_design
 from support import DATA
@@ -83,7 +84,7 @@ def converted(model, quantization, output, active=None, **overrides):
     source = open_source(str(model))
     design = own_design(source.config, quantization, overrides, active)
     output.mkdir(parents=True, exist_ok=True)
-    convert(design.decoder, source.tensors(), quantization, output)
+    convert(design.decoder, source.tensors(), quantization, output, load_settings())
     return design
 
 

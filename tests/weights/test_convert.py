@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from modelkiln.backends.libraries import own_chat_config
 from modelkiln.errors import InputError
 from modelkiln.runtime.shards import read_shards
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.source.vocabulary import read_vocabulary
-from modelkiln.weights import kernels
 from modelkiln.weights.design import own_design
 from modelkiln.weights.formats import QUANTIZATIONS, format_of
+from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.packing import pack, read_rows, unpack
 from modelkiln.weights.shards import SHARD_BYTES
 from support import kiln
@@ -101,7 +102,7 @@ def test_the_kernels_round_as_numpy_does_in_the_models_dtype(form, columns, expo
         ratio = groups / scales[..., None]
     codes = np.rint(ratio) + form.zero if form.layout == "ft" else np.rint(ratio + kind(form.zero))
     codes = np.nan_to_num(codes).clip(0, form.zero + form.largest).reshape(4, -1)[:, :columns]
-    words, found = kernels.quantize(values, form)
+    words, found = Kernels(load_settings().cache).quantize(values, form)
     assert np.array_equal(found, scales)
     assert np.array_equal(words, pack(codes.astype(np.uint8), form))
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from modelkiln._util.text import size
 from modelkiln.errors import KilnError
-from modelkiln.settings import load_settings
 
 
 def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
@@ -24,9 +23,9 @@ def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
-def thread_count() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
-    return load_settings().threads or min(cores, cpu_quota() or cores)
+    return min(cores, cpu_quota() or cores)
 
 
 def require_disk(path: Path, needed: int, advice: str) -> None:

@@ -52,7 +52,7 @@ class PlanOperator(BaseBranchOperator):
                     "The worker image's reply",
                 )
             else:
-                toolchain = local_toolchain()
+                toolchain = local_toolchain(self.settings)
             log.info("Planning %s", self.manifest.path.name)
             plan = make_plan(
                 self.manifest, open_store(None, self.settings), toolchain, options, self.settings

@@ -13,6 +13,7 @@ from modelkiln.errors import InputError
 from modelkiln.families.decoder import MAX_BATCH
 from modelkiln.manifest import names
 from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import has_tokenizer, read_vocabulary
 from modelkiln.targets import Compiler, Target
@@ -119,10 +120,15 @@ def require_library(
 
 
 def compile_alone(
-    source: Source, quantization: str, overrides: dict[str, int], target: Target, folder: Path
+    source: Source,
+    quantization: str,
+    overrides: dict[str, int],
+    target: Target,
+    folder: Path,
+    settings: Settings,
 ) -> Path:
     """A library outside any build. Returns its path in `folder`."""
-    toolchain, config, output = local_toolchain(), source.config, folder / target.library
+    toolchain, config, output = local_toolchain(settings), source.config, folder / target.library
     compiler = toolchain.compiler_for(target, None)
     require_library(config, quantization, overrides, target, compiler, toolchain)
     active = (
@@ -131,19 +137,22 @@ def compile_alone(
         else None
     )
     if compiler == "tvm":
-        tvm.compile_library(own_design(config, quantization, overrides, active), target, output)
+        tvm.compile_library(
+            own_design(config, quantization, overrides, active),
+            target,
+            output,
+            settings.thread_count,
+        )
     else:
         if families.covers(config) and quantization in names.OWN_QUANTIZATIONS:
-            settings = own_chat_config(
-                own_design(config, quantization, overrides, active), overrides
-            )
+            chat = own_chat_config(own_design(config, quantization, overrides, active), overrides)
         else:
-            settings = mlc.gen_config(
-                source.fetch(source.small_files), quantization, "LM", overrides
+            chat = mlc.gen_config(
+                settings, source.fetch(source.small_files), quantization, "LM", overrides
             )
         text.write_json(
-            folder / CHAT_CONFIG, settings | ({"active_vocab_size": active} if active else {})
+            folder / CHAT_CONFIG, chat | ({"active_vocab_size": active} if active else {})
         )
-        mlc.compile_library(folder / CHAT_CONFIG, overrides, target, output)
+        mlc.compile_library(settings, folder / CHAT_CONFIG, overrides, target, output)
     cubin.require_target(output, target)
     return output

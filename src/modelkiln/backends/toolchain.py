@@ -13,7 +13,7 @@ from modelkiln.backends.mlc import commands as mlc
 from modelkiln.backends.native import nvrtc
 from modelkiln.errors import InputError
 from modelkiln.quantization import plain as convert
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 from modelkiln.store.records import Runtime
 from modelkiln.targets import CPUS, Compiler, Target, default_targets, host_cpu
 
@@ -129,9 +129,9 @@ def _version(package: str) -> str | None:
         return None
 
 
-def local_toolchain() -> Toolchain:
-    settings, cpu = load_settings(), host_cpu()
-    found = mlc.describe() if settings.mlc_python else None
+def local_toolchain(settings: Settings) -> Toolchain:
+    cpu = host_cpu()
+    found = mlc.describe(settings) if settings.mlc_python else None
     targets = default_targets(cpu)
     if found and found.cuda and settings.compiler != "tvm":
         targets = [str(Target(cpu, found.cuda, sm)) for sm in (80, 90) if sm in found.gpus]

@@ -15,6 +15,7 @@ from modelkiln.checks.smoke import Probe
 from modelkiln.errors import InputError
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import Dialogue, load_tokenizer
+from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.store.records import Quality
@@ -48,7 +49,13 @@ def sequences(tokens: list[int], prefix: list[int], length: int, budget: int) ->
 
 
 def score(
-    source: Source, design: Design, folder: Path, sample: texts.Text, *, against_source: bool
+    source: Source,
+    design: Design,
+    folder: Path,
+    sample: texts.Text,
+    settings: Settings,
+    *,
+    against_source: bool,
 ) -> Scored:
     """Read the weights back from `folder`, and run them in transformers."""
     dialogue, length = Dialogue(folder), min(SEQUENCE, design.limits.context)
@@ -65,13 +72,16 @@ def score(
         tensors,
         pieces,
         len(probe),
+        settings,
     )
     figures, logits = isolated(call, "Measuring quality")
     quality = Quality(text=sample.name, text_sha256=sample.sha256, **figures) if figures else None
     return Scored(quality, Probe(probe, logits))
 
 
-def calibrate(source: Source, quantization: str, folder: Path, text_file: Path | None) -> None:
+def calibrate(
+    source: Source, quantization: str, folder: Path, text_file: Path | None, settings: Settings
+) -> None:
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError(
             "Calibrating needs torch. Install modelkiln's `quality` extra, or run `make setup`."
@@ -95,5 +105,6 @@ def calibrate(source: Source, quantization: str, folder: Path, text_file: Path |
         quantization,
         folder,
         pieces,
+        settings,
     )
     isolated(call, "Calibrating")

@@ -14,7 +14,7 @@ from modelkiln.errors import CheckError
 from modelkiln.runtime import loading
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.loading import load_cuda_runtime
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 from modelkiln.store.records import Library, Run
 from modelkiln.targets import Target
 
@@ -48,12 +48,14 @@ def obstacle(
     return None
 
 
-def _run_here(folder: Path, library: Path, gpu: bool, probe: list[int]) -> tuple[str, Array | None]:
+def _run_here(
+    folder: Path, library: Path, gpu: bool, probe: list[int], threads: int
+) -> tuple[str, Array | None]:
     if gpu:
         load_cuda_runtime()
     from modelkiln.runtime.model import Model
 
-    dialogue, model = Dialogue(folder), Model(folder, library, gpu=gpu)
+    dialogue, model = Dialogue(folder), Model(folder, library, threads=threads, gpu=gpu)
     prompt = dialogue.prompt(QUESTION)[-max(model.capacity - _TOKENS, 1) :]
     answer = "".join(dialogue.answer(model.generate(prompt, _TOKENS, dialogue.stop_ids)))
     if not probe:
@@ -66,19 +68,28 @@ def relative_error(got: Array, expected: Array) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
-def run(folder: Path, library: Library, probe: Probe | None) -> Run:
+def run(folder: Path, library: Library, probe: Probe | None, settings: Settings) -> Run:
     target, path = Target.parse(library.target), folder / library.path
     if library.compiler == "tvm":
-        call = partial(_run_here, folder, path, bool(target.sm), probe.tokens if probe else [])
-        answer, logits = isolated(call, f"Running {target}", load_settings().check_timeout)
+        call = partial(
+            _run_here,
+            folder,
+            path,
+            bool(target.sm),
+            probe.tokens if probe else [],
+            settings.thread_count,
+        )
+        answer, logits = isolated(call, f"Running {target}", settings.check_timeout)
     else:
         tokens = probe.tokens if probe else Dialogue(folder).prompt(QUESTION)[:16]
-        logits = np.array(mlc.run_library("logits", folder, path, target, probe=tokens))
+        logits = np.array(mlc.run_library(settings, "logits", folder, path, target, probe=tokens))
         if not np.isfinite(logits).all():
             raise CheckError(
                 f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."
             )
-        answer = mlc.run_library("answer", folder, path, target, question=QUESTION, tokens=_TOKENS)
+        answer = mlc.run_library(
+            settings, "answer", folder, path, target, question=QUESTION, tokens=_TOKENS
+        )
     error = relative_error(logits, probe.logits) if probe and logits is not None else None
     if error is not None and not error <= MAX_LOGIT_ERROR:
         raise CheckError(

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from modelkiln._util.text import size
-from modelkiln.cli.context import connect
+from modelkiln.cli.context import connect, read_settings
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
 from modelkiln.errors import InputError, KilnError
@@ -165,7 +165,8 @@ def chat(
     from modelkiln.runtime.chat import reply
 
     wanted = target_names([target])[0] if target else None
-    for piece in reply(folder, prompt, wanted, max_tokens, temperature, seed):
+    threads = read_settings().thread_count
+    for piece in reply(folder, prompt, wanted, max_tokens, temperature, seed, threads):
         print(printable(piece), end="", flush=True)
     print()
 

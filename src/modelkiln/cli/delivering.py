@@ -150,7 +150,9 @@ def plan(
     )
     source, settings = connect(store)
     tools = (
-        Toolchain.load(toolchain.read_bytes(), str(toolchain)) if toolchain else local_toolchain()
+        Toolchain.load(toolchain.read_bytes(), str(toolchain))
+        if toolchain
+        else local_toolchain(settings)
     )
     decisions = (made := make_plan(loaded, source, tools, options, settings)).decisions
     if as_json:

@@ -93,7 +93,7 @@ def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
     from modelkiln.backends.toolchain import local_toolchain
 
     with _replying(reply):
-        tools = local_toolchain()
+        tools = local_toolchain(read_settings())
     if reply:
         reply.write_text(tools.model_dump_json(exclude={"targets"}))
     if as_json:
@@ -134,6 +134,7 @@ def convert(
     from modelkiln.weights.formats import stored_tensors
 
     model, quantization = _open(source, quantization)
+    settings = read_settings()
     calibrate = calibrate or calibration_text is not None
     ours = converts_here(model, quantization)
     if calibrate and not (ours and quantization in names.CALIBRATED_QUANTIZATIONS):
@@ -145,9 +146,9 @@ def convert(
         from modelkiln.backends.toolchain import local_toolchain
 
         model_type = str(model.config.get("model_type"))
-        local_toolchain().need_mlc(f"{quantization} for a {model_type} model").require_model(
-            model_type, quantization, {}
-        )
+        local_toolchain(settings).need_mlc(
+            f"{quantization} for a {model_type} model"
+        ).require_model(model_type, quantization, {})
     output.mkdir(parents=True, exist_ok=True)
     # Earlier weights in the folder stay as they are until the new ones are whole.
     with tempfile.TemporaryDirectory(prefix=".kiln-", dir=output) as scratch:
@@ -156,7 +157,7 @@ def convert(
             from modelkiln.backends.mlc import commands as mlc
 
             mlc.convert_weight(
-                model.fetch(model.weight_files), model.weight_files, quantization, fresh
+                settings, model.fetch(model.weight_files), model.weight_files, quantization, fresh
             )
         else:
             decoder = families.describe(model.config)
@@ -168,9 +169,9 @@ def convert(
             if calibrate:
                 from modelkiln.checks import scoring
 
-                scoring.calibrate(model, quantization, fresh, calibration_text)
+                scoring.calibrate(model, quantization, fresh, calibration_text, settings)
             else:
-                convert_weights(decoder, model.tensors(), quantization, fresh)
+                convert_weights(decoder, model.tensors(), quantization, fresh, settings)
         for old in [path for path in output.iterdir() if is_weight_file(path.name)]:
             old.unlink()
         written = [
@@ -213,6 +214,7 @@ def compile_(
             overrides,
             Target.parse(target_names([target])[0]),
             Path(scratch).absolute(),
+            read_settings(),
         )
         os.replace(made, output)
     print(output)

@@ -10,7 +10,7 @@ from pathlib import Path
 from modelkiln._util import text
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import isolated
-from modelkiln._util.machine import scratch_folder, thread_count
+from modelkiln._util.machine import scratch_folder
 from modelkiln.backends import cubin
 from modelkiln.backends import native as tvm
 from modelkiln.backends.libraries import NEUTRAL
@@ -51,7 +51,7 @@ _LIBRARY_ROOM = 200 * 2**20
 
 
 def build(job: Job, settings: Settings) -> Version:
-    spec, store, toolchain = job.spec, open_store(job.store, settings), local_toolchain()
+    spec, store, toolchain = job.spec, open_store(job.store, settings), local_toolchain(settings)
     if toolchain.fingerprint != job.fingerprint:
         raise InputError(
             f"This build was planned for the toolchain {job.fingerprint}, and here is "
@@ -77,7 +77,7 @@ def build(job: Job, settings: Settings) -> Version:
         stack.callback(uploader.shutdown, cancel_futures=True)
         try:
             return _Build(
-                job, blueprint, toolchain, Attempt(store, spec.name, folder, uploader)
+                job, blueprint, toolchain, Attempt(store, spec.name, folder, uploader), settings
             ).run()
         except CheckError as error:
             stop = Stop(cause=str(error), limits=keys.limits(spec))
@@ -87,8 +87,14 @@ def build(job: Job, settings: Settings) -> Version:
 
 class _Build:
     def __init__(
-        self, job: Job, blueprint: Blueprint, toolchain: Toolchain, attempt: Attempt
+        self,
+        job: Job,
+        blueprint: Blueprint,
+        toolchain: Toolchain,
+        attempt: Attempt,
+        settings: Settings,
     ) -> None:
+        self.settings = settings
         self.job, self.spec, self.blueprint, self.source = (
             job,
             job.spec,
@@ -107,7 +113,7 @@ class _Build:
     def run(self) -> Version:
         libraries = [self._describe(library) for library in self.job.libraries]
         self._write_config()
-        with ThreadPoolExecutor(thread_count()) as compilers:
+        with ThreadPoolExecutor(self.settings.thread_count) as compilers:
             # Compiling needs only the config, so it overlaps fetching and converting.
             compiled = [compilers.submit(self._library, library) for library in self.job.libraries]
             stand_in = compilers.submit(self._stand_in, libraries)
@@ -143,7 +149,7 @@ class _Build:
 
     def _write_config(self) -> None:
         names = self.blueprint.vocabulary.write(self.source, self.folder)
-        text.write_json(self.folder / CHAT_CONFIG, self.blueprint.chat_config(names))
+        text.write_json(self.folder / CHAT_CONFIG, self.blueprint.chat_config(names, self.settings))
         for name in self.source.licence_files:
             shutil.copyfile(self.source.fetch([name]) / name, self.folder / name)
         for name in (CHAT_CONFIG, *names, *self.source.licence_files):
@@ -163,11 +169,18 @@ class _Build:
         with self.attempt.step(f"compile {target}") as step:
             if compiler == "tvm" and design:
                 isolated(
-                    partial(tvm.compile_library, design, target, output), f"Compiling {target}"
+                    partial(
+                        tvm.compile_library, design, target, output, self.settings.thread_count
+                    ),
+                    f"Compiling {target}",
                 )
             else:
                 mlc.compile_library(
-                    self.folder / CHAT_CONFIG, self.blueprint.overrides, target, output
+                    self.settings,
+                    self.folder / CHAT_CONFIG,
+                    self.blueprint.overrides,
+                    target,
+                    output,
                 )
             cubin.require_target(output, target)
             step.bytes = output.stat().st_size
@@ -207,18 +220,27 @@ class _Build:
         with attempt.step("calibrate" if spec.calibrate else "convert") as step:
             if decoder is None:
                 for path in mlc.convert_weight(
-                    folder, self.source.weight_files, spec.quantization, self.folder
+                    self.settings, folder, self.source.weight_files, spec.quantization, self.folder
                 ):
                     attempt.send(path)
             elif spec.calibrate:
                 scoring.calibrate(
-                    self.source, spec.quantization, self.folder, spec.calibration_text
+                    self.source,
+                    spec.quantization,
+                    self.folder,
+                    spec.calibration_text,
+                    self.settings,
                 )
                 for path in self._weight_files():
                     attempt.send(path)
             else:
                 convert(
-                    decoder, self.source.tensors(), spec.quantization, self.folder, attempt.send
+                    decoder,
+                    self.source.tensors(),
+                    spec.quantization,
+                    self.folder,
+                    self.settings,
+                    attempt.send,
                 )
             step.bytes = sum(path.stat().st_size for path in self._weight_files())
 
@@ -243,7 +265,7 @@ class _Build:
             )
             with self.attempt.step("measure quality"):
                 scored = scoring.score(
-                    self.source, design, self.folder, sample, against_source=stale
+                    self.source, design, self.folder, sample, self.settings, against_source=stale
                 )
             quality, probe = scored.quality or quality, scored.probe
         if not quality and gate.has_limits(self.spec.quality):
@@ -256,7 +278,7 @@ class _Build:
         runs = []
         for library in libraries:
             with self.attempt.step(f"check {library.target}"):
-                runs.append(smoke.run(self.folder, library, probe))
+                runs.append(smoke.run(self.folder, library, probe, self.settings))
         return Checks(runs=runs, quality=quality or NOT_MEASURED)
 
     def _commit(self, libraries: list[Library], checks: Checks) -> Version:

@@ -12,6 +12,7 @@ from modelkiln.families import Decoder
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.quantization.plain import converts_here
+from modelkiln.settings import Settings
 from modelkiln.source import Source, templates
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.targets import Compiler, Target
@@ -71,7 +72,7 @@ class Blueprint:
         )
         return keys.library(toolchain.identity(compiler, target), target, shape, self.overrides)
 
-    def chat_config(self, tokenizer_files: list[str]) -> dict[str, Any]:
+    def chat_config(self, tokenizer_files: list[str], settings: Settings) -> dict[str, Any]:
         spec, design, own_template = (
             self.spec,
             self.design,
@@ -80,7 +81,9 @@ class Blueprint:
         config: dict[str, Any] = {}
         if not (design and own_template):
             folder = self.source.fetch(self.source.small_files)
-            config = mlc.gen_config(folder, spec.quantization, spec.conv_template, self.overrides)
+            config = mlc.gen_config(
+                settings, folder, spec.quantization, spec.conv_template, self.overrides
+            )
         if design:
             config |= own_chat_config(
                 design,

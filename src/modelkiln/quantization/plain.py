@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from modelkiln import families
-from modelkiln._util.machine import thread_count
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
 from modelkiln.manifest import names
+from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
-from modelkiln.weights import kernels
 from modelkiln.weights.formats import Format, format_of, stored_tensors
+from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import Mapped, map_checkpoint
 from modelkiln.weights.shards import ShardWriter
 
@@ -55,18 +55,21 @@ def convert(
     tensors: Mapping[str, Tensor],
     quantization: str,
     folder: Path,
+    settings: Settings,
     finished: Callable[[Path], object] = lambda _: None,
 ) -> None:
     """`finished` is called with each file as soon as it is whole."""
     mapped = map_checkpoint(decoder, tensors)
     writer = ShardWriter(folder, stored_tensors(decoder, quantization), finished)
-    write_rounded(writer, mapped, quantization)
+    write_rounded(writer, mapped, quantization, settings)
     writer.close()
 
 
-def write_rounded(writer: ShardWriter, mapped: list[Mapped], quantization: str) -> None:
+def write_rounded(
+    writer: ShardWriter, mapped: list[Mapped], quantization: str, settings: Settings
+) -> None:
     """Write these parameters with mlc-llm's plain rounding."""
-    kernels.load()
+    kernels = Kernels(settings.cache)
     blocks = _blocks(mapped, quantization)
     lock, stop = threading.Lock(), threading.Event()
 
@@ -78,13 +81,13 @@ def write_rounded(writer: ShardWriter, mapped: list[Mapped], quantization: str) 
                 if block is None:
                     return
                 source, form, start, end = block
-                values = source.rows(start, end, form.dtype)
+                values = source.rows(kernels, start, end, form.dtype)
                 arrays = kernels.quantize(values, form) if form.bits else (values,)
                 write_rows(writer, source.param, form, start, arrays)
         finally:
             stop.set()
 
-    threads = thread_count()
+    threads = settings.thread_count
     with ThreadPoolExecutor(threads) as pool:
         try:
             for worker in [pool.submit(work) for _ in range(threads)]:

@@ -16,7 +16,9 @@ from modelkiln.reference.layerwise import (
     stored_reader,
 )
 from modelkiln.runtime.shards import read_shards
+from modelkiln.settings import Settings
 from modelkiln.weights.design import Design
+from modelkiln.weights.kernels import Kernels
 
 
 class _Distribution:
@@ -51,16 +53,17 @@ def measure(
     tensors: Mapping[str, Tensor] | None,
     sequences: list[list[int]],
     probe_length: int,
+    settings: Settings,
 ) -> tuple[dict[str, float] | None, Array]:
     """The figures, if there is a source, and the logits after the first `probe_length` tokens."""
-    device, decoder = start_torch(), design.decoder
+    device, decoder = start_torch(settings.thread_count), design.decoder
     network = Network(config, decoder, device, design.limits.context)
     stored = stored_reader(read_shards(folder), design.quantization)
     ids = torch.tensor(sequences if tensors else [sequences[0][:probe_length]], device=device)
     ours = network.hidden_states(stored, ids)
     at_probe = ours[0, probe_length - 1][None]
     ours, targets = ours[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
-    source = source_reader(decoder, tensors) if tensors else None
+    source = source_reader(decoder, tensors, Kernels(settings.cache)) if tensors else None
     theirs = network.hidden_states(source, ids)[:, :-1].flatten(0, 1) if source else ours
 
     got, expected = _Distribution(targets), _Distribution(targets)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 import transformers
 
-from modelkiln._util.machine import thread_count
 from modelkiln._util.tensors import Array, FileTensor, Tensor
 from modelkiln.families import Decoder, Param
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import format_of
+from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import map_checkpoint
 from modelkiln.weights.packing import read_rows
 
@@ -26,10 +26,10 @@ Reader = Callable[[Param, int, int], Array]
 TABLE_ROWS = 4096
 
 
-def start_torch() -> torch.device:
+def start_torch(threads: int) -> torch.device:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # makes a GPU's sums repeatable
     torch.set_grad_enabled(False)
-    torch.set_num_threads(thread_count())
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -45,9 +45,9 @@ def times(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) ->
     return torch.nn.functional.linear(a, b, bias)
 
 
-def source_reader(decoder: Decoder, tensors: Mapping[str, Tensor]) -> Reader:
+def source_reader(decoder: Decoder, tensors: Mapping[str, Tensor], kernels: Kernels) -> Reader:
     mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
-    return lambda param, start, stop: mapped[param.name].exact_rows(start, stop)
+    return lambda param, start, stop: mapped[param.name].exact_rows(kernels, start, stop)
 
 
 def stored_reader(shards: Mapping[str, FileTensor], quantization: str) -> Reader:

@@ -47,6 +47,7 @@ def reply(
     limit: int,
     temperature: float,
     seed: int | None,
+    threads: int,
 ) -> Iterator[str]:
     dialogue, target = Dialogue(folder), _choose(folder, wanted)
     prompt = dialogue.prompt(question)
@@ -60,6 +61,10 @@ def reply(
     from modelkiln.runtime.model import Model
 
     model = Model(
-        folder, folder / target.library, gpu=bool(target.sm), capacity=len(prompt) + limit
+        folder,
+        folder / target.library,
+        threads=threads,
+        gpu=bool(target.sm),
+        capacity=len(prompt) + limit,
     )
     return dialogue.answer(model.generate(prompt, limit, dialogue.stop_ids, temperature, seed))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln._util.machine import thread_count
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError, KilnError
 from modelkiln.runtime.loading import importing_tvm
@@ -33,11 +32,12 @@ class Model:
         folder: Path,
         library: Path,
         *,
+        threads: int,
         gpu: bool = False,
         capacity: int = 512,
         sequences: int = 1,
     ) -> None:
-        os.environ.setdefault("TVM_NUM_THREADS", str(thread_count()))
+        os.environ.setdefault("TVM_NUM_THREADS", str(threads))
         os.environ.setdefault("TVM_BIND_THREADS", "0")  # pinned threads collide between builds
         if gpu and not tvm.runtime.enabled("cuda"):
             raise KilnError(

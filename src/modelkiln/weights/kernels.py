@@ -12,7 +12,6 @@ from modelkiln._util import text
 from modelkiln._util.isolate import isolated
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
-from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import Format
 from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
@@ -25,12 +24,12 @@ def _compile(output: Path) -> None:
 
 
 @cache
-def load() -> ctypes.CDLL:
+def _load(cache_folder: Path) -> ctypes.CDLL:
     if host_cpu() == "x86_64" and " avx2" not in Path("/proc/cpuinfo").read_text():
         raise InputError("Converting needs an x86-64 CPU with AVX2. Use a newer machine.")
     sources = ("kernel_source.py", "kernel_names.py", "formats.py", "ir.py")
     version = text.digest([text.file_sha256(Path(__file__).with_name(name)) for name in sources])
-    library = load_settings().cache / f"kernels-{host_cpu()}-{version}.so"
+    library = cache_folder / f"kernels-{host_cpu()}-{version}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
@@ -40,11 +39,6 @@ def load() -> ctypes.CDLL:
     return ctypes.CDLL(str(library.absolute()))
 
 
-def _call(name: str, arrays: tuple[Array, Array, Array], rows: int, columns: int) -> None:
-    pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-    getattr(load(), name)(*pointers, ctypes.c_int64(rows), ctypes.c_int64(columns))
-
-
 def _padded(values: Array, multiple: int) -> Array:
     extra = -values.shape[-1] % multiple
     if extra:
@@ -52,24 +46,33 @@ def _padded(values: Array, multiple: int) -> Array:
     return np.ascontiguousarray(values)
 
 
-def cast(values: Array, source_dtype: str, dtype: str) -> tuple[Array, bool]:
-    """`values` in `dtype`, and whether they are all finite there."""
-    source = _padded(values.reshape(-1), CAST_STEP)
-    result, peak = np.empty(source.size, dtype), np.empty(1, dtype)
-    _call(cast_name(source_dtype, dtype), (source, result, peak), 1, source.size)
-    return result[: values.size].reshape(values.shape), bool(np.isfinite(peak[0]))
+class Kernels:
+    def __init__(self, cache_folder: Path) -> None:
+        self._library = _load(cache_folder)
 
+    def _call(self, name: str, arrays: tuple[Array, Array, Array], rows: int, columns: int) -> None:
+        pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        getattr(self._library, name)(*pointers, ctypes.c_int64(rows), ctypes.c_int64(columns))
 
-def quantize(values: Array, form: Format) -> tuple[Array, Array]:
-    """The words and the scales of some rows, a row each. In `ft`, rows go in fours."""
-    rows, columns = values.shape
-    runs = form.runs(columns)
-    words = np.empty((rows, runs * form.run // form.per_word), np.uint32)
-    scales = np.empty((rows, 1 if form.layout == "ft" else runs), form.dtype)
-    _call(quantize_name(form), (_padded(values, form.run), words, scales), rows, runs * form.run)
-    if used := columns % form.run:
-        # mlc-llm leaves the slots past the end of a row empty.
-        for word in range(1, 5):
-            filled = min(max(used - (4 - word) * form.per_word, 0), form.per_word)
-            words[:, -word] &= np.uint32(2 ** (filled * form.bits) - 1)
-    return words, scales
+    def cast(self, values: Array, source_dtype: str, dtype: str) -> tuple[Array, bool]:
+        """`values` in `dtype`, and whether they are all finite there."""
+        source = _padded(values.reshape(-1), CAST_STEP)
+        result, peak = np.empty(source.size, dtype), np.empty(1, dtype)
+        self._call(cast_name(source_dtype, dtype), (source, result, peak), 1, source.size)
+        return result[: values.size].reshape(values.shape), bool(np.isfinite(peak[0]))
+
+    def quantize(self, values: Array, form: Format) -> tuple[Array, Array]:
+        """The words and the scales of some rows, a row each. In `ft`, rows go in fours."""
+        rows, columns = values.shape
+        runs = form.runs(columns)
+        words = np.empty((rows, runs * form.run // form.per_word), np.uint32)
+        scales = np.empty((rows, 1 if form.layout == "ft" else runs), form.dtype)
+        self._call(
+            quantize_name(form), (_padded(values, form.run), words, scales), rows, runs * form.run
+        )
+        if used := columns % form.run:
+            # mlc-llm leaves the slots past the end of a row empty.
+            for word in range(1, 5):
+                filled = min(max(used - (4 - word) * form.per_word, 0), form.per_word)
+                words[:, -word] &= np.uint32(2 ** (filled * form.bits) - 1)
+        return words, scales

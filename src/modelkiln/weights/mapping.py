@@ -9,7 +9,7 @@ from modelkiln._util import text
 from modelkiln._util.tensors import FLOATS, Array, Tensor, numpy_dtype
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
-from modelkiln.weights import kernels
+from modelkiln.weights.kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,20 @@ class Mapped:
                 yield piece, piece.tensor.bits_of_rows(piece.start + low, piece.start + high)
             start, stop = start - piece.count, stop - piece.count
 
-    def rows(self, start: int, stop: int, dtype: str) -> Array:
+    def rows(self, kernels: Kernels, start: int, stop: int, dtype: str) -> Array:
         """As mlc-llm hands them to its quantizer."""
-        blocks = [self._cast(piece, raw, dtype) for piece, raw in self._blocks(start, stop)]
+        blocks = [
+            self._cast(kernels, piece, raw, dtype) for piece, raw in self._blocks(start, stop)
+        ]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
-    def exact_rows(self, start: int, stop: int) -> Array:
+    def exact_rows(self, kernels: Kernels, start: int, stop: int) -> Array:
         """In float32, with no rounding."""
         blocks = self._blocks(start, stop)
         values = np.concatenate([kernels.cast(b, p.tensor.dtype, "float32")[0] for p, b in blocks])
         return values + 1 if self.param.part.plus_one else values
 
-    def _cast(self, piece: Piece, raw: Array, dtype: str) -> Array:
+    def _cast(self, kernels: Kernels, piece: Piece, raw: Array, dtype: str) -> Array:
         source_dtype = piece.tensor.dtype
         if self.param.part.plus_one:
             one = np.ones(1, numpy_dtype(source_dtype))

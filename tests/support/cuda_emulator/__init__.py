@@ -13,6 +13,7 @@ from pathlib import Path
 from modelkiln.backends.native import library
 from modelkiln.backends.native.graph import Graph
 from modelkiln.targets import Target
+from support import THREADS
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
@@ -35,7 +36,7 @@ def build_library(design, target, driver_folder, output):
     target = Target.parse(target)
     device = library.tvm_target(target)
     executable = library.lower(Graph(design, device).module(), device)
-    library.export(executable, target, output)
+    library.export(executable, target, output, THREADS)
     sources = library.cuda_sources(executable)
     return _build_kernels(sources, driver_folder, output.with_name("kernels.so"))
 

@@ -17,7 +17,7 @@ from modelkiln._util.isolate import describe_exit
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import INDEX_NAMES
-from modelkiln.settings import load_settings
+from modelkiln.settings import Settings
 from modelkiln.targets import Target
 
 BRIDGE = Path(__file__).with_name("bridge.py")
@@ -93,12 +93,13 @@ def _environment() -> Iterator[dict[str, str]]:
 
 
 def _run(
+    settings: Settings,
     command: str,
     *arguments: object,
     timeout: float | None = None,
     environment: dict[str, str] | None = None,
 ) -> str:
-    python = load_settings().mlc_python
+    python = settings.mlc_python
     if python is None:
         raise InputError(f"This needs mlc-llm. {HOW_TO_GET}.")
     try:
@@ -137,10 +138,10 @@ def _run(
     return output
 
 
-def _ask(command: str, request: object = None) -> Any:
+def _ask(settings: Settings, command: str, request: object = None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder) / "reply.json"
-        output = _run(command, reply, json.dumps(request), timeout=load_settings().check_timeout)
+        output = _run(settings, command, reply, json.dumps(request), timeout=settings.check_timeout)
         if not reply.exists():
             raise InputError(
                 f"mlc-llm's {command} gave no result. Check KILN_MLC_PYTHON. It said:\n{output}"
@@ -148,30 +149,36 @@ def _ask(command: str, request: object = None) -> Any:
         return json.loads(reply.read_text())
 
 
-def describe() -> Mlc:
-    return Mlc.model_validate(_ask("describe"))
+def describe(settings: Settings) -> Mlc:
+    return Mlc.model_validate(_ask(settings, "describe"))
 
 
 def gen_config(
-    source: Path, quantization: str, template: str, overrides: dict[str, int]
+    settings: Settings, source: Path, quantization: str, template: str, overrides: dict[str, int]
 ) -> dict[str, Any]:
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in overrides.items()]
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--quantization={quantization}", f"--conv-template={template}", *flags]
-        output = _run("gen_config", source / "config.json", *options, f"--output={folder}")
+        output = _run(
+            settings, "gen_config", source / "config.json", *options, f"--output={folder}"
+        )
         if not Path(folder, CHAT_CONFIG).exists():
             raise CheckError(f"mlc-llm's gen_config wrote no {CHAT_CONFIG}. It said:\n{output}")
         return text.read_json(Path(folder, CHAT_CONFIG))
 
 
-def convert_weight(source: Path, weights: list[str], quantization: str, folder: Path) -> list[Path]:
+def convert_weight(
+    settings: Settings, source: Path, weights: list[str], quantization: str, folder: Path
+) -> list[Path]:
     """The source's format is named, because left to guess, mlc-llm prefers pickles."""
     safe = weights[0].endswith(".safetensors")
     where, form = source, "huggingface-safetensor" if safe else "huggingface-torch"
     if quantization == "q4f16_autoawq":
         where, form = source / weights[0], "awq"
     options = [f"--quantization={quantization}", f"--source={where}", f"--source-format={form}"]
-    output = _run("convert_weight", source / "config.json", *options, f"--output={folder}")
+    output = _run(
+        settings, "convert_weight", source / "config.json", *options, f"--output={folder}"
+    )
     written = next((folder / name for name in INDEX_NAMES if (folder / name).exists()), None)
     if written is None:
         raise CheckError(
@@ -190,7 +197,9 @@ def convert_weight(source: Path, weights: list[str], quantization: str, folder: 
     return [*shards, *(folder / name for name in INDEX_NAMES)]
 
 
-def compile_library(config: Path, overrides: dict[str, int], target: Target, output: Path) -> None:
+def compile_library(
+    settings: Settings, config: Path, overrides: dict[str, int], target: Target, output: Path
+) -> None:
     """The mask for padding tokens comes from the config's `active_vocab_size`."""
     device: dict[str, object] = {"kind": "llvm", "mtriple": target.triple}
     if target.sm:
@@ -201,20 +210,30 @@ def compile_library(config: Path, overrides: dict[str, int], target: Target, out
             "max_shared_memory_per_block": 49152,
             **limits,
         }
-    settings = ";".join(f"{key}={value}" for key, value in overrides.items())
+    changes = ";".join(f"{key}={value}" for key, value in overrides.items())
     options = [
         f"--device={json.dumps(device)}",
         f"--host={target.triple}",
-        f"--overrides={settings}",
+        f"--overrides={changes}",
     ]
     environment = {"MLC_MULTI_ARCH": str(target.sm)} if target.sm else None
-    _run("compile", config, *options, "--opt=O2", f"--output={output}", environment=environment)
+    _run(
+        settings,
+        "compile",
+        config,
+        *options,
+        "--opt=O2",
+        f"--output={output}",
+        environment=environment,
+    )
 
 
 def run_library(
-    command: str, folder: Path, library: Path, target: Target, **request: object
+    settings: Settings, command: str, folder: Path, library: Path, target: Target, **request: object
 ) -> Any:
     device = "cuda" if target.sm else "cpu"
     return _ask(
-        command, {"folder": str(folder), "library": str(library), "device": device, **request}
+        settings,
+        command,
+        {"folder": str(folder), "library": str(library), "device": device, **request},
     )

@@ -9,7 +9,7 @@ REVISION = 1
 """Part of every library key. Raise it when the same model would give another library."""
 
 
-def compile_library(design: Design, target: Target, output: Path) -> None:
+def compile_library(design: Design, target: Target, output: Path, threads: int) -> None:
     from modelkiln.backends.native import library
 
-    library.build(design, target, output)
+    library.build(design, target, output, threads)

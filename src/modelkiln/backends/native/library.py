@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
-from modelkiln._util.machine import thread_count
 from modelkiln.backends.native import nvrtc
 from modelkiln.backends.native.graph import Graph
 from modelkiln.targets import Target
@@ -86,9 +85,9 @@ def _with_cubins(blob: bytes, cubins: dict[bytes, bytes]) -> bytes:
     return _sized(body)
 
 
-def export(executable: Any, target: Target, output: Path) -> None:
+def export(executable: Any, target: Target, output: Path, threads: int) -> None:
     """NVRTC works on other threads while LLVM writes the host's code."""
-    with ThreadPoolExecutor(thread_count()) as pool, tempfile.TemporaryDirectory() as folder:
+    with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
         cubins: dict[bytes, Future[bytes]] = {
             source: pool.submit(nvrtc.compile_cubin, source, target.sm or 0)
             for source in cuda_sources(executable)
@@ -107,6 +106,6 @@ def export(executable: Any, target: Target, output: Path) -> None:
         link(objects, output, target.cpu)
 
 
-def build(design: Design, target: Target, output: Path) -> None:
+def build(design: Design, target: Target, output: Path, threads: int) -> None:
     device = tvm_target(target)
-    export(lower(Graph(design, device).module(), device), target, output)
+    export(lower(Graph(design, device).module(), device), target, output, threads)

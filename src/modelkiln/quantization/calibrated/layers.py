@@ -27,7 +27,9 @@ from modelkiln.reference.layerwise import (
     stored_reader,
     times,
 )
+from modelkiln.settings import Settings
 from modelkiln.weights.formats import format_of, stored_tensors
+from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import map_checkpoint
 from modelkiln.weights.packing import pack
 from modelkiln.weights.shards import ShardWriter
@@ -50,8 +52,9 @@ def calibrate(
     quantization: str,
     folder: Path,
     sequences: list[list[int]],
+    settings: Settings,
 ) -> None:
-    _Calibration(config, tensors, quantization, folder).run(torch.tensor(sequences))
+    _Calibration(config, tensors, quantization, folder, settings).run(torch.tensor(sequences))
 
 
 class _Calibration:
@@ -61,12 +64,14 @@ class _Calibration:
         tensors: Mapping[str, Tensor],
         quantization: str,
         folder: Path,
+        settings: Settings,
     ) -> None:
         self.decoder = decoder = families.describe(config)
-        self.quantization = quantization
+        self.quantization, self.settings = quantization, settings
+        self.kernels = Kernels(settings.cache)
         self.mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
-        self.source = source_reader(decoder, tensors)
-        self.network = Network(config, decoder, start_torch())
+        self.source = source_reader(decoder, tensors, self.kernels)
+        self.network = Network(config, decoder, start_torch(settings.thread_count))
         self.writer = ShardWriter(folder, stored_tensors(decoder, quantization), lambda _: None)
         self.stored = stored_reader(self.writer.tensors(), quantization)
         self.calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
@@ -74,7 +79,7 @@ class _Calibration:
     def run(self, ids: torch.Tensor) -> None:
         network = self.network
         vectors = [item for item in self.mapped.values() if len(item.param.shape) == 1]
-        write_rounded(self.writer, vectors, self.quantization)
+        write_rounded(self.writer, vectors, self.quantization, self.settings)
         exact = self._first_states(self.source, ids)
         self._tables(exact)
         rough = self._first_states(self.stored, ids)
@@ -126,7 +131,9 @@ class _Calibration:
                     )
 
     def _weights(self, param: Param, start: int, stop: int) -> torch.Tensor:
-        rows = self.mapped[param.name].rows(start, min(stop, param.shape[0]), "float16")
+        rows = self.mapped[param.name].rows(
+            self.kernels, start, min(stop, param.shape[0]), "float16"
+        )
         return torch.from_numpy(rows).to(self.network.device).float()
 
     def _round(
