@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 from benchmarks.measure import KILN, downloaded, process, row
-from modelkiln.checks import scoring
 from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import load_tokenizer
@@ -39,8 +38,7 @@ def run(scratch: Path) -> None:
             load_tokenizer((folder / "tokenizer.json").read_text()),
         )
         pieces = [
-            scoring.sequences(tokenizer.encode(s).ids, [], scoring.SEQUENCE, TOKENS)
-            for s in samples
+            texts.sequences(tokenizer.encode(s).ids, [], texts.SEQUENCE, TOKENS) for s in samples
         ]
         for quantization in os.environ.get("FORMATS", "q4f16_ft q4f16_1").split():
             design, kl = own_design(source.config, quantization, {}, None), []

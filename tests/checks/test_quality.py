@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from modelkiln.checks import scoring, smoke
+from modelkiln.checks import smoke
 from modelkiln.checks.gate import require_quality
 from modelkiln.errors import CheckError
 from modelkiln.manifest import QualityLimits
-from modelkiln.pipeline import build
+from modelkiln.quantization import plain
+from modelkiln.quantization.calibrated import Calibrated
 from modelkiln.quantization.calibrated import layers as calibration
 from modelkiln.reference import compare as quality
-from modelkiln.reference import texts
+from modelkiln.reference import process, texts
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -93,10 +94,10 @@ def test_calibration_gives_the_same_bytes_each_time_and_reads_the_users_text(tmp
     )
     opened = open_source(str(source))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scoring, "isolated", lambda call, _: call())
+        patch.setattr(process, "isolated", lambda call, _: call())
         for name, file in {"b": text, "c": None}.items():
             (tmp_path / name).mkdir()
-            scoring.calibrate(opened, "q4f16_ft", tmp_path / name, file, load_settings())
+            Calibrated(file).write(opened, "q4f16_ft", tmp_path / name, load_settings(), print)
     assert shard_bytes(tmp_path / "a") == shard_bytes(tmp_path / "b") != shard_bytes(tmp_path / "c")
 
 
@@ -208,9 +209,9 @@ class TestARealModel:
         self, delivered, monkeypatch, damage
     ):
         path, store, outcome = delivered
-        real = build.convert
-        monkeypatch.setattr(build, "convert", lambda *a: real(*a) or damage(read_shards(a[3])))
-        monkeypatch.setattr(scoring, "isolated", lambda call, _: call())
+        real = plain.convert
+        monkeypatch.setattr(plain, "convert", lambda *a: real(*a) or damage(read_shards(a[3])))
+        monkeypatch.setattr(process, "isolated", lambda call, _: call())
         monkeypatch.setattr(
             "modelkiln.quantization.plain.REVISION",
             100 + len(damage.__name__) + ord(damage.__name__[1]),
@@ -250,7 +251,7 @@ class TestARealModel:
 
 def test_a_manifest_can_ask_for_calibration(tmp_path, folder_store, monkeypatch):
     monkeypatch.setenv("KILN_QUALITY", "true")
-    monkeypatch.setattr(scoring, "isolated", lambda call, _: call())
+    monkeypatch.setattr(process, "isolated", lambda call, _: call())
     source = write_model(tmp_path / "source")
     plain, better = (
         deliver(write_manifest(tmp_path, task(source, calibrate=c)), folder_store).outcomes[0]

@@ -128,7 +128,7 @@ def convert(
     """Convert and quantize a model's weights."""
     from modelkiln import families
     from modelkiln._util.machine import require_disk
-    from modelkiln.quantization.plain import convert as convert_weights
+    from modelkiln.quantization import choose_method
     from modelkiln.quantization.plain import converts_here
     from modelkiln.runtime.shards import is_weight_file
     from modelkiln.weights.formats import stored_tensors
@@ -166,12 +166,8 @@ def convert(
                 sum(t.file_bytes for t in stored_tensors(decoder, quantization)),
                 "Free some, or choose another output.",
             )
-            if calibrate:
-                from modelkiln.checks import scoring
-
-                scoring.calibrate(model, quantization, fresh, calibration_text, settings)
-            else:
-                convert_weights(decoder, model.tensors(), quantization, fresh, settings)
+            method = choose_method(calibrate=calibrate, text_file=calibration_text)
+            method.write(model, quantization, fresh, settings, lambda _: None)
         for old in [path for path in output.iterdir() if is_weight_file(path.name)]:
             old.unlink()
         written = [

@@ -23,7 +23,7 @@ from modelkiln.pipeline import keys
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint, draw_up
 from modelkiln.pipeline.upload import Attempt
-from modelkiln.quantization.plain import convert
+from modelkiln.quantization import choose_method
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import is_weight_file
@@ -217,30 +217,16 @@ class _Build:
             self.source.make_room()
             folder = self.source.fetch(self.source.weight_files)
             step.bytes = self.source.weight_bytes
-        with attempt.step("calibrate" if spec.calibrate else "convert") as step:
+        method = choose_method(calibrate=spec.calibrate, text_file=spec.calibration_text)
+        with attempt.step(method.step) as step:
             if decoder is None:
                 for path in mlc.convert_weight(
                     self.settings, folder, self.source.weight_files, spec.quantization, self.folder
                 ):
                     attempt.send(path)
-            elif spec.calibrate:
-                scoring.calibrate(
-                    self.source,
-                    spec.quantization,
-                    self.folder,
-                    spec.calibration_text,
-                    self.settings,
-                )
-                for path in self._weight_files():
-                    attempt.send(path)
             else:
-                convert(
-                    decoder,
-                    self.source.tensors(),
-                    spec.quantization,
-                    self.folder,
-                    self.settings,
-                    attempt.send,
+                method.write(
+                    self.source, spec.quantization, self.folder, self.settings, attempt.send
                 )
             step.bytes = sum(path.stat().st_size for path in self._weight_files())
 

@@ -48,9 +48,9 @@ def build(
     )
 
 
-def weights(commit: str, quantization: str, converter: str, method: list[object] | None) -> str:
-    """`method` is what a quantization method reads besides the source."""
-    return digest([commit, quantization, converter, digest(method) if method else None])
+def weights(commit: str, quantization: str, converter: str, text_sha256: str | None) -> str:
+    """`text_sha256` is of the text that the method learns from. Released keys have a 1 with it."""
+    return digest([commit, quantization, converter, text_sha256 and digest([1, text_sha256])])
 
 
 def library(

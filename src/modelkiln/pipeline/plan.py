@@ -17,6 +17,7 @@ from modelkiln.manifest import BuildSpec, Manifest
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint, draw_up, require_weights
+from modelkiln.quantization import choose_method
 from modelkiln.quantization.plain import converts_here
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
@@ -198,13 +199,9 @@ class _Planner:
         else:
             work = f"{spec.quantization} for a {source.config.get('model_type')} model"
             converter = f"mlc-llm {self.toolchain.need_mlc(work).identity}"
-        calibration = (
-            [texts.CALIBRATION_REVISION, texts.calibration(spec.calibration_text).sha256]
-            if spec.calibrate
-            else None
-        )
+        method = choose_method(calibrate=spec.calibrate, text_file=spec.calibration_text)
         return Weights(
-            key=keys.weights(source.commit, spec.quantization, converter, calibration),
+            key=keys.weights(source.commit, spec.quantization, converter, method.text_sha256()),
             converter=converter,
             commit=source.commit,
             calibrated=spec.calibrate,
@@ -333,14 +330,9 @@ def _memory(blueprint: Blueprint, libraries: list[LibraryJob], *, measure: bool)
         return 2 * _GIB + compilers + blueprint.source.weight_bytes * 3 // 2
     decoder = blueprint.decoder
     layer = 4 * decoder.largest_layer
-    calibrating = (
-        4 * layer
-        + 40 * max(layer.mlp.intermediate for layer in decoder.layers) ** 2
-        + 16 * decoder.vocab_size * decoder.hidden
-        + 4 * _GIB
-    )
+    method = choose_method(calibrate=blueprint.spec.calibrate, text_file=None)
     checks = max(blueprint.memory.weights * 5 // 4 + _GIB, 4 * layer + 2 * _GIB if measure else 0)
-    return _GIB + max(compilers + (calibrating if blueprint.spec.calibrate else 0), checks)
+    return _GIB + max(compilers + method.memory(decoder), checks)
 
 
 def _what_changed(blueprint: Blueprint, job: Job, published: Entry | None) -> str:

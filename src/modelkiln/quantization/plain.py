@@ -1,8 +1,8 @@
-"""Streams a checkpoint into MLC shards, a block of rows at a time, so memory stays flat."""
+"""mlc-llm's plain rounding, streamed a block of rows at a time so that memory stays flat."""
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from modelkiln._util.tensors import Array, Tensor
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
 from modelkiln.manifest import names
+from modelkiln.quantization.base import Finished, Method
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
 from modelkiln.weights.formats import Format, format_of, stored_tensors
@@ -50,15 +51,41 @@ def converts_here(source: Source, quantization: str) -> bool:
     return ours
 
 
+class Plain(Method):
+    name = "plain"
+    revision = 1
+    step = "convert"
+    quantizations = names.OWN_QUANTIZATIONS
+
+    def memory(self, decoder: Decoder) -> int:
+        return 0
+
+    def write(
+        self,
+        source: Source,
+        quantization: str,
+        folder: Path,
+        settings: Settings,
+        finished: Finished,
+    ) -> None:
+        convert(
+            families.describe(source.config),
+            source.tensors(),
+            quantization,
+            folder,
+            settings,
+            finished,
+        )
+
+
 def convert(
     decoder: Decoder,
     tensors: Mapping[str, Tensor],
     quantization: str,
     folder: Path,
     settings: Settings,
-    finished: Callable[[Path], object] = lambda _: None,
+    finished: Finished = lambda _: None,
 ) -> None:
-    """`finished` is called with each file as soon as it is whole."""
     mapped = map_checkpoint(decoder, tensors)
     writer = ShardWriter(folder, stored_tensors(decoder, quantization), finished)
     write_rounded(writer, mapped, quantization, settings)

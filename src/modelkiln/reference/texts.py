@@ -10,8 +10,7 @@ from pathlib import Path
 from modelkiln._util import text
 from modelkiln.errors import InputError
 
-CALIBRATION_REVISION = 1
-"""Part of a calibrated model's weights key. Raise it when the method would give other bytes."""
+SEQUENCE = 256
 _SHIPPED = Path(__file__).with_name("data")
 _MIN_CHARACTERS = 500
 
@@ -45,3 +44,12 @@ def evaluation(path: Path | None) -> Text:
 
 def calibration(path: Path | None) -> Text:
     return _load(path, "calibration")
+
+
+def sequences(tokens: list[int], prefix: list[int], length: int, budget: int) -> list[list[int]]:
+    """Pieces of equal length, each after the model's BOS. A long text is sampled evenly."""
+    step = max(min(length - len(prefix), len(tokens)), 2)
+    starts = range(0, len(tokens) - step + 1, step)
+    count = min(len(starts), max(budget // length, 1))
+    chosen = [starts[i * len(starts) // count] for i in range(count)]
+    return [prefix + tokens[start : start + step] for start in chosen]

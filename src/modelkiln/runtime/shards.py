@@ -14,6 +14,10 @@ def is_weight_file(name: str) -> bool:
     return name in INDEX_NAMES or name.startswith("params_shard_")
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if is_weight_file(path.name)]
+
+
 def read_shards(folder: Path) -> dict[str, FileTensor]:
     """Each tensor as it lies in its shard, where float32 is bfloat16."""
     return locate(folder, text.read_json(folder / INDEX_NAMES[0])["records"])
