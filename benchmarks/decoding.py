@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.measure import best_time, downloaded, row
 from modelkiln._util.gpu import find_gpu
-from modelkiln.backends.native import compile_library
+from modelkiln.backends.native.compiler import compile_library
 from modelkiln.runtime.loading import load_cuda_runtime
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target, host_cpu

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
-Compiler = Literal["tvm", "mlc"]
+CompilerName = Literal["tvm", "mlc"]
 CPUS = ("x86_64", "aarch64")
 _PATTERN = re.compile(r"(x86_64|aarch64)-(?:cpu|cu([1-9]\d{2})-sm([1-9]\d{1,2}))", re.ASCII)
 
@@ -56,7 +56,7 @@ class TargetChoice(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     target: str
-    compiler: Compiler | None = None
+    compiler: CompilerName | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from modelkiln.backends import memory
-from modelkiln.backends.native import compile_library
+from modelkiln.backends.native.compiler import compile_library
 from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError
 from modelkiln.runtime.model import Model

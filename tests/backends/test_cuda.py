@@ -7,7 +7,8 @@ import pytest
 
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends import cubin
-from modelkiln.backends.native import compile_library, library
+from modelkiln.backends.native import library
+from modelkiln.backends.native.compiler import compile_library
 from modelkiln.backends.native.graph import Graph
 from modelkiln.errors import CheckError
 from modelkiln.targets import Target, host_cpu

@@ -8,22 +8,21 @@ import pytest
 from modelkiln._util import text
 from modelkiln.backends import cubin
 from modelkiln.backends.mlc import commands as mlc
+from modelkiln.backends.toolchain import Mlc
 from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.job import REPLY_BYTES
-from modelkiln.pipeline.resolve import draw_up
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
-from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
 from support import CPU, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
-from support.delivery import deliver, plan, refusal, this_toolchain
+from support.delivery import blueprint, deliver, plan, refusal, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
 
 # What the worker image's mlc-llm says of the manifest's four families.
-IN_THE_IMAGE = mlc.Mlc(
+IN_THE_IMAGE = Mlc(
     version="0.20.0.dev0",
     wheels="",
     cuda=128,
@@ -88,7 +87,7 @@ def test_the_default_targets_plan_all_13_tasks(
     assert all(
         [(lib.target, lib.compiler) for lib in d.job.libraries] == expected for d in decisions
     )
-    assert len(toolchain.model_dump_json(exclude={"targets"})) < REPLY_BYTES
+    assert len(toolchain.model_dump_json()) < REPLY_BYTES
 
 
 @pytest.mark.usefixtures("image")
@@ -212,9 +211,8 @@ def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
             overrides={"q4f16_1": {"prefill_chunk_size": 32}},
         ),
     )
-    config = draw_up(
-        load_manifest(path).builds[0], open_source(str(source)), this_toolchain()
-    ).chat_config([], load_settings())
+    drawn = blueprint(path)
+    config = drawn.chat_config.for_serving("mistral_default", drawn.vocabulary, [])
     assert (config["model_type"], config["prefill_chunk_size"], config["active_vocab_size"]) == (
         "mistral",
         32,

@@ -9,12 +9,10 @@ import pytest
 
 import modelkiln
 from modelkiln.backends.mlc import commands as mlc
-from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.resolve import draw_up
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
-from support.delivery import deliver, this_toolchain
+from support.delivery import blueprint, deliver
 from support.models import CASES, write_model, write_tokenizer
 
 QUESTION, TOKENS = "Name three colours.", 6
@@ -38,7 +36,7 @@ def delivered(source, quantization, chunk, store, folder):
     path = write_manifest(source.parent, task(source, quantization=quantization, overrides=limits))
     (outcome,) = deliver(path, store).outcomes
     modelkiln.pull(outcome.name, store=store.address, output=folder)
-    return load_manifest(path).builds[0]
+    return path
 
 
 def serve(folder, library, device, *requests, environment=None):
@@ -79,8 +77,8 @@ def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_st
     source, folder = write_model(tmp_path / "source", num_hidden_layers=1), tmp_path / "pulled"
     write_tokenizer(source, size=500)
     # In a small context the engine fails to fork a request, with mlc-llm's own libraries too.
-    spec = delivered(source, "q4f16_ft", 128, folder_store, folder)
-    design = draw_up(spec, open_source(str(source)), this_toolchain()).design
+    path = delivered(source, "q4f16_ft", 128, folder_store, folder)
+    design = blueprint(path).design
     driver = cuda_emulator.build_driver(tmp_path)
     kernels = cuda_emulator.build_library(design, CUDA, tmp_path, folder / "cuda.so")
     requests = [

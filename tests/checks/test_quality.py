@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.checks import smoke
 from modelkiln.checks.gate import require_quality
 from modelkiln.errors import CheckError
@@ -16,8 +17,9 @@ from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
-from support import kiln, open_store, reference, task, write_manifest
-from support.delivery import deliver, plan, refusal, served
+from modelkiln.targets import Target
+from support import CPU, kiln, open_store, reference, task, write_manifest
+from support.delivery import deliver, plan, refusal, served, this_toolchain
 from support.models import CASES, SMOLLM, converted, shard_bytes, write_model
 
 SEQUENCES = np.random.default_rng(0).integers(0, 512, (3, 40)).tolist()
@@ -213,7 +215,7 @@ class TestARealModel:
         monkeypatch.setattr(plain, "convert", lambda *a: real(*a) or damage(read_shards(a[3])))
         monkeypatch.setattr(process, "isolated", lambda call, _: call())
         monkeypatch.setattr(
-            "modelkiln.quantization.plain.REVISION",
+            "modelkiln.backends.native.installation.CONVERTER_REVISION",
             100 + len(damage.__name__) + ord(damage.__name__[1]),
         )
         (failure,) = deliver(path, store).failures
@@ -242,10 +244,10 @@ class TestARealModel:
         entry = read_index(store).models[NAME]
         with pytest.raises(CheckError, match=r"differ by .* from those of its own weights"):
             smoke.run(
+                NativeCompiler(this_toolchain(), load_settings()),
                 store.root / entry.prefix,
-                entry.libraries[0],
+                Target.parse(CPU),
                 smoke.Probe([1, 2, 3], np.ones(49152)),
-                load_settings(),
             )
 
 

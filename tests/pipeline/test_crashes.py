@@ -7,10 +7,10 @@ import threading
 
 import pytest
 
+from modelkiln.backends.native import compiler
 from modelkiln.checks import smoke
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import KilnError, StoreError
-from modelkiln.pipeline import build
 from modelkiln.store.index import read_index
 from support import open_store, task, write_manifest
 from support.delivery import deliver, served
@@ -22,16 +22,18 @@ NAME = "tiny-q4f16_1-MLC"
 @pytest.fixture
 def _compile_and_run_once(monkeypatch):
     """There are hundreds of builds of one model here, so these two real results are remembered."""
-    known, real_isolated, real_run = {}, build.isolated, smoke.run
+    known, real_isolated, real_run = {}, compiler.isolated, smoke.run
 
-    def compile_once(call, what):
+    def compile_once(call, what, *more):
+        if call.func is not compiler.compile_library:
+            return real_isolated(call, what, *more)
         output = call.args[2]
         if "library" not in known:
             real_isolated(call, what)
             known["library"] = output.read_bytes()
         output.write_bytes(known["library"])
 
-    monkeypatch.setattr(build, "isolated", compile_once)
+    monkeypatch.setattr(compiler, "isolated", compile_once)
     monkeypatch.setattr(
         smoke, "run", lambda *a: known.get("run") or known.setdefault("run", real_run(*a))
     )

@@ -6,12 +6,11 @@ import subprocess
 
 import pytest
 
-from modelkiln.backends import native as tvm
+from modelkiln.backends.native import installation
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError
 from modelkiln.pipeline.build import build
 from modelkiln.pipeline.resolve import draw_up
-from modelkiln.quantization import plain as convert
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from support import CPU, CUDA, kiln, open_store, task, tool, write_manifest
@@ -148,14 +147,16 @@ class TestFromOneDelivery:
         assert work(run(task(source))) == ("source changed", WEIGHTS)
 
     @pytest.mark.parametrize(
-        ("part", "made"), [(tvm, LIBRARY), (convert, WEIGHTS)], ids=["compiler", "converter"]
+        ("part", "made"),
+        [("COMPILER_REVISION", LIBRARY), ("CONVERTER_REVISION", WEIGHTS)],
+        ids=["compiler", "converter"],
     )
     def test_a_new_toolchain_rebuilds_its_own_part(self, run, monkeypatch, part, made):
-        monkeypatch.setattr(part, "REVISION", part.REVISION + 1)
+        monkeypatch.setattr(installation, part, getattr(installation, part) + 1)
         assert work(run()) == ("toolchain changed", made)
 
     def test_a_release_that_changes_neither_rebuilds_nothing(self, run, monkeypatch):
-        monkeypatch.setattr("modelkiln.backends.toolchain.__version__", "9.9")
+        monkeypatch.setattr("modelkiln.backends.choose.__version__", "9.9")
         assert run().outcomes[0].result == "reused"
 
     def test_force_makes_everything_under_a_new_prefix(self, run, folder_store):
@@ -222,10 +223,10 @@ def test_a_build_refuses_what_changed_since_its_plan_and_a_killed_one_is_a_failu
 def test_an_unforeseen_error_in_planning_one_model_leaves_the_others_alone(
     tmp_path, folder_store, monkeypatch
 ):
-    def draw_up_or_fail(spec, *more):
-        if spec.model_id == "odd":
+    def draw_up_or_fail(recipe):
+        if recipe.spec.model_id == "odd":
             raise KeyError("injected")
-        return draw_up(spec, *more)
+        return draw_up(recipe)
 
     monkeypatch.setattr("modelkiln.pipeline.plan.draw_up", draw_up_or_fail)
     path = write_manifest(tmp_path, task(model_id="odd"), task())

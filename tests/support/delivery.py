@@ -3,13 +3,15 @@
 import hashlib
 import os
 
-from modelkiln.backends.toolchain import local_toolchain
+from modelkiln.backends.choose import local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.build import build
 from modelkiln.pipeline.plan import Options, make_plan
 from modelkiln.pipeline.publish import publish
+from modelkiln.pipeline.resolve import draw_up, resolve
 from modelkiln.settings import load_settings
+from modelkiln.source import open_source
 from modelkiln.store import releases
 from modelkiln.store.index import read_index, update
 from modelkiln.store.records import Entry, new_version, now
@@ -28,6 +30,12 @@ def plan(path, store, toolchain=None, **options):
         Options(**options),
         load_settings(),
     )
+
+
+def blueprint(path):
+    """Of a manifest's first build, with no library."""
+    spec = load_manifest(path).builds[0]
+    return draw_up(resolve(spec, open_source(spec.model), {}, this_toolchain(), load_settings()))
 
 
 def finish(path, store, planned):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelkiln.backends.libraries import own_chat_config
+from modelkiln.backends.chat_config import own_chat_config
 from modelkiln.errors import InputError
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings

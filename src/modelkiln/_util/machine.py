@@ -1,4 +1,4 @@
-"""What this machine offers: cores and disk."""
+"""What this machine offers: cores, disk and packages."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 from modelkiln._util.text import size
@@ -43,3 +44,10 @@ def scratch_folder(root: Path | None, needed: int = 0) -> Iterator[Path]:
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="kiln-", dir=root, ignore_cleanup_errors=True) as name:
         yield Path(name)
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -31,7 +31,8 @@ class PlanOperator(BaseBranchOperator):
         self.manifest, self.settings = manifest, settings
 
     def choose_branch(self, context: Context) -> list[str]:
-        from modelkiln.backends.toolchain import Toolchain, local_toolchain
+        from modelkiln.backends.choose import local_toolchain
+        from modelkiln.backends.toolchain import Toolchain
         from modelkiln.pipeline.plan import Options, make_plan
         from modelkiln.store import open_store
 

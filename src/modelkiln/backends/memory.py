@@ -9,6 +9,7 @@ from modelkiln._util.text import size
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Limits
 from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.weights.design import Design
 from modelkiln.weights.formats import main_format, stored_tensors
 
 USABLE = 0.85
@@ -42,8 +43,9 @@ def scratch(decoder: Decoder, dtype: str, limits: Limits) -> int:
     return max(limits.prefill_chunk, MAX_BATCH) * token + 2 * 4 * MAX_BATCH * decoder.vocab_size
 
 
-def estimate(decoder: Decoder, quantization: str, limits: Limits) -> Memory:
+def estimate(design: Design) -> Memory:
     """The engine charges twice the scratch memory that a library declares, so this does too."""
+    decoder, quantization, limits = design.decoder, design.quantization, design.limits
     dtype = main_format(quantization).dtype
     token = 2 * sum(layer.attention.key_width for layer in decoder.layers) * width(dtype)
     return Memory(
@@ -53,12 +55,11 @@ def estimate(decoder: Decoder, quantization: str, limits: Limits) -> Memory:
     )
 
 
-def require_fit(decoder: Decoder, quantization: str, limits: Limits, gpu_memory: int) -> None:
+def require_fit(design: Design, gpu_memory: int) -> None:
+    limits = design.limits
+
     def needed(context: int) -> Memory:
-        chunk = min(limits.prefill_chunk, context)
-        return estimate(
-            decoder, quantization, replace(limits, context=context, prefill_chunk=chunk)
-        )
+        return estimate(replace(design, limits=Limits(context, min(limits.prefill_chunk, context))))
 
     budget, asked = gpu_memory * USABLE, needed(limits.context)
     if asked.total <= budget:

@@ -140,7 +140,8 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what would be built, reused or refused, and why. Changes nothing."""
-    from modelkiln.backends.toolchain import Toolchain, local_toolchain
+    from modelkiln.backends.choose import local_toolchain
+    from modelkiln.backends.toolchain import Toolchain
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.plan import Options, make_plan
 

@@ -1,8 +1,6 @@
 """The commands that do one piece of a delivery."""
 
-import os
 import signal
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +13,6 @@ from modelkiln.cli.context import read_settings
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
-from modelkiln.manifest import names
 
 if TYPE_CHECKING:
     from modelkiln.source import Source
@@ -33,7 +30,7 @@ ReplyOption = Annotated[
 
 
 def _open(source: str, quantization: str) -> "tuple[Source, str]":
-    from modelkiln.manifest import locate_model
+    from modelkiln.manifest import locate_model, names
     from modelkiln.source import open_source
 
     try:
@@ -90,24 +87,24 @@ def build(
 
 def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
     """Show this machine's toolchain: its fingerprint, and the targets that it can make."""
-    from modelkiln.backends.toolchain import local_toolchain
+    from modelkiln.backends.choose import all_compilers, local_toolchain
 
     with _replying(reply):
-        tools = local_toolchain(read_settings())
+        settings = read_settings()
+        tools = local_toolchain(settings)
     if reply:
-        reply.write_text(tools.model_dump_json(exclude={"targets"}))
+        reply.write_text(tools.model_dump_json())
+    compilers = all_compilers(tools, settings)
+    targets = {name: list(map(str, compiler.targets())) for name, compiler in compilers.items()}
     if as_json:
-        print_json(tools.model_dump())
+        print_json(tools.model_dump() | {"targets": targets})
         return
     rows = {
         "fingerprint": tools.fingerprint,
         **tools.versions,
         "quality check": "available" if tools.quality else "not installed",
         "default targets": " ".join(tools.default_targets),
-        **{
-            f"{name} can make": " ".join(targets) or "nothing"
-            for name, targets in tools.targets.items()
-        },
+        **{f"{name} can make": " ".join(made) or "nothing" for name, made in targets.items()},
     }
     print_table(("Toolchain", ""), rows.items())
 
@@ -126,54 +123,13 @@ def convert(
     ] = None,
 ) -> None:
     """Convert and quantize a model's weights."""
-    from modelkiln import families
-    from modelkiln._util.machine import require_disk
+    from modelkiln.pipeline import alone
     from modelkiln.quantization import choose_method
-    from modelkiln.quantization.plain import converts_here
-    from modelkiln.runtime.shards import is_weight_file
-    from modelkiln.weights.formats import stored_tensors
 
     model, quantization = _open(source, quantization)
-    settings = read_settings()
     calibrate = calibrate or calibration_text is not None
-    ours = converts_here(model, quantization)
-    if calibrate and not (ours and quantization in names.CALIBRATED_QUANTIZATIONS):
-        raise InputError(
-            "Calibration is for q4f16_ft and q4f16_1, in the families that modelkiln "
-            "converts itself."
-        )
-    if not ours:
-        from modelkiln.backends.toolchain import local_toolchain
-
-        model_type = str(model.config.get("model_type"))
-        local_toolchain(settings).need_mlc(
-            f"{quantization} for a {model_type} model"
-        ).require_model(model_type, quantization, {})
-    output.mkdir(parents=True, exist_ok=True)
-    # Earlier weights in the folder stay as they are until the new ones are whole.
-    with tempfile.TemporaryDirectory(prefix=".kiln-", dir=output) as scratch:
-        fresh = Path(scratch).absolute()
-        if not ours:
-            from modelkiln.backends.mlc import commands as mlc
-
-            mlc.convert_weight(
-                settings, model.fetch(model.weight_files), model.weight_files, quantization, fresh
-            )
-        else:
-            decoder = families.describe(model.config)
-            require_disk(
-                output,
-                sum(t.file_bytes for t in stored_tensors(decoder, quantization)),
-                "Free some, or choose another output.",
-            )
-            method = choose_method(calibrate=calibrate, text_file=calibration_text)
-            method.write(model, quantization, fresh, settings, lambda _: None)
-        for old in [path for path in output.iterdir() if is_weight_file(path.name)]:
-            old.unlink()
-        written = [
-            path.rename(output / path.name)
-            for path in sorted(fresh.iterdir(), key=lambda p: p.suffix)
-        ]
+    method = choose_method(calibrate=calibrate, text_file=calibration_text)
+    written = alone.convert(model, quantization, method, output, read_settings())
     say(
         f"Wrote {text.size(sum(path.stat().st_size for path in written))} of {quantization} "
         "weights."
@@ -196,23 +152,14 @@ def compile_(
     ] = None,
 ) -> None:
     """Compile a library from config.json alone. With a tokenizer, padding is masked."""
-    from modelkiln.backends.libraries import compile_alone
+    from modelkiln.pipeline import alone
     from modelkiln.targets import Target
 
     model, quantization = _open(source, quantization)
     limits = {"context_window_size": context_window_size, "prefill_chunk_size": prefill_chunk_size}
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".kiln-", dir=output.parent) as scratch:
-        overrides = {key: value for key, value in limits.items() if value}
-        made = compile_alone(
-            model,
-            quantization,
-            overrides,
-            Target.parse(target_names([target])[0]),
-            Path(scratch).absolute(),
-            read_settings(),
-        )
-        os.replace(made, output)
+    overrides = {key: value for key, value in limits.items() if value}
+    chosen = Target.parse(target_names([target])[0])
+    alone.compile_library(model, quantization, overrides, chosen, output, read_settings())
     print(output)
 
 

@@ -7,7 +7,7 @@ from modelkiln.errors import InputError
 from modelkiln.families import gemma2, gpt2, gpt_neox, llama, phi3, qwen2
 from modelkiln.families.decoder import Decoder, Family, Limits, Param
 
-__all__ = ["FAMILIES", "Decoder", "Limits", "Param", "covers", "describe"]
+__all__ = ["FAMILIES", "Decoder", "Limits", "Param", "covers", "describe", "embedding_rows"]
 
 FAMILIES: dict[str, Family] = {
     "llama": llama.describe,
@@ -31,3 +31,11 @@ def describe(config: Mapping[str, Any]) -> Decoder:
             "and use the mlc compiler."
         )
     return FAMILIES[config["model_type"]](config)
+
+
+def embedding_rows(config: Mapping[str, Any]) -> int:
+    if covers(config):
+        return describe(config).vocab_size
+    return int(
+        config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or 2**31
+    )

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.store.records import Quality, Weights
-from modelkiln.targets import Compiler
+from modelkiln.targets import CompilerName
 
 _ENCODED = "base64:"
 REPLY_BYTES = 4096
@@ -19,7 +19,7 @@ REPLY_BYTES = 4096
 
 class LibraryJob(BaseModel):
     target: str
-    compiler: Compiler
+    compiler: CompilerName
     key: str
     reuse: bool
 
@@ -40,6 +40,14 @@ class Job(BaseModel):
     require_run: bool
     memory_bytes: int
     disk_bytes: int
+
+    def require_toolchain(self, fingerprint: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise InputError(
+                f"This build was planned for the toolchain {self.fingerprint}, and here is "
+                f"{fingerprint}: the image or installation changed since. Start a new run, and "
+                "pin the image by digest."
+            )
 
     def encode(self) -> str:
         """As one argument, in which Jinja, a shell and Kubernetes' $(NAME) find nothing."""

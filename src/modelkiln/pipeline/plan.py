@@ -9,28 +9,29 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelkiln.backends.libraries import require_library
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import gate
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.pipeline import keys
+from modelkiln.pipeline import explain, keys
 from modelkiln.pipeline.job import Job, LibraryJob
-from modelkiln.pipeline.resolve import Blueprint, draw_up, require_weights
-from modelkiln.quantization import choose_method
-from modelkiln.quantization.plain import converts_here
+from modelkiln.pipeline.resolve import (
+    Blueprint,
+    Recipe,
+    draw_up,
+    resolve,
+    resolve_compilers,
+)
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq, open_source, templates
+from modelkiln.source import Source, open_source
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import INDEX, is_gone, read_index, require_trusted
 from modelkiln.store.records import Entry, Index, Version, Weights, now
-from modelkiln.targets import Compiler, Target, TargetChoice
+from modelkiln.targets import Target, TargetChoice
 
 log = logging.getLogger(__name__)
 _PARALLEL = 8
-_GIB = 2**30
-Libraries = dict[Target, Compiler]
 
 
 class Options(BaseModel):
@@ -115,20 +116,16 @@ class _Planner:
                 f"The name {spec.name} belongs to the manifest {owner}. Give this build another "
                 "destination, or remove it there and run that manifest with --prune."
             )
-        libraries = self._libraries(spec)
-        if spec.calibrate and not self.toolchain.quality:
-            raise InputError(
-                "calibrate needs torch. Install modelkiln's `quality` extra where builds run."
-            )
+        compilers = resolve_compilers(spec, self.options.targets, self.toolchain, self.settings)
+        recipe = resolve(spec, self._source(spec), compilers, self.toolchain, self.settings)
         published = self.index.models.get(spec.name) or self.index.held.get(spec.name)
-        source = self._source(spec)
-        weights = self._weights(spec, source, published)
-        key = self._key(spec, source, weights, libraries)
+        weights = _published_weights(spec, published) if spec.gen_config_only else recipe.weights()
+        key = recipe.key(weights)
 
         found = builds.find_build(self.store, spec.name, key)
         whole = found is not None and not is_gone(self.store, self.index, found.prefix, found.files)
         if found and whole and not self.options.force and self._is_checked_enough(spec, found):
-            return self._reuse(spec, found, published)
+            return self._reuse(recipe, found, published)
         stop = builds.find_stop(self.store, spec.name, key)
         if stop and stop.limits == keys.limits(spec) and not self.options.force:
             raise InputError(
@@ -136,10 +133,8 @@ class _Planner:
                 f"again). {stop.cause}"
             )
 
-        blueprint = draw_up(spec, source, self.toolchain)
-        job = self._job(
-            blueprint, key, found.version if found else None, weights, libraries, published
-        )
+        blueprint = draw_up(recipe)
+        job = self._job(blueprint, key, found.version if found else None, weights, published)
         if self.options.force:
             cause = "forced"
         elif found:
@@ -149,8 +144,8 @@ class _Planner:
                 else "its files are no longer whole in the store"
             )
         else:
-            cause = _what_changed(blueprint, job, published)
-        why = f"{cause}: {_work(job)}"
+            cause = explain.what_changed(blueprint, job, published)
+        why = f"{cause}: {explain.work(job)}"
         return Decision(
             name=spec.name,
             action="build",
@@ -158,7 +153,7 @@ class _Planner:
             key=key,
             replaces=job.replaces,
             warnings=blueprint.warnings,
-            memory=blueprint.memory.model_dump() if blueprint.memory else None,
+            memory=blueprint.serving_memory,
             job=job,
         )
 
@@ -172,53 +167,6 @@ class _Planner:
                 self._sources[which] = source
         return self._sources[which]
 
-    def _libraries(self, spec: BuildSpec) -> Libraries:
-        settings = self.settings
-        defaults = [
-            TargetChoice(target=t) for t in settings.targets or self.toolchain.default_targets
-        ]
-        in_manifest = {choice.target: choice.compiler for choice in spec.targets or []}
-        libraries = {}
-        for choice in self.options.targets or spec.targets or defaults:
-            target = Target.parse(choice.target)
-            libraries[target] = self.toolchain.compiler_for(
-                target, in_manifest.get(choice.target) or settings.compiler
-            )
-        return libraries
-
-    def _weights(self, spec: BuildSpec, source: Source, published: Entry | None) -> Weights:
-        if spec.gen_config_only:
-            if published is None or published.quantization != spec.quantization:
-                raise InputError(
-                    f"gen_config_only reuses published weights, and {spec.name} has none in "
-                    f"{spec.quantization}. Remove gen_config_only for its first build."
-                )
-            return published.weights
-        if converts_here(source, spec.quantization):
-            converter = f"modelkiln {self.toolchain.converter_revision}"
-        else:
-            work = f"{spec.quantization} for a {source.config.get('model_type')} model"
-            converter = f"mlc-llm {self.toolchain.need_mlc(work).identity}"
-        method = choose_method(calibrate=spec.calibrate, text_file=spec.calibration_text)
-        return Weights(
-            key=keys.weights(source.commit, spec.quantization, converter, method.text_sha256()),
-            converter=converter,
-            commit=source.commit,
-            calibrated=spec.calibrate,
-            quantized_twice=gptq.method(source.config) == "gptq",
-        )
-
-    def _key(self, spec: BuildSpec, source: Source, weights: Weights, libraries: Libraries) -> str:
-        borrowed = spec.conv_template not in templates.TEMPLATES and self.toolchain.mlc_llm
-        return keys.build(
-            spec,
-            commit=source.commit,
-            weights=weights.key,
-            config_revision=self.toolchain.converter_revision,
-            template_from=borrowed.identity if borrowed else None,
-            compilers={t: self.toolchain.identity(c, t) for t, c in libraries.items()},
-        )
-
     def _is_checked_enough(self, spec: BuildSpec, found: Version) -> bool:
         """Limits that were added since the build are applied to it too."""
         if self.settings.require_run and any(library.not_run for library in found.libraries):
@@ -231,11 +179,12 @@ class _Planner:
             and quality.text_sha256 == texts.evaluation(spec.evaluation_text).sha256
         )
 
-    def _reuse(self, spec: BuildSpec, found: Version, published: Entry | None) -> Decision:
+    def _reuse(self, recipe: Recipe, found: Version, published: Entry | None) -> Decision:
+        spec = recipe.spec
         if quality := found.checks.measured:
             gate.require_quality(quality, spec.quality, None)
         if spec.gpu_memory:
-            draw_up(spec, self._source(spec), self.toolchain)
+            draw_up(recipe)
         current = published is not None and published.version == found.version
         if not current and not self.options.dry_run:
             builds.lease(self.store, found.prefix)
@@ -249,11 +198,23 @@ class _Planner:
             memory=found.memory,
         )
 
-    def _has_part(self, key: str) -> bool:
-        part = builds.find_part(self.store, self.index, key)
+    def _can_reuse(self, key: str) -> bool:
+        part = None if self.options.force else builds.find_part(self.store, self.index, key)
         if part and not self.options.dry_run:
             builds.lease(self.store, part.prefix)
         return part is not None
+
+    def _library(self, blueprint: Blueprint, target: Target) -> LibraryJob:
+        compiler, config = blueprint.compilers[target], blueprint.source.config
+        compiler.require_model(config, blueprint.spec.quantization, blueprint.overrides, target)
+        if self.settings.require_run and target.cpu != self.toolchain.cpu:
+            raise InputError(
+                f"KILN_REQUIRE_RUN is set, and an {self.toolchain.cpu} builder cannot run "
+                f"{target}. Build on that CPU, or unset it."
+            )
+        key = blueprint.library_key(target)
+        reuse = self._can_reuse(key)
+        return LibraryJob(target=str(target), compiler=compiler.name, key=key, reuse=reuse)
 
     def _job(
         self,
@@ -261,40 +222,20 @@ class _Planner:
         key: str,
         replaces: str | None,
         weights: Weights,
-        libraries: Libraries,
         published: Entry | None,
     ) -> Job:
-        spec, settings, force = blueprint.spec, self.settings, self.options.force
-        planned = []
-        for target, compiler in libraries.items():
-            require_library(
-                blueprint.source.config,
-                spec.quantization,
-                blueprint.overrides,
-                target,
-                compiler,
-                self.toolchain,
-            )
-            if settings.require_run and (target.cpu != self.toolchain.cpu):
-                raise InputError(
-                    f"KILN_REQUIRE_RUN is set, and an {self.toolchain.cpu} builder cannot run "
-                    f"{target}. Build on that CPU, or unset it."
-                )
-            library_key = blueprint.library_key(target, compiler, self.toolchain)
-            reuse = not force and self._has_part(library_key)
-            planned.append(
-                LibraryJob(target=str(target), compiler=compiler, key=library_key, reuse=reuse)
-            )
-        reuse_weights = spec.gen_config_only or (not force and self._has_part(weights.key))
+        spec = blueprint.spec
+        libraries = {target: self._library(blueprint, target) for target in blueprint.compilers}
+        compiled = [target for target, library in libraries.items() if not library.reuse]
+        reuse_weights = spec.gen_config_only or self._can_reuse(weights.key)
         if not reuse_weights:
-            require_weights(blueprint)
-        measure = self.toolchain.quality and settings.quality and blueprint.design is not None
+            blueprint.converter.require_weights()
+        measure = self.settings.quality and blueprint.measurable
         if _must_measure(spec) and not measure:
             raise InputError(
                 "The manifest asks for quality figures, and this build cannot be measured. "
-                "That needs "
-                "the `quality` extra where builds run, KILN_QUALITY on, and a model that "
-                "modelkiln's own converter covers."
+                "That needs the `quality` extra where builds run, KILN_QUALITY on, and a model "
+                "that modelkiln's own converter covers."
             )
         if measure:
             texts.evaluation(spec.evaluation_text)
@@ -307,66 +248,23 @@ class _Planner:
             replaces=replaces,
             weights=weights,
             reuse_weights=reuse_weights,
-            libraries=planned,
+            libraries=list(libraries.values()),
             measure=measure,
             published_quality=published.checks.measured if published else None,
-            require_run=settings.require_run,
-            memory_bytes=_memory(blueprint, planned, measure=measure),
-            disk_bytes=blueprint.weight_bytes + blueprint.source.weight_bytes + _GIB,
+            require_run=self.settings.require_run,
+            memory_bytes=blueprint.building_memory(compiled, measure=measure),
+            disk_bytes=blueprint.building_disk,
         )
+
+
+def _published_weights(spec: BuildSpec, published: Entry | None) -> Weights:
+    if published is None or published.quantization != spec.quantization:
+        raise InputError(
+            f"gen_config_only reuses published weights, and {spec.name} has none in "
+            f"{spec.quantization}. Remove gen_config_only for its first build."
+        )
+    return published.weights
 
 
 def _must_measure(spec: BuildSpec) -> bool:
     return bool(spec.evaluation_text) or gate.has_limits(spec.quality)
-
-
-def _memory(blueprint: Blueprint, libraries: list[LibraryJob], *, measure: bool) -> int:
-    """Compilers run beside the conversion. The checks come after both, one at a time."""
-    compilers = (
-        sum(6 if library.compiler == "mlc" else 1 for library in libraries if not library.reuse)
-        * _GIB
-    )
-    if blueprint.decoder is None or blueprint.memory is None:
-        return 2 * _GIB + compilers + blueprint.source.weight_bytes * 3 // 2
-    decoder = blueprint.decoder
-    layer = 4 * decoder.largest_layer
-    method = choose_method(calibrate=blueprint.spec.calibrate, text_file=None)
-    checks = max(blueprint.memory.weights * 5 // 4 + _GIB, 4 * layer + 2 * _GIB if measure else 0)
-    return _GIB + max(compilers + method.memory(decoder), checks)
-
-
-def _what_changed(blueprint: Blueprint, job: Job, published: Entry | None) -> str:
-    if published is None:
-        return "new"
-    spec, old_libraries = job.spec, {library.target: library.key for library in published.libraries}
-    limits = spec.overrides.given()
-    if design := blueprint.design:
-        limits |= {
-            "context_window_size": design.limits.context,
-            "prefill_chunk_size": design.limits.prefill_chunk,
-        }
-    changes = {
-        "source": (published.source.model, published.source.commit) != (spec.model, job.commit),
-        "quantization": published.quantization != spec.quantization,
-        "calibration": published.weights.calibrated != job.weights.calibrated,
-        "template": published.conv_template != spec.conv_template,
-        "limits": any(published.limits.get(k) != v for k, v in limits.items())
-        or published.compat_hash != spec.compat_hash,
-        "targets": old_libraries.keys() != {library.target for library in job.libraries},
-    }
-    changed = [word for word, differs in changes.items() if differs]
-    recompiled = any(old_libraries.get(lib.target, lib.key) != lib.key for lib in job.libraries)
-    if not changed and (recompiled or published.weights.converter != job.weights.converter):
-        changed = ["toolchain"]
-    return f"{' and '.join(changed or ['settings'])} changed"
-
-
-def _work(job: Job) -> str:
-    parts = {"weights": job.reuse_weights} | {
-        library.target: library.reuse for library in job.libraries
-    }
-    lists = {
-        verb: [part for part, reused in parts.items() if reused == (verb == "reuse")]
-        for verb in ("make", "reuse")
-    }
-    return "; ".join(f"{verb} {', '.join(items)}" for verb, items in lists.items() if items)

@@ -1,41 +1,80 @@
-"""What a build will be, worked out from the source's small files before any weight is fetched."""
+"""What a build will be, and who will make it, worked out before any weight is fetched."""
 
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
+from modelkiln import families
 from modelkiln.backends import memory
-from modelkiln.backends.libraries import NEUTRAL, embedding_rows, own_chat_config
-from modelkiln.backends.mlc import commands as mlc
+from modelkiln.backends.base import NEUTRAL, Compiler, Converter, Order
+from modelkiln.backends.chat_config import ChatConfig, require_template, template_lender
+from modelkiln.backends.choose import (
+    all_compilers,
+    choose_compiler,
+    choose_converter,
+    design_compiler,
+)
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder
 from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.names import HUB_PREFIX
 from modelkiln.pipeline import keys
-from modelkiln.quantization.plain import converts_here
+from modelkiln.pipeline.job import Job
+from modelkiln.quantization import Method, choose_method
+from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.settings import Settings
-from modelkiln.source import Source, templates
+from modelkiln.source import Source, gptq, open_source, templates
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
-from modelkiln.targets import Compiler, Target
-from modelkiln.weights.design import Design, own_design
-from modelkiln.weights.formats import stored_tensors
-from modelkiln.weights.mapping import map_checkpoint
+from modelkiln.store.records import Weights
+from modelkiln.targets import Target, TargetChoice
+from modelkiln.weights.design import Design
+
+_GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Recipe:
+    """The choices of one build. They give its key, and need no file but config.json."""
+
     spec: BuildSpec
     source: Source
+    toolchain: Toolchain
+    settings: Settings
+    converter: Converter
+    method: Method
+    compilers: dict[Target, Compiler]
+
+    def weights(self) -> Weights:
+        commit, converter = self.source.commit, self.converter.identity(self.toolchain, self.method)
+        return Weights(
+            key=keys.weights(commit, self.spec.quantization, converter, self.method.text_sha256()),
+            converter=converter,
+            commit=commit,
+            calibrated=self.spec.calibrate,
+            quantized_twice=gptq.method(self.source.config) == "gptq",
+        )
+
+    def key(self, weights: Weights) -> str:
+        return keys.build(
+            self.spec,
+            commit=self.source.commit,
+            weights=weights.key,
+            config_revision=self.toolchain.converter_revision,
+            template_from=template_lender(self.spec.conv_template, self.toolchain),
+            compilers={target: c.identity(target) for target, c in self.compilers.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Blueprint(Recipe):
+    """A recipe, with all that the source's small files add."""
+
     vocabulary: Vocabulary
     design: Design | None
-    """None where the model or the quantization is one that only mlc-llm covers."""
+    """None where the converter cannot describe the model."""
 
     @property
     def model_type(self) -> str:
         return str(self.source.config.get("model_type"))
-
-    @property
-    def decoder(self) -> Decoder | None:
-        return self.design.decoder if self.design else None
 
     @property
     def overrides(self) -> dict[str, int]:
@@ -43,95 +82,110 @@ class Blueprint:
         return {key: value for key, value in given.items() if NEUTRAL.get(key) != value}
 
     @property
+    def limits(self) -> dict[str, int]:
+        """Those that are known before the chat config is written."""
+        known = self.design and {
+            "context_window_size": self.design.limits.context,
+            "prefill_chunk_size": self.design.limits.prefill_chunk,
+        }
+        return self.spec.overrides.given() | (known or {})
+
+    @property
     def warnings(self) -> list[str]:
         warning = templates.disagreement(self.spec.conv_template, self.vocabulary, self.model_type)
         return [warning] if warning else []
 
     @property
-    def memory(self) -> memory.Memory | None:
-        design = self.design
-        return (
-            memory.estimate(design.decoder, design.quantization, design.limits) if design else None
+    def measurable(self) -> bool:
+        return self.toolchain.quality and self.design is not None
+
+    @property
+    def serving_memory(self) -> dict[str, int] | None:
+        return memory.estimate(self.design).model_dump() if self.design else None
+
+    @property
+    def chat_config(self) -> ChatConfig:
+        return ChatConfig(
+            self.source, self.spec.quantization, self.design, self.overrides, self.settings
         )
 
     @property
-    def weight_bytes(self) -> int:
-        if self.decoder is None:
-            return self.source.weight_bytes
-        return sum(
-            tensor.file_bytes for tensor in stored_tensors(self.decoder, self.spec.quantization)
-        )
+    def stand_in(self) -> Compiler | None:
+        """What can make a library for the builder's CPU, whichever compilers were asked for."""
+        return design_compiler(self.toolchain, self.settings) if self.design else None
 
-    def library_key(self, target: Target, compiler: Compiler, toolchain: Toolchain) -> str:
-        shape = (
-            keys.shape_of_design(self.design)
-            if self.design
-            else keys.shape_of_config(
-                self.source.config, self.spec.quantization, self.vocabulary.active_size
-            )
-        )
-        return keys.library(toolchain.identity(compiler, target), target, shape, self.overrides)
+    def order(self, folder: Path) -> Order:
+        return Order(self.design, folder / CHAT_CONFIG, self.overrides)
 
-    def chat_config(self, tokenizer_files: list[str], settings: Settings) -> dict[str, Any]:
-        spec, design, own_template = (
-            self.spec,
-            self.design,
-            self.spec.conv_template in templates.TEMPLATES,
-        )
-        config: dict[str, Any] = {}
-        if not (design and own_template):
-            folder = self.source.fetch(self.source.small_files)
-            config = mlc.gen_config(
-                settings, folder, spec.quantization, spec.conv_template, self.overrides
-            )
-        if design:
-            config |= own_chat_config(
-                design,
-                self.overrides,
-                self.source.read_json("generation_config.json"),
-                self.source.config,
-            )
-        return config | {
-            "active_vocab_size": self.vocabulary.active_size,
-            "tokenizer_files": tokenizer_files,
-            "tokenizer_info": self.vocabulary.info,
-            "conv_template": templates.conversation(spec.conv_template, self.vocabulary)
-            if own_template
-            else templates.with_own_ids(config["conv_template"], self.vocabulary),
-        }
+    def library_key(self, target: Target) -> str:
+        if self.design:
+            shape = keys.shape_of_design(self.design)
+        else:
+            config, active = self.source.config, self.vocabulary.active_size
+            shape = keys.shape_of_config(config, self.spec.quantization, active)
+        return keys.library(self.compilers[target].identity(target), target, shape, self.overrides)
+
+    def building_memory(self, compiled: list[Target], *, measure: bool) -> int:
+        """Compilers run beside the conversion. The checks come after both, one at a time."""
+        compiling = sum(self.compilers[target].memory for target in compiled)
+        if self.design is None:
+            return 2 * _GIB + compiling + self.source.weight_bytes * 3 // 2
+        decoder = self.design.decoder
+        running = memory.estimate(self.design).weights * 5 // 4 + _GIB
+        measuring = 16 * decoder.largest_layer + 2 * _GIB if measure else 0
+        return _GIB + max(compiling + self.method.memory(decoder), running, measuring)
+
+    @property
+    def building_disk(self) -> int:
+        return self.converter.weight_bytes + self.source.weight_bytes + _GIB
 
 
-def draw_up(spec: BuildSpec, source: Source, toolchain: Toolchain) -> Blueprint:
-    config, overrides = source.config, spec.overrides.given()
-    ours = converts_here(source, spec.quantization)
-    if ours:
-        toolchain.need_tvm()
-    else:
-        model_type = str(config.get("model_type"))
-        toolchain.need_mlc(f"{spec.quantization} for a {model_type} model").require_model(
-            model_type, spec.quantization, {}
+def resolve_compilers(
+    spec: BuildSpec, instead: list[TargetChoice], toolchain: Toolchain, settings: Settings
+) -> dict[Target, Compiler]:
+    """`instead` replaces the manifest's targets, which still keep the compilers that it names."""
+    defaults = [TargetChoice(target=t) for t in settings.targets or toolchain.default_targets]
+    named = {choice.target: choice.compiler for choice in spec.targets or []}
+    chosen = {}
+    for choice in instead or spec.targets or defaults:
+        target, asked = Target.parse(choice.target), named.get(choice.target) or settings.compiler
+        chosen[target] = choose_compiler(target, asked, toolchain, settings)
+    return chosen
+
+
+def resolve(
+    spec: BuildSpec,
+    source: Source,
+    compilers: dict[Target, Compiler],
+    toolchain: Toolchain,
+    settings: Settings,
+) -> Recipe:
+    method = choose_method(calibrate=spec.calibrate, text_file=spec.calibration_text)
+    if method.needs_torch and not toolchain.quality:
+        raise InputError(
+            f"{method.step} needs torch. Install modelkiln's `quality` extra where builds run."
         )
-        if spec.calibrate or spec.gpu_memory:
-            raise InputError(
-                f"calibrate and gpu_memory need modelkiln's own converter, which does not cover "
-                f"{spec.quantization} for {model_type}. Remove them."
-            )
-    if spec.conv_template not in templates.TEMPLATES:
-        known = toolchain.need_mlc(f"The template {spec.conv_template}")
-        if spec.conv_template not in known.templates.split():
-            raise InputError(
-                f"mlc-llm {known.version} has no template {spec.conv_template}. Choose another."
-            )
-    vocabulary = read_vocabulary(source, embedding_rows(config))
-    design = (
-        own_design(config, spec.quantization, overrides, vocabulary.active_size) if ours else None
-    )
+    converter = choose_converter(source, spec.quantization, settings)
+    return Recipe(spec, source, toolchain, settings, converter, method, compilers)
+
+
+def draw_up(recipe: Recipe) -> Blueprint:
+    spec, source = recipe.spec, recipe.source
+    recipe.converter.require_builder(recipe.toolchain, spec)
+    require_template(spec.conv_template, recipe.toolchain)
+    vocabulary = read_vocabulary(source, families.embedding_rows(source.config))
+    design = recipe.converter.design(spec.overrides.given(), vocabulary.active_size)
     if design and spec.gpu_memory:
-        memory.require_fit(design.decoder, spec.quantization, design.limits, spec.gpu_memory)
-    return Blueprint(spec, source, vocabulary, design)
+        memory.require_fit(design, spec.gpu_memory)
+    return Blueprint(**vars(recipe), vocabulary=vocabulary, design=design)
 
 
-def require_weights(blueprint: Blueprint) -> None:
-    """Compare the checkpoint's headers with the config, the embedding's rows included."""
-    if blueprint.decoder and (tensors := blueprint.source.preview()) is not None:
-        map_checkpoint(blueprint.decoder, tensors)
+def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint:
+    """The blueprint that a job was planned from, in the process that builds it."""
+    spec = job.spec
+    source = open_source(spec.model, job.commit if spec.model.startswith(HUB_PREFIX) else None)
+    if source.commit != job.commit:
+        raise InputError(f"{source.label} has changed since the plan. Start a new run.")
+    known = all_compilers(toolchain, settings)
+    planned = {Target.parse(library.target): known[library.compiler] for library in job.libraries}
+    return draw_up(resolve(spec, source, planned, toolchain, settings))

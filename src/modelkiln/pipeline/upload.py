@@ -3,18 +3,21 @@
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from modelkiln._util import text
 from modelkiln._util.isolate import peak_memory, take_child_peak
+from modelkiln._util.machine import scratch_folder
 from modelkiln.errors import MissingObjectError
 from modelkiln.store import Store
 from modelkiln.store.records import File, Part, Step, new_version
 from modelkiln.store.transfer import DamagedObjectError, download_all
 
 log = logging.getLogger(__name__)
+_UPLOADS = 4
+_LIBRARY_ROOM = 200 * 2**20
 
 
 class Attempt:
@@ -70,3 +73,15 @@ class Attempt:
     def files(self) -> list[File]:
         """Wait for the uploads."""
         return sorted((sent.result() for sent in self._sent), key=lambda file: file.path)
+
+
+@contextmanager
+def new_attempt(
+    store: Store, name: str, scratch: Path | None, weight_bytes: int
+) -> Iterator[Attempt]:
+    with scratch_folder(scratch, weight_bytes + _LIBRARY_ROOM) as folder:
+        uploader = ThreadPoolExecutor(_UPLOADS)
+        try:
+            yield Attempt(store, name, folder, uploader)
+        finally:
+            uploader.shutdown(cancel_futures=True)

@@ -8,47 +8,22 @@ from pathlib import Path
 
 from modelkiln import families
 from modelkiln._util.tensors import Array, Tensor
-from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
 from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq
+from modelkiln.source import Source
 from modelkiln.weights.formats import Format, format_of, stored_tensors
 from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import Mapped, map_checkpoint
 from modelkiln.weights.shards import ShardWriter
-
-REVISION = 1
-"""Part of every weights key. Raise it when the same source would give other bytes."""
 
 _BLOCK = 2**19
 """Values in a block: few enough to stay in a core's cache between the two kernels."""
 _TRANSPOSED_BLOCK = 2**23
 """A transposed block takes one write for each column, so it is made taller."""
 
-_READ_BY_MLC = {"awq": "q4f16_autoawq", "fp8": "fp8_e4m3fn_bf16_block_scale"}
-
 Block = tuple[Mapped, Format, int, int]
-
-
-def converts_here(source: Source, quantization: str) -> bool:
-    """Whether our converter does it. If not, mlc-llm does."""
-    ours = families.covers(source.config) and quantization in names.OWN_QUANTIZATIONS
-    method = gptq.method(source.config)
-    if method == "gptq" and ours:
-        gptq.read_settings(source.config)
-    elif method and not quantization.startswith(_READ_BY_MLC.get(method, " ")):
-        other = (
-            f", or the quantization {_READ_BY_MLC[method]} with mlc-llm"
-            if method in _READ_BY_MLC
-            else ""
-        )
-        raise InputError(
-            f"{source.label} is already quantized with {method}, which cannot be turned into "
-            f"{quantization}. Use the base model that it was made from{other}."
-        )
-    return ours
 
 
 class Plain(Method):

@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln import families
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Limits
-from modelkiln.weights.formats import stored_tensors
+from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Design:
                     f"The tvm compiler needs sizes that are multiples of 8, and this model's "
                     f"{name} is {value}. Use the mlc compiler."
                 )
+
+
+def can_design(config: dict[str, Any], quantization: str) -> bool:
+    return families.covers(config) and quantization in QUANTIZATIONS
 
 
 def own_design(

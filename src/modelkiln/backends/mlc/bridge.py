@@ -158,7 +158,7 @@ def main(command: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.path.pop(0)  # this folder has a package named tvm, which is not the one that mlc-llm needs
+    sys.path.pop(0)  # this folder's modules must not hide mlc-llm's
     if importlib.util.find_spec("mlc_llm") is None:
         sys.exit(f"{sys.executable} has no mlc_llm.")
     main(*sys.argv[1:])

@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from modelkiln._util import text
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import describe_exit
+from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import INDEX_NAMES
@@ -25,58 +24,7 @@ HOW_TO_GET = (
     "Install mlc-llm from https://mlc.ai/wheels into an environment of its own and set "
     "KILN_MLC_PYTHON to that environment's python, or use the image from Dockerfile.worker"
 )
-_FT_GPUS = range(75, 101)
 _DRIVER_STUB = Path("/usr/local/cuda/lib64/stubs/libcuda.so")
-
-
-class Mlc(BaseModel):
-    """What an installation of mlc-llm can do, in its own words."""
-
-    version: str
-    wheels: str
-    cuda: int | None
-    gpus: list[int]
-    abilities: list[str]
-    models: dict[str, int]
-    """A bit for each of `abilities` that the model has."""
-    quantizations: dict[str, int]
-    """The ability that each needs."""
-    templates: str
-
-    @property
-    def identity(self) -> str:
-        return f"{self.version} {self.wheels}".strip()
-
-    def _can(self, model_type: str, ability: str) -> bool:
-        return ability not in self.abilities or bool(
-            self.models[model_type] >> self.abilities.index(ability) & 1
-        )
-
-    def require_model(self, model_type: str, quantization: str, overrides: dict[str, int]) -> None:
-        label = f"mlc-llm {self.version}"
-        if model_type not in self.models:
-            raise InputError(
-                f"{label} does not know the model_type {model_type!r}. Try a newer release."
-            )
-        kind = self.quantizations.get(quantization)
-        if kind is None or not self._can(model_type, self.abilities[kind]):
-            raise InputError(f"{label} has no {quantization} for {model_type}. Use q4f16_1.")
-        # mlc-llm only warns about an override that a model lacks, and goes on without it.
-        if dropped := [key for key in overrides if not self._can(model_type, key)]:
-            raise InputError(
-                f"{label} cannot honour {', '.join(dropped)} for {model_type}. Remove it."
-            )
-        shardable = quantization not in ("q4f16_ft", "q4f16_0", "q3f16_0")
-        if overrides.get("tensor_parallel_shards", 1) > 1 and not shardable:
-            raise InputError(f"{label} cannot shard {quantization} across GPUs. Use q4f16_1.")
-
-
-def require_ft_target(target: Target) -> None:
-    if target.sm not in _FT_GPUS:
-        raise InputError(
-            f"mlc-llm's q4f16_ft runs only on GPUs from sm75 to sm100, not on {target}. Use "
-            "q4f16_1, or the tvm compiler for this target."
-        )
 
 
 @contextmanager

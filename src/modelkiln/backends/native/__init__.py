@@ -1,15 +1,8 @@
-"""Our compiler. Importing this package does not import TVM; its `library` module does."""
+"""Our converter and compiler, on apache-tvm. Importing this package does not import TVM."""
 
-from pathlib import Path
+from modelkiln.backends.base import Backend
+from modelkiln.backends.native.compiler import NativeCompiler
+from modelkiln.backends.native.converter import NativeConverter
+from modelkiln.backends.native.installation import describe
 
-from modelkiln.targets import Target
-from modelkiln.weights.design import Design
-
-REVISION = 1
-"""Part of every library key. Raise it when the same model would give another library."""
-
-
-def compile_library(design: Design, target: Target, output: Path, threads: int) -> None:
-    from modelkiln.backends.native import library
-
-    library.build(design, target, output, threads)
+BACKEND = Backend(NativeConverter, NativeCompiler, describe)

@@ -1,0 +1,168 @@
+"""What a backend answers: whether it can do a thing, what its key holds, and the thing itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from modelkiln._util.gpu import Gpu
+from modelkiln._util.tensors import Array
+from modelkiln.backends import cubin
+from modelkiln.backends.toolchain import Toolchain
+from modelkiln.errors import InputError
+from modelkiln.manifest import BuildSpec
+from modelkiln.quantization import Finished, Method
+from modelkiln.settings import Settings
+from modelkiln.source import Source
+from modelkiln.store.records import Runtime
+from modelkiln.targets import CompilerName, Target
+from modelkiln.weights.design import Design
+
+NEUTRAL = {
+    "sliding_window_size": -1,
+    "attention_sink_size": -1,
+    "tensor_parallel_shards": 1,
+    "pipeline_parallel_stages": 1,
+}
+"""The overrides that not every compiler can honour, each with the value that asks for nothing."""
+
+
+class Converter(ABC):
+    """Turns one source into the weights of one quantization."""
+
+    def __init__(self, source: Source, quantization: str, settings: Settings) -> None:
+        self.source, self.quantization, self.settings = source, quantization, settings
+
+    @abstractmethod
+    def claims(self) -> bool:
+        """Whether this family and quantization are its work."""
+
+    @abstractmethod
+    def reads(self, quantized_with: str) -> bool:
+        """Whether it can start from a source that is already quantized, as with gptq."""
+
+    @abstractmethod
+    def offers(self, method: Method) -> bool: ...
+
+    @abstractmethod
+    def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
+        """Refuse a build that it would fail at on this builder."""
+
+    @abstractmethod
+    def require_here(self, output: Path) -> None:
+        """Refuse a conversion into `output`, outside any build, that would fail."""
+
+    @abstractmethod
+    def require_weights(self) -> None:
+        """Refuse what the checkpoint's headers show to be wrong, without fetching it."""
+
+    @abstractmethod
+    def identity(self, toolchain: Toolchain, method: Method) -> str:
+        """What of the toolchain decides the weights' bytes."""
+
+    @abstractmethod
+    def design(self, overrides: dict[str, int], active_vocab_size: int) -> Design | None:
+        """None if it cannot describe the model, which then cannot be sized or measured."""
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> int:
+        """The size of its output, or a bound on that."""
+
+    @abstractmethod
+    def convert(self, method: Method, folder: Path, finished: Finished) -> None: ...
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a library is compiled from."""
+
+    design: Design | None
+    chat_config: Path
+    overrides: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a library is asked, to show that it works."""
+
+    question: str
+    answer_tokens: int
+    probe: list[int]
+    """The tokens after which its logits are wanted. There may be none."""
+
+
+class Compiler(ABC):
+    """Makes libraries on one builder, and knows what runs them."""
+
+    name: ClassVar[CompilerName]
+    memory: ClassVar[int]
+    """The bytes that compiling one library takes."""
+
+    def __init__(self, toolchain: Toolchain, settings: Settings) -> None:
+        self.toolchain, self.settings = toolchain, settings
+
+    @abstractmethod
+    def targets(self) -> list[Target]:
+        """All that it can make."""
+
+    @abstractmethod
+    def claims(self, target: Target) -> bool:
+        """Whether `auto` may choose it."""
+
+    @abstractmethod
+    def _require_tools(self, target: Target) -> None: ...
+
+    def require_target(self, target: Target) -> None:
+        self._require_tools(target)
+        if target not in (possible := self.targets()):
+            near = [other for other in possible if other.cpu == target.cpu] or possible
+            raise InputError(
+                f"The {self.name} compiler here cannot make {target}. It can make "
+                f"{', '.join(map(str, near))}. Choose one of those, the other compiler, or a "
+                "builder with that CPU and CUDA."
+            )
+
+    @abstractmethod
+    def require_model(
+        self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
+    ) -> None:
+        """Refuse what it would fail at, or leave out."""
+
+    @abstractmethod
+    def identity(self, target: Target) -> list[object]:
+        """What of the toolchain decides a library's bytes."""
+
+    @abstractmethod
+    def _compile(self, order: Order, target: Target, output: Path) -> None: ...
+
+    def compile(self, order: Order, target: Target, output: Path) -> None:
+        self._compile(order, target, output)
+        cubin.require_target(output, target)
+
+    @abstractmethod
+    def runtime(self) -> Runtime:
+        """What a consumer needs to load its libraries."""
+
+    @abstractmethod
+    def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
+        """Why its library cannot be run on this machine, or None if it can."""
+
+    @abstractmethod
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array | None]:
+        """The answer of the library in `folder`, and its logits after the probe."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    converter: type[Converter]
+    compiler: type[Compiler]
+    describe: Callable[[Settings], dict[str, object]]
+    """Its fields of this machine's Toolchain."""
+
+
+def targets_of(cpus: list[str], cuda: int | None, gpus: list[int]) -> list[Target]:
+    """Each CPU alone, and with each GPU."""
+    devices = [(None, None), *((cuda, sm) for sm in gpus if cuda)]
+    return [Target(cpu, *device) for cpu in cpus for device in devices]

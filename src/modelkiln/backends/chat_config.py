@@ -1,0 +1,109 @@
+"""mlc-chat-config.json. What our families and templates lack is borrowed from mlc-llm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from modelkiln.backends.base import NEUTRAL
+from modelkiln.backends.mlc.commands import gen_config
+from modelkiln.backends.mlc.installation import require_mlc
+from modelkiln.backends.toolchain import Toolchain
+from modelkiln.errors import InputError
+from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.settings import Settings
+from modelkiln.source import Source, templates
+from modelkiln.source.vocabulary import Vocabulary
+from modelkiln.weights.design import Design
+
+_GENERATION = {
+    "temperature": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "top_p": 1.0,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def own_chat_config(
+    design: Design, overrides: dict[str, int], *configs: dict[str, Any]
+) -> dict[str, Any]:
+    """mlc-chat-config.json, less what comes from the tokenizer. Earlier `configs` win."""
+    decoder = design.decoder
+    limits = {
+        "context_window_size": design.limits.context,
+        "prefill_chunk_size": design.limits.prefill_chunk,
+    }
+    model = {
+        **decoder.mlc_config,
+        **limits,
+        "tensor_parallel_shards": 1,
+        "max_batch_size": MAX_BATCH,
+    }
+    return {
+        "version": "0.1.0",
+        "model_type": decoder.model_type,
+        "quantization": design.quantization,
+        "model_config": model | {key: value for key, value in overrides.items() if key in model},
+        "vocab_size": decoder.vocab_size,
+        "active_vocab_size": design.active_vocab_size,
+        **(limits | NEUTRAL | overrides),
+        **{
+            key: next((c[key] for c in configs if c.get(key) is not None), default)
+            for key, default in _GENERATION.items()
+        },
+        "tokenizer_files": [],
+        "model_task": "chat",
+        "embedding_metadata": None,
+    }
+
+
+def template_lender(template: str, toolchain: Toolchain) -> str | None:
+    """The identity of the mlc-llm that a template comes from. None for one of ours."""
+    found = toolchain.mlc_llm
+    return found.identity if found and template not in templates.TEMPLATES else None
+
+
+def require_template(template: str, toolchain: Toolchain) -> None:
+    if template not in templates.TEMPLATES:
+        found = require_mlc(toolchain.mlc_llm, f"The template {template}")
+        if template not in found.templates.split():
+            raise InputError(f"mlc-llm {found.version} has no template {template}. Choose another.")
+
+
+@dataclass(frozen=True)
+class ChatConfig:
+    source: Source
+    quantization: str
+    design: Design | None
+    overrides: dict[str, int]
+    settings: Settings
+
+    def _borrowed(self, template: str) -> dict[str, Any]:
+        folder = self.source.fetch(self.source.small_files)
+        return gen_config(self.settings, folder, self.quantization, template, self.overrides)
+
+    def for_compiling(self, active_vocab_size: int | None) -> dict[str, Any]:
+        """All that a compiler reads. It needs no tokenizer."""
+        if self.design:
+            return own_chat_config(self.design, self.overrides)
+        active = {"active_vocab_size": active_vocab_size} if active_vocab_size else {}
+        return self._borrowed("LM") | active
+
+    def for_serving(
+        self, template: str, vocabulary: Vocabulary, tokenizer_files: list[str]
+    ) -> dict[str, Any]:
+        own_template = template in templates.TEMPLATES
+        config = {} if self.design and own_template else self._borrowed(template)
+        if self.design:
+            generation = self.source.read_json("generation_config.json")
+            config |= own_chat_config(self.design, self.overrides, generation, self.source.config)
+        return config | {
+            "active_vocab_size": vocabulary.active_size,
+            "tokenizer_files": tokenizer_files,
+            "tokenizer_info": vocabulary.info,
+            "conv_template": templates.conversation(template, vocabulary)
+            if own_template
+            else templates.with_own_ids(config["conv_template"], vocabulary),
+        }

@@ -1,0 +1,99 @@
+"""mlc-llm's compiler, and its engine for running what that makes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln import families
+from modelkiln._util.gpu import Gpu, misfit
+from modelkiln._util.tensors import Array
+from modelkiln.backends.base import Compiler, Order, Trial, targets_of
+from modelkiln.backends.mlc import commands, installation
+from modelkiln.backends.toolchain import Mlc
+from modelkiln.errors import CheckError, InputError
+from modelkiln.families import Decoder
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.store.records import Runtime
+from modelkiln.targets import Target
+
+_FT_GPUS = range(75, 101)
+_ROPES = {"llama": "llama3", "phi3": "longrope"}
+_SPANS = ("tensor_parallel_shards", "pipeline_parallel_stages")
+
+
+class MlcCompiler(Compiler):
+    name = "mlc"
+    memory = 6 * 2**30
+
+    @property
+    def _mlc(self) -> Mlc:
+        return installation.require_mlc(self.toolchain.mlc_llm)
+
+    def targets(self) -> list[Target]:
+        found = self.toolchain.mlc_llm
+        return targets_of([self.toolchain.cpu], found.cuda, found.gpus) if found else []
+
+    def claims(self, target: Target) -> bool:
+        return bool(target.cuda and self.toolchain.mlc_llm)
+
+    def _require_tools(self, target: Target) -> None:
+        installation.require_mlc(self.toolchain.mlc_llm, f"The mlc compiler, for {target},")
+
+    def require_model(
+        self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
+    ) -> None:
+        installation.require_model(
+            self._mlc, str(config.get("model_type")), quantization, overrides
+        )
+        if quantization == "q4f16_ft" and target.sm not in _FT_GPUS:
+            raise InputError(
+                f"mlc-llm's q4f16_ft runs only on GPUs from sm75 to sm100, not on {target}. Use "
+                "q4f16_1, or the tvm compiler for this target."
+            )
+        if families.covers(config):
+            _require_decoder(families.describe(config), overrides)
+
+    def identity(self, target: Target) -> list[object]:
+        return [self.name, self._mlc.identity]
+
+    def _compile(self, order: Order, target: Target, output: Path) -> None:
+        commands.compile_library(self.settings, order.chat_config, order.overrides, target, output)
+
+    def runtime(self) -> Runtime:
+        return Runtime(package="mlc-llm", version=self._mlc.version)
+
+    def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
+        spans = any(overrides.get(key, 1) > 1 for key in _SPANS)
+        return misfit(target, gpu) or ("it spans several GPUs" if spans else None)
+
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
+        def ask(command: str, **request: object) -> Any:
+            library = folder / target.library
+            return commands.run_library(self.settings, command, folder, library, target, **request)
+
+        probe = trial.probe or Dialogue(folder).prompt(trial.question)[:16]
+        logits = np.array(ask("logits", probe=probe))
+        if not np.isfinite(logits).all():
+            raise CheckError(
+                f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."
+            )
+        return ask("answer", question=trial.question, tokens=trial.answer_tokens), logits
+
+
+def _require_decoder(decoder: Decoder, overrides: dict[str, int]) -> None:
+    """Refuse what our family knows of the model and mlc-llm cannot follow."""
+    model_type = decoder.model_type
+    if (
+        "positions" in decoder.parts
+        and overrides.get("context_window_size", decoder.context) != decoder.context
+    ):
+        raise InputError(
+            f"mlc-llm sizes this model's position table by its context, which must stay "
+            f"{decoder.context}. Remove the limit, or use the tvm compiler."
+        )
+    ropes = {layer.attention.rope.kind for layer in decoder.layers if layer.attention.rope}
+    if lacking := ropes - {"default", _ROPES.get(model_type)}:
+        raise InputError(
+            f"mlc-llm has no {min(lacking)} rope scaling for {model_type}. Use the tvm compiler."
+        )

@@ -1,0 +1,58 @@
+"""Our converter: a family describes the model, and a quantization method writes its weights."""
+
+from functools import cached_property
+from pathlib import Path
+
+from modelkiln import families
+from modelkiln._util.machine import require_disk
+from modelkiln.backends.base import Converter
+from modelkiln.backends.native.installation import require_tvm
+from modelkiln.backends.toolchain import Toolchain
+from modelkiln.families import Decoder
+from modelkiln.manifest import BuildSpec
+from modelkiln.quantization import Finished, Method
+from modelkiln.source import gptq
+from modelkiln.weights.design import Design, can_design, own_design
+from modelkiln.weights.formats import stored_tensors
+from modelkiln.weights.mapping import map_checkpoint
+
+
+class NativeConverter(Converter):
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return families.describe(self.source.config)
+
+    def claims(self) -> bool:
+        return can_design(self.source.config, self.quantization)
+
+    def reads(self, quantized_with: str) -> bool:
+        if quantized_with != "gptq":
+            return False
+        gptq.read_settings(self.source.config)  # refuses, by name, a kind that it cannot unpack
+        return True
+
+    def offers(self, method: Method) -> bool:
+        return self.quantization in method.quantizations
+
+    def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
+        require_tvm(toolchain)
+
+    def require_here(self, output: Path) -> None:
+        require_disk(output, self.weight_bytes, "Free some, or choose another output.")
+
+    def require_weights(self) -> None:
+        if (tensors := self.source.preview()) is not None:
+            map_checkpoint(self._decoder, tensors)
+
+    def identity(self, toolchain: Toolchain, method: Method) -> str:
+        return f"modelkiln {toolchain.converter_revision}"
+
+    def design(self, overrides: dict[str, int], active_vocab_size: int) -> Design:
+        return own_design(self.source.config, self.quantization, overrides, active_vocab_size)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(t.file_bytes for t in stored_tensors(self._decoder, self.quantization))
+
+    def convert(self, method: Method, folder: Path, finished: Finished) -> None:
+        method.write(self.source, self.quantization, folder, self.settings, finished)

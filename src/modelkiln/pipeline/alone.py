@@ -1,0 +1,74 @@
+"""Converting or compiling outside any build. What was there stays until its successor is whole."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from modelkiln import families
+from modelkiln._util import text
+from modelkiln.backends.base import Order
+from modelkiln.backends.chat_config import ChatConfig
+from modelkiln.backends.choose import choose_compiler, choose_converter, local_toolchain
+from modelkiln.errors import InputError
+from modelkiln.quantization import Method
+from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.shards import weight_files
+from modelkiln.settings import Settings
+from modelkiln.source import Source
+from modelkiln.source.vocabulary import has_tokenizer, read_vocabulary
+from modelkiln.targets import Target
+from modelkiln.weights.design import can_design, own_design
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".kiln-", dir=folder) as scratch:
+        yield Path(scratch).absolute()
+
+
+def convert(
+    source: Source, quantization: str, method: Method, output: Path, settings: Settings
+) -> list[Path]:
+    """Returns the files that it wrote in the folder `output`."""
+    converter = choose_converter(source, quantization, settings)
+    if not converter.offers(method):
+        raise InputError(
+            f"Calibration is for {' and '.join(method.quantizations)}, in the families that "
+            "modelkiln converts itself."
+        )
+    converter.require_here(output)
+    with _scratch_in(output) as fresh:
+        converter.convert(method, fresh, lambda _: None)
+        for old in weight_files(output):
+            old.unlink()
+        shards_first = sorted(fresh.iterdir(), key=lambda path: path.suffix)
+        return [path.rename(output / path.name) for path in shards_first]
+
+
+def compile_library(
+    source: Source,
+    quantization: str,
+    overrides: dict[str, int],
+    target: Target,
+    output: Path,
+    settings: Settings,
+) -> None:
+    config, compiler = (
+        source.config,
+        choose_compiler(target, None, local_toolchain(settings), settings),
+    )
+    compiler.require_model(config, quantization, overrides, target)
+    active = design = None
+    if has_tokenizer(source):
+        active = read_vocabulary(source, families.embedding_rows(config)).active_size
+    if can_design(config, quantization):
+        design = own_design(config, quantization, overrides, active)
+    chat_config = ChatConfig(source, quantization, design, overrides, settings)
+    with _scratch_in(output.parent) as folder:
+        text.write_json(folder / CHAT_CONFIG, chat_config.for_compiling(active))
+        made = folder / target.library
+        compiler.compile(Order(design, folder / CHAT_CONFIG, overrides), target, made)
+        os.replace(made, output)

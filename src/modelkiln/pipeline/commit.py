@@ -1,0 +1,74 @@
+"""Records a checked build in the store, where `publish` and later plans find it."""
+
+import logging
+
+from modelkiln._util import text
+from modelkiln.backends.base import NEUTRAL
+from modelkiln.errors import KilnError
+from modelkiln.pipeline.job import Job
+from modelkiln.pipeline.parts import weights_of
+from modelkiln.pipeline.resolve import Blueprint
+from modelkiln.pipeline.upload import Attempt
+from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.store import Store, builds
+from modelkiln.store.records import PROVENANCE, Checks, Library, Origin, Part, Version, now
+
+log = logging.getLogger(__name__)
+
+
+def commit(
+    job: Job, blueprint: Blueprint, attempt: Attempt, libraries: list[Library], checks: Checks
+) -> Version:
+    """Returns the version that the job's key now leads to, which may be another attempt's."""
+    with attempt.step("finish uploading") as step:
+        files = attempt.files()
+        step.bytes = sum(file.size for file in files)
+    spec = job.spec
+    config = text.read_json(attempt.folder / CHAT_CONFIG)
+    version = Version(
+        name=spec.name,
+        version=attempt.version,
+        prefix=attempt.prefix,
+        key=job.key,
+        built_at=now(),
+        model_id=spec.model_id,
+        source=Origin(
+            model=spec.model,
+            commit=job.commit,
+            license=blueprint.source.license,
+            model_type=blueprint.model_type,
+        ),
+        quantization=spec.quantization,
+        conv_template=spec.conv_template,
+        limits={
+            key: config.get(key, NEUTRAL.get(key))
+            for key in ("context_window_size", "prefill_chunk_size", *NEUTRAL)
+        },
+        compat_hash=spec.compat_hash,
+        memory=blueprint.serving_memory,
+        weights=job.weights,
+        libraries=libraries,
+        checks=checks,
+        tools=blueprint.toolchain.versions,
+        warnings=blueprint.warnings,
+        steps=attempt.steps,
+        files=files,
+    )
+    (attempt.folder / PROVENANCE).write_text(version.model_dump_json(indent=2), encoding="utf-8")
+    attempt.send(attempt.folder / PROVENANCE)
+    version.files = attempt.files()
+    winner = builds.commit_build(attempt.store, version, job.replaces)
+    _offer_parts(attempt.store, winner)
+    return winner
+
+
+def _offer_parts(store: Store, version: Version) -> None:
+    parts = {version.weights.key: weights_of(version)}
+    for library in version.libraries:
+        files = [file for file in version.files if file.path == library.path]
+        parts[library.key] = Part(prefix=version.prefix, files=files)
+    try:
+        for key, part in parts.items():
+            store.write(builds.part_key(key), part.to_bytes())
+    except KilnError as error:
+        log.warning("%s is built, but later builds may not find its parts. %s", version.name, error)

@@ -1,0 +1,108 @@
+"""Fills a build's folder: each part is copied from an earlier version if it can be, or made."""
+
+import shutil
+from concurrent.futures import Executor, Future
+
+from modelkiln._util import text
+from modelkiln._util.gpu import find_gpu
+from modelkiln.backends.base import Compiler
+from modelkiln.errors import InputError
+from modelkiln.pipeline.job import Job, LibraryJob
+from modelkiln.pipeline.resolve import Blueprint
+from modelkiln.pipeline.upload import Attempt
+from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.shards import is_weight_file, weight_files
+from modelkiln.store import builds
+from modelkiln.store.index import read_index
+from modelkiln.store.records import Library, Part, Quality, Version
+from modelkiln.targets import Target, host_cpu
+
+
+class Parts:
+    def __init__(self, job: Job, blueprint: Blueprint, attempt: Attempt) -> None:
+        self._job, self._blueprint, self._attempt = job, blueprint, attempt
+        self._index = read_index(attempt.store)
+        self.libraries = [self._describe(library) for library in job.libraries]
+        running = [Target.parse(lib.target) for lib in self.libraries if not lib.not_run]
+        self.runnable = {target: blueprint.compilers[target] for target in running}
+        """The libraries that check the weights. If none can, one is made just for that."""
+        here, stand_in = Target(host_cpu()), blueprint.stand_in
+        if stand_in and not running and here not in blueprint.compilers:
+            self.runnable[here] = stand_in
+
+    def _describe(self, planned: LibraryJob) -> Library:
+        target = Target.parse(planned.target)
+        compiler = self._blueprint.compilers[target]
+        not_run = compiler.obstacle(target, find_gpu(), self._blueprint.overrides)
+        if not_run and self._job.require_run:
+            raise InputError(
+                f"KILN_REQUIRE_RUN forbids publishing a library that was not run, and {target} "
+                f"cannot run here: {not_run}. Build on such a device, or unset it."
+            )
+        return Library(
+            target=planned.target,
+            path=target.library,
+            key=planned.key,
+            compiler=compiler.name,
+            runtime=compiler.runtime(),
+            not_run=not_run,
+        )
+
+    def write_config(self) -> None:
+        blueprint, source, folder = self._blueprint, self._blueprint.source, self._attempt.folder
+        vocabulary = blueprint.vocabulary
+        names = vocabulary.write(source, folder)
+        config = blueprint.chat_config.for_serving(blueprint.spec.conv_template, vocabulary, names)
+        text.write_json(folder / CHAT_CONFIG, config)
+        for name in source.licence_files:
+            shutil.copyfile(source.fetch([name]) / name, folder / name)
+        for name in (CHAT_CONFIG, *names, *source.licence_files):
+            self._attempt.send(folder / name)
+
+    def start_libraries(self, pool: Executor) -> list[Future[None]]:
+        started = [pool.submit(self._library, planned) for planned in self._job.libraries]
+        unpublished = self.runnable.keys() - self._blueprint.compilers.keys()
+        return started + [pool.submit(self._compile, t, self.runnable[t]) for t in unpublished]
+
+    def _library(self, planned: LibraryJob) -> None:
+        attempt, target = self._attempt, Target.parse(planned.target)
+        part = builds.find_part(attempt.store, self._index, planned.key) if planned.reuse else None
+        if not attempt.reuse(part, planned.target):
+            self._compile(target, self._blueprint.compilers[target])
+            attempt.send(attempt.folder / target.library)
+
+    def _compile(self, target: Target, compiler: Compiler) -> None:
+        folder = self._attempt.folder
+        with self._attempt.step(f"compile {target}") as step:
+            compiler.compile(self._blueprint.order(folder), target, folder / target.library)
+            step.bytes = (folder / target.library).stat().st_size
+
+    def make_weights(self) -> Quality | None:
+        """Returns their figures, if they are reused and were measured."""
+        blueprint, attempt, source = self._blueprint, self._attempt, self._blueprint.source
+        part = self._stored_weights() if self._job.reuse_weights else None
+        if part and attempt.reuse(part, "weights"):
+            return part.quality
+        if blueprint.spec.gen_config_only:
+            raise InputError(
+                f"The published weights of {blueprint.spec.name} are gone or damaged. Remove "
+                "gen_config_only."
+            )
+        with attempt.step("fetch") as step:
+            source.make_room()
+            source.fetch(source.weight_files)
+            step.bytes = source.weight_bytes
+        with attempt.step(blueprint.method.step) as step:
+            blueprint.converter.convert(blueprint.method, attempt.folder, attempt.send)
+            step.bytes = sum(path.stat().st_size for path in weight_files(attempt.folder))
+        return None
+
+    def _stored_weights(self) -> Part | None:
+        key = self._job.weights.key
+        published = (weights_of(e) for e in self._index.entries() if e.weights.key == key)
+        return builds.find_part(self._attempt.store, self._index, key) or next(published, None)
+
+
+def weights_of(version: Version) -> Part:
+    files = [file for file in version.files if is_weight_file(file.path)]
+    return Part(prefix=version.prefix, files=files, quality=version.checks.measured)
