@@ -4,6 +4,8 @@ data/keys.json holds what a release made of these requests, for the builder in d
 Add cases to it, and change a value only along with the revision that is meant to change it.
 """
 
+import copy
+import dataclasses
 import json
 import re
 
@@ -11,9 +13,10 @@ import pytest
 
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.pipeline import keys
+from modelkiln.weights.design import own_design
 from support import DATA, task, write_manifest
 from support.delivery import plan, this_toolchain
-from support.models import edit_json, write_model
+from support.models import case, edit_json, write_model
 
 PINNED = json.loads((DATA / "keys.json").read_text())
 BUILDER = (DATA / "toolchain.json").read_text()
@@ -88,10 +91,56 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 
 
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
-    fields = {"converter_revision", "compiler_revision", "tvm", "nvrtc"}
+    fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.load(BUILDER, "")
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
 
 def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():
     assert Toolchain.load(BUILDER, "").fingerprint == json.loads(BUILDER)["fingerprint"]
+
+
+@pytest.mark.parametrize(
+    ("mended", "rebuilt", "remade"),
+    [
+        ("families.gemma2.REVISION", {"gemma2"}, {"build", "weights", "libraries"}),
+        ("families.llama.REVISION", {"llama3", "calibrated"}, {"build", "weights", "libraries"}),
+        ("quantization.calibrated.Calibrated.revision", {"calibrated"}, {"build", "weights"}),
+        ("quantization.plain.Plain.revision", {"gemma2", "llama3"}, {"build", "weights"}),
+    ],
+)
+def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
+    keys_of, monkeypatch, mended, rebuilt, remade
+):
+    monkeypatch.setattr(f"modelkiln.{mended}", 100)
+    released = Toolchain.load(BUILDER, "")
+    builder = released.model_copy(update={"revisions": this_toolchain().revisions})
+    assert builder.fingerprint != released.fingerprint
+    for request in ("gemma2", "llama3", "calibrated", "a quantization of mlc-llm's"):
+        changed = {k for k, key in keys_of(request, builder).items() if key != PINNED[request][k]}
+        assert changed == (remade if request in rebuilt else set()), request
+
+
+def variations(value):
+    """The field's name and a copy of `value`, for each field at any depth, with that changed."""
+    if isinstance(value, tuple | dict):
+        places = dict(enumerate(value)) if isinstance(value, tuple) else value
+        for place, item in places.items():
+            for name, other in variations(item):
+                whole = places | {place: other}
+                yield name, tuple(whole.values()) if isinstance(value, tuple) else whole
+    for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+        inner = list(variations(getattr(value, field.name)))
+        for name, other in inner or [(f"{type(value).__name__}.{field.name}", "changed")]:
+            changed = copy.copy(value)
+            object.__setattr__(changed, field.name, other)
+            yield name, changed
+
+
+def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies():
+    """A new field fails here until it is in the key, or is named as one that may stay out."""
+    design = own_design(case("gemma2")["config"], "q4f16_1", {}, None)
+    shape, varied = keys.shape_of_design(design, {}), list(variations(design))
+    assert {"Rope.theta", "Part.wide", "Mlp.gated", "Limits.context"} < dict(varied).keys()
+    unseen = {name for name, other in varied if keys.shape_of_design(other, {}) == shape}
+    assert unseen == {"Attention.window", "Attention.cap"}

@@ -62,6 +62,10 @@ class Converter(ABC):
         """What of the toolchain decides the weights' bytes."""
 
     @abstractmethod
+    def design_revisions(self, toolchain: Toolchain) -> dict[str, int]:
+        """What of the toolchain decides `design`, where that is past its first revision."""
+
+    @abstractmethod
     def design(self, overrides: dict[str, int], active_vocab_size: int) -> Design | None:
         """None if it cannot describe the model, which then cannot be sized or measured."""
 

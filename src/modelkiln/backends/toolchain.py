@@ -32,6 +32,8 @@ class Toolchain(BaseModel):
     cpu: str
     converter_revision: int
     compiler_revision: int
+    revisions: dict[str, int] = {}
+    """Of the families and quantization methods that are past their first."""
     tvm: str | None
     nvrtc: str | None
     gpus: list[int]
@@ -44,7 +46,11 @@ class Toolchain(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fingerprint(self) -> str:
-        return text.digest(self.model_dump(exclude={"fingerprint"}))
+        """What is at its default is left out, so a builder of an earlier release still agrees."""
+        return text.digest(self.model_dump(exclude={"fingerprint"}, exclude_defaults=True))
+
+    def revisions_of(self, *names: str) -> dict[str, int]:
+        return {name: self.revisions[name] for name in names if name in self.revisions}
 
     @classmethod
     def load(cls, content: str | bytes | None, origin: str) -> "Toolchain":

@@ -10,12 +10,12 @@ from modelkiln.families.decoder import Decoder, Family, Limits, Param
 __all__ = ["FAMILIES", "Decoder", "Limits", "Param", "covers", "describe", "embedding_rows"]
 
 FAMILIES: dict[str, Family] = {
-    "llama": llama.describe,
-    "qwen2": qwen2.describe,
-    "gemma2": gemma2.describe,
-    "phi3": phi3.describe,
-    "gpt_neox": gpt_neox.describe,
-    "gpt2": gpt2.describe,
+    "llama": llama,
+    "qwen2": qwen2,
+    "gemma2": gemma2,
+    "phi3": phi3,
+    "gpt_neox": gpt_neox,
+    "gpt2": gpt2,
 }
 
 
@@ -30,7 +30,7 @@ def describe(config: Mapping[str, Any]) -> Decoder:
             f"converter and compiler cover {', '.join(FAMILIES)}. For others, set KILN_MLC_PYTHON "
             "and use the mlc compiler."
         )
-    return FAMILIES[config["model_type"]](config)
+    return FAMILIES[config["model_type"]].describe(config)
 
 
 def embedding_rows(config: Mapping[str, Any]) -> int:

@@ -1,9 +1,9 @@
 """One decoder, described by data. The converter, the compiler and the checks all read it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Layer, Part, Role
@@ -129,4 +129,10 @@ def _params(
         yield replace(weight, kind="bias", shape=shape[:1], sources=sources("bias"))
 
 
-Family = Callable[[Mapping[str, Any]], Decoder]
+class Family(Protocol):
+    """A module that describes one architecture."""
+
+    REVISION: int
+    """Raise it when the same source would give other files. Only this family is then rebuilt."""
+
+    def describe(self, raw: Mapping[str, Any]) -> Decoder: ...

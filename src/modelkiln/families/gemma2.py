@@ -12,6 +12,8 @@ from modelkiln.families.config import ActivationName, RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Mlp, Part, Role
 
+REVISION = 1
+
 
 class Gemma2Config(RotaryConfig):
     head_dim: PositiveInt = 256

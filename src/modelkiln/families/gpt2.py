@@ -9,6 +9,8 @@ from modelkiln.families.config import ActivationName, Config
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Attention, Layer, Mlp, Part, Role
 
+REVISION = 1
+
 
 class Gpt2Config(Config):
     n_embd: PositiveInt

@@ -9,6 +9,7 @@ from modelkiln.families.config import ActivationName, RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
 
+REVISION = 1
 LAYER = "gpt_neox.layers.{}"
 LAYER_PARTS: dict[Role, Part] = {
     "attention_norm": Part(f"{LAYER}.input_layernorm", bias=True),

@@ -8,6 +8,7 @@ from modelkiln.families.config import RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
 
+REVISION = 1
 LAYER = "model.layers.{}"
 QKV = tuple(f"{LAYER}.self_attn.{letter}_proj" for letter in "qkv")
 GATE_UP = (f"{LAYER}.mlp.gate_proj", f"{LAYER}.mlp.up_proj")

@@ -7,6 +7,8 @@ from modelkiln.families.config import RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
 
+REVISION = 1
+
 
 class Phi3Config(RotaryConfig):
     rms_norm_eps: float = 1e-5

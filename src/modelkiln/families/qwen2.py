@@ -8,6 +8,8 @@ from modelkiln.families.config import RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part
 
+REVISION = 1
+
 
 class Qwen2Config(RotaryConfig):
     use_sliding_window: bool = False

@@ -34,6 +34,7 @@ def build(
     config_revision: int,
     template_from: str | None,
     compilers: Mapping[Target, list[object]],
+    revisions: Mapping[str, int],
 ) -> str:
     """A whole version. It needs no file of the model but config.json."""
     return digest(
@@ -44,6 +45,7 @@ def build(
             "template": [spec.conv_template, template_from],
             "limits": [spec.overrides.given(), spec.compat_hash],
             "libraries": {str(target): identity for target, identity in compilers.items()},
+            **_if_any(revisions),
         }
     )
 
@@ -60,7 +62,7 @@ def library(
     return digest([compiler, str(target), shape, overrides])
 
 
-def shape_of_design(design: "Design") -> object:
+def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
     """The first layer stands for all of them, and any that differs is listed after it."""
     decoder = design.decoder
     first, *others = (_layer(layer, decoder.parts) for layer in decoder.layers)
@@ -75,6 +77,7 @@ def shape_of_design(design: "Design") -> object:
         "quantization": design.quantization,
         "limits": _pick(design.limits, "context prefill_chunk"),
         "active_vocab_size": design.active_vocab_size,
+        **_if_any(revisions),
     }
 
 
@@ -104,6 +107,10 @@ def request(spec: BuildSpec) -> str:
 def limits(spec: BuildSpec) -> str:
     """The quality limits under which a build was stopped."""
     return digest(spec.quality.model_dump(exclude_none=True))
+
+
+def _if_any(revisions: Mapping[str, int]) -> dict[str, object]:
+    return {"revisions": revisions} if revisions else {}
 
 
 def _pick(value: object, fields: str) -> dict[str, object]:

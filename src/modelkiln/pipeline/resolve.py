@@ -61,6 +61,7 @@ class Recipe:
             config_revision=self.toolchain.converter_revision,
             template_from=template_lender(self.spec.conv_template, self.toolchain),
             compilers={target: c.identity(target) for target, c in self.compilers.items()},
+            revisions=self.converter.design_revisions(self.toolchain),
         )
 
 
@@ -119,7 +120,9 @@ class Blueprint(Recipe):
 
     def library_key(self, target: Target) -> str:
         if self.design:
-            shape = keys.shape_of_design(self.design)
+            shape = keys.shape_of_design(
+                self.design, self.converter.design_revisions(self.toolchain)
+            )
         else:
             config, active = self.source.config, self.vocabulary.active_size
             shape = keys.shape_of_config(config, self.spec.quantization, active)

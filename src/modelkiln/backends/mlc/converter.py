@@ -53,6 +53,9 @@ class MlcConverter(Converter):
     def identity(self, toolchain: Toolchain, method: Method) -> str:
         return f"mlc-llm {self._installed(toolchain.mlc_llm).identity}"
 
+    def design_revisions(self, toolchain: Toolchain) -> dict[str, int]:
+        return {}
+
     def design(self, overrides: dict[str, int], active_vocab_size: int) -> None:
         return None
 

@@ -45,7 +45,12 @@ class NativeConverter(Converter):
             map_checkpoint(self._decoder, tensors)
 
     def identity(self, toolchain: Toolchain, method: Method) -> str:
-        return f"modelkiln {toolchain.converter_revision}"
+        later = self.design_revisions(toolchain) | toolchain.revisions_of(method.name)
+        revisions = {"modelkiln": toolchain.converter_revision} | later
+        return ", ".join(f"{name} {revision}" for name, revision in revisions.items())
+
+    def design_revisions(self, toolchain: Toolchain) -> dict[str, int]:
+        return toolchain.revisions_of(self.source.config["model_type"])
 
     def design(self, overrides: dict[str, int], active_vocab_size: int) -> Design:
         return own_design(self.source.config, self.quantization, overrides, active_vocab_size)

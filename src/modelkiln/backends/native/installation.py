@@ -5,6 +5,8 @@ from modelkiln._util.machine import installed_version
 from modelkiln.backends.native import nvrtc
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
+from modelkiln.families import FAMILIES
+from modelkiln.quantization import METHODS
 from modelkiln.settings import Settings
 from modelkiln.targets import CPUS
 
@@ -16,9 +18,12 @@ BUILD_EXTRA = "Install modelkiln's `build` extra where builds run"
 
 
 def describe(_settings: Settings) -> dict[str, object]:
+    revisions = {name: family.REVISION for name, family in FAMILIES.items()}
+    revisions |= {method.name: method.revision for method in METHODS}
     return {
         "converter_revision": CONVERTER_REVISION,
         "compiler_revision": COMPILER_REVISION,
+        "revisions": {name: revision for name, revision in revisions.items() if revision > 1},
         "tvm": installed_version("apache-tvm"),
         "nvrtc": nvrtc.version(),
         "gpus": nvrtc.supported_gpus() if nvrtc.version() else [],
