@@ -1,6 +1,5 @@
 """Text as people and their editors save it, and figures as people read them."""
 
-import codecs
 import hashlib
 import json
 from pathlib import Path
@@ -9,17 +8,25 @@ from typing import Any
 from modelkiln.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
+_CODECS = {"utf-8": ["utf_8", "cp1252"], "utf-8-sig": ["utf_8"]}
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark; failing those, Windows-1252."""
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8" or data.startswith(codecs.BOM_UTF8):
-            raise
-        return data.decode("cp1252")
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    # Given no sample, it takes the first that fits. Judging by content would garble tokenizers.
+    form = json.detect_encoding(data)
+    read = from_bytes(
+        data,
+        steps=1,
+        chunk_size=0,
+        cp_isolation=_CODECS.get(form, [form]),
+        preemptive_behaviour=False,
+    ).best()
+    if read is None:
+        raise UnicodeError("its bytes are not text")
+    return str(read)
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:

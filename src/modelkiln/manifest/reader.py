@@ -57,7 +57,7 @@ def _read(path: Path) -> str:
         return text.decode(data)
     except OSError as error:
         raise ManifestError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise ManifestError(f"{path} is not text. Save it as UTF-8.") from None
 
 

@@ -29,7 +29,7 @@ def _load(path: Path | None, shipped: str) -> Text:
     file = path or _SHIPPED / f"{shipped}.txt"
     try:
         content = text.decode(file.read_bytes()).replace("\r\n", "\n")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot read the {shipped} text {file}: {error}. Give a UTF-8 text file."
         ) from None
