@@ -36,11 +36,11 @@ docs: .venv/.all  ## Write the command reference and the JSON Schemas
 	$(BIN)/python scripts/reference.py
 
 pins:  ## Needs uv. ARGS=--upgrade moves every pin
-	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+	uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
 		--extra all --extra dev pyproject.toml --output-file $(PINS) $(ARGS)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "modelkiln needs Python 3.11 or later: set PYTHON")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "modelkiln needs Python 3.10 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml $(PINS) | $(BIN)/python

@@ -26,6 +26,15 @@ PARENT_VARIABLE = "_KILN_PARENT"
 _children = threading.local()
 
 
+def module_command(module: str) -> list[str]:
+    """As `python -P -m`, which Python 3.10 lacks: no file of the current folder is imported."""
+    script = (
+        "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+    )
+    return [sys.executable, "-c", script, module]
+
+
 def child_environment() -> dict[str, str]:
     return {**os.environ, PARENT_VARIABLE: str(os.getpid())}
 
@@ -66,7 +75,7 @@ def isolated(call: Callable[[], T], what: str, timeout: float | None = None) -> 
     with tempfile.TemporaryFile() as reply:
         try:
             done = subprocess.run(
-                [sys.executable, "-P", "-m", __name__, str(reply.fileno())],
+                [*module_command(__name__), str(reply.fileno())],
                 input=pickle.dumps(call),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from modelkiln.errors import InputError
 
@@ -68,9 +68,16 @@ def digest(value: object) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()[:32]
 
 
+def sha256_of_rest(file: IO[bytes]) -> "hashlib._Hash":
+    sha256 = hashlib.sha256()
+    while chunk := file.read(2**18):
+        sha256.update(chunk)
+    return sha256
+
+
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of_rest(file).hexdigest()
 
 
 def size(count: float) -> str:

@@ -1,6 +1,6 @@
 """A manifest as a DAG."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
 
@@ -53,7 +53,7 @@ def build_dag(manifest: Manifest, settings: Settings) -> DAG:
         manifest.dag_id,
         description="Converts, compiles, checks and publishes the models of one manifest.",
         schedule=manifest.schedule,
-        start_date=datetime(2026, 1, 1, tzinfo=UTC),
+        start_date=datetime(2026, 1, 1, tzinfo=timezone.utc),
         catchup=False,
         auto_register=False,  # so that one which turns out invalid is not left behind
         max_active_runs=1,

@@ -2,7 +2,6 @@
 
 import logging
 import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +11,7 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 from pydantic import ImportString, TypeAdapter, ValidationError
 
-from modelkiln._util.isolate import child_environment
+from modelkiln._util.isolate import child_environment, module_command
 from modelkiln._util.machine import scratch_folder
 from modelkiln.airflow import handover
 from modelkiln.airflow.connections import credentials
@@ -101,7 +100,7 @@ class LocalBuildOperator(BaseOperator):
 
     def _run(self, arguments: list[str], scratch: Path) -> int:
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", "modelkiln", *arguments],
+            [*module_command("modelkiln"), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import cycle, islice
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
@@ -13,6 +13,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from typing_extensions import Self
 
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Activation, Attention, Layer, Mlp

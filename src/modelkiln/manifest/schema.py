@@ -1,7 +1,7 @@
 """The manifest's format: mlc-llm's delivery list, and our additions to it."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated
 from urllib.parse import unquote
 
 from pydantic import (
@@ -14,6 +14,7 @@ from pydantic import (
     TypeAdapter,
     model_validator,
 )
+from typing_extensions import Self
 
 from modelkiln._util import spelling
 from modelkiln.manifest import names

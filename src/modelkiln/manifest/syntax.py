@@ -11,8 +11,10 @@ from typing import NoReturn
 MAX_DEPTH = 50
 Location = tuple[str | int, ...]
 
-_SKIP = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\r\n]*|/\*.*?\*/|```\w*)*+", re.DOTALL)
-_STRING = re.compile(r'"(?:[^"\\\r\n]|\\.)*+"')
+# Runs are bounded, because the regex engine keeps state for each repetition.
+_SKIP = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\r\n]*|/\*.*?\*/|```\w*){1,999}", re.DOTALL)
+_IN_STRING = re.compile(r'(?:[^"\\\r\n]+|\\.){1,999}')
+_QUOTE = re.compile('"')
 _ATOM = re.compile(r"true|false|null|-?(?:0|[1-9]\d{0,30})(?:\.\d+)?(?:[eE][+-]?\d+)?", re.ASCII)
 
 
@@ -54,7 +56,8 @@ class _Parser:
 
     def skip(self) -> str:
         """Pass spaces and comments, and return the next character."""
-        self.take(_SKIP)
+        while self.take(_SKIP):
+            pass
         return self.text[self.at : self.at + 1]
 
     def take(self, pattern: re.Pattern[str]) -> str | None:
@@ -72,11 +75,14 @@ class _Parser:
 
     def string(self, expected: str) -> str:
         start = self.at
-        literal = self.take(_STRING)
-        if literal is None:
+        opened = self.take(_QUOTE)
+        while opened and self.take(_IN_STRING):
+            pass
+        if not (opened and self.take(_QUOTE)):
+            self.at = start
             self.fail(expected)
         try:
-            value: str = json.loads(literal, strict=False)
+            value: str = json.loads(self.text[start : self.at], strict=False)
             value.encode()
         except ValueError:
             raise SyntaxProblem(

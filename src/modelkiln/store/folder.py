@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 from modelkiln.errors import CommitConflictError, StoreAccessError, StoreError
@@ -92,7 +92,7 @@ class FolderStore(Store):
                 path = Path(folder, name)
                 with suppress(FileNotFoundError):
                     stat = path.stat()
-                    modified = datetime.fromtimestamp(stat.st_mtime, UTC)
+                    modified = datetime.fromtimestamp(stat.st_mtime, timezone.utc)
                     yield Listed(path.relative_to(self.root).as_posix(), stat.st_size, modified)
 
     def delete(self, keys: list[str]) -> None:

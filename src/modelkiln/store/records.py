@@ -1,7 +1,7 @@
 """The store's wire format. Keys that this release does not know are kept, for later releases."""
 
 import secrets
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
@@ -19,7 +19,7 @@ Prefix = Annotated[str, Field(pattern=rf"^models/{_PART}/{_PART}/$")]
 
 
 def now() -> datetime:
-    return datetime.now(UTC)
+    return datetime.now(timezone.utc)
 
 
 def new_version() -> str:

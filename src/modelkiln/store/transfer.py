@@ -1,7 +1,6 @@
 """Downloads that resume, and that end only in the bytes which the index promised."""
 
 import errno
-import hashlib
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from modelkiln._util.text import sha256_of_rest
 from modelkiln.errors import KilnError, MissingObjectError, StoreAccessError, StoreError
 from modelkiln.store.base import Store
 from modelkiln.store.records import File
@@ -65,7 +65,7 @@ def _download(store: Store, key: str, file: File, path: Path, progress: Progress
 def _resume(store: Store, key: str, file: File, path: Path, progress: Progress) -> tuple[int, str]:
     with path.open("a+b") as out:
         out.seek(0)
-        sha256 = hashlib.file_digest(out, "sha256")
+        sha256 = sha256_of_rest(out)
         length, fruitless = out.tell(), 0
         progress(length)
         while length < file.size:

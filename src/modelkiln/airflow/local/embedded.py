@@ -6,21 +6,20 @@ import os
 import shutil
 import sqlite3
 import subprocess
-import sys
 import tempfile
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
-from modelkiln._util.isolate import child_environment, describe_exit
+from modelkiln._util.isolate import child_environment, describe_exit, module_command
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import Manifest
 from modelkiln.settings import Settings
 from modelkiln.store.records import new_version
 
 log = logging.getLogger(__name__)
-AIRFLOW = [sys.executable, "-P", "-m", "airflow"]
+AIRFLOW = module_command("airflow")
 MANIFEST_VARIABLE = "_KILN_MANIFEST"
 _KEPT_LOGS = 50
 _DAG_FILE = f"""\
@@ -107,10 +106,7 @@ def run_dag(
         )
         reading, writing = os.pipe()
         command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "modelkiln.airflow.local.runner",
+            *module_command("modelkiln.airflow.local.runner"),
             str(writing),
             json.dumps(conf),
         ]

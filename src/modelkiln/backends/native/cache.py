@@ -82,7 +82,7 @@ def _merge(attention: Attention, dtype: str, gpu: bool) -> Any:
             own, other = (T.Bind(tirx.exp2(w[at] - top)) for w in (weights, other_weights))
             share = T.Bind(own / (own + other))
             with T.serial(attention.head_dim) as i:
-                a, b = (v[*at, i].astype("float32") for v in (values, other_values))
+                a, b = (v[(*at, i)].astype("float32") for v in (values, other_values))
                 put(values, (*at, i), (a * share + b * (1 - share)).astype(dtype))
             put(weights, at, tirx.log2(own + other) + top)
     return kernel.function
