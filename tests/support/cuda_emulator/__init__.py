@@ -26,7 +26,8 @@ def build_driver(folder):
     versions.write_text("libcudart.so.13 { global: *; };")
     driver = folder / "libcudart.so.13"
     linking = [f"-Wl,--version-script={versions}", f"-Wl,-soname,{driver.name}"]
-    subprocess.run([*COMPILE, "-O2", HERE / "driver.cpp", *linking, "-o", driver], check=True)
+    options = ["-O2", "-U_FORTIFY_SOURCE"]  # which forbids jumping between stacks
+    subprocess.run([*COMPILE, *options, HERE / "driver.cpp", *linking, "-o", driver], check=True)
     (folder / "libcuda.so.1").symlink_to(driver)
     return {"LD_LIBRARY_PATH": str(folder)}
 

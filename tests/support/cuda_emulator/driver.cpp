@@ -8,6 +8,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <csetjmp>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -19,24 +20,39 @@
 namespace {
 enum State { READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, DONE };
 struct Thread {
-  ucontext_t context;
+  jmp_buf place;
+  bool made;
   State state;
   uint64_t slot;
   char stack[64 * 1024];
 } threads[1024];
-ucontext_t scheduler;
+jmp_buf scheduler;
 int current;
 void (*kernel)(void**);
 void** arguments;
 
 void pause_at(State state) {
   threads[current].state = state;
-  swapcontext(&threads[current].context, &scheduler);
+  if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1);
 }
 
-void start() {
-  kernel(arguments);
-  pause_at(DONE);
+void serve() {
+  for (;;) {
+    kernel(arguments);
+    pause_at(DONE);
+  }
+}
+
+// A context only starts a thread. Switching contexts takes a system call, and jumping does not.
+void resume(Thread& thread) {
+  if (_setjmp(scheduler)) return;
+  if (thread.made) _longjmp(thread.place, 1);
+  thread.made = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {thread.stack, 0, sizeof thread.stack};
+  makecontext(&context, serve, 0);
+  setcontext(&context);
 }
 
 bool release(int first, int end, State barrier) {
@@ -51,12 +67,7 @@ bool release(int first, int end, State barrier) {
 }
 
 void run_block(int count, bool backwards) {
-  for (int i = 0; i < count; i++) {
-    if (!threads[i].context.uc_stack.ss_sp) getcontext(&threads[i].context);
-    threads[i].context.uc_stack = {threads[i].stack, 0, sizeof threads[i].stack};
-    makecontext(&threads[i].context, start, 0);
-    threads[i].state = READY;
-  }
+  for (int i = 0; i < count; i++) threads[i].state = READY;
   int warps = (count + 31) / 32;
   do {
     for (int w = 0; w < warps; w++) {
@@ -66,7 +77,7 @@ void run_block(int count, bool backwards) {
           current = backwards ? first + end - 1 - i : i;
           unsigned n = current;
           threadIdx = {n % blockDim.x, n / blockDim.x % blockDim.y, n / blockDim.x / blockDim.y};
-          if (threads[n].state == READY) swapcontext(&scheduler, &threads[n].context);
+          if (threads[n].state == READY) resume(threads[n]);
         }
       } while (release(first, end, AT_WARP_BARRIER));
     }
