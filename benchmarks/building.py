@@ -14,8 +14,9 @@ from unittest.mock import patch
 from benchmarks.measure import KILN, Cost, best_time, compare, downloaded, process, row, smollm
 from modelkiln.store import Store
 from support import CPU, CUDA, find_tool, open_store, servers, task, write_manifest
-from support.delivery import made_up, offer, plan
+from support.delivery import plan
 from support.models import write_model
+from support.versions import made_up, offer
 
 _FETCH = """
 import sys

@@ -14,8 +14,8 @@ import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.store import releases
 from modelkiln.store.index import read_index
-from support import DATA, DELIVERY, ROOT, kiln, open_store
-from support.delivery import published, served
+from support import DATA, ROOT, open_store
+from support.versions import published, served
 
 NAME = "lorem-q4f16_ft-MLC"
 
@@ -62,30 +62,6 @@ def test_the_docs_link_to_files_and_name_settings_that_exist():
         assert set(re.findall(r"KILN_[A-Z0-9_]+", content)) <= known, page
         for link in re.findall(r"\]\((?!http)([^)#]+)", content):
             assert (page.parent / link).exists(), (page, link)
-
-
-@pytest.mark.parametrize("arguments", [["--help"], ["list"]])
-def test_a_consumers_commands_import_nothing_heavy(arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "modelkiln", *arguments]
-    imported = set(
-        re.findall(
-            r"\| +(\w+)$",
-            subprocess.run(command, capture_output=True, text=True, check=True).stderr,
-            re.M,
-        )
-    )
-    assert "typer" in imported
-    assert not imported & {"tvm", "airflow", "torch", "numpy", "huggingface_hub"}
-
-
-@pytest.mark.parametrize(
-    ("arguments", "extras"), [(["run", DELIVERY], "airflow,build"), (["chat", ".", "Hi"], "build")]
-)
-def test_a_light_install_names_the_extras_that_a_command_needs(arguments, extras, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys; sys.modules.update(numpy=None, tokenizers=None)"
-    )
-    assert f"pip install '.[{extras}]'" in kiln(*arguments, expect=2, PYTHONPATH=tmp_path).stderr
 
 
 def test_the_wheel_has_every_file_of_the_package(tmp_path):

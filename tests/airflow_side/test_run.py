@@ -19,8 +19,8 @@ from support import (
     task,
     write_manifest,
 )
-from support.delivery import served
 from support.models import edit_tensors, write_model
+from support.versions import served
 
 PROFILES = ROOT / "include" / "manifests" / "open-assistant.json"
 NOTIFIER = """

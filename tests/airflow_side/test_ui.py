@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from modelkiln.store.index import read_index, update
 from support import open_store, servers, task, tool, wait_for, write_manifest
-from support.delivery import made_up, served
+from support.versions import made_up, served
 
 pytestmark = pytest.mark.xdist_group("ui")
 SCRIPT = "<script>window.injected = true</script>"

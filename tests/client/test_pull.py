@@ -14,7 +14,7 @@ from modelkiln.errors import InputError, KilnError
 from modelkiln.store.records import Runtime
 from modelkiln.targets import host_cpu
 from support import CPU, CUDA, KILN, kiln, open_store, servers, wait_for
-from support.delivery import made_up, published
+from support.versions import made_up, published
 
 SHARD = "params_shard_0.bin"
 OTHER_CPU = "aarch64" if host_cpu() == "x86_64" else "x86_64"

@@ -13,7 +13,8 @@ from modelkiln.client.verify import verify_store
 from modelkiln.errors import KilnError, StoreError
 from modelkiln.store.index import read_index
 from support import open_store, task, write_manifest
-from support.delivery import deliver, served
+from support.delivery import deliver
+from support.versions import served
 
 OPERATIONS = ("read", "stream", "write", "commit", "upload", "copy", "scan")
 NAME = "tiny-q4f16_1-MLC"

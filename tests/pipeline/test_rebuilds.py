@@ -14,8 +14,9 @@ from modelkiln.pipeline.resolve import draw_up
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from support import CPU, CUDA, kiln, open_store, task, tool, write_manifest
-from support.delivery import deliver, finish, plan, refusal, served
+from support.delivery import deliver, finish, plan, refusal
 from support.models import edit_tensors, write_model
+from support.versions import served
 
 NAME = "tiny-q4f16_1-MLC"
 

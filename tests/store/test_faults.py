@@ -15,7 +15,8 @@ from modelkiln.errors import StoreAccessError, StoreError
 from modelkiln.store import builds, gc, releases
 from modelkiln.store.index import read_index, update
 from support import ROOT, find_tool, kiln, open_store, servers, task, write_manifest
-from support.delivery import finish, offer, plan, published, served, uploaded
+from support.delivery import finish, plan
+from support.versions import offer, published, served, uploaded
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from modelkiln.store import builds, gc, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
 from support import kiln, kiln_json, open_store
-from support.delivery import offer, published, served, uploaded
+from support.versions import offer, published, served, uploaded
 
 GRACE = timedelta(hours=72)
 

@@ -11,7 +11,7 @@ from modelkiln.errors import InputError, StoreAccessError
 from modelkiln.store import builds, releases
 from modelkiln.store.index import generations, read_index, update
 from support import kiln, kiln_json, open_store, tool
-from support.delivery import offer, published, served, uploaded
+from support.versions import offer, published, served, uploaded
 
 
 def test_eight_publishers_lose_nothing_while_a_reader_pulls(store, tmp_path):

@@ -1,14 +1,19 @@
 """Whole models in transformers, in float32: what libraries and quality figures are held to."""
 
+import numpy as np
 import torch
 import transformers
 
+from modelkiln.reference import compare
 from modelkiln.runtime.shards import read_shards
+from modelkiln.settings import load_settings
+from modelkiln.source import open_source
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.packing import read_rows
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+SEQUENCES = np.random.default_rng(0).integers(0, 512, (3, 40)).tolist()
 
 
 def source_model(folder):
@@ -43,3 +48,10 @@ def dequantized_model(source, output, design):
 def logits(model, ids):
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def measure(source, design, folder, sequences=SEQUENCES):
+    opened = open_source(str(source))
+    return compare.measure(
+        opened.config, design, folder, opened.tensors(), sequences, 20, load_settings()
+    )
