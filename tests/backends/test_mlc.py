@@ -8,7 +8,7 @@ import pytest
 from modelkiln._util import text
 from modelkiln.backends import cubin
 from modelkiln.backends.mlc import commands as mlc
-from modelkiln.backends.toolchain import Mlc
+from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
@@ -17,28 +17,20 @@ from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
-from support import CPU, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
+from support import CPU, DATA, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
 from support.delivery import blueprint, deliver, plan, refusal, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
 
-# What the worker image's mlc-llm says of the manifest's four families.
-IN_THE_IMAGE = Mlc(
-    version="0.20.0.dev0",
-    wheels="",
-    cuda=128,
-    gpus=[70, 75, 80, 86, 87, 89, 90, 100, 120],
-    abilities=["ft-quant", "group-quant", "tensor_parallel_shards", "sliding_window_size"],
-    models=dict.fromkeys(["llama", "qwen2", "gemma2", "phi3"], 0b0111),
-    quantizations={"q4f16_ft": 0, "q4f16_1": 1},
-    templates="chatml",
-)
-SM80 = f"{host_cpu()}-cu128-sm80"
+# What mlc-llm 79d603f0 said of itself, beside CUDA 13.0.
+RECORDED = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+SM80 = f"{host_cpu()}-cu130-sm80"
+# As the real one does, it waits for ever for a loop that has died.
 DYING_ENGINE = """
 import threading
 
 def MLCEngine(*_, **__):
     threading.Thread(target=lambda: 1 / 0).start()
-    threading.Event().wait(60)
+    threading.Event().wait()
 """
 
 
@@ -50,22 +42,23 @@ def real(monkeypatch):
 
 
 @pytest.fixture
-def image(monkeypatch):
-    monkeypatch.setenv("KILN_MLC_PYTHON", "/opt/mlc/bin/python")
-    monkeypatch.delenv("KILN_TARGETS")
-    monkeypatch.setattr(mlc, "describe", lambda _: IN_THE_IMAGE)
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script in the place of mlc-llm's interpreter, after a recorded `describe`."""
 
-
-@pytest.fixture
-def broken(tmp_path, monkeypatch):
-    """Puts a shell script in the place of mlc-llm's interpreter."""
-
-    def install(script):
-        (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+    def install(script="exit 1", description=RECORDED):
+        (tmp_path / "described.json").write_text(description.model_dump_json())
+        describe = '[ "$2" = describe ] && exec cp described.json "$3"'
+        (tmp_path / "python").write_text(f'#!/bin/sh\ncd "{tmp_path}"\n{describe}\n{script}\n')
         (tmp_path / "python").chmod(0o755)
         monkeypatch.setenv("KILN_MLC_PYTHON", str(tmp_path / "python"))
 
     return install
+
+
+@pytest.fixture
+def image(stand_in, monkeypatch):
+    monkeypatch.delenv("KILN_TARGETS")
+    stand_in()
 
 
 @pytest.mark.parametrize("installation", ["image", "real"])
@@ -95,7 +88,7 @@ def test_the_default_targets_plan_all_13_tasks(
     ("changes", "cause"),
     [
         ({"targets": f"{host_cpu()}-cu126-sm87"}, "The mlc compiler here cannot make"),
-        ({"targets": f"{host_cpu()}-cu128-sm120", "quantization": "q4f16_ft"}, "sm75 to sm100"),
+        ({"targets": f"{host_cpu()}-cu130-sm120", "quantization": "q4f16_ft"}, "sm75 to sm100"),
         (
             {"overrides": {"q4f16_1": {"sliding_window_size": 64}}},
             "cannot honour sliding_window_size for llama",
@@ -104,7 +97,12 @@ def test_the_default_targets_plan_all_13_tasks(
             {"quantization": "q4f16_ft", "overrides": {"q4f16_ft": {"tensor_parallel_shards": 2}}},
             "cannot shard q4f16_ft",
         ),
-        ({"quantization": "q4f16_2"}, "has no q4f16_2 for llama"),
+        (
+            {"quantization": "fp8_e4m3fn_bf16_block_scale"},
+            "has no fp8_e4m3fn_bf16_block_scale for llama",
+        ),
+        ({"quantization": "q4f16_2", "gpu_memory": "8GB"}, "need modelkiln's own converter"),
+        ({"quantization": "q4f16_2", "targets": CPU}, "For q4f16_2, set KILN_MLC_PYTHON"),
     ],
 )
 def test_what_mlc_llm_would_fail_at_or_drop_is_refused(tmp_path, folder_store, changes, cause):
@@ -113,7 +111,7 @@ def test_what_mlc_llm_would_fail_at_or_drop_is_refused(tmp_path, folder_store, c
 
 @pytest.mark.usefixtures("image")
 def test_each_target_has_its_compiler_and_mlc_llms_version_is_in_the_keys(
-    tmp_path, folder_store, monkeypatch
+    tmp_path, folder_store, stand_in
 ):
     path = write_manifest(
         tmp_path,
@@ -121,9 +119,7 @@ def test_each_target_has_its_compiler_and_mlc_llms_version_is_in_the_keys(
     )
     old = plan(path, folder_store).decisions[0].job
     assert [library.compiler for library in old.libraries] == ["mlc", "tvm", "tvm"]
-    monkeypatch.setattr(
-        mlc, "describe", lambda _: IN_THE_IMAGE.model_copy(update={"version": "0.21"})
-    )
+    stand_in(description=RECORDED.model_copy(update={"version": "0.21"}))
     new = plan(path, folder_store).decisions[0].job
     assert [a.key == b.key for a, b in zip(old.libraries, new.libraries, strict=True)] == [
         False,
@@ -140,8 +136,8 @@ def test_an_absent_mlc_llm_says_how_to_get_it(python):
     )
 
 
-def test_exit_0_without_the_output_is_a_failure(broken, tmp_path):
-    broken("echo all is well")
+def test_exit_0_without_the_output_is_a_failure(stand_in, tmp_path):
+    stand_in("echo all is well")
     with pytest.raises(CheckError, match=r"(?s)wrote no weight index.*all is well"):
         mlc.convert_weight(load_settings(), tmp_path, ["model.safetensors"], "q4f16_1", tmp_path)
     with pytest.raises(CheckError, match="wrote no mlc-chat-config"):
@@ -162,24 +158,25 @@ def test_exit_0_without_the_output_is_a_failure(broken, tmp_path):
     ],
 )
 def test_a_failed_killed_or_hanging_engine_is_an_error(
-    broken, tmp_path, monkeypatch, script, lasting, cause
+    stand_in, tmp_path, monkeypatch, script, lasting, cause
 ):
-    broken(script)
+    stand_in(script)
     monkeypatch.setenv("KILN_CHECK_TIMEOUT", "1" if "sleep" in script else "60")
     with pytest.raises(KilnError, match=cause) as caught:
         mlc.run_library(load_settings(), "answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
     assert isinstance(caught.value, InputError) == lasting
 
 
-def test_an_engine_whose_loop_dies_is_an_error_at_once(broken, tmp_path):
+def test_an_engine_whose_loop_dies_is_an_error_before_the_deadline(stand_in, tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CHECK_TIMEOUT", "60")
     (tmp_path / "mlc_llm.py").write_text(DYING_ENGINE)
-    broken(f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
-    with pytest.raises(InputError, match="ZeroDivisionError"):
+    stand_in(f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
+    with pytest.raises(InputError, match=r"(?s)answer exited with 1.*ZeroDivisionError"):
         mlc.run_library(load_settings(), "answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
 
 
-def test_overrides_and_the_padding_mask_reach_mlc_llm(broken, image, tmp_path, folder_store):
-    broken('cd "$(dirname "$0")"; cp "$3" config; echo "$MLC_MULTI_ARCH $*" > command')
+def test_overrides_and_the_padding_mask_reach_mlc_llm(stand_in, image, tmp_path, folder_store):
+    stand_in('cp "$3" config; echo "$MLC_MULTI_ARCH $*" > command')
     overrides = {"context_window_size": 256, "tensor_parallel_shards": 2}
     (failure,) = deliver(
         write_manifest(tmp_path, task(targets=SM80, overrides={"q4f16_1": overrides})), folder_store
