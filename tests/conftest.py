@@ -6,8 +6,8 @@ from hypothesis import settings
 
 from support import CPU, open_store, servers
 
-# Tests run side by side, and torch's threads spin while they wait for each other.
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Tests run side by side, and torch's and TVM's threads spin while they wait for each other.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", TVM_THREAD_POOL_SPIN_COUNT="0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

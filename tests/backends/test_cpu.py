@@ -1,87 +1,103 @@
+import copy
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_model
+from transformers.models.llama.modeling_llama import LlamaMLP
 
-from modelkiln.backends import memory
-from modelkiln.backends.native.compiler import compile_library
+from modelkiln.backends.native import library
+from modelkiln.backends.native.cache import cached_attention
+from modelkiln.backends.native.graph import Graph
 from modelkiln.checks.smoke import relative_error
-from modelkiln.errors import CheckError
+from modelkiln.errors import CheckError, InputError
+from modelkiln.families.layer import Mlp
+from modelkiln.quantization.plain import convert
 from modelkiln.runtime.model import Model
+from modelkiln.settings import load_settings
+from modelkiln.source import open_source
 from modelkiln.targets import Target
+from modelkiln.weights.design import own_design
+from modelkiln.weights.formats import main_format
+from modelkiln.weights.ir import relax
 from support import CPU, THREADS, engine, reference
-from support.models import CASES, case, converted, write_model
+from support.libraries import shared_library
+from support.models import case, write_model
+from support.shapes import LIMITS, SHAPES, prepare
 
-IDS = case("llama3")["reference"]["input_ids"]
-
-
-def built(folder, name, quantization, limits=None, **changes):
-    source = write_model(folder / "source", name, **changes)
-    design = converted(source, quantization, folder, active=engine.ACTIVE, **(limits or {}))
-    compile_library(design, Target.parse(CPU), folder / "library.so", THREADS)
-    return design, Model(folder, folder / "library.so", threads=THREADS, sequences=4)
+IDS = [token % 500 for token in case("llama3")["reference"]["input_ids"]] * 4
+TOLERANCE = {"float16": 0.003, "float32": 0.00001}
+"""The worst errors are 0.0012 and 0.000001."""
 
 
-def through_prefill_and_decode(model, ids):
-    model.prefill(ids[:30])
-    model.prefill(ids[30:-5])
-    return [model.decode(token) for token in ids[-5:]][-1]
+def load(folder):
+    return Model(folder, folder / "cpu.so", threads=THREADS, sequences=4)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_each_family_computes_what_transformers_does(tmp_path, name):
-    _, model = built(tmp_path, name, "q0f16")
-    expected = case(name)["reference"]
-    logits = through_prefill_and_decode(model, expected["input_ids"])
-    assert relative_error(logits, np.array(expected["last_logits"])) < 0.01
+def error(model, expected):
+    """Through a first prefill, a later one in chunks, and decoding."""
+    model.prefill(IDS[:30])
+    model.prefill(IDS[30:-5])
+    logits = [model.decode(token) for token in IDS[-5:]][-1]
+    return relative_error(logits, reference.logits(expected, IDS)[-1])
 
 
-@pytest.mark.parametrize(
-    ("name", "quantization", "changes"),
-    [
-        ("llama2", "q4f16_ft", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
-        ("llama3", "q4f16_1", {"vocab_size": 509, "intermediate_size": 200}),
-        ("gpt_neox", "q4f16_ft", {"use_parallel_residual": False}),
-        ("gemma2", "q4f16_0", {"attn_logit_softcapping": None}),
-        ("gpt2", "q3f16_1", {"scale_attn_by_inverse_layer_idx": True}),
-        (
-            "qwen2",
-            "q4f32_1",
-            {
-                "rope_scaling": {
-                    "type": "yarn",
-                    "factor": 4.0,
-                    "original_max_position_embeddings": 128,
-                }
-            },
-        ),
-        ("llama3", "q0f32", {}),
-    ],
-)
-def test_a_library_computes_what_its_own_weights_do_in_float32(
-    tmp_path, name, quantization, changes
-):
-    design, model = built(tmp_path, name, quantization, **changes)
-    ids = [token % 500 for token in IDS]
-    expected = reference.logits(
-        reference.dequantized_model(tmp_path / "source", tmp_path, design), ids
-    )[-1]
-    assert relative_error(through_prefill_and_decode(model, ids), expected) < 0.01
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_library_computes_what_transformers_does_with_its_weights(tmp_path, shape):
+    design = prepare(tmp_path, shape)
+    expected = reference.dequantized_model(tmp_path / "source", tmp_path, design)
+    assert error(load(tmp_path), expected) < TOLERANCE[main_format(design.quantization).dtype]
 
 
-def test_a_long_context_takes_longropes_long_factors(tmp_path):
-    _, model = built(
-        tmp_path, "phi3", "q0f16", {"context_window_size": 512, "prefill_chunk_size": 64}
+def test_layers_that_differ_are_each_converted_and_computed_as_they_are(tmp_path):
+    source = write_model(
+        tmp_path / "source", "llama2", rope_scaling={"type": "linear", "factor": 4}
     )
-    ids = IDS * 4
-    expected = reference.logits(reference.source_model(tmp_path / "source"), ids)[-1]
-    assert relative_error(through_prefill_and_decode(model, ids), expected) < 0.01
+    expected = reference.source_model(source)
+    config = copy.copy(expected.config)
+    config.intermediate_size, config.hidden_act = 72, "gelu"
+    torch.manual_seed(0)
+    expected.model.layers[1].mlp = LlamaMLP(config).bfloat16().float()
+    expected.model.layers[1].self_attn.scaling = 0.3
+    save_model(expected, source / "model.safetensors")
+
+    opened = open_source(str(source))
+    design = own_design(opened.config, "q0f32", LIMITS, None)
+    first, second = design.decoder.layers
+    attention, mlp = replace(second.attention, scale=0.3), Mlp(intermediate=72, activation="gelu")
+    layers = (first, replace(second, attention=attention, mlp=mlp))
+    design = replace(design, decoder=replace(design.decoder, layers=layers))
+    convert(design.decoder, opened.tensors(), "q0f32", tmp_path, load_settings())
+    shared_library(design, Target.parse(CPU), tmp_path / "cpu.so")
+    assert error(load(tmp_path), expected) < TOLERANCE["float32"]
+
+    layers = (first, replace(second, attention=replace(attention, rope=None)))
+    with pytest.raises(InputError, match="the same rope in every layer"):
+        cached_attention(replace(design.decoder, layers=layers))
 
 
-@pytest.mark.xdist_group("contract")
+def planned_bytes(design):
+    """What TVM's own planner sets aside for a prefill, and for the layers that it calls."""
+    target = library.tvm_target(Target.parse(CPU))
+    module, passes = Graph(design, target).module(), relax.transform
+    for step in (
+        passes.ToNonDataflow,
+        passes.RemovePurityChecking,
+        passes.CallTIRRewrite,
+        passes.StaticPlanBlockMemory,
+    ):
+        module = step()(module)
+    script = module["batch_prefill"].script() + module["layers"].script()
+    sizes = re.findall(r"alloc_storage\(R\.shape\(\[(\w+)", script)
+    return sum(map(int, sizes))
+
+
 class TestEngineContract:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def made(tmp_path_factory):
-        return built(tmp_path_factory.mktemp("library"), "llama3", "q4f16_ft")
+    @pytest.fixture
+    def made(self, tmp_path):
+        return prepare(tmp_path, "llama3 q4f16_1"), load(tmp_path)
 
     def test_batched_calls_agree_with_single_ones(self, made):
         engine.check_batches(made[1])
@@ -90,7 +106,7 @@ class TestEngineContract:
         engine.check_logit_functions(made[1])
 
     def test_the_metadata_describes_the_library(self, made):
-        design, model = made
+        model = made[1]
         metadata = model.metadata
         assert metadata["kv_cache"] == {
             "num_hidden_layers": 2,
@@ -103,16 +119,18 @@ class TestEngineContract:
             metadata["attention_sink_size"],
             metadata["tensor_parallel_shards"],
         ) == (-1, -1, 1)
-        expected = case("llama3")["weights"]["q4f16_ft"]
+        expected = case("llama3")["weights"]["q4f16_1"]
         assert {p["name"]: [p["dtype"], p["shape"]] for p in metadata["params"]} == {
             k: v[:2] for k, v in expected.items()
-        }
-        assert metadata["memory_usage"] == {
-            "batch_prefill": memory.scratch(design.decoder, "float16", design.limits)
         }
         first, second = (model.vm["alloc_embedding_tensor"]() for _ in range(2))
         assert tuple(first.shape) == (metadata["prefill_chunk_size"], 128)
         assert first.data_ptr() != second.data_ptr()
+
+    def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(self, made):
+        design, model = made
+        declared = model.metadata["memory_usage"]["batch_prefill"]
+        assert declared / 2 < planned_bytes(design) <= declared
 
     def test_logits_that_are_not_finite_are_an_error(self, made):
         with pytest.raises(CheckError, match="not finite"):

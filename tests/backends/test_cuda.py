@@ -7,49 +7,16 @@ import pytest
 
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends import cubin
-from modelkiln.backends.native import library
+from modelkiln.backends.native import library, operators
 from modelkiln.backends.native.compiler import compile_library
-from modelkiln.backends.native.graph import Graph
+from modelkiln.backends.native.graph import Graph, tensor
 from modelkiln.errors import CheckError
 from modelkiln.targets import Target, host_cpu
-from modelkiln.weights.formats import QUANTIZATIONS
-from support import CPU, CUDA, ROOT, THREADS, cuda_emulator, engine, kiln, tool
-from support.models import converted, write_model
-
-# Between them: every layout, sizes that fill no tile, and each family's operators.
-SHAPES = {
-    "q4f16_ft": ("qwen2", {"vocab_size": 2509, "num_hidden_layers": 1}),
-    "q3f16_1": ("gpt2", {"n_inner": 200, "n_layer": 1}),
-    "q4f16_0": ("gemma2", {"head_dim": 256, "intermediate_size": 72, "num_hidden_layers": 1}),
-    "q0f16": (
-        "phi3",
-        {
-            "hidden_size": 96,
-            "num_attention_heads": 1,
-            "num_key_value_heads": 1,
-            "rope_scaling": None,
-            "intermediate_size": 72,
-        },
-    ),
-    "q4f32_1": (
-        "gpt_neox",
-        {
-            "hidden_size": 64,
-            "num_attention_heads": 1,
-            "intermediate_size": 64,
-            "num_hidden_layers": 1,
-        },
-    ),
-}
-
-
-def prepare(folder, quantization):
-    name, changes = SHAPES.get(quantization, ("llama3", {}))
-    design = converted(
-        write_model(folder / "source", name, **changes), quantization, folder, engine.ACTIVE
-    )
-    compile_library(design, Target.parse(CPU), folder / "cpu.so", THREADS)
-    return design
+from modelkiln.weights.design import own_design
+from modelkiln.weights.ir import relax
+from support import CUDA, ROOT, THREADS, cuda_emulator, kiln, tool
+from support.models import case, write_model
+from support.shapes import ON_BOTH, SHAPES, prepare
 
 
 def compare_with_the_cpu(folder, environment):
@@ -67,9 +34,9 @@ def driver(tmp_path_factory):
     return folder, cuda_emulator.build_driver(folder)
 
 
-@pytest.mark.parametrize("quantization", SHAPES)
-def test_on_an_emulated_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, driver, quantization):
-    design = prepare(tmp_path, quantization)
+@pytest.mark.parametrize("shape", ON_BOTH)
+def test_on_an_emulated_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, driver, shape):
+    design = prepare(tmp_path, shape)
     kernels = cuda_emulator.build_library(design, CUDA, driver[0], tmp_path / "cuda.so")
     assert cubin.machine_code((tmp_path / "cuda.so").read_bytes()) == {80}
     compare_with_the_cpu(tmp_path, driver[1] | kernels)
@@ -77,10 +44,10 @@ def test_on_an_emulated_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, driver
 
 @pytest.mark.gpu
 @pytest.mark.skipif(find_gpu() is None, reason="there is no NVIDIA GPU")
-@pytest.mark.parametrize("quantization", QUANTIZATIONS)
-def test_on_a_real_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, quantization):
+@pytest.mark.parametrize("shape", [*SHAPES, "llama2 q0f32"])
+def test_on_a_real_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, shape):
     compile_library(
-        prepare(tmp_path, quantization),
+        prepare(tmp_path, shape),
         Target(host_cpu(), 126, find_gpu().sm),
         tmp_path / "cuda.so",
         THREADS,
@@ -112,16 +79,20 @@ def test_a_jetson_library_is_aarch64_with_machine_code_for_orin(tmp_path):
         cubin.require_target(output, Target.parse("x86_64-cu126-sm87"))
 
 
-def test_a_library_of_source_text_is_a_failed_build_and_no_matrix_is_unpacked_whole(tmp_path):
-    design, target = (
-        converted(write_model(tmp_path / "source"), "q4f16_ft", tmp_path),
-        Target.parse(CUDA),
-    )
-    device = library.tvm_target(target)
-    module = Graph(design, device).module()
+def test_no_matrix_is_unpacked_whole():
+    design = own_design(case("llama3")["config"], "q4f16_ft", {}, None)
+    module = Graph(design, library.tvm_target(Target.parse(CUDA))).module()
     # Every tensor that the layers make has a row for each token, so none is a weight matrix.
     made = re.findall(r"call_tir\(.*?R\.Tensor\(\((\w+),", module["layers"].script())
     assert set(made) == {"tokens"}
-    library.lower(module, device).export_library(str(tmp_path / "text.so"))
+
+
+def test_a_library_of_source_text_is_a_failed_build(tmp_path):
+    builder, target = relax.BlockBuilder(), Target.parse(CUDA)
+    with builder.function("main", [x := tensor("x", (2, 8), "float32")]):
+        builder.emit_func_output(builder.emit_te(operators.last_row, x))
+    executable = library.lower(builder.finalize(), library.tvm_target(target))
+    executable.export_library(str(tmp_path / "text.so"))
+    assert b"__global__" in (tmp_path / "text.so").read_bytes()
     with pytest.raises(CheckError, match="no machine code for sm_80"):
         cubin.require_target(tmp_path / "text.so", target)

@@ -13,11 +13,10 @@ from modelkiln.client.verify import verify_folder
 from modelkiln.errors import InputError, KilnError
 from modelkiln.store.records import Runtime
 from modelkiln.targets import host_cpu
-from support import CPU, CUDA, KILN, kiln, open_store, servers, wait_for
+from support import CPU, CUDA, KILN, OTHER_CPU, kiln, open_store, servers, wait_for
 from support.versions import made_up, published
 
 SHARD = "params_shard_0.bin"
-OTHER_CPU = "aarch64" if host_cpu() == "x86_64" else "x86_64"
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 import pytest
 import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modelkiln import families
 from modelkiln.errors import InputError
@@ -19,6 +20,24 @@ def test_gemma_2s_layers_have_the_windows_and_the_cap_that_transformers_gives_th
     ]
     with pytest.raises(InputError, match="more than this model's 256: its sliding window"):
         decoder.limits(257)
+
+
+@pytest.mark.parametrize("context", [128, 512])
+@pytest.mark.parametrize(
+    ("name", "scaling"),
+    [
+        ("llama3", None),
+        ("phi3", None),
+        ("llama2", {"type": "linear", "factor": 4.0}),
+        ("qwen2", {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}),
+    ],
+)
+def test_each_kind_of_rope_turns_as_in_transformers(name, scaling, context):
+    config = case(name)["config"] | ({"rope_scaling": scaling} if scaling else {})
+    rope = rope_of(config)
+    theirs = ROPE_INIT_FUNCTIONS[rope.kind]
+    angles, gain = theirs(transformers.AutoConfig.for_model(**config), seq_len=context)
+    assert rope.table(context) == (pytest.approx(angles.tolist(), rel=1e-5), pytest.approx(gain))
 
 
 def test_configs_of_transformers_4_and_5_describe_the_same_model():

@@ -11,11 +11,9 @@ from modelkiln.errors import KilnError
 from modelkiln.pipeline.build import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
-from support import CPU, CUDA, kiln, kiln_json, task, write_manifest
+from support import CPU, CUDA, OTHER_CPU, kiln, kiln_json, task, write_manifest
 from support.delivery import plan, refusal, this_toolchain
 from support.models import edit_json, edit_tensors, write_model
-
-OTHER_CPU = "aarch64" if host_cpu() == "x86_64" else "x86_64"
 
 
 def overriding(**overrides):

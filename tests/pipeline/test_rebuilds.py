@@ -13,7 +13,7 @@ from modelkiln.pipeline.build import build
 from modelkiln.pipeline.resolve import draw_up
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
-from support import CPU, CUDA, kiln, open_store, task, tool, write_manifest
+from support import CPU, OTHER_CPU, kiln, open_store, task, tool, write_manifest
 from support.delivery import deliver, finish, plan, refusal
 from support.models import edit_tensors, write_model
 from support.versions import served
@@ -43,6 +43,7 @@ def test_only_what_changed_is_made_again(store, hub, tmp_path, monkeypatch):
     for name in (
         "LICENSE",
         "training_args.bin",
+        "modeling_custom.py",
         "pytorch_model.bin",
         "onnx/model.onnx",
         "original/params.json",
@@ -129,13 +130,21 @@ class TestFromOneDelivery:
         return go
 
     def test_a_new_target_is_only_that_library(self, run, folder_store):
-        assert work(run(targets=[CPU, CUDA])) == ("targets changed", {f"compile {CUDA}"})
-        ran = {
-            library.target: library.not_run
-            for library in read_index(folder_store).models[NAME].libraries
-        }
-        assert ran[CPU] is None
-        assert (ran[CUDA] is None) == (len(read_index(folder_store).models[NAME].checks.runs) == 2)
+        tool(f"{OTHER_CPU}-linux-gnu-gcc")
+        other = f"{OTHER_CPU}-cpu"
+        assert work(run(targets=[CPU, other])) == ("targets changed", {f"compile {other}"})
+        entry = read_index(folder_store).models[NAME]
+        assert [bool(library.not_run) for library in entry.libraries] == [False, True]
+        assert [run.target for run in entry.checks.runs] == [CPU]
+
+    def test_where_no_library_can_run_an_unpublished_one_checks_the_weights(
+        self, run, folder_store
+    ):
+        tool(f"{OTHER_CPU}-linux-gnu-gcc")
+        assert not run(targets=f"{OTHER_CPU}-cpu").failures
+        entry = read_index(folder_store).models[NAME]
+        assert [run.target for run in entry.checks.runs] == [CPU]
+        assert [file.path for file in entry.files if ".so" in file.path] == [f"{OTHER_CPU}-cpu.so"]
 
     def test_a_fine_tune_under_another_name_reuses_the_library(self, run, tmp_path):
         fine_tune(write_model(tmp_path / "tuned"))

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, dynamic_module_utils
 
-from modelkiln.reference import texts
+from modelkiln.checks.smoke import relative_error
+from modelkiln.reference import compare, texts
+from modelkiln.settings import load_settings
 from support import reference
-from support.models import CASES, converted, write_model
+from support.models import CASES, case, converted, edit_json, write_model
 from support.reference import SEQUENCES, measure
 
 
@@ -35,6 +38,33 @@ def test_the_figures_are_those_of_a_whole_model_run(tmp_path, monkeypatch, name)
     assert figures == pytest.approx(
         {key: float(value) for key, value in expected.items()}, rel=1e-3
     )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_unquantized_weights_give_the_recorded_logits_of_their_source(tmp_path, name):
+    design = converted(write_model(tmp_path / "source", name), "q0f32", tmp_path)
+    config, expected = case(name)["config"], case(name)["reference"]
+    ids = expected["input_ids"]
+    _, logits = compare.measure(config, design, tmp_path, None, [ids], len(ids), load_settings())
+    # Gemma's norms are stored with 1 added, and so rounded again, as in mlc-llm.
+    tolerance = 0.01 if name == "gemma2" else 0.0001
+    assert relative_error(logits, np.array(expected["last_logits"])) < tolerance
+
+
+def test_a_models_own_code_never_runs(tmp_path, monkeypatch):
+    source, ran = write_model(tmp_path / "source"), tmp_path / "ran"
+    (source / "custom.py").write_text(
+        f"open({str(ran)!r}, 'w').close()\nfrom transformers import LlamaConfig, LlamaModel\n"
+    )
+    classes = {"AutoConfig": "custom.LlamaConfig", "AutoModel": "custom.LlamaModel"}
+    edit_json(source / "config.json", auto_map=classes, _name_or_path=str(source))
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    design = converted(source, "q4f16_1", tmp_path)
+    assert measure(source, design, tmp_path)[0]["kl"] > 0
+    assert not ran.exists()
+    AutoConfig.from_pretrained(source, trust_remote_code=True)
+    assert ran.exists(), "the trap does not work"
 
 
 def test_the_shipped_texts_share_no_sentence():

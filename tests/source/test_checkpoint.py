@@ -90,11 +90,9 @@ def test_gpt2_names_may_have_their_prefix(tmp_path):
     assert result(tmp_path) == expected
 
 
-def test_safetensors_win_over_a_pickle_and_remote_code_never_runs(tmp_path):
+def test_safetensors_win_over_a_pickle(tmp_path):
     expected = result(write_model(tmp_path))
     (tmp_path / "pytorch_model.bin").write_bytes(b"not even a pickle")
-    (tmp_path / "custom.py").write_text("raise SystemExit('ran')")
-    edit_json(tmp_path / "config.json", auto_map={"AutoConfig": "custom.Config"})
     assert result(tmp_path) == expected
 
 

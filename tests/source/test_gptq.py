@@ -8,7 +8,7 @@ from modelkiln.errors import InputError
 from modelkiln.runtime.model import Model
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
-from support import CPU, DATA, task, write_manifest
+from support import CPU, DATA, THREADS, task, write_manifest
 from support.delivery import deliver, refusal
 from support.models import edit_json, edit_tensors, tensors_for, write_model, write_tokenizer
 
@@ -87,7 +87,10 @@ def test_a_gptq_model_with_dummy_tokens_builds_and_never_samples_them(tmp_path, 
     entry = read_index(folder_store).models[outcome.name]
     assert entry.weights.quantized_twice
     folder = folder_store.root / entry.prefix
-    model, logits = Model(folder, folder / f"{CPU}.so"), np.zeros(152064, np.float32)
+    model, logits = (
+        Model(folder, folder / f"{CPU}.so", threads=THREADS),
+        np.zeros(152064, np.float32),
+    )
     logits[151850], logits[151851:] = 40, 90
     random = np.random.default_rng(0)
     assert [model.sample(logits, temperature, random) for temperature in (0, 1)] == [151850] * 2

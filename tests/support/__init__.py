@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 DELIVERY = ROOT / "include" / "manifests" / "delivery.json"
 CPU, CUDA = f"{host_cpu()}-cpu", f"{host_cpu()}-cu126-sm80"
+OTHER_CPU = "aarch64" if host_cpu() == "x86_64" else "x86_64"
 THREADS = usable_cores()
 KILN = [sys.executable, "-m", "modelkiln"]
 MLC_PYTHON = os.environ.get("KILN_MLC_PYTHON")

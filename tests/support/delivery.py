@@ -9,6 +9,12 @@ from modelkiln.pipeline.publish import publish
 from modelkiln.pipeline.resolve import draw_up, resolve
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
+from modelkiln.store.builds import part_key
+from modelkiln.store.records import Part
+from modelkiln.targets import Target
+from support import CPU
+from support.libraries import in_this_process, shared_library
+from support.versions import made_up
 
 
 def this_toolchain():
@@ -36,7 +42,8 @@ def finish(path, store, planned):
     for decision in planned.decisions:
         try:
             if decision.job:
-                build(decision.job, load_settings())
+                with in_this_process():
+                    build(decision.job, load_settings())
         except KilnError as error:
             causes[decision.name] = str(error)
     specs = {spec.name: spec for spec in load_manifest(path).builds}
@@ -45,6 +52,15 @@ def finish(path, store, planned):
 
 def deliver(path, store, **options):
     return finish(path, store, plan(path, store, **options))
+
+
+def offer_library(path, store):
+    """Leave in the store the CPU library of a manifest's first build, as an earlier one would."""
+    made = shared_library(blueprint(path).design, Target.parse(CPU), path.with_suffix(".so"))
+    entry = made_up("earlier", {f"{CPU}.so": made.read_bytes()})
+    store.upload(made, f"{entry.prefix}{CPU}.so")
+    (library,) = plan(path, store).decisions[0].job.libraries
+    store.write(part_key(library.key), Part(prefix=entry.prefix, files=entry.files).to_bytes())
 
 
 def refusal(path, store, toolchain=None):
