@@ -4,13 +4,15 @@ import itertools
 import os
 import signal
 import threading
+import traceback
+from contextlib import suppress
 
 import pytest
 
-from modelkiln.backends.native import compiler
 from modelkiln.checks import smoke
 from modelkiln.client.verify import verify_store
-from modelkiln.errors import KilnError, StoreError
+from modelkiln.errors import MissingObjectError, StoreError
+from modelkiln.pipeline import parts
 from modelkiln.store.index import read_index
 from support import open_store, task, write_manifest
 from support.delivery import deliver
@@ -18,79 +20,107 @@ from support.versions import served
 
 OPERATIONS = ("read", "stream", "write", "commit", "upload", "copy", "scan")
 NAME = "tiny-q4f16_1-MLC"
+FINISHED, FAILED, KILLED, WRONG = 0, 3, -signal.SIGKILL, 4
+INJECTED = "injected fault"
 
 
 @pytest.fixture
 def _compile_and_run_once(monkeypatch):
-    """There are hundreds of builds of one model here, so these two real results are remembered."""
-    known, real_isolated, real_run = {}, compiler.isolated, smoke.run
+    """There are a hundred builds of one model here, so these two real results are remembered."""
+    known, real_compile, real_run = {}, parts.Parts._compile, smoke.run
 
-    def compile_once(call, what, *more):
-        if call.func is not compiler.compile_library:
-            return real_isolated(call, what, *more)
-        output = call.args[2]
+    def compile_once(self, target, compiler):
+        output = self._attempt.folder / target.library
         if "library" not in known:
-            real_isolated(call, what)
+            real_compile(self, target, compiler)
             known["library"] = output.read_bytes()
         output.write_bytes(known["library"])
 
-    monkeypatch.setattr(compiler, "isolated", compile_once)
+    monkeypatch.setattr(parts.Parts, "_compile", compile_once)
     monkeypatch.setattr(
         smoke, "run", lambda *a: known.get("run") or known.setdefault("run", real_run(*a))
     )
 
 
-def run_until(at, how, path, store):
-    """In a child process. Returns whether the run got as far as its `at`th operation."""
-    if pid := os.fork():
-        return os.waitpid(pid, 0)[1] != 0
-    counter, lock, reached = itertools.count(1), threading.Lock(), []
+def sabotage(kind, at, how, log):
+    """Kill the process before the `at`th operation, or let that happen and say that it failed."""
+    counter, lock = itertools.count(1), threading.Lock()
 
-    def sabotaged(real):
+    def sabotaged(name, real):
         def operation(*arguments):
             with lock:
                 now = next(counter) == at
-            if now:
-                reached.append(True)
-                if how == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                real(*arguments)  # it happens, but the caller hears that it failed
-                raise StoreError("injected")
-            return real(*arguments)
+            if not now:
+                return real(*arguments)
+            with log.open("a") as file:
+                print(name, file=file)
+            if how == KILLED:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with suppress(MissingObjectError):
+                real(*arguments)
+            raise StoreError(INJECTED)
 
         return operation
 
+    for name in OPERATIONS:
+        setattr(kind, name, sabotaged(name, getattr(kind, name)))
+
+
+def run_until(at, how, path, store, log):
+    """Returns how a child process ended. Any failure but the injected one is WRONG."""
+    before = log.read_text()
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    code = WRONG
     try:
-        for name in OPERATIONS:
-            setattr(type(store), name, sabotaged(getattr(type(store), name)))
-        deliver(path, open_store(store.address))
-    except KilnError:
-        pass
+        sabotage(type(store), at, how, log)
+        try:
+            causes = [
+                failure.detail for failure in deliver(path, open_store(store.address)).failures
+            ]
+        except StoreError as error:
+            causes = [str(error)]
+        assert all(INJECTED in cause for cause in causes), causes
+        code = FINISHED if log.read_text() == before else FAILED
+    except BaseException:
+        traceback.print_exc()
     finally:
-        os._exit(len(reached))
+        os._exit(code)
 
 
+# Only a folder can be left locked or half written by a kill, and only S3 can lose a reply.
+@pytest.mark.parametrize(
+    ("store", "how"),
+    [("folder", KILLED), ("s3", FAILED)],
+    indirect=["store"],
+    ids=["killed", "failed"],
+)
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.usefixtures("_compile_and_run_once")
-@pytest.mark.parametrize("how", ["fail", "kill"])
 def test_the_index_stays_valid_and_the_rerun_completes(store, tmp_path, monkeypatch, how):
     monkeypatch.setenv("KILN_SCRATCH", str(tmp_path))
+    (log := tmp_path / "sabotaged").touch()
     deliver(write_manifest(tmp_path, task()), store)
     for at in itertools.count(1):
         # Each round has new limits, so the weights are copied and everything else is uploaded.
+        context = 1000 + at
         path = write_manifest(
-            tmp_path, task(overrides={"q4f16_1": {"context_window_size": 1000 + at}})
+            tmp_path, task(overrides={"q4f16_1": {"context_window_size": context}})
         )
         before = served(store)
-        interrupted = run_until(at, how, path, store)
+        ended = run_until(at, how, path, store, log)
+        reached = len(log.read_text().split()) == at
+        assert ended == (how if reached else FINISHED)
         index = read_index(store)
         assert verify_store(store, index)[1] == []
-        assert (
-            served(store) == before or index.models[NAME].limits["context_window_size"] == 1000 + at
-        )
+        is_new = index.models[NAME].limits["context_window_size"] == context
+        assert is_new or (reached and served(store) == before)
         assert not deliver(path, store).failures
-        assert read_index(store).models[NAME].limits["context_window_size"] == 1000 + at
-        assert read_index(store).generation == at + 1
-        if not interrupted:
+        index = read_index(store)
+        assert (index.models[NAME].limits["context_window_size"], index.generation) == (
+            context,
+            at + 1,
+        )
+        if not reached:
             break
-    assert at > 25
+    assert set(log.read_text().split()) == set(OPERATIONS)
