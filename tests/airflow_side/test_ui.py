@@ -11,23 +11,30 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from modelkiln.store.index import read_index, update
-from support import open_store, servers, task, tool, wait_for, write_manifest
-from support.versions import made_up, served
+from modelkiln.store.builds import status_key
+from modelkiln.store.index import read_index
+from modelkiln.store.records import Report, Status, now
+from support import CPU, open_store, servers, task, tool, wait_for, write_manifest
+from support.delivery import offer_library
+from support.versions import made_up, offer, published, served, uploaded
 
 pytestmark = pytest.mark.xdist_group("ui")
 SCRIPT = "<script>window.injected = true</script>"
 expect.set_options(timeout=60_000)
 
 
+def write_manifests(folder, **changes):
+    write_manifest(folder, task(model_id="nightly"), task(SCRIPT, "broken"), name="scheduled")
+    chosen = task(model_id="chosen", **changes)
+    return write_manifest(folder, chosen, task(model_id="ignored"), name="manual", schedule=None)
+
+
 @pytest.fixture(scope="module")
-def ui(tmp_path_factory):
+def airflow(tmp_path_factory):
+    """One test runs each of its DAGs."""
     chromium, folder = tool("chromium"), tmp_path_factory.mktemp("ui")
     manifests, store = folder / "manifests", open_store(folder / "store")
-    write_manifest(manifests, task(model_id="nightly"), task(SCRIPT, "broken"), name="scheduled")
-    write_manifest(
-        manifests, task(model_id="chosen"), task(model_id="ignored"), name="manual", schedule=None
-    )
+    write_manifests(manifests)
     environment = os.environ | {"KILN_HOME": str(folder), "KILN_STORE": store.address}
     with servers.airflow_ui(manifests, environment) as ui, sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -43,14 +50,29 @@ def ui(tmp_path_factory):
         yield ui
 
 
+@pytest.fixture
+def ui(airflow):
+    """With an empty store, whatever ran before."""
+    root = airflow.store.root
+    yield airflow
+    write_manifests(airflow.manifests)
+    if root.is_dir():
+        shutil.rmtree(root)
+    root.unlink(missing_ok=True)
+
+
 def finished_run(ui, dag, number):
     run = ui.finished_run(dag, number)
     tasks = ui.api(f"dags/{dag}/dagRuns/{run['dag_run_id']}/taskInstances")["task_instances"]
     return run, {item["task_id"].removesuffix("-q4f16_1-MLC"): item["state"] for item in tasks}
 
 
-def asset_updates(ui):
-    return ui.api("assets/events")["total_entries"]
+def asset_updates(ui, dag):
+    return ui.api(f"assets/events?source_dag_id=modelkiln_{dag}")["total_entries"]
+
+
+def hosts_asked(ui):
+    return {url.split("/")[2] for url in ui.urls if url.startswith("http")}
 
 
 def models_page(ui):
@@ -77,6 +99,7 @@ def test_an_empty_store_shows_every_build_as_never_built(ui):
 
 
 def test_a_scheduled_run_publishes_what_it_can_updates_the_asset_and_is_red(ui):
+    offer_library(ui.manifests / "manual.json", ui.store)
     wait_for(
         lambda: ui.api("dags/modelkiln_scheduled", "PATCH", is_paused=False),
         "the DAG",
@@ -90,7 +113,16 @@ def test_a_scheduled_run_publishes_what_it_can_updates_the_asset_and_is_red(ui):
         "publish_index": "failed",
         "announce_index": "success",
     }
-    assert (list(served(ui.store)), asset_updates(ui)) == (["nightly-q4f16_1-MLC"], 1)
+    assert (list(served(ui.store)), asset_updates(ui, "scheduled")) == (["nightly-q4f16_1-MLC"], 1)
+
+    frame = models_page(ui)
+    frame.get_by_role("link", name="nightly").click()
+    expect(frame.get_by_role("row", name="KV cache")).to_contain_text("524.3 kB")
+    expect(frame.locator("blockquote")).to_contain_text("Lorem ipsum")
+    models_page(ui).get_by_role("link", name="Task log").click()
+    expect(ui.page.get_by_text("Cannot read the model folder").first).to_be_visible()
+    assert "/tasks/broken-q4f16_1-MLC" in ui.page.url
+    assert hosts_asked(ui) == {ui.address[7:]}
 
 
 def trigger(ui, *switches):
@@ -110,13 +142,14 @@ def trigger(ui, *switches):
 
 
 def test_the_trigger_form_selects_models_and_offers_force_and_dry_run(ui):
+    offer_library(ui.manifests / "manual.json", ui.store)
     trigger(ui)
     run, states = finished_run(ui, "modelkiln_manual", 1)
-    assert (run["state"], states["chosen"], states["ignored"], asset_updates(ui)) == (
+    assert (run["state"], states["chosen"], states["ignored"], asset_updates(ui, "manual")) == (
         "success",
         "success",
         "skipped",
-        2,
+        1,
     )
     index = ui.store.read("index.json")
     trigger(ui, "force", "dry_run")
@@ -130,21 +163,19 @@ def test_the_trigger_form_selects_models_and_offers_force_and_dry_run(ui):
         "skipped",
         "skipped",
     )
-    assert (ui.store.read("index.json"), asset_updates(ui)) == (index, 2)
+    assert (ui.store.read("index.json"), asset_updates(ui, "manual")) == (index, 1)
+
+    write_manifests(ui.manifests, conv_template="gpt2")
+    expect(models_page(ui).locator("tbody tr", has_text="chosen")).to_contain_text("out of date")
 
 
 def test_the_page_filters_sorts_and_opens_a_model_by_keyboard_and_text_stays_text(ui):
-    update(
-        ui.store,
-        lambda index: setattr(index.models["nightly-q4f16_1-MLC"].checks.runs[0], "answer", SCRIPT),
-        "test",
-    )
-    write_manifest(
-        ui.manifests,
-        task(model_id="chosen", conv_template="gpt2"),
-        task(model_id="ignored"),
-        name="manual",
-        schedule=None,
+    run = {"target": CPU, "device": "CPU", "prompt": "Hi", "answer": SCRIPT}
+    published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", checks={"runs": [run]})
+    offer(ui.store, uploaded(ui.store, "chosen-q4f16_1-MLC", manifest="manual"), hold=True)
+    failure = Report(request="", cause=SCRIPT, run_id="run", at=now())
+    ui.store.write(
+        status_key("scheduled"), Status(builds={"broken-q4f16_1-MLC": failure}).to_bytes()
     )
     frame = models_page(ui)
     expect(frame.locator("tbody .state")).to_have_text(
@@ -166,15 +197,11 @@ def test_the_page_filters_sorts_and_opens_a_model_by_keyboard_and_text_stays_tex
     expect(frame.locator("pre").first).to_contain_text(
         f"kiln pull nightly-q4f16_1-MLC --store {ui.store.address}"
     )
-    expect(frame.get_by_role("row", name="KV cache")).to_contain_text("524.3 kB")
-
-    models_page(ui).get_by_role("link", name="Task log").click()
-    expect(ui.page.get_by_text("Cannot read the model folder").first).to_be_visible()
-    assert "/tasks/broken-q4f16_1-MLC" in ui.page.url
-    assert {url.split("/")[2] for url in ui.urls if url.startswith("http")} == {ui.address[7:]}
+    assert hosts_asked(ui) == {ui.address[7:]}
 
 
 def test_a_thousand_models_are_paged(ui):
+    published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", size=2000)
     index = read_index(ui.store)
     index.models |= {f"m{n:04}": made_up(f"m{n:04}", {"file": b"x" * n}) for n in range(1000)}
     ui.store.write("index.json", index.to_bytes())
@@ -187,7 +214,6 @@ def test_a_thousand_models_are_paged(ui):
 
 
 def test_a_store_that_cannot_be_read_still_gives_a_page(ui):
-    shutil.rmtree(ui.store.root)
     ui.store.root.write_text("not a folder")
     frame = models_page(ui)
     expect(frame.get_by_role("alert")).to_contain_text("The store cannot be read")
