@@ -5,7 +5,12 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+from huggingface_hub import snapshot_download
+
 from modelkiln.backends import cubin
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.model import Model
 from support import (
     CPU,
     CUDA,
@@ -19,6 +24,7 @@ from support import (
     task,
     write_manifest,
 )
+from support.delivery import offer_library
 from support.models import edit_tensors, write_model
 from support.versions import served
 
@@ -39,21 +45,28 @@ class ToFile(BaseNotifier):
 """
 
 
-def test_a_real_model_is_delivered_and_answers_and_a_second_run_changes_nothing(bucket, tmp_path):
+def test_two_runs_at_once_deliver_real_models_that_answer_and_a_rerun_changes_nothing(
+    bucket, tmp_path
+):
     name, store = "SmolLM2-135M-Instruct-q4f16_ft-MLC", open_store(bucket)
     command = ("run", DELIVERY, "--store", bucket, "--only", "SmolLM2-135M-Instruct")
-    first = kiln(*command, KILN_TARGETS="")
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(kiln, "run", PROFILES, "--store", bucket, "--only", "distilgpt2")
+        first = kiln(*command, KILN_TARGETS="")
+        other.result()
+    assert sorted(served(store)) == [name, "distilgpt2-q0f16-MLC"]
     assert re.search(rf"{name} +built", first.stdout)
     assert len(first.stderr.splitlines()) < 30
     index = store.read("index.json")
     assert "0 built, 1 reused, 0 failed" in kiln(*command, KILN_TARGETS="").stdout
     assert store.read("index.json") == index
 
-    (entry,) = kiln_json("list", "--store", bucket)
+    entry, _ = kiln_json("list", "--store", bucket)
     assert (entry["source"]["license"], len(entry["source"]["commit"])) == ("apache-2.0", 40)
     assert entry["checks"]["quality"] == "not measured"
     assert all("Paris" in run["answer"] for run in entry["checks"]["runs"])
-    assert CPU in [run["target"] for run in entry["checks"]["runs"]]
+    ran = {library["target"] for library in entry["libraries"] if not library["not_run"]}
+    assert {run["target"] for run in entry["checks"]["runs"]} == ran >= {CPU}
     kiln(
         "pull",
         name,
@@ -74,23 +87,6 @@ def test_a_real_model_is_delivered_and_answers_and_a_second_run_changes_nothing(
         ).stdout
     )
 
-
-def test_two_runs_at_once_deliver_distilgpt2_and_lorem(tmp_path):
-    import torch
-    from huggingface_hub import snapshot_download
-
-    from modelkiln.runtime.dialogue import Dialogue
-    from modelkiln.runtime.model import Model
-
-    store = open_store(tmp_path / "store")
-    with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda model: kiln("run", PROFILES, "--store", store.address, "--only", model),
-                ["distilgpt2", "_lorem"],
-            )
-        )
-    assert sorted(served(store)) == ["_lorem-q0f16-MLC", "distilgpt2-q0f16-MLC"]
     folder = tmp_path / "gpt2"
     kiln("pull", "--compat", "distilgpt2-1024-512-f", "--store", store.address, "--output", folder)
     prompt = Dialogue(folder).prompt("The history of the city begins with")
@@ -112,6 +108,7 @@ def test_failures_hold_nothing_back_are_retried_only_if_that_can_help_and_are_no
     odd = write_model(tmp_path / '{{ 7 * 6 }} "$(x)" [red].json')
     edit_tensors(odd, lambda tensors: tensors["model.norm.weight"].fill(float("nan")))
     hub.push("org/flaky", write_model(tmp_path / "flaky"))
+    offer_library(write_manifest(tmp_path, task("flaky")), open_store(tmp_path / "store"))
     faults = [
         None,
         (500, {}, b""),
@@ -151,11 +148,13 @@ def test_a_run_that_cannot_plan_says_why(bucket, tmp_path):
 
 
 def test_a_build_that_hangs_is_ended_by_its_deadline_and_leaves_no_scratch(hub, tmp_path):
-    scratch, released = tmp_path / "scratch", threading.Event()
+    scratch, reached, released = tmp_path / "scratch", threading.Event(), threading.Event()
     hub.push("org/stuck", write_model(tmp_path / "source"))
+    offer_library(write_manifest(tmp_path, task("source")), open_store(tmp_path / "store"))
 
     def hang_on_the_weights(request):
         if request.path.endswith(".safetensors") and scratch.exists():
+            reached.set()
             released.wait()
 
     hub.fault = hang_on_the_weights
@@ -172,5 +171,6 @@ def test_a_build_that_hangs_is_ended_by_its_deadline_and_leaves_no_scratch(hub, 
         )
     finally:
         released.set()
+    assert reached.is_set()
     assert "KILN_BUILD_TIMEOUT" in done.stdout
     assert list(scratch.iterdir()) == []

@@ -99,6 +99,7 @@ class TestARealModel:
         )
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KILN_QUALITY", "true")
+            patch.setattr(process, "isolated", lambda call, _: call())
             (outcome,) = deliver(path, store).outcomes
             yield path, store, outcome
 
@@ -122,7 +123,6 @@ class TestARealModel:
         path, store, outcome = delivered
         real = plain.convert
         monkeypatch.setattr(plain, "convert", lambda *a: real(*a) or damage(read_shards(a[3])))
-        monkeypatch.setattr(process, "isolated", lambda call, _: call())
         monkeypatch.setattr(
             "modelkiln.backends.native.installation.CONVERTER_REVISION",
             100 + len(damage.__name__) + ord(damage.__name__[1]),

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -14,8 +16,10 @@ from support.reference import measure
 NAME = "tiny-q4f16_1-MLC"
 
 
-@pytest.mark.parametrize("name", CASES[1:])
-@pytest.mark.parametrize("quantization", ["q4f16_ft", "q4f16_1"])
+# A family decides the walk through the layers, and a format the rounding, each without the other.
+@pytest.mark.parametrize(
+    ("name", "quantization"), list(zip(CASES, itertools.cycle(["q4f16_1", "q4f16_ft"])))
+)
 def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, quantization):
     source, plain, better = (
         write_model(tmp_path / "source", name),
@@ -55,12 +59,12 @@ def test_calibration_gives_the_same_bytes_each_time_and_reads_the_users_text(tmp
 
 def test_a_manifest_can_ask_for_calibration(tmp_path, folder_store, monkeypatch):
     monkeypatch.setenv("KILN_QUALITY", "true")
-    monkeypatch.setattr(process, "isolated", lambda call, _: call())
     source = write_model(tmp_path / "source")
-    plain, better = (
-        deliver(write_manifest(tmp_path, task(source, calibrate=c)), folder_store).outcomes[0]
-        for c in (False, True)
-    )
+    (plain,) = deliver(write_manifest(tmp_path, task(source)), folder_store).outcomes
+    monkeypatch.setattr(process, "isolated", lambda call, _: call())  # once shows that it works
+    (better,) = deliver(
+        write_manifest(tmp_path, task(source, calibrate=True)), folder_store
+    ).outcomes
     assert better.detail.startswith("calibration changed: make weights; reuse")
     assert better.quality.kl < plain.quality.kl
     assert read_index(folder_store).models[NAME].weights.calibrated

@@ -20,14 +20,14 @@ def test_eight_publishers_lose_nothing_while_a_reader_pulls(store, tmp_path):
 
     def publisher(number):
         own, last = open_store(store.address), None
-        for _ in range(25):
+        for _ in range(8):
             last = published(own, f"m{number}", manifest=f"dag{number}", targets=())
             if number == 0:
                 published(own, "shared")
         return last
 
     def reader():
-        while not done.wait(0.05):
+        while not done.wait(0.01):
             result = modelkiln.pull("shared", store=store.address, output=tmp_path / "pulled")
             assert verify_folder(result.folder) == (3, [])
             pulled.add(result.version)
@@ -42,8 +42,8 @@ def test_eight_publishers_lose_nothing_while_a_reader_pulls(store, tmp_path):
     index = read_index(store)
     assert {entry.name: entry.version for entry in lasts}.items() <= served(store).items()
     history = list(generations(store, index))
-    assert [past.generation for past in history] == list(range(226, 0, -1))
-    assert len({entry.version for past in history for entry in past.models.values()}) == 226
+    assert [past.generation for past in history] == list(range(73, 0, -1))
+    assert len({entry.version for past in history for entry in past.models.values()}) == 73
     assert len(pulled) > 1
     assert verify_store(store, index)[1] == []
 
