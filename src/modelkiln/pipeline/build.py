@@ -18,11 +18,8 @@ log = logging.getLogger(__name__)
 
 
 def build(job: Job, settings: Settings) -> Version:
-    name, store, toolchain = (
-        job.spec.name,
-        open_store(job.store, settings),
-        local_toolchain(settings),
-    )
+    name, store = job.spec.name, open_store(job.store, settings)
+    toolchain = local_toolchain(settings)
     job.require_toolchain(toolchain.fingerprint)
     done = builds.find_build(store, name, job.key)
     if done and done.version != job.replaces:
