@@ -4,9 +4,16 @@ ARG BASE=astrocrpublic.azurecr.io/runtime:3.3-1
 FROM ${BASE}
 
 USER root
-COPY pyproject.toml README.md LICENSE requirements.txt /opt/modelkiln/
-COPY src /opt/modelkiln/src
-RUN pip install --no-cache-dir --requirement /opt/modelkiln/requirements.txt "/opt/modelkiln[airflow]"
+WORKDIR /opt/modelkiln
+# An empty package brings the dependencies, so that this layer outlasts changes to the source.
+COPY pyproject.toml requirements.txt ./
+RUN mkdir -p src/modelkiln && touch README.md LICENSE \
+    && echo '__version__ = "0"' > src/modelkiln/__init__.py \
+    && pip install --no-cache-dir --requirement requirements.txt ".[airflow]" \
+    && pip uninstall --yes modelkiln
+COPY README.md LICENSE ./
+COPY src src
+RUN pip install --no-cache-dir --no-deps .
 
 ENV AIRFLOW_HOME=/usr/local/airflow
 WORKDIR ${AIRFLOW_HOME}

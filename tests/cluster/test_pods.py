@@ -357,6 +357,21 @@ def test_an_image_that_changed_between_plan_and_build_is_refused_once(deployment
     assert len(deployment.builds()) == 1
 
 
+def test_a_change_to_the_source_keeps_the_layer_of_the_dependencies():
+    def layers(name):
+        """The instruction that made each layer, and its digest."""
+        image = json.loads(images.buildah("inspect", "--type=image", name))["OCIv1"]
+        steps = [step.get("created_by") for step in image["history"] if not step.get("empty_layer")]
+        return list(zip(steps, image["rootfs"]["diff_ids"], strict=True))
+
+    old, new = layers(cluster.WORKER), layers(cluster.CHANGED_WORKER)
+    installs = {
+        step: (step, digest) in old for step, digest in new if "pip install" in (step or "")
+    }
+    kept = [is_kept for step, is_kept in installs.items() if "/opt/kiln/bin/pip" in step]
+    assert kept == [True, False]
+
+
 def test_the_airflow_image_imports_its_dags_and_plugin():
     script = """if True:
         from airflow.dag_processing.dagbag import DagBag

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import ssl
@@ -17,7 +18,9 @@ PAUSE_PROGRAM = "#include <unistd.h>\nint main(void) { for (;;) pause(); }\n"
 
 def buildah(command, *arguments):
     here = folder()
-    options = [] if command in ("config", "run") else [f"--signature-policy={here / 'policy.json'}"]
+    options = (
+        [] if command in ("inspect", "run") else [f"--signature-policy={here / 'policy.json'}"]
+    )
     if command in ("build", "from"):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         processes = resource.getrlimit(resource.RLIMIT_NPROC)[1]
@@ -69,14 +72,25 @@ def export(name):
     buildah("push", name, f"docker-archive:{archive}:{name}")
 
 
-def worker():
+def build_worker(name, context):
     arguments = [
         f"--build-arg={pair}" for pair in (f"BASE={BASE}", "MLC_PACKAGES=", "EXTRAS=build")
     ]
-    buildah("build", f"--file={ROOT / 'Dockerfile.worker'}", f"--tag={WORKER}", *arguments, ROOT)
-    container = buildah("from", WORKER).strip()
-    buildah("config", "--env=KILN_COMPILER=tvm", container)
-    buildah("commit", "--rm", container, CHANGED_WORKER)
+    recipe = f"--file={ROOT / 'Dockerfile.worker'}"
+    buildah("build", "--layers", recipe, f"--tag={name}", *arguments, context)
+
+
+def worker():
+    """Also that of a later release: its source differs, and so does its toolchain."""
+    context = folder() / "context"
+    for name in ("src", "requirements"):
+        shutil.copytree(ROOT / name, context / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, context)
+    build_worker(WORKER, ROOT)
+    version = context / "src" / "modelkiln" / "__init__.py"
+    version.write_text(re.sub(r'(__version__ = "[\d.]+)', r"\1.post1", version.read_text()))
+    build_worker(CHANGED_WORKER, context)
     for name in (WORKER, CHANGED_WORKER, PAUSE):
         export(name)
 
