@@ -1,17 +1,20 @@
-"""The part outside the namespaces: cgroups and tidying up."""
+"""The part outside the namespaces: limits, cgroups and tidying up."""
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from modelkiln._util.text import size
 from modelkiln.source import open_source
 from support import ROOT, find_tool, wait_for
-from support.cluster import CONTROLLERS, FOLDER_VARIABLE
+from support.cluster import CONTROLLERS, FOLDER_VARIABLE, inputs
 from support.models import SMOLLM
 
 PROGRAMS = (
@@ -21,13 +24,18 @@ PROGRAMS = (
 FOR_IMAGES = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 FOR_NODE = [*FOR_IMAGES, "--net", "--uts", "--ipc", "--cgroup"]
 CGROUPS = Path("/sys/fs/cgroup")
+LIMITS = ("memory.max", "memory.limit_in_bytes")
+MEMORY, DISK, SECONDS = 12 * 2**30, 15 * 10**9, 45 * 60
+"""A run on two cores takes 4.4 GB of memory, 9 GB of disk and 20 minutes."""
 
 
 def obstacle():
-    if os.geteuid():
-        return "it needs root"
     if missing := [name for name in PROGRAMS.split() if not find_tool(name)]:
-        return f"{', '.join(missing)} not installed: see scripts/install-tools"
+        return f"{', '.join(missing)} not installed: run `scripts/install-tools cluster`"
+    if (free := shutil.disk_usage(tempfile.gettempdir()).free) < DISK:
+        return f"they need {size(DISK)} of disk, and TMPDIR has {size(free)} free"
+    if os.geteuid():
+        return "they need root"
     if subprocess.run([*FOR_NODE, "true"], capture_output=True).returncode:
         return "new namespaces are not allowed"
     if not os.access(CGROUPS / "memory" if (CGROUPS / "memory").is_dir() else CGROUPS, os.W_OK):
@@ -53,6 +61,8 @@ def new_cgroups(stack):
         for file in ("cpuset.cpus", "cpuset.mems"):
             if (group / file).exists() and (group.parent / file).exists():
                 (group / file).write_text((group.parent / file).read_text())
+    (limit,) = [p for group in made for name in LIMITS if (p := group / name).exists()]
+    limit.write_text(str(MEMORY))
     return made
 
 
@@ -64,11 +74,31 @@ def remove_cgroup(group):
     return not group.exists()
 
 
-def main():
+def contained(namespaces, module, groups, deadline, *arguments):
+    """Its process is the first of new namespaces, so everything that it starts ends with it."""
+
+    def join():
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # even if this process is killed
+        for group in groups:
+            (group / "cgroup.procs").write_text(str(os.getpid()))
+
+    command = [*namespaces, sys.executable, "-m", module, *arguments]
+    try:
+        done = subprocess.run(
+            command, cwd=ROOT, preexec_fn=join, timeout=deadline - time.monotonic()
+        )
+    except subprocess.TimeoutExpired:
+        sys.exit(f"The cluster tests did not finish in {SECONDS} s, and were ended.")
+    if done.returncode:
+        sys.exit(done.returncode)
+
+
+def main(*arguments):
     if reason := obstacle():
-        print(f"Skipping the cluster tests, because this host cannot run a cluster: {reason}.")
-        return 0
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+        sys.exit(f"The cluster tests cannot run: {reason}.")
+    for how in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(how, signal.default_int_handler)
+    covered, deadline = inputs.digest(), time.monotonic() + SECONDS
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kiln-cluster-")))
         os.environ[FOLDER_VARIABLE] = str(folder)
@@ -76,17 +106,14 @@ def main():
         shutil.copytree(
             source.fetch([*source.small_files, *source.weight_files]), folder / "smollm"
         )
-        print("Building the images", flush=True)
-        subprocess.run([*FOR_IMAGES, sys.executable, "-m", "support.cluster.images"], check=True)
         groups = new_cgroups(stack)
-
-        def join():
-            for group in groups:
-                (group / "cgroup.procs").write_text(str(os.getpid()))
-
-        command = [*FOR_NODE, sys.executable, "-m", "support.cluster.node", *sys.argv[1:]]
-        return subprocess.run(command, cwd=ROOT, preexec_fn=join).returncode
+        print("Building the images", flush=True)
+        contained(FOR_IMAGES, "support.cluster.images", groups, deadline)
+        contained(FOR_NODE, "support.cluster.node", groups, deadline, *arguments)
+    if not arguments:
+        (ROOT / inputs.PASSED).write_text(covered)
+        print(f"Commit {inputs.PASSED}: until it is outdated, .ci/run leaves these tests out.")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main(*sys.argv[1:])
