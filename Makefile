@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PINS := requirements/pins.txt
-INSTALL := $(BIN)/python -m pip install --quiet --constraint $(PINS)
+# Installs into the environment $(1): with pip, or with uv if UV names it.
+install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet --constraint $(PINS)
+PYTHON_310 ?= $(firstword $(wildcard .tools/.python3.10/bin/python3.10) python3.10)
 MODEL := SmolLM2-135M-Instruct
 NAME := $(MODEL)-q4f16_ft-MLC
 QUESTION ?= What is the capital of France?
 export QUESTION
 
-.PHONY: run setup test test-cluster lint bench docs pins
+.PHONY: run setup test test-client test-cluster lint bench docs pins
 
 run: .venv/.run  ## Deliver one real model, pull it, and ask it a question
 	$(BIN)/kiln run include/manifests/delivery.json --only $(MODEL)
@@ -20,7 +22,10 @@ setup: .venv/.all  ## Install every extra and the test tools
 test: .venv/.all
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -rs $(ARGS)
 
-test-cluster: .venv/.all  ## Needs root, and the programs of scripts/install-tools
+test-client: .tools/.client/.light  ## The client's tests, on Python 3.10 with no extra
+	.tools/.client/bin/python -m pytest -p no:cacheprovider --quiet -rs tests/client tests/util $(ARGS)
+
+test-cluster: .venv/.all  ## Needs root, and `scripts/install-tools cluster`
 	PYTHONPATH=tests $(BIN)/python -m support.cluster $(ARGS)
 
 lint: .venv/.all
@@ -45,10 +50,15 @@ $(BIN)/python:
 
 .venv/.run: pyproject.toml $(PINS) | $(BIN)/python
 	@echo "Installing Airflow, TVM and NVIDIA's compiler into .venv. This takes a few minutes, once."
-	$(INSTALL) --editable '.[airflow,build]'
+	$(call install,.venv) --editable '.[airflow,build]'
 	@touch $@
 
 .venv/.all: pyproject.toml $(PINS) | $(BIN)/python
 	@echo "Installing everything, torch included, into .venv. This takes a few minutes, once."
-	$(INSTALL) --editable '.[all,dev]'
+	$(call install,.venv) --editable '.[all,dev]'
 	@touch $@ .venv/.run
+
+.tools/.client/.light: pyproject.toml $(PINS)
+	$(PYTHON_310) -m venv $(@D)
+	$(call install,$(@D)) --editable . hypothesis psutil pytest
+	@touch $@
