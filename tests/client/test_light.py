@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from support import DELIVERY, kiln
+from support import DATA, DELIVERY, kiln
+
+MODEL = min((DATA / "stores" / "format-1" / "models").glob("*/*"))
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["list"]])
@@ -24,7 +26,8 @@ def test_a_consumers_commands_import_nothing_heavy(arguments):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "extras"), [(["run", DELIVERY], "airflow,build"), (["chat", ".", "Hi"], "build")]
+    ("arguments", "extras"),
+    [(["run", DELIVERY], "airflow,build"), (["chat", MODEL, "Hi"], "build")],
 )
 def test_a_light_install_names_the_extras_that_a_command_needs(arguments, extras, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-from tokenizers import Tokenizer
+from typing import TYPE_CHECKING
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 CHAT_CONFIG = "mlc-chat-config.json"
 
 
-def load_tokenizer(content: str) -> Tokenizer:
+def load_tokenizer(content: str) -> "Tokenizer":
+    from tokenizers import Tokenizer  # converting imports this module, and needs none
+
     try:
         tokenizer = Tokenizer.from_str(content)
     except Exception as error:  # the library raises nothing narrower

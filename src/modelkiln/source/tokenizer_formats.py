@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
-
 from modelkiln._util import text
 from modelkiln.errors import InputError
 
@@ -15,6 +13,7 @@ SPACE = "\u2581"
 def from_sentencepiece(path: Path) -> dict[str, Any]:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2 as schema
+    from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
     data = path.read_bytes()
     text.refuse_lfs_pointer(path, data)
@@ -59,6 +58,8 @@ def from_sentencepiece(path: Path) -> dict[str, Any]:
 
 def from_merges(folder: Path) -> dict[str, Any]:
     """GPT-2's byte-level pair of files."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
     ids = text.read_json(folder / "vocab.json")
     lines = text.decode((folder / "merges.txt").read_bytes()).splitlines()
     merges = [(a, b) for a, _, b in (line.partition(" ") for line in lines) if a + b in ids and b]
