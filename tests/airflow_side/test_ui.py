@@ -6,6 +6,7 @@ import re
 import shutil
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -81,10 +82,11 @@ def models_page(ui):
 
 
 def test_it_listens_on_loopback_only_and_the_page_needs_a_login(ui):
-    processes = psutil.Process(ui.process.pid).children(recursive=True)
-    assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {
-        "127.0.0.1"
-    }
+    listening = set()
+    for process in psutil.Process(ui.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # those that parse a DAG file come and go
+            listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
     for path in ("", "model?name=x", "static/page.css"):
         with pytest.raises(urllib.error.HTTPError) as caught:
             urllib.request.urlopen(f"{ui.address}/modelkiln/{path}")
