@@ -10,7 +10,7 @@ from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.errors import InputError, StoreAccessError
 from modelkiln.store import builds, releases
 from modelkiln.store.index import generations, read_index, update
-from support import kiln, kiln_json, open_store, tool
+from support import kiln, kiln_json, open_store, tool, wait_for
 from support.versions import offer, published, served, uploaded
 
 
@@ -20,10 +20,12 @@ def test_eight_publishers_lose_nothing_while_a_reader_pulls(store, tmp_path):
 
     def publisher(number):
         own, last = open_store(store.address), None
-        for _ in range(8):
+        for turn in range(8):
             last = published(own, f"m{number}", manifest=f"dag{number}", targets=())
             if number == 0:
-                published(own, "shared")
+                version = published(own, "shared").version
+                if turn in (1, 4):  # so that the reader cannot sit the whole race out
+                    wait_for(lambda v=version: v in pulled or reading.done(), "the reader")
         return last
 
     def reader():
