@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
-
 CompilerName = Literal["tvm", "mlc"]
 CPUS = ("x86_64", "aarch64")
 _PATTERN = re.compile(r"(x86_64|aarch64)-(?:cpu|cu([1-9]\d{2})-sm([1-9]\d{1,2}))", re.ASCII)
@@ -48,22 +46,3 @@ class Target:
     @property
     def triple(self) -> str:
         return f"{self.cpu}-linux-gnu"
-
-
-class TargetChoice(BaseModel):
-    """A target as a manifest gives it: its name alone, or with the compiler to use."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    target: str
-    compiler: CompilerName | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        return {"target": value} if isinstance(value, str) else value
-
-    @field_validator("target")
-    @classmethod
-    def _known(cls, value: str) -> str:
-        return str(Target.parse(value))

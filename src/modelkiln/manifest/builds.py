@@ -12,7 +12,7 @@ from modelkiln._util.text import digest
 from modelkiln.errors import InputError
 from modelkiln.manifest import names, schema
 from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
-from modelkiln.targets import TargetChoice
+from modelkiln.manifest.target_choice import TargetChoice
 
 RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index")
 

@@ -13,7 +13,7 @@ from modelkiln.errors import ManifestError
 from modelkiln.manifest import syntax
 from modelkiln.manifest.builds import BuildSpec, Manifest, expand
 from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
-from modelkiln.targets import TargetChoice
+from modelkiln.manifest.target_choice import TargetChoice
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

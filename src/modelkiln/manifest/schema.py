@@ -18,7 +18,7 @@ from typing_extensions import Self
 
 from modelkiln._util import spelling
 from modelkiln.manifest import names
-from modelkiln.targets import TargetChoice
+from modelkiln.manifest.target_choice import TargetChoice
 
 DEFAULT_DESTINATION = "{model_id}-{quantization}-MLC"
 PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@quarterly", "@yearly", "@once")

@@ -13,6 +13,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import gate
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
+from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.pipeline import explain, keys
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import (
@@ -28,7 +29,7 @@ from modelkiln.source import Source, open_source
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import INDEX, is_gone, read_index, require_trusted
 from modelkiln.store.records import Entry, Index, Version, Weights, now
-from modelkiln.targets import Target, TargetChoice
+from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
 _PARALLEL = 8

@@ -17,6 +17,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import HUB_PREFIX
+from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Method, choose_method
@@ -25,7 +26,7 @@ from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq, open_source, templates
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.store.records import Weights
-from modelkiln.targets import Target, TargetChoice
+from modelkiln.targets import Target
 from modelkiln.weights.design import Design
 
 _GIB = 2**30
