@@ -1,10 +1,30 @@
 """TVM, and a few words for writing kernels with its IR builder."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from modelkiln.runtime.loading import importing_tvm
+from modelkiln.errors import InputError
+
+
+@contextmanager
+def importing_tvm() -> Iterator[None]:
+    """TVM imports torch if it can, which costs seconds and hundreds of megabytes for nothing."""
+    hide_torch = "torch" not in sys.modules
+    if hide_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs TVM ({error}). Install modelkiln with its `build` extra, or run "
+            "`make setup`."
+        ) from error
+    finally:
+        if hide_torch:
+            del sys.modules["torch"]
+
 
 with importing_tvm():
     import tvm
@@ -69,6 +89,11 @@ def flat(buffer: Buffer, count: Expr, dtype: str | None = None) -> Buffer:
 
 def local(count: int, dtype: str) -> Buffer:
     return T.alloc_buffer((count,), dtype, scope="local")
+
+
+def on_stack(count: int, dtype: str = "float32") -> Buffer:
+    """Some values on a CPU, where TVM would take `local` ones from the heap."""
+    return T.alloc_buffer((count,), dtype)
 
 
 def lanes(start: Expr, count: int) -> Expr:

@@ -1,4 +1,4 @@
-"""Creates TVM's paged KV cache, with TVM's attention kernels and a rotary kernel of our own.
+"""Creates TVM's paged KV cache, with mostly TVM's attention kernels, and our own rotary one.
 
 TIRPagedKVCache would also compile kernels for sliding windows, token trees and latent attention,
 which these libraries never call, and its rotary kernel cannot do every model's scaling.
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.backends.native import attention_cpu
 from modelkiln.backends.native.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder
@@ -111,6 +112,11 @@ def add_cache_creator(
             [relax.StringImm("tirx"), kernel(name, kv_heads, heads, width, *arguments, {})]
         )
 
+    if gpu:
+        decoding = attending("_attention_decode", dtype, False)
+    else:
+        own = builder.add_func(attention_cpu.decode(attention, dtype, PAGE), "attention_decode")
+        decoding = relax.Tuple([relax.StringImm("tirx"), own])
     rotate = _split_and_rotate(attention, dtype, len(angles), gain, gpu)
     sizes, unused = [size(name) for name in _SIZES], relax.Tuple([])
     params = [relax.Var(f"{s.name}_", relax.ShapeType([s])) for s in sizes]
@@ -131,7 +137,7 @@ def add_cache_creator(
             unused,
             attending("_attention_prefill_ragged", width, dtype),
             attending("_attention_prefill", dtype, False),
-            attending("_attention_decode", dtype, False),
+            decoding,
             *[unused] * 5,
             relax.Tuple([builder.add_func(_merge(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),

@@ -6,10 +6,26 @@ from typing import Any
 
 from modelkiln.backends.native.linear import Linear, Operands
 from modelkiln.weights.formats import WORDS
-from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, splat, tirx, when, wide
+from modelkiln.weights.ir import (
+    Buffer,
+    Expr,
+    Kernel,
+    T,
+    lanes,
+    on_stack,
+    put,
+    splat,
+    tirx,
+    when,
+    wide,
+)
 
 _ROWS_A_TASK = 16
-_TOKENS_A_TILE = 4
+_TILES = ((1, 8, 5), (2, 4, 2), (4, 1, 1))
+"""Rows, tokens, and the fewest tokens that are worth the tile. Tokens share the unpacking.
+
+Every tile adds up in the same order, so a token's result does not depend on the others.
+"""
 
 
 def kernel(layer: Linear) -> Any:
@@ -30,13 +46,14 @@ class _Body:
     def emit(self) -> None:
         inputs = self._arranged_inputs()
         tokens = self.on.tokens
-        tiles = tokens // _TOKENS_A_TILE
         with T.parallel(-(-self.layer.rows // _ROWS_A_TASK)) as task:
-            first = task * _ROWS_A_TASK
-            with T.serial(tiles) as tile, T.serial(_ROWS_A_TASK // 2) as pair:
-                self._tile(inputs, first + pair * 2, 2, tile * _TOKENS_A_TILE, _TOKENS_A_TILE)
-            with T.serial(tokens % _TOKENS_A_TILE) as rest, T.serial(_ROWS_A_TASK // 4) as four:
-                self._tile(inputs, first + four * 4, 4, tiles * _TOKENS_A_TILE + rest, 1)
+            done = 0
+            for rows, count, fewest in _TILES:
+                tiles = T.Bind(T.max(tokens - done + count - fewest, 0) // count)
+                with T.serial(tiles) as tile, T.serial(_ROWS_A_TASK // rows) as step:
+                    row = task * _ROWS_A_TASK + step * rows
+                    self._tile(inputs, row, rows, done + tile * count, count)
+                done = T.Bind(done + tiles * count)
 
     def _arranged_inputs(self) -> Buffer:
         """x in float32, each value moved to the lane in which its weight will be unpacked."""
@@ -70,24 +87,25 @@ class _Body:
 
     def _tile(self, inputs: Buffer, row: Expr, rows: int, token: Expr, tokens: int) -> None:
         """`rows` by `tokens` dot products, held in registers."""
-        width, last = self.width, self.layer.rows - 1
-        sums = {(r, t): local(width, "float32") for r in range(rows) for t in range(tokens)}
-        everything = lanes(0, width)
-        for total in sums.values():
-            put(total, everything, splat(0, width, "float32"))
+        width, last, count = self.width, self.layer.rows - 1, rows * tokens
+        sums, results = on_stack(count * width), on_stack(count * width)
+        starts = on_stack(tokens, "int64")
+        with T.unroll(tokens) as t:
+            put(starts, t, T.min(token + t, self.on.tokens - 1) * self.stride)
+        with T.unroll(count) as i:
+            put(sums, lanes(i * width, width), splat(0, width, "float32"))
         with T.serial(self.layer.runs) as run:
             weights = [self._weights(T.min(row + r, last), run) for r in range(rows)]
             for vector in range(self.vectors):
                 for r in range(rows):
-                    weight = T.Bind(weights[r][vector])
-                    for t in range(tokens):
-                        at = (token + t) * self.stride + (run * self.vectors + vector) * width
-                        total = sums[r, t]
-                        put(
-                            total, everything, weight * inputs[lanes(at, width)] + total[everything]
-                        )
-        for (r, t), total in sums.items():
-            with when(row + r <= last):
-                vector = T.Bind(total[everything])
-                parts = [tirx.Shuffle([vector], [lane]) for lane in range(width)]
-                self.on.finish(token + t, row + r, reduce(add, parts))
+                    weight, at = T.Bind(weights[r][vector]), (run * self.vectors + vector) * width
+                    with T.unroll(tokens) as t:
+                        own = lanes((r * tokens + t) * width, width)
+                        put(sums, own, weight * inputs[lanes(starts[t] + at, width)] + sums[own])
+        # Only an array that every access names by a constant stays in registers.
+        with T.unroll(count) as i:
+            put(results, lanes(i * width, width), sums[lanes(i * width, width)])
+        real = T.min(self.on.tokens - token, tokens)
+        with T.serial(rows) as r, when(row + r <= last), T.serial(real) as t:
+            parts = (results[(r * tokens + t) * width + lane] for lane in range(width))
+            self.on.finish(token + t, row + r, reduce(add, parts))
