@@ -1,0 +1,1 @@
+"""TVM's runtime, through its C interface. It imports nothing but the standard library."""

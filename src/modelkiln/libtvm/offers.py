@@ -1,0 +1,128 @@
+"""What a runtime offers. It is asked, since one version string has named many different builds.
+
+A library's `needs` are these words, or the names of the runtime's functions.
+"""
+
+import json
+import mmap
+import re
+import subprocess
+import sys
+from collections.abc import Collection
+from importlib import import_module, metadata, util
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import InputError
+from modelkiln.libtvm import ffi, loading
+
+FFI, OLD_ABI, VM, CUDA, POINTERS = "tvm-ffi", "old-abi", "tirx-vm", "cuda", "ffi-pointers"
+MEANINGS = {
+    FFI: "the tvm-ffi interface of TVM 0.22 and later",
+    OLD_ABI: "the interface that TVM had before tvm-ffi",
+    VM: "the KV cache and virtual machine of TVM from May 2026 to 0.27",
+    CUDA: "a CUDA backend",
+    POINTERS: "a new build, or else the runtime of TVM 0.26 or later",
+}
+VM_FUNCTIONS = """
+    alloc_shape_heap alloc_storage alloc_tensor attention_kv_cache_attention_with_fused_qkv
+    attention_kv_cache_get_query_positions check_shape_info check_tensor_info copy make_shape
+    make_tuple match_shape null_value paged_attention_kv_cache_create reshape tuple_getitem
+""".split()
+_PACKAGE = r"(apache-tvm|mlc-llm|mlc-ai|tvm)(-(nightly|cpu|cu\d+))*"
+_ASK = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import modelkiln; del sys.path[0]; "
+    "sys.path[:] = filter(None, sys.path); from modelkiln.libtvm.offers import tell; tell()"
+)
+_SECONDS = 120
+
+
+def _makes_our_cache() -> bool:
+    """Makes an empty KV cache with the arguments that our libraries give."""
+    stand_in = ffi.function("ffi.Array")
+    kernel = ["tirx", stand_in]
+    try:
+        one = ffi.function("runtime.TVMTensorAllocWithScope")(
+            (1,), ffi.dtype("float32"), ffi.CPU, None
+        )
+        sizes = [(1, 16, 16, 16, 0), (0, 1), 1, 1, 8, 8, (0,), False, 1, 1.0, 1.0, one, one]
+        kernels = [stand_in, [], kernel, kernel, kernel, *[[]] * 5, [stand_in], *[stand_in] * 4]
+        ffi.function("vm.builtin.paged_attention_kv_cache_create")(*sizes, *kernels)
+    except ffi.TvmError:
+        return False
+    return True
+
+
+def _fills_pointers() -> bool:
+    """No function lists what a runtime puts into a library, but its file has their names."""
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    for name in set(re.findall(r"/.*/libtvm(?:_runtime)?\.so$", maps, re.MULTILINE)):
+        with (
+            Path(name).open("rb") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+        ):
+            if data.find(b"__TVMFFIHandleInitOnce\0") >= 0:
+                return True
+    return False
+
+
+def loaded_offers() -> set[str]:
+    """Of the runtime that this process has loaded."""
+    names = set(ffi.function_names())
+    words = {
+        FFI: True,
+        VM: {f"vm.builtin.{name}" for name in VM_FUNCTIONS} <= names and _makes_our_cache(),
+        CUDA: "device_api.cuda" in names,
+        POINTERS: _fills_pointers(),
+    }
+    return names | {word for word, offered in words.items() if offered}
+
+
+def lacking(needs: list[str], offers: Collection[str]) -> str | None:
+    """The first need that is not met, in words."""
+    return next((MEANINGS.get(need, need) for need in needs if need not in offers), None)
+
+
+def _offers(engine: bool) -> set[str]:
+    if not util.find_spec("tvm_ffi"):
+        return {OLD_ABI, CUDA}
+    if engine or not loading.find(loading.RUNTIME):
+        sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would import it, slowly
+        import_module("tvm")
+        return loaded_offers()
+    loading.load_runtime()
+    return loaded_offers() | ({CUDA} if loading.find(loading.CUDA_BACKEND) else set())
+
+
+def tell() -> None:
+    """Print this interpreter's runtime. Each is loaded as it will be when it serves."""
+    packages: dict[str, str] = {}
+    for found in metadata.distributions():
+        if match := re.fullmatch(_PACKAGE, str(found.name).lower().replace("_", "-")):
+            packages.setdefault(match[1], found.version)
+    engine = util.find_spec("mlc_llm") is not None
+    present = engine or util.find_spec("tvm") is not None
+    offers = sorted(_offers(engine)) if present else None
+    print("\n" + json.dumps({"packages": packages, "engine": engine, "offers": offers}))
+
+
+def ask(python: str) -> dict[str, Any]:
+    """What `tell` prints in that interpreter, which need not have modelkiln."""
+    try:
+        done = subprocess.run(
+            [python, "-c", _ASK, str(Path(__file__).parents[2])],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+            check=False,
+        )
+        return dict(json.loads(done.stdout.splitlines()[-1]))
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
+    except (ValueError, TypeError, IndexError):
+        cause = done.stderr.strip().rpartition("\n")[2][:300] or f"it exited with {done.returncode}"
+    raise InputError(
+        f"Cannot ask {python} for its TVM: {cause}. Mend that, or name the runtime with --runtime."
+    )
