@@ -39,6 +39,10 @@ class Target:
     def __str__(self) -> str:
         return f"{self.cpu}-cu{self.cuda}-sm{self.sm}" if self.cuda else f"{self.cpu}-cpu"
 
+    def rank(self) -> tuple[int, int]:
+        """Of the targets that fit a machine, the highest suits it best."""
+        return self.sm or 0, self.cuda or 0
+
     @property
     def library(self) -> str:
         return f"{self}.so"
@@ -46,3 +50,8 @@ class Target:
     @property
     def triple(self) -> str:
         return f"{self.cpu}-linux-gnu"
+
+
+def target_for(sm: int) -> Target:
+    """This CPU with that GPU, in the oldest CUDA that our compiler has for it."""
+    return Target(host_cpu(), 126 if sm <= 90 else 130, sm)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from modelkiln.targets import Target, host_cpu
 
+_TEGRA = {53, 62, 72, 87, 88, 101, 110}
+"""Orin is 87. Thor is 110, and was 101 before CUDA 13."""
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -49,6 +52,6 @@ def misfit(target: Target, gpu: Gpu | None) -> str | None:
 
 def runs_on(code: int, device: int) -> bool:
     """Machine code runs on later GPUs of its own generation, except to or from Jetson's."""
-    if {code, device} & {53, 62, 72, 87}:
+    if {code, device} & _TEGRA:
         return code == device
     return code // 10 == device // 10 and code <= device
