@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from modelkiln._util.machine import usable_cores
@@ -37,6 +37,10 @@ class Settings(BaseSettings):
     """An Ed25519 private key (PEM) that signs the index."""
     public_key: Path | None = None
     """An Ed25519 public key (PEM). An index that it did not sign is refused."""
+    runtime: str | None = None
+    """What will serve the models that are pulled, as `kiln pull --runtime` takes it."""
+    api_key: SecretStr | None = None
+    """`kiln serve` refuses requests without it."""
 
     home: Path = Field(default_factory=_data_folder)
     """Where the embedded Airflow keeps its database and logs. By default

@@ -27,7 +27,12 @@ def test_a_consumers_commands_import_nothing_heavy(arguments):
 
 @pytest.mark.parametrize(
     ("arguments", "extras"),
-    [(["run", DELIVERY], "airflow,build"), (["chat", MODEL, "Hi"], "build")],
+    [
+        (["run", DELIVERY], "airflow,build"),
+        (["chat", MODEL, "Hi"], "serve"),
+        (["serve", MODEL], "serve"),
+        (["selftest", MODEL], "serve"),
+    ],
 )
 def test_a_light_install_names_the_extras_that_a_command_needs(arguments, extras, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(

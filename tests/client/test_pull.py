@@ -7,14 +7,10 @@ from collections import namedtuple
 import pytest
 
 import modelkiln
-from modelkiln._util.gpu import Gpu
-from modelkiln.client.choose import choose_libraries
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import InputError, KilnError
-from modelkiln.store.records import Runtime
-from modelkiln.targets import host_cpu
 from support import CPU, CUDA, KILN, OTHER_CPU, kiln, open_store, servers, wait_for
-from support.versions import made_up, published
+from support.versions import published
 
 SHARD = "params_shard_0.bin"
 
@@ -66,7 +62,7 @@ def test_an_update_fetches_only_what_changed_and_keeps_the_users_files(folder_st
     output, old = tmp_path / "my model", published(folder_store)
     with Web(folder_store.root) as web:
         assert (
-            f"mlc_llm serve '{output}' --model-lib"
+            f"kiln serve '{output}'"
             in kiln("pull", "model", "--store", web.url, "--output", output).stdout
         )
         (output / "notes").mkdir()
@@ -196,34 +192,3 @@ def test_a_public_bucket_needs_no_credentials(bucket, minio, tmp_path, monkeypat
         assert verify_folder(
             modelkiln.pull("model", store=address, output=tmp_path / str(number)).folder
         ) == (3, [])
-
-
-@pytest.mark.parametrize(
-    ("gpu", "runtime", "targets", "expected"),
-    [
-        (Gpu(86, 126), None, ["cpu", "cu126-sm80", "cu126-sm90"], ["cu126-sm80", "cpu"]),
-        (Gpu(87, 126), None, ["cu126-sm80", "cu126-sm87"], ["cu126-sm87"]),
-        (Gpu(90, 130), None, ["cu126-sm80"], "it is for an sm80 GPU, and this one is sm90"),
-        (Gpu(80, 118), None, ["cu126-sm80"], "it needs CUDA 12.6, and the driver has 11.8"),
-        (None, None, ["cu126-sm80"], "it needs an NVIDIA GPU"),
-        (None, "mlc-llm", ["cpu"], "it needs apache-tvm 0.26.0, and here is mlc-llm 0.20"),
-    ],
-)
-def test_the_library_is_chosen_for_the_machine_or_the_reasons_are_listed(
-    monkeypatch, gpu, runtime, targets, expected
-):
-    monkeypatch.setattr("modelkiln.client.choose.find_gpu", lambda: gpu)
-    runtimes = [Runtime(package=runtime, version="0.20")] if runtime else []
-    monkeypatch.setattr("modelkiln.client.choose.installed_runtimes", lambda: runtimes)
-    entry = made_up("m", {}, targets=[f"{OTHER_CPU}-cpu", *(f"{host_cpu()}-{t}" for t in targets)])
-    if isinstance(expected, list):
-        assert [
-            library.target.partition("-")[2] for library in choose_libraries(entry, [])
-        ] == expected
-        return
-    with pytest.raises(InputError) as caught:
-        choose_libraries(entry, [])
-    assert all(
-        part in str(caught.value)
-        for part in (expected, f"for an {OTHER_CPU} CPU", "--weights-only")
-    )

@@ -1,7 +1,9 @@
 """The commands for those who serve the models."""
 
 import shlex
+import shutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +12,7 @@ import typer
 from modelkiln._util.text import size
 from modelkiln.cli.context import connect, read_settings
 from modelkiln.cli.delivering import target_names
-from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
+from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
 
 PublicKeyOption = Annotated[
@@ -20,6 +22,12 @@ PublicKeyOption = Annotated[
         help="Refuse an index that this key did not sign. By default KILN_PUBLIC_KEY.",
     ),
 ]
+
+
+def _own_name() -> str:
+    """A name by which the user's shell finds this installation's `kiln`."""
+    script = shutil.which("kiln", path=sysconfig.get_path("scripts"))
+    return script if script and script != shutil.which("kiln") else "kiln"
 
 
 def list_(
@@ -68,6 +76,15 @@ def pull(
         ),
     ] = None,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Fetch no library.")] = False,
+    runtime: Annotated[
+        str | None,
+        typer.Option(
+            metavar="R",
+            help="What will serve it: kiln, mlc, jetson-containers, or the path of its Python. "
+            "A library that it cannot load is left out. By default KILN_RUNTIME, or else what is "
+            "installed beside modelkiln.",
+        ),
+    ] = None,
     version: Annotated[str | None, typer.Option(help="A version from `kiln history`.")] = None,
     compat: Annotated[
         str | None, typer.Option(metavar="HASH", help="The model with this compat hash.")
@@ -81,6 +98,7 @@ def pull(
 
     from modelkiln.client.commands import serve_commands
     from modelkiln.client.pull import pull as pull_model
+    from modelkiln.client.runtimes import installed_server, named_server
     from modelkiln.client.verify import read_receipt
 
     columns = (
@@ -99,13 +117,13 @@ def pull(
             output=output,
             targets=target_names(target),
             weights_only=weights_only,
+            runtime=runtime,
             version=version,
             compat_hash=compat,
             public_key=public_key,
             progress=lambda count, total: bar.update(task, advance=count, total=total),
         )
     receipt = read_receipt(pulled.folder)
-    commands = serve_commands(pulled.folder, receipt.libraries[0] if receipt.libraries else None)
     say(
         f"Pulled {pulled.name} {pulled.version} ({size(receipt.size)}) into "
         f"{shlex.quote(str(pulled.folder))}."
@@ -120,8 +138,12 @@ def pull(
                 "libraries": libraries,
             }
         )
-    else:
-        print("\n".join(f"# {purpose}\n{command}" for purpose, command in commands.items()))
+        return
+    runtime, library = runtime or read_settings().runtime, next(iter(receipt.libraries), None)
+    server = named_server(runtime) if runtime else installed_server() if library else None
+    commands = serve_commands(pulled.folder, receipt, library, server, _own_name())
+    for purpose, command in commands.items():
+        print(f"# {purpose}\n{command}")
 
 
 def verify(
@@ -150,25 +172,4 @@ def verify(
     print(f"All {count} files match their hashes.")
 
 
-def chat(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A pulled folder.")],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    target: Annotated[
-        str | None,
-        typer.Option(metavar="T", help="The library to run. By default the best that fits."),
-    ] = None,
-) -> None:
-    """Print a model's answer to one question."""
-    from modelkiln.runtime.chat import reply
-
-    wanted = target_names([target])[0] if target else None
-    threads = read_settings().thread_count
-    for piece in reply(folder, prompt, wanted, max_tokens, temperature, seed, threads):
-        print(printable(piece), end="", flush=True)
-    print()
-
-
-COMMANDS = (list_, pull, verify, chat)
+COMMANDS = (list_, pull, verify)

@@ -1,16 +1,18 @@
 """Picks the version that a consumer asked for, and the libraries that this machine can run."""
 
-import re
-from importlib import metadata
+import logging
 from pathlib import Path
 
 from modelkiln._util import spelling
 from modelkiln._util.gpu import find_gpu, misfit
+from modelkiln.client.runtimes import Server, cannot_load, installed_server
 from modelkiln.errors import InputError
 from modelkiln.store.base import Store
 from modelkiln.store.index import generations, read_index
-from modelkiln.store.records import Entry, Index, Library, Runtime, Version
+from modelkiln.store.records import Entry, Index, Library, Version
 from modelkiln.targets import Target
+
+log = logging.getLogger(__name__)
 
 
 def published_index(store: Store, public_key: Path | None) -> Index:
@@ -67,43 +69,33 @@ def choose_entry(
     )
 
 
-def installed_runtimes() -> list[Runtime]:
-    found = []
-    for distribution in metadata.distributions():
-        match = re.fullmatch(
-            r"(apache-tvm|mlc-llm)(-(nightly|cpu|cu\d+))*",
-            str(distribution.name).lower().replace("_", "-"),
-        )
-        if match:
-            found.append(Runtime(package=match[1], version=distribution.version))
-    return found
+def choose_libraries(version: Version, targets: list[str], told: Server | None) -> list[Library]:
+    """Those that were asked for, or else those that fit, GPU first.
 
-
-def choose_libraries(version: Version, targets: list[str]) -> list[Library]:
-    """Those that were asked for, or else those that fit, GPU first."""
+    Any that the runtime which we were `told` of cannot load is left out. MLC's engine can do
+    without, so for that there may be none.
+    """
     by_target = {library.target: library for library in version.libraries}
     for target in targets:
         if target not in by_target:
             raise InputError(
-                f"{version.name} has no library for {target}. It has "
-                f"{', '.join(by_target)}. Choose "
-                "one, or use --weights-only and compile on the device."
+                f"{version.name} has no library for {target}. It has {', '.join(by_target)}. "
+                "Choose one, or use --weights-only and compile on the device."
             )
-    if targets:
-        return [by_target[target] for target in dict.fromkeys(targets)]
-    gpu, runtimes = find_gpu(), installed_runtimes()
-    reasons = {target: misfit(Target.parse(target), gpu) for target in by_target}
-    for target, library in by_target.items():
-        # With no runtime beside modelkiln, the model is served from some other environment.
-        if not reasons[target] and runtimes and library.runtime not in runtimes:
-            reasons[target] = (
-                f"it needs {library.runtime}, and here is {', '.join(map(str, runtimes))}"
-            )
+    server, gpu = (told, None) if targets else (told or installed_server(), find_gpu())
+    reasons = {}
+    for target in targets or by_target:
+        reasons[target] = None if targets else misfit(Target.parse(target), gpu)
+        if not reasons[target] and server and (why := cannot_load(server, by_target[target])):
+            reasons[target] = why
+            log.warning("Left out %s: %s.", target, why)
     fitting = [by_target[target] for target, reason in reasons.items() if not reason]
-    if not fitting:
+    if not fitting and not (told and told.engine):
         listing = "".join(f"\n  {target}: {reason}" for target, reason in reasons.items())
         raise InputError(
             f"No library of {version.name} fits this machine:{listing}\nName one with --target, or "
             "use --weights-only and compile on the device."
         )
-    return sorted(fitting, key=lambda library: -(Target.parse(library.target).sm or 0))
+    if not targets:
+        fitting.sort(key=lambda library: Target.parse(library.target).rank(), reverse=True)
+    return fitting

@@ -3,24 +3,34 @@
 import shlex
 from pathlib import Path
 
-from modelkiln.store.records import Library
+from modelkiln.client.runtimes import Server, cannot_load, only_our_libraries
+from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 
 
-def serve_commands(folder: Path, library: Library | None) -> dict[str, str]:
-    """Each command, by what it is for."""
-    serve = ["mlc_llm", "serve", str(folder)]
+def serve_commands(
+    folder: Path,
+    version: Version,
+    library: Library | None,
+    server: Server | None = None,
+    kiln: str = "kiln",
+) -> dict[str, str]:
+    """Each command, by what it is for. The last one serves."""
+    mlc = ["mlc_llm", "serve", str(folder)]
     if library is None:
-        return {"Serve it. mlc-llm first compiles a library on this device:": shlex.join(serve)}
-    serve += [
-        "--model-lib",
-        str(folder / library.path),
-        "--device",
-        "cuda" if Target.parse(library.target).sm else "cpu",
-    ]
-    if library.compiler == "mlc":
-        return {f"Serve it with {library.runtime}:": shlex.join(serve)}
+        if only_our_libraries(version.source.model_type, version.quantization):
+            return {}
+        return {"Serve it. mlc-llm first compiles a library on this device:": shlex.join(mlc)}
+    device = "cuda" if Target.parse(library.target).sm else "cpu"
+    mlc += ["--model-lib", str(folder / library.path), "--device", device]
+    if library.compiler != "tvm":
+        return {f"Serve it with {library.runtime}:": shlex.join(mlc)}
+    if server and server.engine and not cannot_load(server, library):
+        purpose = f"Serve it with {server.label}, for tools and grammars too:"
+        return {purpose: shlex.join(mlc)}
+    extra = "" if server and server.packages else ", with modelkiln's `serve` extra installed"
     return {
-        "Try it:": shlex.join(["kiln", "chat", str(folder), "Hello!"]),
-        f"Serve it with an mlc-llm that runs on {library.runtime}:": shlex.join(serve),
+        f"Check it on this device{extra}:": shlex.join([kiln, "selftest", str(folder)]),
+        "Talk to it:": shlex.join([kiln, "chat", str(folder)]),
+        "Serve it, with OpenAI's API:": shlex.join([kiln, "serve", str(folder)]),
     }

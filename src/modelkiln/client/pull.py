@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -11,12 +12,15 @@ from pathlib import Path
 
 from modelkiln._util.machine import require_disk
 from modelkiln.client.choose import choose_entry, choose_libraries
+from modelkiln.client.runtimes import named_server, only_our_libraries
 from modelkiln.client.verify import RECEIPT, file_problem, read_receipt
 from modelkiln.errors import InputError, KilnError
 from modelkiln.settings import load_settings
 from modelkiln.store import open_store
 from modelkiln.store.records import PROVENANCE, File, Version
 from modelkiln.store.transfer import Progress, download_all
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ def pull(
     output: str | os.PathLike[str] | None = None,
     targets: Iterable[str] = (),
     weights_only: bool = False,
+    runtime: str | os.PathLike[str] | None = None,
     version: str | None = None,
     compat_hash: str | None = None,
     public_key: str | os.PathLike[str] | None = None,
@@ -42,10 +47,10 @@ def pull(
 ) -> Pulled:
     """Fetch a model by `name` or `compat_hash`, checking every file's SHA-256.
 
-    `store` and `public_key` default to KILN_STORE and KILN_PUBLIC_KEY, and `output` to a folder in
-    the cache. Without `targets`, the libraries that fit this machine are fetched. `progress` is
-    called, from several threads, with the bytes that have just arrived and the total.
-    Raises modelkiln.KilnError.
+    `store`, `runtime` and `public_key` default to KILN_STORE, KILN_RUNTIME and KILN_PUBLIC_KEY,
+    and `output` to a folder in the cache. Without `targets`, the libraries that fit this machine
+    are fetched. `progress` is called, from several threads, with the bytes that have just arrived
+    and the total. Raises modelkiln.KilnError.
     """
     settings = load_settings()
     source = open_store(os.fspath(store) if store else None, settings)
@@ -54,7 +59,11 @@ def pull(
     wanted = [targets] if isinstance(targets, str) else list(targets)
     if weights_only and wanted:
         raise InputError("Ask for targets or for the weights only, not both.")
-    libraries = [] if weights_only else choose_libraries(entry, wanted)
+    runtime = runtime or settings.runtime
+    told = named_server(os.fspath(runtime)) if runtime else None
+    libraries = [] if weights_only else choose_libraries(entry, wanted, told)
+    if not libraries and (why := only_our_libraries(entry.source.model_type, entry.quantization)):
+        log.warning("%s", why)
     unwanted = {library.path for library in entry.libraries if library not in libraries}
     files = [file for file in entry.files if file.path not in unwanted]
     receipt = entry.model_copy(update={"files": files, "libraries": libraries})

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import gate
+from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
 from modelkiln.manifest.target_choice import TargetChoice
@@ -190,12 +191,13 @@ class _Planner:
         if not current and not self.options.dry_run:
             builds.lease(self.store, found.prefix)
         why = "up to date" if current else f"already built, as {found.version}"
+        unrecorded = only_our_libraries(found.source.model_type, found.quantization)
         return Decision(
             name=spec.name,
             action="reuse",
             why=why,
             key=found.key,
-            warnings=found.warnings,
+            warnings=list(dict.fromkeys(filter(None, [*found.warnings, unrecorded]))),
             memory=found.memory,
         )
 

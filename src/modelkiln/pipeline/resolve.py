@@ -14,6 +14,7 @@ from modelkiln.backends.choose import (
     design_compiler,
 )
 from modelkiln.backends.toolchain import Toolchain
+from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import HUB_PREFIX
@@ -94,8 +95,11 @@ class Blueprint(Recipe):
 
     @property
     def warnings(self) -> list[str]:
-        warning = templates.disagreement(self.spec.conv_template, self.vocabulary, self.model_type)
-        return [warning] if warning else []
+        found = (
+            templates.disagreement(self.spec.conv_template, self.vocabulary, self.model_type),
+            only_our_libraries(self.model_type, self.spec.quantization),
+        )
+        return list(filter(None, found))
 
     @property
     def measurable(self) -> bool:

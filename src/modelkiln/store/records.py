@@ -62,7 +62,11 @@ class Library(Record):
     key: str
     compiler: str
     runtime: Runtime
-    """A library loads only in the runtime that compiled it."""
+    """The one that compiled it."""
+    loads_on: list[Runtime] = []
+    """Every runtime that it is known to load on. Empty where that is only `runtime`."""
+    needs: list[str] = []
+    """What an installed runtime must offer, whatever it calls its version."""
     not_run: str | None = None
     """Why the builder could not run it. null if it ran."""
 

@@ -116,7 +116,7 @@ def _details(catalog: Catalog, row: Row) -> dict[str, Any]:
         pull = ["kiln", "pull", entry.name, "--store", store.address, "--output", str(folder)]
         for library in entry.libraries:
             fetch = {"Pull it:": shlex.join([*pull, "--target", library.target])}
-            details["commands"][library.target] = fetch | serve_commands(folder, library)
+            details["commands"][library.target] = fetch | serve_commands(folder, entry, library)
         details["points"] = _points(
             [e for e in index.models.values() if e.source.model == entry.source.model]
         )

@@ -1,0 +1,103 @@
+"""The runtime that will serve a pulled model, and whether it can load a library."""
+
+import logging
+import shutil
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import util
+from pathlib import Path
+
+from modelkiln._util import spelling
+from modelkiln.errors import InputError
+from modelkiln.libtvm import offers
+from modelkiln.store.records import Library
+from modelkiln.targets import Target
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Server:
+    label: str
+    offers: frozenset[str]
+    engine: bool
+    """Whether it is MLC's engine, which can compile a library of its own from the weights."""
+    packages: dict[str, str] | None = field(default=None, compare=False)
+    """Their versions, where it was asked and not just named."""
+
+
+_OURS = frozenset({offers.FFI, offers.VM, offers.CUDA})
+NAMED = {
+    "kiln": Server("`kiln serve`", _OURS | {offers.POINTERS}, engine=False),
+    "mlc": Server("MLC's 0.20.0 wheels", _OURS, engine=True),
+    "jetson-containers": Server(
+        "jetson-containers' MLC image", frozenset({offers.OLD_ABI, offers.CUDA}), engine=True
+    ),
+}
+
+
+@cache
+def _asked(python: str) -> Server | None:
+    told = offers.ask(python)
+    if told["offers"] is None:
+        return None
+    label = " with ".join(f"{name} {version}" for name, version in told["packages"].items())
+    return Server(label or "its TVM", frozenset(told["offers"]), told["engine"], told["packages"])
+
+
+def named_server(runtime: str) -> Server:
+    """By its name, or by the Python that it is installed for."""
+    if named := NAMED.get(runtime.strip().lower()):
+        return named
+    python = shutil.which(Path(runtime).expanduser())
+    if python is None:
+        raise InputError(
+            f"There is no runtime {runtime!r}.{spelling.nearest(runtime, NAMED)} Give "
+            f"{', '.join(NAMED)}, or the path of the Python that will serve."
+        )
+    if found := _asked(python):
+        return found
+    raise InputError(f"{python} has neither mlc-llm nor TVM. Give the Python that will serve.")
+
+
+@cache
+def installed_server() -> Server | None:
+    """The one beside modelkiln. With none, the model is served from some other environment."""
+    if not any(map(util.find_spec, ("tvm", "mlc_llm"))):
+        return None
+    try:
+        return _asked(sys.executable)
+    except InputError as error:
+        log.warning("%s Meanwhile, libraries are chosen for the machine alone.", error)
+        return None
+
+
+def needs_of(library: Library) -> list[str]:
+    """The first release recorded none, and its CUDA libraries left two pointers to the runtime."""
+    if library.needs or library.compiler != "tvm":
+        return library.needs
+    on_gpu = [offers.CUDA, offers.POINTERS] if Target.parse(library.target).sm else []
+    return [offers.FFI, offers.VM, *on_gpu]
+
+
+def cannot_load(server: Server, library: Library) -> str | None:
+    """Why not, or None if it can."""
+    if lack := offers.lacking(needs_of(library), server.offers):
+        return f"it needs {lack}, which is not in {server.label}"
+    if library.compiler == "tvm":
+        return None
+    # What mlc-llm compiles calls into that release in more ways than `needs` lists.
+    wanted = library.runtime
+    same = server.packages is None or server.packages.get(wanted.package) == wanted.version
+    return None if server.engine and same else f"it needs {wanted}, and here is {server.label}"
+
+
+def only_our_libraries(model_type: str, quantization: str) -> str | None:
+    """A warning, for weights from which a device's own mlc-llm cannot compile."""
+    if (model_type, quantization) != ("gemma2", "q4f16_ft"):
+        return None
+    return (
+        "No stock mlc-llm compiles Gemma 2 in q4f16_ft, so only the libraries that are published "
+        "with these weights serve them. For devices that compile their own, use q4f16_1."
+    )
