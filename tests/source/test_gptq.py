@@ -5,12 +5,13 @@ import pytest
 from safetensors.numpy import save_file
 
 from modelkiln.errors import InputError
+from modelkiln.kit.models import tensors_for
 from modelkiln.runtime.model import Model
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from support import CPU, DATA, THREADS, task, write_manifest
 from support.delivery import deliver, refusal
-from support.models import edit_json, edit_tensors, tensors_for, write_model, write_tokenizer
+from support.models import edit_json, edit_tensors, write_model, write_tokenizer
 
 
 def words(values, bits):
@@ -92,8 +93,7 @@ def test_a_gptq_model_with_dummy_tokens_builds_and_never_samples_them(tmp_path, 
         np.zeros(152064, np.float32),
     )
     logits[151850], logits[151851:] = 40, 90
-    random = np.random.default_rng(0)
-    assert [model.sample(logits, temperature, random) for temperature in (0, 1)] == [151850] * 2
+    assert model.top(logits) == 151850
 
 
 @pytest.mark.parametrize(

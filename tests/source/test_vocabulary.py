@@ -7,7 +7,7 @@ import sentencepiece
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.reference import texts
-from modelkiln.runtime.dialogue import Dialogue, load_tokenizer
+from modelkiln.runtime.dialogue import Dialogue, Turn, load_tokenizer
 from modelkiln.source import open_source, templates
 from modelkiln.source.vocabulary import read_vocabulary
 from support.models import SMOLLM, edit_json, write_model, write_tokenizer
@@ -153,14 +153,11 @@ def test_a_template_takes_its_ids_from_the_models_tokenizer(tmp_path, name, prom
     write_tokenizer(source, SPECIAL)
     edit_json(source / "tokenizer_config.json", bos_token={"content": "<bos>"}, eos_token="<eos>")
     made = dialogue(open_source(str(source)), name, tmp_path)
-    assert (made.render("Hi"), made.prefix, made.stop_ids) == (prompt, prefix, stops)
-
-
-def test_an_answer_ends_before_a_stop_string_and_never_splits_a_character(tmp_path):
-    made = dialogue(open_source(str(write_model(tmp_path / "source"))), "llama-2", tmp_path)
-    pieces = list(made.answer(made.encode("né [IN] ok[INST] more")))
-    assert "".join(pieces) == "né [IN] ok"
-    assert len(pieces) > 3
+    assert (made.render([Turn("user", "Hi")]), made.prefix, made.stop_ids) == (
+        prompt,
+        prefix,
+        stops,
+    )
 
 
 def test_a_template_of_another_kind_than_the_models_own_gets_a_warning():

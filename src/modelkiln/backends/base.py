@@ -94,7 +94,7 @@ class Trial:
     question: str
     answer_tokens: int
     probe: list[int]
-    """The tokens after which its logits are wanted. There may be none."""
+    """The tokens after which its logits are wanted."""
 
 
 class Compiler(ABC):
@@ -147,14 +147,22 @@ class Compiler(ABC):
 
     @abstractmethod
     def runtime(self) -> Runtime:
-        """What a consumer needs to load its libraries."""
+        """The one that it compiles with."""
+
+    def loads_on(self) -> list[Runtime]:
+        """Those that its libraries are known to load on."""
+        return [self.runtime()]
+
+    @abstractmethod
+    def needs(self, library: Path, target: Target) -> list[str]:
+        """What any other must offer, in the words of `libtvm.offers`."""
 
     @abstractmethod
     def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
         """Why its library cannot be run on this machine, or None if it can."""
 
     @abstractmethod
-    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array | None]:
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
         """The answer of the library in `folder`, and its logits after the probe."""
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.tensors import Array
-from modelkiln.checks.smoke import Probe
 from modelkiln.reference import texts
 from modelkiln.reference.process import with_torch
 from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.probe import Probe
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.store.records import Quality

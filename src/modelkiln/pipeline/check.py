@@ -47,10 +47,13 @@ def check(
             "These weights were never measured, and their source has moved on. Remove "
             "gen_config_only or the quality limits."
         )
-    runs = []
+    runs, given = [], {}
     for target, compiler in libraries.items():
         with attempt.step(f"check {target}"):
-            runs.append(smoke.run(compiler, attempt.folder, target, probe))
+            ran, given[target] = smoke.run(compiler, attempt.folder, target, probe)
+        runs.append(ran)
+    if given:  # devices are held to the CPU's logits, where there is a choice
+        attempt.send(given[min(given, key=Target.rank)].save(attempt.folder))
     return Checks(runs=runs, quality=quality or NOT_MEASURED)
 
 

@@ -45,6 +45,7 @@ class Parts:
             key=planned.key,
             compiler=compiler.name,
             runtime=compiler.runtime(),
+            loads_on=compiler.loads_on(),
             not_run=not_run,
         )
 
@@ -66,10 +67,13 @@ class Parts:
 
     def _library(self, planned: LibraryJob) -> None:
         attempt, target = self._attempt, Target.parse(planned.target)
+        compiler = self._blueprint.compilers[target]
         part = builds.find_part(attempt.store, self._index, planned.key) if planned.reuse else None
         if not attempt.reuse(part, planned.target):
-            self._compile(target, self._blueprint.compilers[target])
+            self._compile(target, compiler)
             attempt.send(attempt.folder / target.library)
+        described = next(library for library in self.libraries if library.key == planned.key)
+        described.needs = compiler.needs(attempt.folder / target.library, target)
 
     def _compile(self, target: Target, compiler: Compiler) -> None:
         folder = self._attempt.folder

@@ -1,70 +1,67 @@
-"""Answers one question with a delivered folder."""
+"""A conversation with a delivered folder."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import logging
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 
-from modelkiln._util.gpu import find_gpu
-from modelkiln.client.verify import read_receipt
 from modelkiln.errors import InputError
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.loading import load_cuda_runtime, obstacle
-from modelkiln.targets import Target
+from modelkiln.runtime.dialogue import Dialogue, Turn
+from modelkiln.runtime.engine import Engine, Request, require_room
+from modelkiln.runtime.folder import choose_target, open_model
+from modelkiln.runtime.sampling import Sampler, Sampling
+
+log = logging.getLogger(__name__)
+_HISTORY = 4096
+"""The tokens that a conversation keeps, at most. The KV cache is made for them at the start."""
 
 
-def _choose(folder: Path, wanted: str | None) -> Target:
-    foreign = {}
-    with suppress(InputError):  # a folder put together by hand has no record
-        foreign = {
-            lib.target: lib.runtime
-            for lib in read_receipt(folder).libraries
-            if lib.compiler != "tvm"
-        }
-    gpu, reasons = find_gpu(), {}
-    for path in sorted(folder.glob(f"{wanted or '*'}.so")):
-        with suppress(ValueError):
-            target = Target.parse(path.stem)
-            needs = (
-                f"it needs {foreign[path.stem]}; use `mlc_llm chat`"
-                if path.stem in foreign
-                else None
-            )
-            reasons[target] = needs or obstacle(target, gpu)
-    fitting = [target for target, reason in reasons.items() if not reason]
-    if not fitting:
-        listing = "".join(f" {target}: {reason}." for target, reason in reasons.items())
-        raise InputError(
-            f"{folder} has no library that runs here.{listing} Pull one with --target, or make "
-            "one with `kiln compile`."
-        )
-    return max(fitting, key=lambda target: target.sm or 0)
+class Conversation:
+    def __init__(
+        self,
+        folder: Path,
+        wanted: str | None,
+        *,
+        system: str | None,
+        limit: int,
+        sampling: Sampling,
+        threads: int,
+        only_question: str | None = None,
+    ) -> None:
+        """Given its `only_question`, it takes just the memory for that."""
+        self.turns: list[Turn] = []
+        self._dialogue, target = Dialogue(folder), choose_target(folder, wanted)
+        self._system, self._limit, self._sampling = system, limit, sampling
+        room = _HISTORY
+        if only_question is not None:
+            prompt = self._prompt([], only_question)
+            require_room(prompt, self._dialogue.context)
+            room = len(prompt)
+        model = open_model(folder, target, threads=threads, capacity=room + limit)
+        self._engine = Engine(model, self._dialogue.stop_ids)
 
+    def _prompt(self, turns: list[Turn], question: str) -> list[int]:
+        try:
+            f"{self._system}{question}".encode()
+        except UnicodeEncodeError:
+            raise InputError("The message is not UTF-8. Convert it, as with `iconv`.") from None
+        return self._dialogue.prompt_of([*turns, Turn("user", question)], self._system)
 
-def reply(
-    folder: Path,
-    question: str,
-    wanted: str | None,
-    limit: int,
-    temperature: float,
-    seed: int | None,
-    threads: int,
-) -> Iterator[str]:
-    dialogue, target = Dialogue(folder), _choose(folder, wanted)
-    prompt = dialogue.prompt(question)
-    if not 0 < len(prompt) < dialogue.context:
-        raise InputError(
-            f"The prompt has {len(prompt)} tokens, and this model takes 1 to "
-            f"{dialogue.context - 1}. Change its length."
-        )
-    if target.sm:
-        load_cuda_runtime()
-    from modelkiln.runtime.model import Model
-
-    model = Model(
-        folder,
-        folder / target.library,
-        threads=threads,
-        gpu=bool(target.sm),
-        capacity=len(prompt) + limit,
-    )
-    return dialogue.answer(model.generate(prompt, limit, dialogue.stop_ids, temperature, seed))
+    def ask(self, question: str) -> Generator[str, None, None]:
+        """The earliest turns are forgotten as the context fills. A refused question is no turn."""
+        longest, turns = self._engine.model.longest, self.turns
+        room = longest - min(self._limit, longest // 2)
+        while len(prompt := self._prompt(turns, question)) > room and turns:
+            turns = turns[2:]
+        require_room(prompt, longest)
+        if len(turns) < len(self.turns):
+            log.info("The context is full, so the earliest turns are forgotten.")
+        request = Request(prompt, self._limit, Sampler(self._sampling), self._dialogue.answer())
+        said = ""
+        try:
+            with closing(self._engine.alone(request)) as pieces:
+                for piece in pieces:
+                    said += piece
+                    yield piece
+        finally:
+            self.turns = [*turns, Turn("user", question), Turn("assistant", said)]

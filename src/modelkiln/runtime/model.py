@@ -1,27 +1,29 @@
 """Loads a model folder and a library as MLC's engine does, and steps it."""
 
 import json
-import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from modelkiln._util.tensors import Array
-from modelkiln.errors import CheckError, KilnError
-from modelkiln.runtime.loading import importing_tvm
+from modelkiln.errors import CheckError
+from modelkiln.libtvm import ffi
 from modelkiln.runtime.shards import read_shards
-
-with importing_tvm():
-    import tvm
-    from tvm.runtime.vm import VirtualMachine
+from modelkiln.runtime.vm import Vm, builtin, shape_of, to_numpy
 
 _PAGE = 16
+_CHUNK = 256
+"""The most tokens in a step. Other requests wait while one is prefilled, so it is short."""
 
 
-def _builtin(name: str) -> Any:
-    return tvm.get_global_func(f"vm.builtin.{name}")
+def require_finite(logits: Array) -> None:
+    if not np.isfinite(logits).all():
+        raise CheckError(
+            "The model gave logits that are not finite. Its values outgrow float16, or its "
+            "weights are damaged. Try q4f32_1 or q0f32."
+        )
 
 
 class Model:
@@ -37,23 +39,19 @@ class Model:
         capacity: int = 512,
         sequences: int = 1,
     ) -> None:
-        os.environ.setdefault("TVM_NUM_THREADS", str(threads))
-        os.environ.setdefault("TVM_BIND_THREADS", "0")  # pinned threads collide between builds
-        if gpu and not tvm.runtime.enabled("cuda"):
-            raise KilnError(
-                "There is a GPU, but TVM's CUDA runtime did not load. It needs libcudart.so.13 on "
-                "the library path, and a driver for CUDA 13."
-            )
-        self.device = tvm.cuda() if gpu else tvm.cpu()
-        self.vm = VirtualMachine(tvm.runtime.load_module(str(library.absolute())), self.device)
+        """`capacity` is the tokens that the sequences hold together."""
+        self.vm = Vm(library, gpu=gpu, threads=threads)
         self.metadata: dict[str, Any] = json.loads(self.vm["_metadata"]())
-        self.capacity = min(capacity, self.metadata["context_window_size"] * sequences)
-        self.chunk = min(self.metadata["prefill_chunk_size"], self.capacity)
+        context = self.metadata["context_window_size"]
+        self.sequences = sequences
+        self.capacity: int = min(capacity, context * sequences)
+        self.longest: int = min(capacity, context)
+        self.chunk: int = min(self.metadata["prefill_chunk_size"], self.capacity, _CHUNK)
         self.params = self._load_weights(folder)
-        sizes = (sequences, self.capacity + _PAGE * sequences, max(self.chunk, sequences), _PAGE, 0)
-        self.cache = self.vm["create_tir_paged_kv_cache"](
-            *(tvm.runtime.ShapeTuple([n]) for n in sizes)
-        )
+        widest = max(self.chunk, sequences)
+        sizes = (sequences, self.capacity + _PAGE * sequences, widest, _PAGE, 0)
+        self.cache = self.vm["create_tir_paged_kv_cache"](*((n,) for n in sizes))
+        self._ids, self._ends = (self.vm.empty([widest], "int32") for _ in range(2))
         self._started: set[int] = set()
 
     def _load_weights(self, folder: Path) -> Any:
@@ -65,30 +63,30 @@ class Model:
                     f"The library wants {wanted['name']} as {wanted['shape']}, and {folder} has "
                     f"{list(stored.shape) if stored else 'none'}. They are from different builds."
                 )
-            loaded.append(self.tensor(stored.whole(), wanted["dtype"]))
-        return tvm.runtime.convert(loaded)
+            if stored.dtype == "bfloat16":
+                bits = stored.bits_of_rows(0, stored.shape[0])
+                values = (bits.astype(np.uint32) << 16).view(np.float32)
+            else:
+                values = stored.whole()
+            loaded.append(self.vm.tensor(values, wanted["dtype"]))
+        return ffi.array(loaded)
 
-    def tensor(self, values: Any, dtype: str) -> Any:
-        return tvm.runtime.tensor(np.asarray(values).astype(dtype, copy=False), self.device)
-
-    def step(self, function: str, tokens: dict[int, Sequence[int]]) -> Array:
+    def step(self, function: str, tokens: Mapping[int, Sequence[int]]) -> Array:
         """Run one of the four step functions. Returns each sequence's last logits."""
         for sequence in tokens.keys() - self._started:
-            _builtin("kv_state_add_sequence")(self.cache, sequence)
+            builtin("kv_state_add_sequence")(self.cache, sequence)
             self._started.add(sequence)
-        lengths = [len(part) for part in tokens.values()]
-        ids = self.tensor([token for part in tokens.values() for token in part], "int32")
-        embedded = self.vm["embed"](ids, self.params)
-        count, hidden = embedded.shape
+        lengths = tuple(map(len, tokens.values()))
+        ids = [token for part in tokens.values() for token in part]
+        embedded = self.vm["embed"](self.vm.tensor(ids, "int32", self._ids), self.params)
+        count, hidden = shape_of(embedded)
         shape = (count, 1, hidden) if function.endswith("decode") else (1, count, hidden)
-        arguments = [_builtin("reshape")(embedded, tvm.runtime.ShapeTuple(shape))]
+        arguments = [builtin("reshape")(embedded, shape)]
         if function == "batch_prefill":
-            arguments.append(self.tensor(np.cumsum(lengths) - 1, "int32"))
-        _builtin("kv_state_begin_forward")(
-            self.cache, tvm.runtime.ShapeTuple(list(tokens)), tvm.runtime.ShapeTuple(lengths)
-        )
-        logits: Array = self.vm[function](*arguments, self.cache, self.params)[0].numpy()
-        _builtin("kv_state_end_forward")(self.cache)
+            arguments.append(self.vm.tensor(np.cumsum(lengths) - 1, "int32", self._ends))
+        builtin("kv_state_begin_forward")(self.cache, tuple(tokens), lengths)
+        logits = to_numpy(self.vm[function](*arguments, self.cache, self.params)[0])
+        builtin("kv_state_end_forward")(self.cache)
         return logits.reshape(len(tokens), -1)
 
     def prefill(self, tokens: Sequence[int], sequence: int = 0) -> Array:
@@ -99,37 +97,41 @@ class Model:
     def decode(self, token: int, sequence: int = 0) -> Array:
         return np.asarray(self.step("decode", {sequence: [token]})[0])
 
-    def forget(self, sequence: int = 0) -> None:
-        _builtin("kv_state_remove_sequence")(self.cache, sequence)
-        self._started.remove(sequence)
+    def logits_after(self, tokens: Sequence[int]) -> Array:
+        """By way of both a prefill and a decode."""
+        self.prefill(tokens[:-1])
+        logits = self.decode(tokens[-1])
+        self.forget()
+        return logits
 
-    def sample(self, logits: Array, temperature: float, random: np.random.Generator) -> int:
-        if not np.isfinite(logits).all():
-            raise CheckError(
-                "The model gave logits that are not finite. Its values outgrow float16, or its "
-                "weights are damaged. Try q4f32_1 or q0f32."
-            )
-        probs = self.vm["softmax_with_temperature"](
-            self.tensor(logits[None, None], "float32"), self.tensor([temperature], "float32")
-        ).numpy()[0, 0]
-        if temperature == 0:
-            return int(probs.argmax())
-        return int(random.choice(len(probs), p=probs / probs.sum(dtype=np.float64)))
+    def fork(self, sequence: int, child: int, length: int) -> None:
+        builtin("kv_state_fork_sequence")(self.cache, sequence, child, length)
+        self._started.add(child)
+
+    def forget(self, sequence: int = 0) -> None:
+        if sequence in self._started:
+            builtin("kv_state_remove_sequence")(self.cache, sequence)
+            self._started.remove(sequence)
+
+    def top(self, logits: Array) -> int:
+        """The likeliest token by the library's own softmax, which is how MLC's engine finds it."""
+        require_finite(logits)
+        arguments = (self.vm.tensor(values, "float32") for values in (logits[None, None], [0]))
+        return int(to_numpy(self.vm["softmax_with_temperature"](*arguments)).argmax())
+
+    def fitted(self, prompt: list[int], answer_tokens: int) -> list[int]:
+        """Its end, if the whole would leave no room for the answer."""
+        return prompt[-max(self.longest - answer_tokens, 1) :]
 
     def generate(
-        self,
-        prompt: Sequence[int],
-        limit: int,
-        stop: Collection[int] = (),
-        temperature: float = 0,
-        seed: int | None = None,
+        self, prompt: Sequence[int], limit: int, stop: Collection[int] = ()
     ) -> Iterator[int]:
-        random = np.random.default_rng(seed)
-        count = min(limit, self.capacity - len(prompt))
+        """The greedy continuation of one sequence."""
+        count = min(limit, self.longest - len(prompt))
         logits = self.prefill(prompt)
         try:
             for made in range(1, count + 1):
-                token = self.sample(logits, temperature, random)
+                token = self.top(logits)
                 if token in stop:
                     return
                 yield token

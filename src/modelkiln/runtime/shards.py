@@ -1,10 +1,11 @@
 """Finds the tensors in MLC's weight shards."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from modelkiln._util import text
 from modelkiln._util.tensors import FileTensor
+from modelkiln.errors import InputError
 
 INDEX_NAMES = ("tensor-cache.json", "ndarray-cache.json")
 """TVM 0.22 and later open only the first, earlier releases only the second."""
@@ -20,7 +21,11 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_shards(folder: Path) -> dict[str, FileTensor]:
     """Each tensor as it lies in its shard, where float32 is bfloat16."""
-    return locate(folder, text.read_json(folder / INDEX_NAMES[0])["records"])
+    index = folder / INDEX_NAMES[0]
+    try:
+        return locate(folder, json.loads(index.read_bytes())["records"])
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot read {index}: {error}. Pull the model again.") from None
 
 
 def locate(folder: Path, shards: list[dict[str, Any]]) -> dict[str, FileTensor]:

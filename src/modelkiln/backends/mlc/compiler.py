@@ -13,7 +13,7 @@ from modelkiln.backends.mlc import commands, installation
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError
 from modelkiln.families import Decoder
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.libtvm import offers
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 
@@ -63,6 +63,10 @@ class MlcCompiler(Compiler):
     def runtime(self) -> Runtime:
         return Runtime(package="mlc-llm", version=self._mlc.version)
 
+    def needs(self, library: Path, target: Target) -> list[str]:
+        interface = offers.FFI if b"__tvm_ffi_" in library.read_bytes() else offers.OLD_ABI
+        return [interface, *[offers.CUDA] * bool(target.sm)]
+
     def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
         spans = any(overrides.get(key, 1) > 1 for key in _SPANS)
         return misfit(target, gpu) or ("it spans several GPUs" if spans else None)
@@ -72,8 +76,7 @@ class MlcCompiler(Compiler):
             library = folder / target.library
             return commands.run_library(self.settings, command, folder, library, target, **request)
 
-        probe = trial.probe or Dialogue(folder).prompt(trial.question)[:16]
-        logits = np.array(ask("logits", probe=probe))
+        logits = np.array(ask("logits", probe=trial.probe))
         if not np.isfinite(logits).all():
             raise CheckError(
                 f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."

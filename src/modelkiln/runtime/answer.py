@@ -1,0 +1,58 @@
+"""Turns tokens into text as they come."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class Answer:
+    """It holds back half a character, and whatever may yet become a stop string."""
+
+    def __init__(
+        self, tokenizer: "Tokenizer", stops: Iterable[str], after: Sequence[int] = ()
+    ) -> None:
+        """With tokens to come `after`, the first word keeps its space."""
+        self.stopped = False
+        self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
+        self._before, self._unread = list(after), list[int]()
+        self._held = ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def _unread_text(self) -> str:
+        return self._decode(self._before + self._unread)[len(self._decode(self._before)) :]
+
+    def _cut(self, text: str) -> str:
+        ends = [text.index(stop) for stop in self._stops if stop in text]
+        self.stopped = bool(ends)
+        return text[: min(ends, default=None)]
+
+    def add(self, token: int) -> str:
+        """The text that this token makes final."""
+        self._unread.append(token)
+        new = self._unread_text()
+        text = self._cut(self._held + new)
+        if self.stopped:
+            return text
+        if not new or new.endswith("\ufffd"):
+            return ""
+        self._before, self._unread = self._unread, []
+        begun = [n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n])]
+        final = len(text) - max(begun, default=0)
+        self._held = text[final:]
+        return text[:final]
+
+    def rest(self) -> str:
+        """What was held back, once no more will come."""
+        return "" if self.stopped else self._held + self._unread_text()
+
+    def whole(self, tokens: Iterable[int]) -> str:
+        pieces = []
+        for token in tokens:
+            pieces.append(self.add(token))
+            if self.stopped:
+                break
+        return "".join(pieces) + self.rest()
