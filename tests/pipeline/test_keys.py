@@ -92,8 +92,20 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
-    pinned = Toolchain.load(BUILDER, "")
+    pinned = Toolchain.load(BUILDER, "").model_copy(update={"compiler_revision": 2})
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
+
+
+def test_an_upgrade_recompiles_our_libraries_and_nothing_else(keys_of):
+    now = this_toolchain().model_dump(
+        include={"compiler_revision", "revisions", "nvrtc_13", "gpus_13"}
+    )
+    builder = Toolchain.load(BUILDER, "").model_copy(update=now)
+    new, old = keys_of("llama3", builder), PINNED["llama3"]
+    assert {name for name in new if new[name] != old[name]} == {"build", "libraries"}
+    changed = new["libraries"].items() - old["libraries"].items()
+    assert dict(changed).keys() == {"x86_64-cpu", "aarch64-cu126-sm87"}
+    assert keys_of("sharded", builder) == PINNED["sharded"]
 
 
 def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():

@@ -37,6 +37,9 @@ class Toolchain(BaseModel):
     tvm: str | None
     nvrtc: str | None
     gpus: list[int]
+    """Those of CUDA 12."""
+    nvrtc_13: str | None = None
+    gpus_13: list[int] = []
     linkers: list[str]
     quality: bool
     mlc_llm: Mlc | None
@@ -68,6 +71,7 @@ class Toolchain(BaseModel):
             "modelkiln": self.modelkiln,
             "apache-tvm": self.tvm,
             "nvrtc": self.nvrtc,
+            "nvrtc-13": self.nvrtc_13,
             "mlc-llm": self.mlc_llm.identity if self.mlc_llm else None,
         }
         return {name: version for name, version in tools.items() if version}

@@ -4,28 +4,44 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modelkiln._util.gpu import Gpu
+from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.isolate import isolated
 from modelkiln._util.linker import no_linker
 from modelkiln._util.tensors import Array
 from modelkiln.backends.base import NEUTRAL, Compiler, Order, Trial, targets_of
 from modelkiln.backends.native.installation import BUILD_EXTRA, require_tvm
 from modelkiln.errors import InputError
-from modelkiln.runtime import loading
+from modelkiln.libtvm import offers
 from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.model import Model
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design, own_design
+
+_PINNED = "0.26.0"
+_TRIED = [
+    Runtime(package="apache-tvm", version=version)
+    for version in ("0.25.dev23+gbedfcb2b85", "0.25.0.post1", _PINNED, "0.27.0.post1")
+]
+"""The first is TVM's source of mid-May 2026, the generation of MLC's 0.20.0 wheels."""
 
 
 class NativeCompiler(Compiler):
     name = "tvm"
     memory = 2**30
 
+    def _nvrtc(self, target: Target) -> str | None:
+        """The version of NVIDIA's compiler for that target."""
+        if target.cuda is None:
+            return None
+        return self.toolchain.nvrtc_13 if target.cuda >= 130 else self.toolchain.nvrtc
+
     def targets(self) -> list[Target]:
-        tools = self.toolchain
-        cuda = int("".join(tools.nvrtc.split(".")[:2])) if tools.nvrtc else None
-        return targets_of(tools.linkers, cuda, tools.gpus) if tools.tvm else []
+        tools, found = self.toolchain, []
+        for version, gpus in ((tools.nvrtc, tools.gpus), (tools.nvrtc_13, tools.gpus_13)):
+            cuda = int("".join(version.split(".")[:2])) if version else None
+            found += targets_of(tools.linkers, cuda, gpus)
+        return list(dict.fromkeys(found)) if tools.tvm else []
 
     def claims(self, target: Target) -> bool:
         return True
@@ -34,7 +50,7 @@ class NativeCompiler(Compiler):
         require_tvm(self.toolchain)
         if target.cpu not in self.toolchain.linkers:
             raise InputError(f"Cannot make {target}: {no_linker(target.cpu, self.toolchain.cpu)}.")
-        if target.cuda and not self.toolchain.nvrtc:
+        if target.cuda and not self._nvrtc(target):
             raise InputError(
                 f"Cannot make {target} without NVIDIA's compiler wheels. {BUILD_EXTRA}."
             )
@@ -51,7 +67,7 @@ class NativeCompiler(Compiler):
 
     def identity(self, target: Target) -> list[object]:
         tools = self.toolchain
-        return [self.name, tools.compiler_revision, tools.tvm, tools.nvrtc if target.cuda else None]
+        return [self.name, tools.compiler_revision, tools.tvm, self._nvrtc(target)]
 
     def _compile(self, order: Order, target: Target, output: Path) -> None:
         assert order.design, "require_model refuses a model that has no design"
@@ -61,10 +77,16 @@ class NativeCompiler(Compiler):
     def runtime(self) -> Runtime:
         return Runtime(package="apache-tvm", version=str(self.toolchain.tvm))
 
-    def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
-        return loading.obstacle(target, gpu)
+    def loads_on(self) -> list[Runtime]:
+        return _TRIED if self.toolchain.tvm == _PINNED else [self.runtime()]
 
-    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array | None]:
+    def needs(self, library: Path, target: Target) -> list[str]:
+        return [offers.FFI, offers.VM, *[offers.CUDA] * bool(target.sm)]
+
+    def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
+        return misfit(target, gpu)
+
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
         call = partial(_run, folder, target, trial, self.settings.thread_count)
         return isolated(call, f"Running {target}", self.settings.check_timeout)
 
@@ -75,17 +97,9 @@ def compile_library(design: Design, target: Target, output: Path, threads: int) 
     library.build(design, target, output, threads)
 
 
-def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[str, Array | None]:
-    if target.sm:
-        loading.load_cuda_runtime()
-    from modelkiln.runtime.model import Model
-
+def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[str, Array]:
     dialogue = Dialogue(folder)
     model = Model(folder, folder / target.library, threads=threads, gpu=bool(target.sm))
-    prompt = dialogue.prompt(trial.question)[-max(model.capacity - trial.answer_tokens, 1) :]
-    tokens = model.generate(prompt, trial.answer_tokens, dialogue.stop_ids)
-    answer = "".join(dialogue.answer(tokens))
-    if not trial.probe:
-        return answer, None
-    model.prefill(trial.probe[:-1], sequence=1)
-    return answer, model.decode(trial.probe[-1], sequence=1)
+    prompt = model.fitted(dialogue.prompt(trial.question), trial.answer_tokens)
+    tokens = list(model.generate(prompt, trial.answer_tokens, dialogue.stop_ids))
+    return dialogue.answer().whole(tokens), model.logits_after(trial.probe)

@@ -12,7 +12,7 @@ from modelkiln.targets import CPUS
 
 CONVERTER_REVISION = 1
 """Raise it when every family's weights or chat config would change. It rebuilds them all."""
-COMPILER_REVISION = 1
+COMPILER_REVISION = 2
 """Raise it when the same design would give another library. It recompiles them all."""
 BUILD_EXTRA = "Install modelkiln's `build` extra where builds run"
 
@@ -25,8 +25,10 @@ def describe(_settings: Settings) -> dict[str, object]:
         "compiler_revision": COMPILER_REVISION,
         "revisions": {name: revision for name, revision in revisions.items() if revision > 1},
         "tvm": installed_version("apache-tvm"),
-        "nvrtc": nvrtc.version(),
-        "gpus": nvrtc.supported_gpus() if nvrtc.version() else [],
+        "nvrtc": nvrtc.BY_MAJOR[12].version(),
+        "gpus": nvrtc.BY_MAJOR[12].gpus(),
+        "nvrtc_13": nvrtc.BY_MAJOR[13].version(),
+        "gpus_13": nvrtc.BY_MAJOR[13].gpus(),
         "linkers": [cpu for cpu in CPUS if find_linker(cpu)],
     }
 

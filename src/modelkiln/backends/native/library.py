@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
-from modelkiln.backends.native import nvrtc
+from modelkiln.backends.native import nvrtc, pointers
 from modelkiln.backends.native.graph import Graph
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design
@@ -89,7 +89,7 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
     """NVRTC works on other threads while LLVM writes the host's code."""
     with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
         cubins: dict[bytes, Future[bytes]] = {
-            source: pool.submit(nvrtc.compile_cubin, source, target.sm or 0)
+            source: pool.submit(nvrtc.compile_cubin, source, target)
             for source in cuda_sources(executable)
         }
         hosts = [module for module in _modules(executable) if module.kind == "llvm"]
@@ -103,6 +103,8 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
         triple = hosts[0].get_function("_get_target_string")()
         packed = tvm.get_global_func("codegen.codegen_blob")(blob, False, triple, "")
         packed.write_to_file(str(objects[-1]))
+        if target.sm:
+            objects.append(pointers.write_source(Path(folder)))
         link(objects, output, target.cpu)
 
 

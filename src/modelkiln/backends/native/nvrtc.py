@@ -1,63 +1,92 @@
-"""NVIDIA's run-time compiler, from its wheels. It needs no driver, toolkit or GPU."""
+"""NVIDIA's run-time compilers, from their wheels. They need no driver, toolkit or GPU."""
 
 import ctypes
-from functools import cache
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
+from modelkiln._util.machine import installed_version
 from modelkiln.errors import KilnError
+from modelkiln.targets import Target
 
-_WHEELS = ("nvrtc", "runtime", "nvcc", "cccl")
 OLDEST_GPU = 75
 """Our tensor core kernel and the q4f16_ft layout both start with Turing."""
 
 
-def _folder(wheel: str) -> Path:
-    distribution = metadata.distribution(f"nvidia-cuda-{wheel}-cu12")
-    return Path(str(distribution.locate_file(f"nvidia/cuda_{wheel}")))
+def _path(wheel: str, inside: str) -> Path:
+    return Path(str(metadata.distribution(wheel).locate_file(f"nvidia/{inside}")))
 
 
-def version() -> str | None:
-    try:
-        return [metadata.version(f"nvidia-cuda-{wheel}-cu12") for wheel in _WHEELS][0]  # noqa: RUF015
-    except metadata.PackageNotFoundError:
-        return None
+@dataclass
+class Nvrtc:
+    wheel: str
+    library: str
+    headers: dict[str, str]
+    """The folder that each other wheel has them in."""
+
+    def version(self) -> str | None:
+        """None unless all of its wheels are installed."""
+        return installed_version(self.wheel) if all(map(installed_version, self.headers)) else None
+
+    @cached_property
+    def _api(self) -> ctypes.CDLL:
+        path = _path(self.wheel, self.library)
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))  # NVRTC opens it by name, which finds it once it is loaded
+        return ctypes.CDLL(str(path))
+
+    def gpus(self) -> list[int]:
+        if not self.version():
+            return []
+        count = ctypes.c_int()
+        self._api.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        gpus = (ctypes.c_int * count.value)()
+        self._api.nvrtcGetSupportedArchs(gpus)
+        return [sm for sm in gpus if sm >= OLDEST_GPU]
+
+    def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
+        length = ctypes.c_size_t()
+        getattr(self._api, f"nvrtcGet{what}Size")(program, ctypes.byref(length))
+        data = ctypes.create_string_buffer(length.value)
+        getattr(self._api, f"nvrtcGet{what}")(program, data)
+        return data.raw
+
+    def compile_cubin(self, source: bytes, sm: int) -> bytes:
+        api, program = self._api, ctypes.c_void_p()
+        includes = [f"-I{_path(wheel, inside)}" for wheel, inside in self.headers.items()]
+        options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "-default-device", *includes]
+        array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        api.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
+        try:
+            if api.nvrtcCompileProgram(program, len(options), array):
+                log = self._fetch(program, "ProgramLog").decode(errors="replace")
+                raise KilnError(f"NVRTC could not compile for sm_{sm}: {log[:1500]}")
+            return self._fetch(program, "CUBIN")
+        finally:
+            api.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    folder = _folder("nvrtc") / "lib"
-    for builtins in folder.glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(builtins))  # NVRTC opens it by name, which finds it once it is loaded
-    return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
+BY_MAJOR = {
+    12: Nvrtc(
+        "nvidia-cuda-nvrtc-cu12",
+        "cuda_nvrtc/lib/libnvrtc.so.12",
+        {
+            f"nvidia-cuda-{part}-cu12": f"cuda_{part}/include"
+            for part in ("runtime", "nvcc", "cccl")
+        },
+    ),
+    13: Nvrtc(
+        "nvidia-cuda-nvrtc",
+        "cu13/lib/libnvrtc.so.13",
+        {
+            "nvidia-cuda-runtime": "cu13/include",
+            "nvidia-cuda-crt": "cu13/include",
+            "nvidia-cuda-cccl": "cu13/include/cccl",
+        },
+    ),
+}
 
 
-def supported_gpus() -> list[int]:
-    count = ctypes.c_int()
-    _library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
-    gpus = (ctypes.c_int * count.value)()
-    _library().nvrtcGetSupportedArchs(gpus)
-    return [sm for sm in gpus if sm >= OLDEST_GPU]
-
-
-def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
-    length = ctypes.c_size_t()
-    getattr(_library(), f"nvrtcGet{what}Size")(program, ctypes.byref(length))
-    data = ctypes.create_string_buffer(length.value)
-    getattr(_library(), f"nvrtcGet{what}")(program, data)
-    return data.raw
-
-
-def compile_cubin(source: bytes, sm: int) -> bytes:
-    nvrtc, program = _library(), ctypes.c_void_p()
-    includes = [f"-I{_folder(wheel) / 'include'}" for wheel in _WHEELS[1:]]
-    options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "-default-device", *includes]
-    array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
-    try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), array):
-            log = _fetch(program, "ProgramLog").decode(errors="replace")
-            raise KilnError(f"NVRTC could not compile for sm_{sm}: {log[:1500]}")
-        return _fetch(program, "CUBIN")
-    finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+def compile_cubin(source: bytes, target: Target) -> bytes:
+    return BY_MAJOR[(target.cuda or 0) // 10].compile_cubin(source, target.sm or 0)
