@@ -11,11 +11,13 @@ export QUESTION
 
 .PHONY: run setup test test-client test-cluster lint bench docs pins
 
-run: .venv/.run  ## Deliver one real model, pull it, and ask it a question
+run: .venv/.run  ## Deliver one real model, pull it, ask it a question, and say how to serve it
 	$(BIN)/kiln run include/manifests/delivery.json --only $(MODEL)
-	$(BIN)/kiln pull $(NAME) --output models/$(NAME)
+	$(BIN)/kiln pull $(NAME) --output models/$(NAME) >/dev/null
+	$(BIN)/kiln selftest models/$(NAME)
 	@printf '\n> %s\n' "$$QUESTION"
 	@$(BIN)/kiln chat models/$(NAME) "$$QUESTION" --max-tokens 48
+	@printf '\n# Serve it, with the API of OpenAI:\n%s\n' '$(BIN)/kiln serve models/$(NAME)'
 
 setup: .venv/.all  ## Install every extra and the test tools
 

@@ -1,0 +1,162 @@
+"""The commands that run a pulled model. They need the `serve` extra."""
+
+import io
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelkiln._util.text import size
+from modelkiln.cli.context import read_settings
+from modelkiln.cli.delivering import target_names
+from modelkiln.cli.output import JsonOption, print_json, print_table, printable, say
+from modelkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from modelkiln.runtime.chat import Conversation
+
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A pulled folder.")]
+LibraryOption = Annotated[
+    str | None, typer.Option(metavar="T", help="The library to run. By default the best that fits.")
+]
+
+
+def _wanted(target: str | None) -> str | None:
+    return target_names([target])[0] if target else None
+
+
+def _print(pieces: Generator[str, None, None]) -> None:
+    with closing(pieces):
+        for piece in pieces:
+            print(printable(piece), end="", flush=True)
+    print(flush=True)
+
+
+def _converse(conversation: "Conversation") -> None:
+    at_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper) and not at_terminal:
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    if at_terminal:
+        import readline  # noqa: F401 (it gives `input` editing and history)
+
+        say("Ctrl-C stops an answer, /reset starts afresh, and Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if at_terminal else "").strip()
+        except EOFError:
+            return
+        try:
+            if line == "/reset":
+                conversation.turns.clear()
+            elif line:
+                _print(conversation.ask(line))
+        except KeyboardInterrupt:
+            if not at_terminal:
+                raise
+            print()
+        except InputError as error:
+            if not at_terminal:
+                raise
+            say(f"error: {error}")
+
+
+def chat(
+    folder: FolderArgument,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="[PROMPT]", help="Without one, each line of stdin is a turn."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    target: LibraryOption = None,
+) -> None:
+    """Print a model's answer to one question, or hold a conversation."""
+    from modelkiln.runtime.chat import Conversation
+    from modelkiln.runtime.sampling import Sampling
+
+    conversation = Conversation(
+        folder,
+        _wanted(target),
+        system=system,
+        limit=max_tokens,
+        sampling=Sampling(temperature=temperature, seed=seed),
+        threads=read_settings().thread_count,
+        only_question=prompt,
+    )
+    if prompt is None:
+        _converse(conversation)
+    else:
+        _print(conversation.ask(prompt))
+
+
+def serve(
+    folder: FolderArgument,
+    host: Annotated[
+        str, typer.Option(metavar="H", help="The address to listen on. By default 127.0.0.1.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any that is free.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Refuse requests without it. By default KILN_API_KEY."),
+    ] = None,
+    batch: Annotated[
+        int, typer.Option(metavar="N", min=1, max=128, help="Requests that are answered at once.")
+    ] = 8,
+    queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Requests that may wait. More are refused.")
+    ] = 32,
+    cache_tokens: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=2, help="Tokens in the KV cache, which the running requests share."
+        ),
+    ] = 8192,
+    target: LibraryOption = None,
+) -> None:
+    """Serve a pulled folder with OpenAI's API. It prints the API's address once it answers."""
+    from modelkiln.runtime.serve import server
+
+    settings = read_settings()
+    if api_key is None and settings.api_key:
+        api_key = settings.api_key.get_secret_value()
+    if api_key is not None and not (api_key := api_key.strip()):
+        raise InputError("The API key is empty. Give one, or leave it out to serve anyone.")
+    options = server.Options(
+        host, port, api_key, _wanted(target), batch, queue, cache_tokens, settings.thread_count
+    )
+    server.serve(folder, options, lambda address: print(address, flush=True))
+
+
+def selftest(
+    folder: FolderArgument, target: LibraryOption = None, as_json: JsonOption = False
+) -> None:
+    """Run a pulled library on this device, against the logits that its build recorded."""
+    from modelkiln.runtime.selftest import selftest as run
+
+    settings = read_settings()
+    report = run(folder, _wanted(target), settings.thread_count, settings.check_timeout)
+    if as_json:
+        print_json(asdict(report))
+        return
+    on_gpu = "" if report.gpu_memory is None else f", and {size(report.gpu_memory)} of the GPU's"
+    rows = {
+        "library": f"{report.target}, on this {report.device}",
+        "error": "none in the answer, which is all that this version recorded"
+        if report.logit_error is None
+        else f"{report.logit_error:.2%} of the recorded logits, and a KL of {report.kl:.4f}",
+        "prefill": f"{report.prefill_tokens_per_second:.1f} tokens a second",
+        "decode": f"{report.decode_tokens_per_second:.1f} tokens a second",
+        "memory": size(report.peak_memory) + on_gpu,
+    }
+    print_table(("Passed", ""), rows.items())
+
+
+COMMANDS = (selftest, serve, chat)

@@ -1,0 +1,139 @@
+"""Runs a folder's library on this device, and holds it to what the build recorded."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from modelkiln._util.gpu import find_gpu
+from modelkiln._util.isolate import isolated, peak_memory
+from modelkiln._util.text import some
+from modelkiln.client.verify import file_problem, read_receipt
+from modelkiln.errors import CheckError, InputError, KilnError
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.folder import choose_target, open_model
+from modelkiln.runtime.model import Model
+from modelkiln.runtime.probe import (
+    ANSWER_TOKENS,
+    MAX_DIVERGENCE,
+    MAX_LOGIT_ERROR,
+    PROBE_FILE,
+    Probe,
+    divergence,
+    relative_error,
+)
+from modelkiln.runtime.shards import is_weight_file
+from modelkiln.runtime.vm import free_gpu_memory
+from modelkiln.store.records import Run, Version
+
+_CAPACITY, _TIMED = 512, 32
+_ADVICE = "Do not serve it here. Try another --target, and report this with the device's details."
+_TIE = 0.1
+"""Logits this close may come in either order on another device."""
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    device: str
+    against: str
+    """`logits` or `answer`."""
+    logit_error: float | None
+    kl: float | None
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    peak_memory: int
+    gpu_memory: int | None
+
+
+def _damage(folder: Path, version: Version, *, every_file: bool) -> Iterator[str]:
+    for file in version.files:
+        wanted = every_file or is_weight_file(file.path) or file.path == PROBE_FILE
+        if wanted and (problem := file_problem(folder, file)):
+            yield f"{file.path} {problem}"
+
+
+def selftest(folder: Path, wanted: str | None, threads: int, timeout: int) -> Report:
+    """The library runs in another process, so that even a crash ends in a message."""
+    version = read_receipt(folder)
+    if damage := list(_damage(folder, version, every_file=False)):
+        raise CheckError(f"{folder} is damaged: {some(damage)}. Pull the model again.")
+    try:
+        return isolated(partial(_run, folder, version, wanted, threads), "The library", timeout)
+    except KilnError as error:
+        if damage := list(_damage(folder, version, every_file=True)):
+            cause = f"{folder} is not as it was published: {some(damage)}. Pull the model again."
+            raise CheckError(f"{cause} {error}") from None
+        raise
+
+
+def _run(folder: Path, version: Version, wanted: str | None, threads: int) -> Report:
+    has_logits = any(file.path == PROBE_FILE for file in version.files)
+    dialogue, target = Dialogue(folder), choose_target(folder, wanted)
+    if not has_logits and not version.checks.runs:
+        raise InputError(
+            f"The build of {version.name} recorded neither logits nor an answer. Build it again "
+            "with --force, or try it with `kiln chat`."
+        )
+    gpu = find_gpu() if target.sm else None
+    free = free_gpu_memory() if gpu else 0
+    model = open_model(folder, target, threads=threads, capacity=_CAPACITY)
+    error = kl = None
+    if has_logits:
+        probe = Probe.load(folder)
+        logits = model.logits_after(probe.tokens)
+        error, kl = relative_error(logits, probe.logits), divergence(logits, probe.logits)
+        if not (error <= MAX_LOGIT_ERROR and kl <= MAX_DIVERGENCE):
+            raise CheckError(
+                f"The {target} library's logits differ by {error:.1%} from those that the build "
+                f"recorded, with a KL of {kl:.3f}, and {MAX_LOGIT_ERROR:.0%} and {MAX_DIVERGENCE} "
+                f"are allowed. {_ADVICE}"
+            )
+    else:
+        _require_answer(model, dialogue, version.checks.runs[0])
+    prefill, decode = _speeds(model)
+    return Report(
+        target=str(target),
+        device=f"GPU sm{gpu.sm}" if gpu else f"CPU {target.cpu}",
+        against="logits" if has_logits else "answer",
+        logit_error=error,
+        kl=kl,
+        prefill_tokens_per_second=prefill,
+        decode_tokens_per_second=decode,
+        peak_memory=peak_memory(),
+        gpu_memory=free - free_gpu_memory() if gpu else None,
+    )
+
+
+def _require_answer(model: Model, dialogue: Dialogue, run: Run) -> None:
+    """Decodes greedily, except that a tie goes to whichever token the recorded answer has."""
+    logits = model.prefill(model.fitted(dialogue.prompt(run.prompt), ANSWER_TOKENS))
+    made: list[int] = []
+    for _ in range(min(ANSWER_TOKENS, model.longest - 1)):
+        top = model.top(logits)
+        close = [top, *np.flatnonzero(logits >= logits[top] - _TIE).tolist()[:8]]
+        texts = {token: dialogue.answer().whole([*made, token]) for token in close}
+        token = next((t for t in close if run.answer.startswith(texts[t].rstrip("\ufffd"))), top)
+        if token in dialogue.stop_ids:
+            break
+        made.append(token)
+        logits = model.decode(token)
+    model.forget()
+    if (answer := dialogue.answer().whole(made)) != run.answer:
+        raise CheckError(
+            f"The library answers {answer!r}, and the build recorded {run.answer!r}. {_ADVICE}"
+        )
+
+
+def _speeds(model: Model) -> tuple[float, float]:
+    """Tokens a second, in prefill and then in decode."""
+    count = max(min(_TIMED, model.longest // 3), 1)
+    start = time.perf_counter()
+    model.prefill([0] * 2 * count)
+    middle = time.perf_counter()
+    for _ in range(count):
+        model.decode(0)
+    return 2 * count / (middle - start), count / (time.perf_counter() - middle)
