@@ -14,10 +14,10 @@ import numpy as np
 from benchmarks.measure import KILN, Cost, compare, downloaded, process, row
 from modelkiln import families
 from modelkiln.backends.mlc.commands import BRIDGE
+from modelkiln.kit.models import noise
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from support import find_tool
-from support.models import noise
 
 _HASH = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from benchmarks.measure import best_time, downloaded, row
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.native.compiler import compile_library
-from modelkiln.runtime.loading import load_cuda_runtime
+from modelkiln.kit import timing
+from modelkiln.runtime.model import Model
 from modelkiln.settings import load_settings
-from modelkiln.targets import Target, host_cpu
+from modelkiln.targets import Target, host_cpu, target_for
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
 from support.models import converted
 
@@ -19,9 +20,7 @@ PROMPT, TOKENS = list(range(100, 132)), 64
 def seconds_a_token(
     size: str, quantization: str, target: Target, folder: Path
 ) -> tuple[float, int]:
-    """As `kiln chat` decodes, sampling included. Also the bytes of the weights."""
-    from modelkiln.runtime.model import Model
-
+    """Greedy, with the sampling included. Also the bytes of the weights."""
     design = converted(downloaded(size), quantization, folder)
     compile_library(design, target, folder / f"{quantization}.so", THREADS)
     model, best = (
@@ -67,17 +66,9 @@ def on_a_gpu(scratch: Path) -> None:
     if (gpu := find_gpu()) is None:
         row("Decode 1.7B on a GPU", "not run: there is no GPU", "", "")
         return
-    load_cuda_runtime()
-    from modelkiln.weights.ir import tvm
-
-    device = tvm.cuda()
-    first, second = (tvm.runtime.empty((2**28,), "uint8", device) for _ in range(2))
-    bandwidth = 2 * 2**28 / best_time(lambda: (first.copyto(second), device.sync()), 10)
     for quantization in QUANTIZATIONS:
-        seconds, weights = seconds_a_token(
-            "1.7B", quantization, Target(host_cpu(), 126, gpu.sm), scratch
-        )
-        limit = weights / bandwidth
+        seconds, weights = seconds_a_token("1.7B", quantization, target_for(gpu.sm), scratch)
+        limit = weights / timing.bandwidth(scratch / f"{quantization}.so")
         row(
             f"Decode 1.7B on sm{gpu.sm}, {quantization}",
             f"{seconds * 1e3:.2f} ms a token",

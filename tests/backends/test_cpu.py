@@ -11,21 +11,24 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from modelkiln.backends.native import library
 from modelkiln.backends.native.cache import cached_attention
 from modelkiln.backends.native.graph import Graph
-from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError, InputError
 from modelkiln.families.layer import Mlp
+from modelkiln.kit import checks
+from modelkiln.kit.models import LIMITS
 from modelkiln.quantization.plain import convert
 from modelkiln.runtime.model import Model
+from modelkiln.runtime.probe import relative_error
+from modelkiln.runtime.vm import shape_of
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
 from modelkiln.weights.design import own_design
 from modelkiln.weights.formats import main_format
 from modelkiln.weights.ir import relax
-from support import CPU, THREADS, engine, reference
+from support import CPU, THREADS, reference
 from support.libraries import shared_library
 from support.models import case, write_model
-from support.shapes import LIMITS, SHAPES, prepare
+from support.shapes import SHAPES, prepare
 
 IDS = [token % 500 for token in case("llama3")["reference"]["input_ids"]] * 4
 TOLERANCE = {"float16": 0.003, "float32": 0.00001}
@@ -97,13 +100,13 @@ def planned_bytes(design):
 class TestEngineContract:
     @pytest.fixture
     def made(self, tmp_path):
-        return prepare(tmp_path, "llama3 q4f16_1"), load(tmp_path)
+        return prepare(tmp_path, "llama3-q4f16_1"), load(tmp_path)
 
     def test_batched_calls_agree_with_single_ones(self, made):
-        engine.check_batches(made[1])
+        checks.check_batches(made[1], checks.steps(made[1]))
 
     def test_the_logit_functions(self, made):
-        engine.check_logit_functions(made[1])
+        checks.check_logit_functions(made[1])
 
     def test_the_metadata_describes_the_library(self, made):
         model = made[1]
@@ -124,8 +127,8 @@ class TestEngineContract:
             k: v[:2] for k, v in expected.items()
         }
         first, second = (model.vm["alloc_embedding_tensor"]() for _ in range(2))
-        assert tuple(first.shape) == (metadata["prefill_chunk_size"], 128)
-        assert first.data_ptr() != second.data_ptr()
+        assert shape_of(first) == (metadata["prefill_chunk_size"], 128)
+        assert first.fields("P") != second.fields("P")
 
     def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(self, made):
         design, model = made
@@ -134,4 +137,4 @@ class TestEngineContract:
 
     def test_logits_that_are_not_finite_are_an_error(self, made):
         with pytest.raises(CheckError, match="not finite"):
-            made[1].sample(np.full(512, np.nan), 0, None)
+            made[1].top(np.full(512, np.nan))

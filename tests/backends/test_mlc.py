@@ -9,10 +9,10 @@ from modelkiln._util import text
 from modelkiln.backends import cubin
 from modelkiln.backends.mlc import commands as mlc
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.checks.smoke import relative_error
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.job import REPLY_BYTES
+from modelkiln.runtime.probe import relative_error
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index

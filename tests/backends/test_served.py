@@ -11,8 +11,10 @@ import modelkiln
 from modelkiln.backends.mlc import commands as mlc
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
+from modelkiln.targets import Target
 from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
 from support.delivery import blueprint, deliver
+from support.libraries import shared_library
 from support.models import CASES, write_model, write_tokenizer
 
 QUESTION, TOKENS = "Name three colours.", 6
@@ -79,8 +81,7 @@ def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_st
     # In a small context the engine fails to fork a request, with mlc-llm's own libraries too.
     path = delivered(source, "q4f16_ft", 128, folder_store, folder)
     design = blueprint(path).design
-    driver = cuda_emulator.build_driver(tmp_path)
-    kernels = cuda_emulator.build_library(design, CUDA, tmp_path, folder / "cuda.so")
+    shared_library(design, Target.parse(CUDA), folder / "cuda.so")
     requests = [
         {},
         {"temperature": 1, "top_p": 0.0001, "n": 2},
@@ -96,7 +97,7 @@ def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_st
         "cuda",
         *requests,
         {"temperature": 1, "top_p": 0.9, "n": 2, "seed": 1},
-        environment=driver | kernels,
+        environment=cuda_emulator.build_driver(tmp_path / "driver"),
     )
     assert same == cpu
     greedy, narrow, biased, penalised, _, constrained = cpu

@@ -3,8 +3,8 @@ import pytest
 import torch
 from transformers import AutoConfig, dynamic_module_utils
 
-from modelkiln.checks.smoke import relative_error
 from modelkiln.reference import compare, texts
+from modelkiln.runtime.probe import relative_error
 from modelkiln.settings import load_settings
 from support import reference
 from support.models import CASES, case, converted, edit_json, write_model

@@ -1,14 +1,11 @@
 """Small checkpoints. The conformance cases' weights follow from their names."""
 
 import json
-import zlib
 
-import ml_dtypes
-import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelkiln import families
+from modelkiln.kit.models import noise, tensors_for
 from modelkiln.quantization.plain import convert
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -23,26 +20,8 @@ def case(name):
     return json.loads((DATA / "conformance" / f"{name}.json").read_text())
 
 
-def noise(name, shape, mean=0.0):
-    draws = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    return (draws * 0.08 + mean).astype("float32").astype(ml_dtypes.bfloat16)
-
-
 def case_tensors(name):
     return {key: noise(key, *how) for key, how in case(name)["tensors"].items()}
-
-
-def tensors_for(config):
-    """Weights for any config, under the names that our description of its family gives."""
-    tensors = {}
-    for param in families.describe(config).params():
-        mean = param.kind == "weight" and param.role.endswith("norm") and not param.part.plus_one
-        for name, rows in param.sources.items():
-            shape = (rows, *param.shape[1:])
-            tensors[name] = noise(
-                name, shape[::-1] if param.part.transposed else shape, float(mean)
-            )
-    return tensors
 
 
 def write_tokenizer(folder, special=("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"), size=0):

@@ -8,9 +8,13 @@ from typing import Annotated
 import typer
 
 from modelkiln import __version__
-from modelkiln.cli import consuming, delivering, operating, pieces
+from modelkiln.cli import consuming, delivering, kit, operating, pieces, serving
 from modelkiln.cli.output import say
 from modelkiln.errors import InputError, KilnError
+
+_EXTRAS = dict.fromkeys(("run", "ui"), "airflow,build") | {
+    command.__name__: "serve" for command in serving.COMMANDS
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -19,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for module in (delivering, pieces, consuming, operating):
+for module in (delivering, pieces, consuming, serving, operating, kit):
     for command in module.COMMANDS:
         app.command(command.__name__.removesuffix("_"))(command)
 
@@ -52,7 +56,7 @@ def main() -> None:
     try:
         app(prog_name="kiln")
     except ModuleNotFoundError as error:
-        extras = "airflow,build" if sys.argv[1:2] in (["run"], ["ui"]) else "build"
+        extras = _EXTRAS.get("".join(sys.argv[1:2]), "build")
         if error.name in ("torch", "transformers"):
             extras = "quality"
         say(f"error: {error}. In modelkiln's folder, run `pip install '.[{extras}]'`.")

@@ -6,49 +6,83 @@ that the kernels and their launches compute the right thing. It says nothing abo
 compiler, a real device's memory ordering, or speed.
 """
 
+import os
 import re
+import struct
 import subprocess
+import zlib
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
-from modelkiln.backends.native import library
-from modelkiln.backends.native.graph import Graph
-from modelkiln.targets import Target
-from support import THREADS
+from modelkiln.backends.native import nvrtc
+from modelkiln.settings import load_settings
+from support import tool
 
 HERE = Path(__file__).parent
-COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
+OPTIONS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
 KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\(')
 
 
-def build_driver(folder):
-    """Returns the environment in which a process finds the emulated device."""
-    versions = folder / "versions"
-    versions.write_text("libcudart.so.13 { global: *; };")
-    driver = folder / "libcudart.so.13"
-    linking = [f"-Wl,--version-script={versions}", f"-Wl,-soname,{driver.name}"]
-    options = ["-O2", "-U_FORTIFY_SOURCE"]  # which forbids jumping between stacks
-    subprocess.run([*COMPILE, *options, HERE / "driver.cpp", *linking, "-o", driver], check=True)
-    (folder / "libcuda.so.1").symlink_to(driver)
-    return {"LD_LIBRARY_PATH": str(folder)}
+def kernels_folder():
+    """A test run's emulated kernels, each as source and as a library."""
+    folder = load_settings().cache / "emulated"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
-def build_library(design, target, driver_folder, output):
-    """Writes the real library. Returns the environment in which its kernels can be emulated."""
-    target = Target.parse(target)
-    device = library.tvm_target(target)
-    executable = library.lower(Graph(design, device).module(), device)
-    library.export(executable, target, output, THREADS)
-    sources = library.cuda_sources(executable)
-    return _build_kernels(sources, driver_folder, output.with_name("kernels.so"))
+def build_driver(folder, cuda=130, sm=80):
+    """Returns the environment in which a process finds the emulated device.
+
+    As with a real driver, only the libcudart of its own major version works.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    cudart, versions = f"libcudart.so.{cuda // 10}", folder / "versions"
+    versions.write_text(f"{cudart} {{ global: cuda*; }};")
+    options = [f"-DCUDA_VERSION={cuda // 10 * 1000 + cuda % 10 * 10}", f"-DSM={sm}"]
+    options += ["-O2", "-U_FORTIFY_SOURCE"]  # which forbids jumping between stacks
+    options += [f"-Wl,--version-script={versions}", "-Wl,-soname,libcuda.so.1"]
+    command = [tool("g++"), *OPTIONS, *options, HERE / "driver.cpp", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, check=True)
+    (folder / cudart).symlink_to("libcuda.so.1")
+    return {"LD_LIBRARY_PATH": str(folder), "EMULATED_KERNELS": str(kernels_folder())}
 
 
-def _build_kernels(sources, driver_folder, output):
-    text = "".join(source[KERNEL.search(source).start() :] for source in map(bytes.decode, sources))
+def _source_of(cubin):
+    (sections,) = struct.unpack_from("<Q", cubin, 40)
+    return kernels_folder() / f"{zlib.adler32(cubin[:sections])}.cpp"
+
+
+def sources_of(library):
+    data = library.read_bytes()
+    return [_source_of(data[found.start() :]) for found in re.finditer(b"\x7fELF", data)][1:]
+
+
+@contextmanager
+def emulating():
+    """Each cubin that this process compiles can then be run on the emulated device."""
+    real = nvrtc.compile_cubin
+
+    def compile_both(source, target):
+        cubin = real(source, target)
+        path = _source_of(cubin)
+        path.write_text(_for_the_host(source.decode()))
+        build_kernels(path)
+        return cubin
+
+    with patch.object(nvrtc, "compile_cubin", compile_both):
+        yield
+
+
+def _for_the_host(source):
+    text = source[KERNEL.search(source).start() :]
     text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", text)
     entries = {f"ENTRY({name}, {threads or 1024})\n" for threads, name in KERNEL.findall(text)}
-    source = output.with_suffix(".cpp")
-    source.write_text(f'#include "device.h"\n{text}\n{"".join(sorted(entries))}')
-    checks = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
-    driver = driver_folder / "libcudart.so.13"
-    subprocess.run([*COMPILE, "-O0", *checks, source, driver, "-o", output], check=True)
-    return {"EMULATED_KERNELS": str(output)}
+    return f'#include "device.h"\n{text}\n{"".join(sorted(entries))}'
+
+
+def build_kernels(source):
+    checks = ["-O0", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+    fresh = source.with_suffix(f".{os.getpid()}")
+    subprocess.run([tool("g++"), *OPTIONS, *checks, source, "-o", fresh], check=True)
+    fresh.rename(source.with_suffix(".so"))

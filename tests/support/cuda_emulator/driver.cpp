@@ -1,8 +1,9 @@
 // Stands in for libcuda and libcudart. Blocks run in turn, and their threads as coroutines.
 //
-// A kernel's name is looked up in the library that EMULATED_KERNELS names. Device memory starts as
-// NaN and ends at a guard page, and alternate blocks run their threads in opposite orders, so that
-// reading past the end, reading before writing and a missing barrier all show.
+// A cubin's kernels are in a library that is named by its hash, in the folder EMULATED_KERNELS.
+// Device memory starts as NaN and ends at a guard page, and alternate blocks run their threads in
+// opposite orders, so that reading past the end, reading before writing and a missing barrier all
+// show. CUDA_VERSION and SM, which the build defines, are what the driver says of itself.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -28,6 +29,7 @@ struct Thread {
 } threads[1024];
 jmp_buf scheduler;
 int current;
+size_t allocated;
 void (*kernel)(void**);
 void** arguments;
 
@@ -123,7 +125,11 @@ int cuModuleGetFunction(void** function, const char* image, const char* name) {
   memcpy(&sections, image + 40, 8);
   std::string code = std::string(".text.") + name;
   if (!memmem(image, sections, code.c_str(), code.size() + 1)) fail("a cubin lacks a kernel");
-  void* kernels = dlopen(getenv("EMULATED_KERNELS"), RTLD_NOW);
+  uint32_t low = 1, high = 0;  // Adler-32
+  for (uint64_t i = 0; i < sections; i++) high = (high + (low = (low + (uint8_t)image[i]) % 65521)) % 65521;
+  std::string path = getenv("EMULATED_KERNELS") + ("/" + std::to_string(high << 16 | low)) + ".so";
+  dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);  // for the scheduler's functions
+  void* kernels = dlopen(path.c_str(), RTLD_NOW);
   *function = kernels ? dlsym(kernels, (std::string("run_") + name).c_str()) : nullptr;
   if (!*function) fail(dlerror());
   return 0;
@@ -134,6 +140,7 @@ int cudaMalloc(void** data, size_t bytes) {
   char* base = (char*)mmap(0, whole + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   mprotect(base + whole, page, PROT_NONE);
   *data = memset(base + whole - used, 0xff, used);
+  allocated += used;
   return 0;
 }
 int cudaMallocHost(void** data, size_t bytes) { return cudaMalloc(data, bytes); }
@@ -142,17 +149,18 @@ int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) {
   return 0;
 }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  *value = attribute == 75 ? 8 : attribute == 76 ? 0 : 1024;  // compute capability 8.0
+  *value = attribute == 75 ? SM / 10 : attribute == 76 ? SM % 10 : 1024;
   return 0;
 }
 int cudaDeviceGetAttribute(int* value, int attribute, int) { return cuDeviceGetAttribute(value, attribute, 0); }
-int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, 0; }
 int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
 int cudaGetDevice(int* device) { return *device = 0; }
-int cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = 1ul << 34, 0; }
+int cudaMemGetInfo(size_t* free, size_t* total) { return *free = (*total = 1ul << 34) - allocated, 0; }
 int cudaGetDeviceProperties(char* properties, int) {
   size_t* total_memory = (size_t*)(properties + 288);  // all that MLC's engine reads
-  return cudaMemGetInfo(total_memory, total_memory);
+  size_t free;
+  return cudaMemGetInfo(&free, total_memory);
 }
 int cudaStreamCreateWithFlags(void** stream, unsigned) { return *stream = threads, 0; }
 

@@ -1,0 +1,98 @@
+"""Small models. Between them they have every family, every format, and sizes that fill no tile."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from modelkiln import families
+from modelkiln._util import text
+from modelkiln._util.tensors import Array, numpy_dtype
+
+LIMITS = {"context_window_size": 256, "prefill_chunk_size": 128}
+"""Past 128 tokens, Phi-3 takes its long factors."""
+
+
+def _config(model_type: str, **own: object) -> dict[str, Any]:
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    return {"model_type": model_type, "vocab_size": 512, **ids, **own}
+
+
+def _sized(
+    model_type: str, hidden: int, inner: int, heads: int, layers: int, **own: object
+) -> dict[str, Any]:
+    sizes = {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-6,
+    }
+    return _config(model_type, **sizes, **own)
+
+
+_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0] * 48,
+    "long_factor": [1 + pair / 8 for pair in range(48)],
+}
+_QWEN = {"vocab_size": 2509, "rope_scaling": _YARN, "tie_word_embeddings": True}
+_GEMMA = {
+    "head_dim": 256,
+    "query_pre_attn_scalar": 96,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": 30.0,
+    "sliding_window": 256,
+}
+_GPT2 = {"n_embd": 128, "n_inner": 200, "n_head": 2, "n_layer": 2, "n_positions": 512}
+_PHI = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 128}
+
+MODELS = {
+    f"{config['model_type']}-{quantization}": (config, quantization)
+    for quantization, config in (
+        ("q4f16_ft", _sized("qwen2", 128, 256, heads=2, layers=1, **_QWEN)),
+        ("q4f16_1", _sized("llama", 128, 256, 4, 1, head_dim=128, rope_scaling=_LLAMA3)),
+        ("q4f16_0", _sized("gemma2", 128, 72, heads=2, layers=2, **_GEMMA)),
+        ("q3f16_1", _config("gpt2", **_GPT2, scale_attn_by_inverse_layer_idx=True)),
+        ("q4f32_1", _sized("gpt_neox", 64, 200, 1, 2, vocab_size=509, rotary_pct=0.25)),
+        ("q0f16", _sized("phi3", 96, 72, heads=1, layers=2, **_PHI)),
+        ("q0f32", _sized("llama", 64, 72, heads=1, layers=1)),
+    )
+}
+"""Each one's config.json and quantization."""
+
+
+def noise(name: str, shape: tuple[int, ...], mean: float = 0.0) -> Array:
+    """Weights that follow from their name."""
+    draws = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    return (draws * 0.08 + mean).astype("float32").astype(numpy_dtype("bfloat16"))
+
+
+def tensors_for(config: dict[str, Any]) -> dict[str, Array]:
+    """Weights for any config, under the names that our description of its family gives."""
+    tensors = {}
+    for param in families.describe(config).params():
+        mean = param.kind == "weight" and param.role.endswith("norm") and not param.part.plus_one
+        for name, rows in param.sources.items():
+            shape = (rows, *param.shape[1:])
+            tensors[name] = noise(name, shape[::-1] if param.part.transposed else shape, mean)
+    return tensors
+
+
+def write_source(folder: Path, config: dict[str, Any]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    text.write_json(folder / "config.json", config)
+    save_file(tensors_for(config), folder / "model.safetensors", {"format": "pt"})
+    return folder
