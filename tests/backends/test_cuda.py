@@ -2,76 +2,98 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
-from modelkiln._util.gpu import find_gpu
 from modelkiln.backends import cubin
+from modelkiln.backends.choose import design_compiler
 from modelkiln.backends.native import library, operators
-from modelkiln.backends.native.compiler import compile_library
 from modelkiln.backends.native.graph import Graph, tensor
 from modelkiln.errors import CheckError
-from modelkiln.targets import Target, host_cpu
+from modelkiln.kit import linears
+from modelkiln.kit.timing import Layer
+from modelkiln.libtvm import offers
+from modelkiln.settings import load_settings
+from modelkiln.store.records import Runtime
+from modelkiln.targets import CPUS, Target
 from modelkiln.weights.design import own_design
 from modelkiln.weights.ir import relax
-from support import CUDA, ROOT, THREADS, cuda_emulator, kiln, tool
+from support import CUDA, OTHER_CPU, THREADS, cuda_emulator, kiln, tool, with_tvm
+from support.delivery import this_toolchain
+from support.libraries import shared_library
 from support.models import case, write_model
-from support.shapes import ON_BOTH, SHAPES, prepare
+from support.shapes import prepare
+
+CHECK = """
+import sys
+from pathlib import Path
+from modelkiln.kit.checks import check_model
+check_model(Path(sys.argv[1]), 1)
+print(Path("/proc/self/maps").read_text())
+"""
 
 
-def compare_with_the_cpu(folder, environment):
-    command = [sys.executable, "-m", "support.engine", folder]
-    done = subprocess.run(
-        command, cwd=ROOT / "tests", env=os.environ | environment, capture_output=True, text=True
-    )
-    assert "CUDA agrees with the CPU" in done.stdout, done.stderr
+@pytest.mark.parametrize(
+    ("tvm", "cuda"),
+    [(tvm, cuda) for tvm in ("0.25.0.post1", "0.26.0", "0.27.0.post1") for cuda in (126, 130)],
+)
+def test_one_library_runs_on_each_tvm_with_a_driver_of_either_cuda(tmp_path, tvm, cuda):
+    shared_library(prepare(tmp_path, "llama-q0f32"), Target.parse(CUDA), tmp_path / "cuda.so")
+    environment = cuda_emulator.build_driver(tmp_path / "driver", cuda) | with_tvm(tvm)
+    command = [sys.executable, "-c", CHECK, tmp_path]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    packages = environment.get("PYTHONPATH", sysconfig.get_path("platlib"))
+    assert set(re.findall(r"(/.*)/tvm/lib/libtvm_runtime.so", done.stdout)) == {packages}
+    assert "libcudart" not in done.stdout, "NVIDIA's own was loaded, and not the driver's"
+    assert Runtime(package="apache-tvm", version=tvm) in our_compiler().loads_on()
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    tool("g++")
-    folder = tmp_path_factory.mktemp("driver")
-    return folder, cuda_emulator.build_driver(folder)
+def our_compiler():
+    return design_compiler(this_toolchain(), load_settings())
 
 
-@pytest.mark.parametrize("shape", ON_BOTH)
-def test_on_an_emulated_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, driver, shape):
-    design = prepare(tmp_path, shape)
-    kernels = cuda_emulator.build_library(design, CUDA, driver[0], tmp_path / "cuda.so")
-    assert cubin.machine_code((tmp_path / "cuda.so").read_bytes()) == {80}
-    compare_with_the_cpu(tmp_path, driver[1] | kernels)
+def test_a_runtime_is_asked_for_every_function_that_a_library_calls(tmp_path):
+    design = prepare(tmp_path, "gpt2-q3f16_1")
+    data = shared_library(design, Target.parse(CUDA), tmp_path / "cuda.so").read_bytes()
+    called = set(map(bytes.decode, re.findall(rb"vm\.builtin\.(\w+)", data)))
+    assert called == set(offers.VM_FUNCTIONS)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(find_gpu() is None, reason="there is no NVIDIA GPU")
-@pytest.mark.parametrize("shape", [*SHAPES, "llama2 q0f32"])
-def test_on_a_real_gpu_a_cuda_library_agrees_with_the_cpus(tmp_path, shape):
-    compile_library(
-        prepare(tmp_path, shape),
-        Target(host_cpu(), 126, find_gpu().sm),
-        tmp_path / "cuda.so",
-        THREADS,
-    )
-    compare_with_the_cpu(tmp_path, {})
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("sm", [87, 100, 110, 120, 121])
+def test_each_cuda_13_target_has_machine_code_for_its_own_gpu(tmp_path, cpu, sm):
+    if cpu == OTHER_CPU:
+        tool(f"{cpu}-linux-gnu-gcc")
+    target, layer = Target(cpu, 130, sm), Layer("q4f16_ft", "up", 64, 64, "float16", [])
+    our_compiler().require_target(target)
+    linears.build([layer], target, tmp_path / "up.so", THREADS)
+    data = (tmp_path / "up.so").read_bytes()
+    assert (cubin.library_cpu(data), cubin.machine_code(data)) == (cpu, {sm})
+    assert b"release 13.0" in data
 
 
-def test_a_jetson_library_is_aarch64_with_machine_code_for_orin(tmp_path):
+@pytest.mark.parametrize(
+    ("target", "sm"), [("aarch64-cu126-sm87", 87), ("aarch64-cu130-sm110", 110)]
+)
+def test_a_jetson_library_is_aarch64_with_machine_code_for_its_gpu(tmp_path, target, sm):
     tool("aarch64-linux-gnu-gcc")
-    source = write_model(tmp_path / "source", tokenizer=False)
+    source = write_model(tmp_path / "source", tokenizer=False, num_hidden_layers=1)
     (source / "model.safetensors").unlink()
-    output = tmp_path / "orin.so"
+    output = tmp_path / "jetson.so"
     kiln(
         "compile",
         source,
         "--quantization",
         "q4f16_ft",
         "--target",
-        "aarch64-cu126-sm87",
+        target,
         "--output",
         output,
     )
     data = output.read_bytes()
-    assert (cubin.library_cpu(data), cubin.machine_code(data)) == ("aarch64", {87})
+    assert (cubin.library_cpu(data), cubin.machine_code(data)) == ("aarch64", {sm})
     assert b"__global__" not in data
     with pytest.raises(CheckError, match="no machine code for sm_80"):
         cubin.require_target(output, Target.parse("aarch64-cu126-sm80"))

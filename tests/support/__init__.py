@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -35,12 +36,27 @@ def find_tool(name):
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
+def _missing(name):
+    message = f"{name} is not installed: see scripts/install-tools"
+    (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(message)
+
+
 def tool(name):
     """A program's path. Without it the test is skipped, except in CI."""
-    if path := find_tool(name):
-        return path
-    message = f"{name} is not installed: see scripts/install-tools"
-    return (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(message)
+    return find_tool(name) or _missing(name)
+
+
+def hidden_tool(name):
+    """The same, for what .tools keeps off the PATH."""
+    path = ROOT / ".tools" / f".{name}"
+    return path if path.exists() else _missing(name)
+
+
+def with_tvm(version):
+    """The environment in which a process finds that release of apache-tvm."""
+    if version == metadata.version("apache-tvm"):
+        return {}
+    return {"PYTHONPATH": str(hidden_tool(f"tvm-{version}"))}
 
 
 def kiln(*arguments, expect=0, **environment):

@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from modelkiln._util.text import file_sha256
+from modelkiln.client.verify import RECEIPT, read_receipt
+from modelkiln.errors import CheckError
+from modelkiln.kit.models import LIMITS, MODELS, write_source
+from modelkiln.runtime import selftest
+from modelkiln.runtime.model import Model
+from modelkiln.runtime.probe import Probe
+from modelkiln.store.records import PROVENANCE
+from support import CPU, CUDA, DATA, THREADS, cuda_emulator, kiln, kiln_json, open_store, with_tvm
+from support.delivery import plan
+from support.models import write_tokenizer
+from support.serving import ask, pulled, serving, text_of
+
+RELEASED = min((DATA / "stores" / "format-1" / "models").glob("*/*"))
+
+
+def edit_record(folder, change, name=RECEIPT):
+    record = json.loads((folder / name).read_text())
+    change(record)
+    (folder / name).write_text(json.dumps(record))
+
+
+@pytest.fixture
+def both(tmp_path):
+    """A CUDA library that the builder could not run, and the CPU's. They are the kit's."""
+    source = write_source(tmp_path / "source", MODELS["llama-q0f32"][0])
+    write_tokenizer(source, size=500)
+    limits = {"q0f32": LIMITS}
+    return pulled(tmp_path, source, quantization="q0f32", overrides=limits, targets=[CUDA, CPU])
+
+
+def test_a_device_with_a_cuda_12_driver_checks_and_serves_a_cross_compiled_library(both, tmp_path):
+    library = read_receipt(both).libraries[0]
+    assert (library.needs, len(library.loads_on)) == (["tvm-ffi", "tirx-vm", "cuda"], 4)
+    driver = cuda_emulator.build_driver(tmp_path / "driver", cuda=126)
+    report = kiln_json("selftest", both, **driver)
+    assert (report["target"], report["device"]) == (CUDA, "GPU sm80")
+    assert report["logit_error"] < 1e-4
+    assert report["gpu_memory"] > 0
+    with serving(both, **driver) as client:
+        on_the_gpu = text_of(ask(client, "Hi", max_tokens=4))
+    assert kiln("chat", both, "Hi", "--max-tokens", 4, "--target", CPU).stdout[:-1] == on_the_gpu
+
+
+def test_a_build_node_with_a_cuda_12_driver_runs_its_library(both, tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
+    (decision,) = plan(tmp_path / "models.json", open_store(tmp_path / "store")).decisions
+    driver = cuda_emulator.build_driver(tmp_path / "driver", cuda=126)
+    prefix = kiln("build", decision.job.encode(), **driver).stdout.strip()
+    built = read_receipt(tmp_path / "store" / prefix)
+    assert [library.not_run for library in built.libraries] == [None, None]
+    assert built.checks.runs[0].device == "GPU sm80"
+
+
+def test_it_says_exactly_why_a_library_cannot_load(both, tmp_path):
+    def why(**environment):
+        return kiln("selftest", both, "--target", CUDA, expect=2, **environment).stderr
+
+    assert "is for an sm80 GPU, and this one is sm87" in why(
+        **cuda_emulator.build_driver(tmp_path / "orin", cuda=126, sm=87)
+    )
+    assert "the driver has 11.4" in why(**cuda_emulator.build_driver(tmp_path / "old", cuda=114))
+    driver = cuda_emulator.build_driver(tmp_path / "driver")
+    edit_record(both, lambda record: record["libraries"][0].pop("needs"))
+    assert "a new build, or else the runtime of TVM 0.26" in why(
+        **driver, **with_tvm("0.25.0.post1")
+    )
+    (both / f"{CUDA}.so").write_bytes((both / f"{CUDA}.so").read_bytes()[:50_000])
+    assert f"{CUDA}.so has 50000 bytes" in why(**driver)
+
+
+def test_other_logits_or_a_damaged_weight_fail_it(tmp_path):
+    folder = pulled(tmp_path)
+    assert "0.00% of the recorded logits" in kiln("selftest", folder).stdout
+    probe = Probe.load(folder)
+
+    def record_instead(logits):
+        path = Probe(probe.tokens, logits).save(folder)
+        assert "kiln-probe.npz has another SHA-256" in kiln("selftest", folder, expect=2).stderr
+        file = {"path": path.name, "size": path.stat().st_size, "sha256": file_sha256(path)}
+        edit_record(
+            folder, lambda r: [f.update(file) for f in r["files"] if f["path"] == path.name]
+        )
+        return kiln("selftest", folder, expect=2).stderr
+
+    assert "logits differ by 9.1%" in record_instead(probe.logits * 1.1)
+    (folder / "params_shard_0.bin").unlink()
+    assert "params_shard_0.bin is missing" in kiln("selftest", folder, expect=2).stderr
+
+
+@pytest.mark.skipif(CPU != "x86_64-cpu", reason="the released store has only an x86-64 library")
+def test_a_folder_of_the_first_release_is_held_to_its_recorded_answer(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "old")
+    report = kiln_json("selftest", folder)
+    assert (report["against"], report["logit_error"]) == ("answer", None)
+    edit_record(folder, lambda r: r["checks"]["runs"][0].update(answer=" Lorem dolor"), PROVENANCE)
+    assert "the build recorded ' Lorem dolor'" in kiln("selftest", folder, expect=2).stderr
+    edit_record(folder, lambda record: record["checks"]["runs"].clear(), PROVENANCE)
+    assert "neither logits nor an answer" in kiln("selftest", folder, expect=2).stderr
+
+
+def test_logits_with_a_large_common_part_cannot_hide_another_distribution(tmp_path, monkeypatch):
+    """As Pythia's do, from their relative error."""
+    folder = pulled(tmp_path)
+    probe = Probe.load(folder)
+    Probe(probe.tokens, probe.logits + 800).save(folder)
+    monkeypatch.setattr(Model, "logits_after", lambda *_: np.roll(probe.logits, 1) + 800)
+    with pytest.raises(CheckError, match=r"differ by 0\.\d% .* a KL of \d\d\."):
+        selftest._run(folder, read_receipt(folder), None, THREADS)
