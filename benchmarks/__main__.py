@@ -2,7 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, converting, decoding
+from benchmarks import building, converting, decoding, serving
 from benchmarks.measure import row
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "plan": building.planning,
     "gpu": decoding.on_a_gpu,
     "decode": decoding.on_the_cpu,
+    "serve": serving.run,
 }
 
 
