@@ -86,6 +86,7 @@ def test_only_what_changed_is_made_again(store, hub, tmp_path, monkeypatch):
     assert sorted(uploads) == [
         "LICENSE",
         "kiln-build.json",
+        "kiln-probe.npz",
         "mlc-chat-config.json",
         "tokenizer.json",
     ]
