@@ -31,3 +31,9 @@ def test_at_a_terminal_a_bad_question_does_not_end_the_conversation(tmp_path):
         os.close(descriptor)
     assert (done.returncode, done.stdout) == (0, "> > >  Lorem ipsum\n> ")
     assert "error: The prompt has 2101 tokens" in done.stderr
+
+
+def test_turns_that_are_not_utf_8_are_refused_by_name(tmp_path):
+    command = [*KILN, "chat", pulled(tmp_path)]
+    done = subprocess.run(command, input="Café\n".encode("utf-16"), capture_output=True)
+    assert (done.returncode, b"is not UTF-8" in done.stderr) == (2, True)

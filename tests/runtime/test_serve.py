@@ -76,6 +76,12 @@ def test_a_text_is_continued_by_sixteen_tokens_unless_more_are_asked(client):
     assert send(client, "completions", asked | {"stream": True}).data.endswith(b"data: [DONE]\n\n")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_from_a_file_may_be_as_windows_saves_it(client, encoding):
+    body = '{"prompt": "é", "temperature": 0, "max_tokens": 1}'.encode(encoding)
+    assert send(client, "completions", body).json()["usage"]["prompt_tokens"] == 3
+
+
 def test_an_answer_ends_where_the_context_does(client):
     reply = ask(client, "x" * 60, max_tokens=999)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (64, "length")
@@ -100,6 +106,7 @@ def test_the_model_is_listed_and_only_health_needs_no_key(client):
 @pytest.mark.parametrize(
     ("path", "body", "status", "param", "cause"),
     [
+        ("chat/completions", b"\x81\x8d\x90", 400, None, "not text"),
         ("chat/completions", b"{", 400, None, "Invalid JSON"),
         ("chat/completions", b'{"messages": "\\ud800"}', 400, None, "Invalid JSON"),
         ("chat/completions", {"messages": []}, 400, "messages", "at least 1"),

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from typing_extensions import Self
 
+from modelkiln._util.text import decode
 from modelkiln.runtime.answer import Answer
 from modelkiln.runtime.dialogue import Dialogue, Turn
 from modelkiln.runtime.engine import Request
@@ -67,7 +68,9 @@ class Completion(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            asked = cls.model_validate_json(body)
+            asked = cls.model_validate_json(decode(body))
+        except UnicodeError:
+            raise ApiError(400, "The body is not text. Send JSON in UTF-8.") from None
         except ValidationError as error:
             first = error.errors()[0]
             param = ".".join(map(str, first["loc"])) or None
