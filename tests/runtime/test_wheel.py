@@ -88,7 +88,7 @@ def test_a_conversation_remembers_as_the_server_does(home, client):
         expected += messages[-1]["content"] + "\n"
     assert "Ada" in messages[-1]["content"]
     chat = ("chat", "a model", "--system", system, "--max-tokens", 16)
-    assert run(home, *chat, stdin="\r\n\r\n".join(turns)) == expected
+    assert run(home, *chat, stdin="\ufeff" + "\r".join(turns) + "\r\n\r\n") == expected
 
 
 def test_eight_clients_at_once_get_the_answers_that_they_get_alone(client):

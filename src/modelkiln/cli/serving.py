@@ -39,7 +39,7 @@ def _print(pieces: Generator[str, None, None]) -> None:
 def _converse(conversation: "Conversation") -> None:
     at_terminal = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper) and not at_terminal:
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     if at_terminal:
         import readline  # noqa: F401 (it gives `input` editing and history)
 
