@@ -9,6 +9,7 @@ from modelkiln.client.verify import RECEIPT, read_receipt
 from modelkiln.errors import CheckError
 from modelkiln.kit.models import LIMITS, MODELS, write_source
 from modelkiln.runtime import selftest
+from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.model import Model
 from modelkiln.runtime.probe import Probe
 from modelkiln.store.records import PROVENANCE
@@ -113,3 +114,22 @@ def test_logits_with_a_large_common_part_cannot_hide_another_distribution(tmp_pa
     monkeypatch.setattr(Model, "logits_after", lambda *_: np.roll(probe.logits, 1) + 800)
     with pytest.raises(CheckError, match=r"differ by 0\.\d% .* a KL of \d\d\."):
         selftest._run(folder, read_receipt(folder), None, THREADS)
+
+
+def test_a_recorded_answer_may_take_the_other_side_of_a_tie(tmp_path, monkeypatch):
+    folder = pulled(tmp_path)
+    model, dialogue = Model(folder, folder / f"{CPU}.so", threads=THREADS), Dialogue(folder)
+    (run,), decode = read_receipt(folder).checks.runs, model.decode
+
+    def with_the_end_ahead_by(margin):
+        def nudged(token):
+            logits = decode(token)
+            logits[dialogue.stop_ids] = logits.max() + margin
+            return logits
+
+        monkeypatch.setattr(model, "decode", nudged)
+        selftest._require_answer(model, dialogue, run)
+
+    with_the_end_ahead_by(0.05)
+    with pytest.raises(CheckError, match="answers ' Lorem', and"):
+        with_the_end_ahead_by(0.15)

@@ -112,11 +112,16 @@ def _require_answer(model: Model, dialogue: Dialogue, run: Run) -> None:
     """Decodes greedily, except that a tie goes to whichever token the recorded answer has."""
     logits = model.prefill(model.fitted(dialogue.prompt(run.prompt), ANSWER_TOKENS))
     made: list[int] = []
+
+    def agrees(token: int) -> bool:
+        if token in dialogue.stop_ids:
+            return dialogue.answer().whole(made) == run.answer
+        return run.answer.startswith(dialogue.answer().whole([*made, token]).rstrip("\ufffd"))
+
     for _ in range(min(ANSWER_TOKENS, model.longest - 1)):
         top = model.top(logits)
-        close = [top, *np.flatnonzero(logits >= logits[top] - _TIE).tolist()[:8]]
-        texts = {token: dialogue.answer().whole([*made, token]) for token in close}
-        token = next((t for t in close if run.answer.startswith(texts[t].rstrip("\ufffd"))), top)
+        tied = [top, *np.flatnonzero(logits >= logits[top] - _TIE).tolist()]
+        token = next(filter(agrees, tied), top)
         if token in dialogue.stop_ids:
             break
         made.append(token)
