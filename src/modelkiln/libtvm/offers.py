@@ -31,9 +31,10 @@ VM_FUNCTIONS = """
 """.split()
 _PACKAGE = r"(apache-tvm|mlc-llm|mlc-ai|tvm)(-(nightly|cpu|cu\d+))*"
 _ASK = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import modelkiln; del sys.path[0]; "
-    "sys.path[:] = filter(None, sys.path); from modelkiln.libtvm.offers import tell; tell()"
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; import modelkiln; "
+    "del sys.path[0]; from modelkiln.libtvm.offers import tell; tell()"
 )
+"""It takes modelkiln from here, and nothing else from here or from the current folder."""
 _SECONDS = 120
 
 
