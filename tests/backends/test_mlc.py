@@ -8,6 +8,7 @@ import pytest
 from modelkiln._util import text
 from modelkiln.backends import cubin
 from modelkiln.backends.mlc import commands as mlc
+from modelkiln.backends.mlc.compiler import MlcCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
@@ -165,6 +166,13 @@ def test_a_failed_killed_or_hanging_engine_is_an_error(
     with pytest.raises(KilnError, match=cause) as caught:
         mlc.run_library(load_settings(), "answer", tmp_path, tmp_path / "x.so", Target.parse(CPU))
     assert isinstance(caught.value, InputError) == lasting
+
+
+def test_a_library_of_mlc_llms_needs_the_interface_that_its_symbols_show(tmp_path):
+    compiler, old = MlcCompiler(this_toolchain(), load_settings()), tmp_path / "old.so"
+    old.write_bytes(b"\0__tvm_dev_mblob\0__tvm_module_ctx\0")
+    assert compiler.needs(old, Target.parse(SM80)) == ["old-abi", "cuda"]
+    assert compiler.needs(min(DATA.glob("stores/**/*.so")), Target.parse(CPU)) == ["tvm-ffi"]
 
 
 def test_an_engine_whose_loop_dies_is_an_error_before_the_deadline(stand_in, tmp_path, monkeypatch):
