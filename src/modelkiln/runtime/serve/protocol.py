@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -92,14 +93,14 @@ class Completion(BaseModel):
             how |= {key: source[key] for key in how if source.get(key) is not None}
         return Request(prompt, self.max_tokens, Sampler(Sampling(**how, seed=self.seed)), answer)
 
-    def request(self, dialogue: Dialogue) -> Request:
-        raise NotImplementedError
+    @abstractmethod
+    def request(self, dialogue: Dialogue) -> Request: ...
 
-    def kind(self) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def kind(self) -> str: ...
 
-    def content(self, text: str, *, first: bool) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def content(self, text: str, *, first: bool) -> dict[str, Any]: ...
 
 
 class TextPart(BaseModel):
