@@ -35,6 +35,12 @@ def find_gpu() -> Gpu | None:
     return Gpu(sm=major.value * 10 + minor.value, cuda=cuda)
 
 
+def device_name(target: Target) -> str:
+    """What a library for `target` runs on here."""
+    gpu = find_gpu() if target.sm else None
+    return f"GPU sm{gpu.sm}" if gpu else f"CPU {target.cpu}"
+
+
 def misfit(target: Target, gpu: Gpu | None) -> str | None:
     """Why this machine cannot run a library for `target`, or None if it can."""
     if target.cpu != host_cpu():

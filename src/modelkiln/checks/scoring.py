@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.tensors import Array
+from modelkiln.checks.smoke import probe_length
 from modelkiln.reference import texts
 from modelkiln.reference.process import with_torch
 from modelkiln.runtime.dialogue import Dialogue
@@ -16,7 +17,6 @@ from modelkiln.store.records import Quality
 from modelkiln.weights.design import Design
 
 EVALUATION_TOKENS = 2048
-_PROBE_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def score(
     pieces = texts.sequences(
         dialogue.encode(sample.content), dialogue.prefix, length, EVALUATION_TOKENS
     )
-    probe = pieces[0][: min(_PROBE_TOKENS, max(design.limits.prefill_chunk, 2))]
+    probe = pieces[0][: probe_length(design.limits.prefill_chunk)]
     tensors = source.tensors() if against_source else None
     call = partial(
         _measure,

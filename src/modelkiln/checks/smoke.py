@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modelkiln._util.gpu import find_gpu
+from modelkiln._util.gpu import device_name
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.errors import CheckError
 from modelkiln.runtime.dialogue import Dialogue
@@ -15,9 +15,14 @@ _PASSAGE = "A kiln is an oven that is hot enough to turn clay into pottery, bric
 _PROBE_TOKENS = 32
 
 
+def probe_length(prefill_chunk: int) -> int:
+    """mlc-llm's libraries take the probe in one step, and ours need two tokens."""
+    return min(_PROBE_TOKENS, max(prefill_chunk, 2))
+
+
 def _probe_tokens(folder: Path) -> list[int]:
     dialogue = Dialogue(folder)
-    length = min(_PROBE_TOKENS, dialogue.context, max(dialogue.config["prefill_chunk_size"], 2))
+    length = min(dialogue.context, probe_length(dialogue.config["prefill_chunk_size"]))
     return (dialogue.prefix + dialogue.encode(_PASSAGE))[:length]
 
 
@@ -32,7 +37,6 @@ def run(compiler: Compiler, folder: Path, target: Target, probe: Probe | None) -
             f"and {MAX_LOGIT_ERROR:.0%} is allowed. It does not compute this model; try the other "
             "compiler, or q4f32_1 if the model outgrows float16."
         )
-    gpu = find_gpu() if target.sm else None
-    device = f"GPU sm{gpu.sm}" if gpu else f"CPU {target.cpu}"
+    device = device_name(target)
     ran = Run(target=str(target), device=device, prompt=QUESTION, answer=answer, logit_error=error)
     return ran, Probe(tokens, logits)

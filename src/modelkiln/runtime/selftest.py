@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln._util.gpu import find_gpu
+from modelkiln._util.gpu import device_name
 from modelkiln._util.isolate import isolated, peak_memory
 from modelkiln._util.text import some
 from modelkiln.client.verify import file_problem, read_receipt
@@ -78,8 +78,7 @@ def _run(folder: Path, version: Version, wanted: str | None, threads: int) -> Re
             f"The build of {version.name} recorded neither logits nor an answer. Build it again "
             "with --force, or try it with `kiln chat`."
         )
-    gpu = find_gpu() if target.sm else None
-    free = free_gpu_memory() if gpu else 0
+    free = free_gpu_memory() if target.sm else 0
     model = open_model(folder, target, threads=threads, capacity=_CAPACITY)
     error = kl = None
     if has_logits:
@@ -97,14 +96,14 @@ def _run(folder: Path, version: Version, wanted: str | None, threads: int) -> Re
     prefill, decode = _speeds(model)
     return Report(
         target=str(target),
-        device=f"GPU sm{gpu.sm}" if gpu else f"CPU {target.cpu}",
+        device=device_name(target),
         against="logits" if has_logits else "answer",
         logit_error=error,
         kl=kl,
         prefill_tokens_per_second=prefill,
         decode_tokens_per_second=decode,
         peak_memory=peak_memory(),
-        gpu_memory=free - free_gpu_memory() if gpu else None,
+        gpu_memory=free - free_gpu_memory() if target.sm else None,
     )
 
 
