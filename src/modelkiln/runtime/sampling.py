@@ -8,7 +8,8 @@ import numpy as np
 from modelkiln._util.tensors import Array
 from modelkiln.runtime.model import require_finite
 
-_GREEDY = 1e-5
+GREEDY = 1e-5
+"""MLC's engine means "take the top token" by any temperature up to this."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Sampler:
         if self._seen and (how.presence_penalty or how.frequency_penalty):
             counts = np.array(list(self._seen.values()))
             scores[list(self._seen)] -= how.presence_penalty + how.frequency_penalty * counts
-        token = int(scores.argmax()) if how.temperature <= _GREEDY else self._draw(scores)
+        token = int(scores.argmax()) if how.temperature <= GREEDY else self._draw(scores)
         self._seen[token] += 1
         return token
 

@@ -7,11 +7,9 @@ import math
 
 from modelkiln.families import Decoder
 from modelkiln.families.layer import Mlp
+from modelkiln.runtime.sampling import GREEDY
 from modelkiln.weights.formats import Format
 from modelkiln.weights.ir import Expr, te, tirx
-
-GREEDY = 1e-5
-"""The engine means "take the top token" by any temperature up to this."""
 
 
 def _f32(value: Expr) -> Expr:
