@@ -67,7 +67,7 @@ def _runtime_files(target: Target, packages: Path | None) -> dict[str, Path]:
 def _layers() -> list[Layer]:
     layers = []
     for quantization, form in QUANTIZATIONS.items():
-        dtypes = ["int8" if form.layout == "ft" else "uint32"] * bool(form.bits) + [form.dtype]
+        dtypes = [form.code_dtype, form.dtype] if form.bits else [form.dtype]
         for name, size in SIZES.items():
             weights = zip(dtypes, form.shapes(*size) if form.bits else [size], strict=True)
             layers.append(Layer(quantization, name, *size, form.dtype, list(weights)))
@@ -97,11 +97,11 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
     """Returns what the kit must know of its models and kernels."""
     settings = compiler.settings
     libraries, layers = {"cuda.so": target, "cpu.so": Target(target.cpu)}, _layers()
-    jobs: dict[Path, Callable[[], object]] = {}
+    jobs: list[Callable[[], object]] = []
     (kit / "linears").mkdir(parents=True)
     for file, device in libraries.items():
         call = partial(build_linears, layers, device, kit / "linears" / file, settings.thread_count)
-        jobs[kit / "linears" / file] = partial(isolated, call, "Compiling the linear kernels")
+        jobs.append(partial(isolated, call, "Compiling the linear kernels"))
     for name, (config, quantization) in models.MODELS.items():
         folder = kit / "models" / name
         folder.mkdir(parents=True)
@@ -110,10 +110,10 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
         convert(design.decoder, source.tensors(), quantization, folder, settings)
         order = Order(design, folder, {})
         for file, device in libraries.items():
-            jobs[folder / file] = partial(compiler.compile, order, device, folder / file)
+            jobs.append(partial(compiler.compile, order, device, folder / file))
     pool = ThreadPoolExecutor(settings.thread_count)
     try:
-        for number, _ in enumerate(pool.map(lambda job: job(), jobs.values()), 1):
+        for number, _ in enumerate(pool.map(lambda job: job(), jobs), 1):
             log.info("Compiled %d of %d libraries.", number, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -40,6 +40,10 @@ class Format:
     """`columns` is `rows` transposed. `ft` is CUTLASS's interleaving, with one scale a row."""
 
     @property
+    def code_dtype(self) -> str:
+        return "int8" if self.layout == "ft" else "uint32"
+
+    @property
     def per_word(self) -> int:
         return 32 // self.bits
 
@@ -81,7 +85,7 @@ class Format:
             return [Stored(param.name, self.dtype, param.shape)]
         codes, scales = self.shapes(*param.shape)
         return [
-            Stored(f"{param.module}.q_weight", "int8" if self.layout == "ft" else "uint32", codes),
+            Stored(f"{param.module}.q_weight", self.code_dtype, codes),
             Stored(f"{param.module}.q_scale", self.dtype, scales),
         ]
 

@@ -41,7 +41,7 @@ class Operands:
         x = argument("x", (self.tokens, columns), form.dtype)
         if form.bits:
             codes, scales = form.shapes(rows, columns)
-            weights = argument("codes", codes, "int8" if form.layout == "ft" else "uint32")
+            weights = argument("codes", codes, form.code_dtype)
             self._scales = argument("scales", scales, form.dtype)
         else:
             weights = argument("weights", (rows, columns), form.dtype)
