@@ -8,8 +8,8 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     PositiveFloat,
-    PositiveInt,
     ValidationError,
     model_validator,
 )
@@ -29,12 +29,19 @@ def _activation(name: object) -> object:
 
 
 ActivationName = Annotated[Activation, BeforeValidator(_activation)]
+# Each limit is several times the largest published model's, and describing one costs no memory.
+Count = Annotated[int, Field(gt=0, le=1024)]
+"""Of layers or heads."""
+HeadWidth = Annotated[int, Field(gt=0, le=4096)]
+Width = Annotated[int, Field(gt=0, le=2**19)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Positions = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class Config(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-    vocab_size: PositiveInt
+    vocab_size: Annotated[int, Field(gt=0, le=2**22)]
 
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
@@ -44,7 +51,10 @@ class Config(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            problems = (
+                ": ".join([*map(str, e["loc"]), e["msg"].removeprefix("Value error, ")])
+                for e in error.errors()
+            )
             raise InputError(f"config.json is unusable. {'; '.join(problems)}. Check it.") from None
 
     def pick(self, keys: str) -> dict[str, Any]:
@@ -52,19 +62,19 @@ class Config(BaseModel):
 
 
 class RotaryConfig(Config):
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt = 0
-    head_dim: PositiveInt = 0
-    max_position_embeddings: PositiveInt = 2048
+    hidden_size: Width
+    intermediate_size: Width
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count = 0
+    head_dim: HeadWidth = 0
+    max_position_embeddings: Positions = 2048
     hidden_act: ActivationName = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: dict[str, Any] = {}
-    partial_rotary_factor: PositiveFloat = 1.0
+    partial_rotary_factor: Share = 1.0
 
     @model_validator(mode="before")
     @classmethod
@@ -95,6 +105,8 @@ class RotaryConfig(Config):
     def _derive(self) -> Self:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if not self.head_dim:
+            raise ValueError("num_attention_heads is more than hidden_size")
         return self
 
     def attention(self, **more: Any) -> Attention:

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from modelkiln.errors import InputError
 from modelkiln.families import llama
-from modelkiln.families.config import ActivationName, RotaryConfig
+from modelkiln.families.config import ActivationName, HeadWidth, Positions, RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Mlp, Part, Role
 
@@ -16,14 +16,14 @@ REVISION = 1
 
 
 class Gemma2Config(RotaryConfig):
-    head_dim: PositiveInt = 256
+    head_dim: HeadWidth = 256
     hidden_activation: ActivationName = "gelu_tanh"
     attention_bias: bool = False
     tie_word_embeddings: bool = True
     query_pre_attn_scalar: PositiveInt = 256
     attn_logit_softcapping: PositiveFloat | None = None
     final_logit_softcapping: PositiveFloat | None = None
-    sliding_window: PositiveInt = 4096
+    sliding_window: Positions = 4096
 
 
 def _plus_one(parts: dict[Role, Part]) -> dict[Role, Part]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
-from modelkiln.families.config import ActivationName, Config
+from modelkiln.families.config import ActivationName, Config, Count, Positions, Width
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Attention, Layer, Mlp, Part, Role
 
@@ -13,11 +13,11 @@ REVISION = 1
 
 
 class Gpt2Config(Config):
-    n_embd: PositiveInt
-    n_layer: PositiveInt
-    n_head: PositiveInt
-    n_positions: PositiveInt = 1024
-    n_inner: PositiveInt | None = None
+    n_embd: Width
+    n_layer: Count
+    n_head: Count
+    n_positions: Positions = 1024
+    n_inner: Width | None = None
     layer_norm_epsilon: PositiveFloat = 1e-5
     activation_function: ActivationName = "gelu_tanh"
     scale_attn_weights: bool = True

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from modelkiln.families.config import ActivationName, RotaryConfig
+from modelkiln.families.config import ActivationName, RotaryConfig, Share
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
 
@@ -24,7 +24,7 @@ LAYER_PARTS: dict[Role, Part] = {
 class NeoxConfig(RotaryConfig):
     hidden_act: ActivationName = "gelu"
     layer_norm_eps: PositiveFloat = 1e-5
-    partial_rotary_factor: PositiveFloat = 0.25
+    partial_rotary_factor: Share = 0.25
     use_parallel_residual: bool = True
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelkiln.families.config import RotaryConfig
+from pydantic import PositiveFloat
+
+from modelkiln.families.config import Positions, RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
 
@@ -11,9 +13,9 @@ REVISION = 1
 
 
 class Phi3Config(RotaryConfig):
-    rms_norm_eps: float = 1e-5
-    original_max_position_embeddings: int | None = None
-    sliding_window: int | None = None
+    rms_norm_eps: PositiveFloat = 1e-5
+    original_max_position_embeddings: Positions | None = None
+    sliding_window: Positions | None = None
 
 
 def _in_layer(name: str, source: str) -> Part:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.families import llama
-from modelkiln.families.config import RotaryConfig
+from modelkiln.families.config import Positions, RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part
 
@@ -13,7 +13,7 @@ REVISION = 1
 
 class Qwen2Config(RotaryConfig):
     use_sliding_window: bool = False
-    sliding_window: int | None = None
+    sliding_window: Positions | None = None
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
