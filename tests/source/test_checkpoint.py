@@ -159,6 +159,29 @@ def test_a_bad_file_is_refused_by_name(tmp_path, form, damage, cause):
         result(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("offsets", "cause"),
+    [
+        (lambda begin, end: [begin - 2, end - 2], "overlap"),
+        (lambda begin, end: [begin + 0.5, end + 0.5], "not all whole numbers"),
+        (lambda begin, end: [float(begin), float(end)], "not all whole numbers"),
+        (lambda begin, end: [-2, end - begin - 2], "not all whole numbers"),
+        (lambda begin, end: [begin, end - 2], "do not fit its shape"),
+    ],
+    ids=range(5),
+)
+def test_offsets_that_safetensors_forbids_are_refused(tmp_path, offsets, cause):
+    path = write_model(tmp_path) / "model.safetensors"
+    data = path.read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + length])
+    header[DOWN]["data_offsets"] = offsets(*header[DOWN]["data_offsets"])
+    edited = json.dumps(header).encode()
+    path.write_bytes(len(edited).to_bytes(8, "little") + edited + data[8 + length :])
+    with pytest.raises(InputError, match=f"model.safetensors is damaged: .*{cause}"):
+        result(tmp_path)
+
+
 def test_an_absent_shard_is_named(tmp_path):
     (write_model(tmp_path) / "model.safetensors").unlink()
     FORMS["sharded"](case_tensors("llama3"), tmp_path)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -54,18 +55,26 @@ def weight_files(folder: Path, present: Collection[str], label: str) -> list[str
 
 def from_header(path: Path, header: Mapping[str, Any], start: int = 0) -> dict[str, FileTensor]:
     """The tensors that a safetensors header lists. Their data begins at `start`."""
-    tensors = {}
+    tensors, spans = {}, []
     for name, entry in header.items():
         if name == "__metadata__":
             continue
         begin, end = entry["data_offsets"]
+        if not all(type(n) is int and n >= 0 for n in (begin, end, *entry["shape"])):
+            raise _malformed(path, f"the offsets and shape of {name} are not all whole numbers")
         dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
         tensor = tensors[name] = FileTensor(path, start + begin, tuple(entry["shape"]), dtype)
-        if entry["dtype"] in _DTYPES:
-            expected = math.prod(tensor.shape) * width(dtype)
-            if begin < 0 or end - begin != expected:
-                raise truncated(path)
+        if entry["dtype"] in _DTYPES and end - begin != math.prod(tensor.shape) * width(dtype):
+            raise _malformed(path, f"the offsets of {name} do not fit its shape")
+        spans.append((begin, end, name))
+    for (_, end, first), (begin, _, second) in pairwise(sorted(spans)):
+        if begin < end:
+            raise _malformed(path, f"{first} and {second} overlap")
     return tensors
+
+
+def _malformed(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Fetch or save it again.")
 
 
 def read_file(path: Path) -> dict[str, FileTensor]:
