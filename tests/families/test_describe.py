@@ -1,10 +1,14 @@
+import copy
+
 import pytest
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modelkiln import families
 from modelkiln.errors import InputError
-from support.models import case
+from support.models import CASES, case
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
 def rope_of(config):
@@ -29,15 +33,51 @@ def test_gemma_2s_layers_have_the_windows_and_the_cap_that_transformers_gives_th
         ("llama3", None),
         ("phi3", None),
         ("llama2", {"type": "linear", "factor": 4.0}),
-        ("qwen2", {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}),
+        ("qwen2", YARN),
+        ("qwen2", YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}),
+        ("qwen2", YARN | {"truncate": False, "beta_fast": 8}),
     ],
 )
 def test_each_kind_of_rope_turns_as_in_transformers(name, scaling, context):
     config = case(name)["config"] | ({"rope_scaling": scaling} if scaling else {})
-    rope = rope_of(config)
-    theirs = ROPE_INIT_FUNCTIONS[rope.kind]
-    angles, gain = theirs(transformers.AutoConfig.for_model(**config), seq_len=context)
-    assert rope.table(context) == (pytest.approx(angles.tolist(), rel=1e-5), pytest.approx(gain))
+    assert_turns_as_in_transformers(config, context)
+
+
+def assert_turns_as_in_transformers(config, context):
+    ours, theirs = rope_of(config), transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    angles, gain = ROPE_INIT_FUNCTIONS[theirs.rope_parameters["rope_type"]](theirs, seq_len=context)
+    assert ours.table(context) == (pytest.approx(angles.tolist(), rel=1e-5), pytest.approx(gain))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}, "rope_scaling": YARN},
+        {
+            "rope_parameters": {"rope_type": "default"},
+            "rope_scaling": {"type": "linear", "factor": 2.0},
+        },
+        {"rope_scaling": YARN, "original_max_position_embeddings": 32},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    ],
+)
+def test_rope_settings_count_wherever_transformers_finds_them(change):
+    assert_turns_as_in_transformers(case("llama2")["config"] | change, 512)
+
+
+def test_dynamic_rope_ends_the_context_where_it_stops_being_plain():
+    config = case("llama2")["config"] | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}
+    with pytest.raises(InputError, match="more than this model's 512: dynamic rope"):
+        families.describe(config).limits(513)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_key_that_transformers_writes_is_known_and_a_strange_one_is_warned_of(name):
+    config = case(name)["config"]
+    saved = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_diff_dict()
+    assert families.describe(saved).params() == families.describe(config).params()
+    assert families.warning(saved | {"switched_off": False}) is None
+    assert "here: my_gain." in families.warning(saved | {"my_gain": 2})
 
 
 def test_configs_of_transformers_4_and_5_describe_the_same_model():
@@ -63,12 +103,29 @@ def test_configs_of_transformers_4_and_5_describe_the_same_model():
         ({"num_hidden_layers": 10**9}, "num_hidden_layers: Input should be less than or equal"),
         ({"head_dim": 10**9}, "head_dim: Input should be less than or equal"),
         ({"vocab_size": 10**12}, "vocab_size: Input should be less than or equal"),
-        ({"model_type": "gpt2", "n_layer": 10**9}, "n_layer: Input should be less than or equal"),
+        (
+            {"model_type": "gpt2", "rope_scaling": None, "num_hidden_layers": 10**9},
+            "n_layer: Input should be less than or equal",
+        ),
         ({"model_type": "gpt_neox", "rotary_pct": 1e9}, "factor: Input should be less than or"),
         ({"num_attention_heads": 512, "head_dim": None}, "more than hidden_size"),
         ({"num_key_value_heads": 3}, "no multiple"),
         ({"hidden_act": "relu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope type 'mrope'"),
+        ({"rope_scaling": {"factor": 8.0}}, "default rope the setting factor"),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "yarn rope the setting mscale"),
+        ({"rope_scaling": YARN | {"mscale": "a", "mscale_all_dim": 1}}, "must be numbers"),
+        ({"rope_scaling": {"type": "dynamic", "alpha": 9}}, "dynamic rope the setting alpha"),
+        ({"rope_parameters": {"full_attention": YARN}}, r"each layer type \(full_attention\)"),
+        ({"rope_parameters": YARN}, "rope_scaling beside rope_parameters"),
+        ({"rope_parameters": {"rope_theta": 5.0}}, "disagree on rope_theta"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ({"rope_interleaved": True}, "rope_interleaved True, which changes the arithmetic"),
+        ({"logit_scale": 0.5, "clip_qkv": 8}, "logit_scale 0.5, clip_qkv 8, which changes"),
+        ({"is_causal": False}, "is_causal False"),
+        ({"layer_types": ["linear_attention"]}, "layer_types"),
+        ({"model_type": "qwen2", "mlp_bias": True}, "mlp_bias True"),
+        ({"model_type": "gpt_neox", "attention_bias": False}, "attention_bias"),
         ({"rope_scaling": {"type": "llama3"}}, "incomplete llama3"),
         ({"attention_bias": True}, "biases"),
         ({"model_type": "mamba"}, "KILN_MLC_PYTHON"),

@@ -3,11 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+from modelkiln._util import text
 from modelkiln.errors import InputError
-from modelkiln.families import gemma2, gpt2, gpt_neox, llama, phi3, qwen2
+from modelkiln.families import config_keys, gemma2, gpt2, gpt_neox, llama, phi3, qwen2
 from modelkiln.families.decoder import Decoder, Family, Limits, Param
 
-__all__ = ["FAMILIES", "Decoder", "Limits", "Param", "covers", "describe", "embedding_rows"]
+__all__ = [
+    "FAMILIES",
+    "Decoder",
+    "Limits",
+    "Param",
+    "covers",
+    "describe",
+    "embedding_rows",
+    "warning",
+]
 
 FAMILIES: dict[str, Family] = {
     "llama": llama,
@@ -31,6 +41,19 @@ def describe(config: Mapping[str, Any]) -> Decoder:
             "and use the mlc compiler."
         )
     return FAMILIES[config["model_type"]].describe(config)
+
+
+def warning(config: Mapping[str, Any]) -> str | None:
+    """About the keys that only the model's own code could give a meaning."""
+    if not covers(config):
+        return None
+    unknown = config_keys.unknown(config, FAMILIES[config["model_type"]].CONFIG.known_keys())
+    return (
+        f"config.json has keys that mean nothing to {config['model_type']} here: "
+        f"{text.some(unknown)}. If the model's own code reads them, this build is another model."
+        if unknown
+        else None
+    )
 
 
 def embedding_rows(config: Mapping[str, Any]) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import cycle, islice
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
@@ -16,8 +16,10 @@ from pydantic import (
 from typing_extensions import Self
 
 from modelkiln.errors import InputError
+from modelkiln.families import config_keys
 from modelkiln.families.layer import Activation, Attention, Layer, Mlp
 from modelkiln.families.rope import Rope
+from modelkiln.families.rope_settings import one_spelling
 
 _DERIVED = ("head_dim", "num_key_value_heads", "hidden_activation")
 """The keys for which null asks for the default. Elsewhere a guess would be silently wrong."""
@@ -43,8 +45,16 @@ class Config(BaseModel):
 
     vocab_size: Annotated[int, Field(gt=0, le=2**22)]
 
+    ALSO_READ: ClassVar[tuple[str, ...]] = ()
+    """The keys that it accounts for without a field."""
+
+    @classmethod
+    def known_keys(cls) -> set[str]:
+        return {*cls.model_fields, *cls.ALSO_READ}
+
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
+        config_keys.refuse_unapplied(raw, cls.known_keys())
         given = {
             key: value for key, value in raw.items() if value is not None or key not in _DERIVED
         }
@@ -75,36 +85,34 @@ class RotaryConfig(Config):
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: dict[str, Any] = {}
     partial_rotary_factor: Share = 1.0
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    dynamic_rope: bool = False
+    """It is plain up to max_position_embeddings, and changes with each token past that."""
+
+    TURNS_PART: ClassVar[bool] = False
+    ALSO_READ = (
+        "rope_parameters",
+        "rotary_emb_base",
+        "rotary_pct",
+        "original_max_position_embeddings",
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _one_spelling(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        scaling = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-        if not isinstance(scaling, dict):
-            return {**raw, "rope_scaling": scaling}
-        scaling, raw = dict(scaling), dict(raw)
-        for key, old in (
-            ("rope_theta", "rotary_emb_base"),
-            ("partial_rotary_factor", "rotary_pct"),
-        ):
-            if value := scaling.pop(key, None) or raw.get(key) or raw.get(old):
-                raw[key] = value
-        kind = scaling.get("rope_type") or scaling.get("type") or "default"
-        if kind == "su":
-            kind = scaling["type"] = "longrope"
-        if kind == "longrope":
-            for key in ("max_position_embeddings", "original_max_position_embeddings"):
-                scaling[key] = raw.get(key, scaling.get(key))
-        elif kind == "yarn":
-            scaling.setdefault(
-                "original_max_position_embeddings", raw.get("max_position_embeddings")
-            )
-        return {**raw, "rope_scaling": {} if kind == "default" else {**scaling, "rope_type": kind}}
+        try:
+            rope = one_spelling(raw)
+        except TypeError:
+            raise ValueError("its rope settings must be numbers") from None
+        dynamic = rope["rope_scaling"].get("rope_type") == "dynamic"
+        return raw | rope | {"dynamic_rope": dynamic} | ({"rope_scaling": {}} if dynamic else {})
 
     @model_validator(mode="after")
     def _derive(self) -> Self:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.partial_rotary_factor != 1 and not self.TURNS_PART:
+            raise ValueError("this family turns whole heads, so partial_rotary_factor must be 1")
         if not self.head_dim:
             raise ValueError("num_attention_heads is more than hidden_size")
         return self
@@ -128,13 +136,15 @@ class RotaryConfig(Config):
         windows = [w for layer in layers if (w := layer.attention.window) is not None]
         # Inside its sliding window, a model attends to everything, as our libraries do.
         context = min([self.max_position_embeddings, *windows])
-        capped = context < self.max_position_embeddings
+        cap = "dynamic rope is not implemented past it" if self.dynamic_rope else None
+        if context < self.max_position_embeddings:
+            cap = "its sliding window is not implemented"
         return {
             "vocab_size": self.vocab_size,
             "hidden": self.hidden_size,
             "layers": layers,
             "context": context,
-            "context_cap": "its sliding window is not implemented" if capped else None,
+            "context_cap": cap,
             "norm_epsilon": self.rms_norm_eps,
         } | replaced
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from modelkiln.errors import InputError
+from modelkiln.families.config import Config
 from modelkiln.families.layer import Layer, Part, Role
 
 MAX_BATCH = 128
@@ -134,5 +135,9 @@ class Family(Protocol):
 
     REVISION: int
     """Raise it when the same source would give other files. Only this family is then rebuilt."""
+
+    @property
+    def CONFIG(self) -> type[Config]:  # noqa: N802
+        """What reads its config.json."""
 
     def describe(self, raw: Mapping[str, Any]) -> Decoder: ...

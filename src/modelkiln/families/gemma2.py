@@ -25,6 +25,11 @@ class Gemma2Config(RotaryConfig):
     final_logit_softcapping: PositiveFloat | None = None
     sliding_window: Positions = 4096
 
+    ALSO_READ = (*RotaryConfig.ALSO_READ, "sliding_window_size")
+
+
+CONFIG = Gemma2Config
+
 
 def _plus_one(parts: dict[Role, Part]) -> dict[Role, Part]:
     return {role: replace(part, plus_one=role.endswith("norm")) for role, part in parts.items()}
@@ -32,7 +37,7 @@ def _plus_one(parts: dict[Role, Part]) -> dict[Role, Part]:
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    config = Gemma2Config.read({**caps, **raw})
+    config = CONFIG.read({**caps, **raw})
     if config.attention_bias or not config.tie_word_embeddings:
         raise InputError(
             "MLC's Gemma 2 has no attention biases and no output layer of its own, and "

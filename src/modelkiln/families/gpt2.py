@@ -3,13 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 
 from modelkiln.families.config import ActivationName, Config, Count, Positions, Width
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Attention, Layer, Mlp, Part, Role
 
 REVISION = 1
+_OTHER_NAMES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+"""transformers takes these too, and prefers them."""
 
 
 class Gpt2Config(Config):
@@ -23,6 +30,16 @@ class Gpt2Config(Config):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
+
+    ALSO_READ = ("n_ctx", "reorder_and_upcast_attn", *_OTHER_NAMES)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_names(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return raw | {own: raw[other] for other, own in _OTHER_NAMES.items() if other in raw}
+
+
+CONFIG = Gpt2Config
 
 
 def _part(name: str, *, bias: bool = True, transposed: bool = False) -> Part:
@@ -40,7 +57,7 @@ LAYER_PARTS: dict[Role, Part] = {
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
-    config = Gpt2Config.read(raw)
+    config = CONFIG.read(raw)
     inner, head_dim = config.n_inner or 4 * config.n_embd, config.n_embd // config.n_head
     attention = Attention(
         heads=config.n_head,

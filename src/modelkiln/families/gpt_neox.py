@@ -1,7 +1,7 @@
 """GPT-NeoX and Pythia: layer norms, partly rotary heads, and attention beside the MLP."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
@@ -26,10 +26,16 @@ class NeoxConfig(RotaryConfig):
     layer_norm_eps: PositiveFloat = 1e-5
     partial_rotary_factor: Share = 0.25
     use_parallel_residual: bool = True
+    attention_bias: Literal[True] = True
+
+    TURNS_PART = True
+
+
+CONFIG = NeoxConfig
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
-    config = NeoxConfig.read(raw)
+    config = CONFIG.read(raw)
     layer = Layer(
         config.attention(), config.mlp(gated=False), LAYER_PARTS, config.use_parallel_residual
     )

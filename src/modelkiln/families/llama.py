@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.errors import InputError
-from modelkiln.families.config import RotaryConfig
+from modelkiln.families.config import Positions, RotaryConfig
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
 
@@ -30,10 +30,14 @@ def outer_parts(*, tied: bool) -> dict[Role, Part]:
 class LlamaConfig(RotaryConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
+    sliding_window: Positions | None = None
+
+
+CONFIG = LlamaConfig
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
-    config = LlamaConfig.read(raw)
+    config = CONFIG.read(raw)
     if config.attention_bias or config.mlp_bias:
         raise InputError(
             "config.json gives this Llama biases, which MLC's Llama has no place for. Use a "
@@ -41,7 +45,9 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         )
     return Decoder(
         model_type="llama",
-        **config.sizes(Layer(config.attention(), config.mlp(), LAYER_PARTS)),
+        **config.sizes(
+            Layer(config.attention(window=config.sliding_window), config.mlp(), LAYER_PARTS)
+        ),
         parts=outer_parts(tied=config.tie_word_embeddings),
         mlc_config={
             **config.mlc_config("rms_norm_eps tie_word_embeddings num_key_value_heads"),

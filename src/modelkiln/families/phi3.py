@@ -17,6 +17,11 @@ class Phi3Config(RotaryConfig):
     original_max_position_embeddings: Positions | None = None
     sliding_window: Positions | None = None
 
+    TURNS_PART = True
+
+
+CONFIG = Phi3Config
+
 
 def _in_layer(name: str, source: str) -> Part:
     return Part("transformer.h.{}." + name, ("model.layers.{}." + source,))
@@ -33,7 +38,7 @@ LAYER_PARTS: dict[Role, Part] = {
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
-    config = Phi3Config.read(raw)
+    config = CONFIG.read(raw)
     attention = config.attention(window=config.sliding_window)
     sizes = config.sizes(Layer(attention, config.mlp(), LAYER_PARTS))
     if config.rope_scaling.get("rope_type") == "longrope":

@@ -13,12 +13,17 @@ REVISION = 1
 
 class Qwen2Config(RotaryConfig):
     use_sliding_window: bool = False
-    sliding_window: Positions | None = None
+    sliding_window: Positions | None = 4096
+
+    # A window in any layer ends the context, so it does not matter which layers have one.
+    ALSO_READ = (*RotaryConfig.ALSO_READ, "max_window_layers")
+
+
+CONFIG = Qwen2Config
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
-    config = Qwen2Config.read(raw)
-    # max_window_layers is not read, since a window in any layer ends the context.
+    config = CONFIG.read(raw)
     attention = config.attention(
         window=config.sliding_window if config.use_sliding_window else None
     )

@@ -7,8 +7,6 @@ from typing import Any
 
 from modelkiln.errors import InputError
 
-KINDS = ("default", "linear", "llama3", "longrope", "yarn")
-
 
 @dataclass(frozen=True)
 class Rope:
@@ -18,11 +16,6 @@ class Rope:
     scaling: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise InputError(
-                f"config.json asks for the rope type {self.kind!r}, and modelkiln knows "
-                f"{', '.join(KINDS)}. Use a model with one of those."
-            )
         try:
             self.table(1)
             self.table(2**31)
@@ -59,7 +52,9 @@ class Rope:
         else:
             fast = self._pair_that_turns(self.scaling.get("beta_fast") or 32, trained)
             slow = self._pair_that_turns(self.scaling.get("beta_slow") or 1, trained)
-            first, last = max(math.floor(fast), 0), min(math.ceil(slow), self.dim - 1)
+            if self.scaling.get("truncate", True):
+                fast, slow = math.floor(fast), math.ceil(slow)
+            first, last = max(fast, 0), min(slow, self.dim - 1)
             kept = [1 - (i - first) / max(last - first, 1e-3) for i in range(len(base))]
             gain = self.scaling.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
         shares = [min(max(share, 0), 1) for share in kept]

@@ -97,6 +97,7 @@ class Blueprint(Recipe):
     def warnings(self) -> list[str]:
         found = (
             templates.disagreement(self.spec.conv_template, self.vocabulary, self.model_type),
+            families.warning(self.source.config),
             only_our_libraries(self.model_type, self.spec.quantization),
         )
         return list(filter(None, found))
