@@ -53,6 +53,10 @@ def as_dtype(dtype):
     )
 
 
+def renamed(rename):
+    return lambda t, f: save_file({rename(n): v for n, v in t.items()}, f / "model.safetensors")
+
+
 FORMS = {
     "float16": as_dtype("float16"),
     "float32": as_dtype("float32"),
@@ -63,8 +67,19 @@ FORMS = {
     ),
     "sharded bin": lambda t, f: sharded(t, f, "pytorch_model.bin", save_torch),
     "stray buffers": lambda t, f: save_file(
-        t | {"x.rotary_emb.inv_freq": np.ones(4), "mask": np.ones(3, bool)}, f / "model.safetensors"
+        t | {"x.rotary_emb.inv_freq": np.ones(4), "h.0.attn.bias": np.ones(3, bool)},
+        f / "model.safetensors",
     ),
+    "value head": lambda t, f: save_file(
+        t | {"v_head.summary.weight": np.ones((1, 4))}, f / "model.safetensors"
+    ),
+    "biases of zero": lambda t, f: save_file(
+        t | {"model.layers.0.mlp.up_proj.bias": np.zeros(4)}, f / "model.safetensors"
+    ),
+    "no prefix": renamed(lambda name: name.removeprefix("model.")),
+    "compiled": renamed(lambda name: f"_orig_mod.{name}"),
+    "compiled by layer": renamed(lambda name: name.replace(".0.", ".0._orig_mod.")),
+    "wrapped by PEFT and DDP": renamed(lambda name: f"module.base_model.model.{name}"),
     "stored output layer": lambda t, f: save_file(
         t | {"lm_head.weight": next(iter(t.values()))}, f / "model.safetensors"
     ),
@@ -134,6 +149,52 @@ def one_value(value):
 def test_a_bad_tensor_is_refused_by_name(tmp_path, damage, cause):
     edit_tensors(write_model(tmp_path), damage)
     with pytest.raises(InputError, match=cause):
+        result(tmp_path)
+
+
+ONES = np.ones(8, "float32")
+
+
+@pytest.mark.parametrize(
+    ("added", "cause"),
+    [
+        ("model.layers.0.self_attn.q_norm.weight", "no place to: model.layers.0.self_attn.q_norm"),
+        ("model.layers.0.mlp.up_proj.bias", "no place to: model.layers.0.mlp.up_proj.bias"),
+        ("model.layers.2.input_layernorm.weight", "no place to: model.layers.2.*num_hidden_layers"),
+        ("lm_head.bias", "no place to: lm_head.bias"),
+        ("score.weight", "no place to: score.weight"),
+        ("norm.weight", "has both .*norm.weight and .*norm.weight, which are two sets"),
+        ("model.layers.0.mlp.up_proj.lora_A.default.weight", "LoRA adapter that was never merged"),
+        (f"{DOWN}.absmax", "packed by bitsandbytes"),
+        ("model.layers.0.mlp.up_proj.biases", "packed by MLX"),
+        ("model.layers.0.mlp.up_proj.qweight", "packed by GPTQ"),
+        (f"{DOWN}_scale_inv", "packed as FP8"),
+    ],
+)
+def test_a_tensor_that_the_family_has_no_place_for_is_refused_by_its_cause(tmp_path, added, cause):
+    edit_tensors(write_model(tmp_path), lambda tensors: tensors.update({added: ONES}))
+    with pytest.raises(InputError, match=cause):
+        result(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "embedding", "head"),
+    [
+        ("llama3", "model.embed_tokens.weight", "lm_head.weight"),
+        ("gpt2", "wte.weight", "lm_head.weight"),
+        ("gpt_neox", "gpt_neox.embed_in.weight", "embed_out.weight"),
+    ],
+)
+def test_a_tied_model_with_an_output_layer_of_its_own_is_refused(tmp_path, name, embedding, head):
+    def train_one_row(tensors):
+        tensors[head] = tensors[embedding].copy()
+        tensors[head][-1] *= 2
+
+    expected = result(write_model(tmp_path, name, tie_word_embeddings=True))
+    edit_tensors(tmp_path, lambda tensors: tensors.update({head: tensors.pop(embedding)}))
+    assert result(tmp_path) == expected
+    edit_tensors(write_model(tmp_path, name, tie_word_embeddings=True), train_one_row)
+    with pytest.raises(InputError, match=f"{head} differs .* tie_word_embeddings"):
         result(tmp_path)
 
 

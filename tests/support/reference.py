@@ -8,6 +8,7 @@ from modelkiln.reference import compare
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
+from modelkiln.source.tensor_names import bare
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.packing import read_rows
 
@@ -40,7 +41,7 @@ def dequantized_model(source, output, design):
             if param.role == "head":
                 model.get_output_embeddings().weight = torch.nn.Parameter(piece)
             else:
-                target = model.get_parameter(decoder.optional_prefix + name)
+                target = model.base_model.get_parameter(bare(name))
                 target.data = piece.t().contiguous() if param.part.transposed else piece
     return model
 

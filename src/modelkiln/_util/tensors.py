@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +15,7 @@ from modelkiln.errors import InputError
 
 Array = NDArray[Any]
 FLOATS = ("bfloat16", "float16", "float32")
+_BLOCK_ROWS = 256
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -94,6 +97,20 @@ class FileTensor:
         finally:
             os.close(descriptor)
         return data.view(dtype).reshape(stop - start, *self.shape[1:])
+
+
+def blocks(tensor: Tensor) -> Iterator[Array]:
+    """Its values in float32, a few rows at a time."""
+    count = tensor.shape[0]
+    for start in range(0, count, _BLOCK_ROWS):
+        yield tensor.rows(start, min(start + _BLOCK_ROWS, count)).astype(np.float32)
+
+
+def same_values(a: Tensor, b: Tensor, limit: int | None = None) -> bool:
+    """In the first `limit` blocks. Those of two dtypes may differ by rounding."""
+    slack = 0 if a.dtype == b.dtype else 2**-8
+    pairs = islice(zip(blocks(a), blocks(b), strict=True), limit)
+    return a.shape == b.shape and all(np.allclose(x, y, slack, slack**3) for x, y in pairs)
 
 
 def truncated(path: Path) -> InputError:

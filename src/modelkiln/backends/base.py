@@ -54,8 +54,8 @@ class Converter(ABC):
         """Refuse a conversion into `output`, outside any build, that would fail."""
 
     @abstractmethod
-    def require_weights(self) -> None:
-        """Refuse what the checkpoint's headers show to be wrong, without fetching it."""
+    def require_weights(self, *, fetch: bool = False) -> bool:
+        """Refuse a checkpoint that is not the model. False if only fetching it would show that."""
 
     @abstractmethod
     def identity(self, toolchain: Toolchain, method: Method) -> str:

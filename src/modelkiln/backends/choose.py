@@ -57,6 +57,7 @@ def choose_converter(source: Source, quantization: str, settings: Settings) -> C
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(
             f"{source.label} is already quantized with {earlier}, which cannot be turned into "
-            f"{quantization}. Use the base model that it was made from{other}."
+            f"{quantization}. Use the base model that it was made from{other}. If its weights are "
+            "floats again, remove the quantization keys from config.json."
         )
     return chosen

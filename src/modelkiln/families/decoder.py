@@ -52,8 +52,6 @@ class Decoder:
     logit_cap: float | None = None
     parts: Mapping[Role, Part]
     """Those outside the layers. Without a head, the embedding is the output layer too."""
-    optional_prefix: str = ""
-    """What some checkpoints put before every source name."""
     mlc_config: Mapping[str, Any] = field(default_factory=dict)
     """`model_config` in mlc-chat-config.json, less the limits."""
 

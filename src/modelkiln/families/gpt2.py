@@ -83,7 +83,6 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
             "final_norm": _part("ln_f"),
             "head": Part("lm_head", ("wte",) if config.tie_word_embeddings else ()),
         },
-        optional_prefix="transformer.",
         mlc_config={
             **config.pick(
                 "vocab_size n_embd n_layer n_head layer_norm_epsilon "

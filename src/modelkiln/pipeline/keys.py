@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # the Models page needs only `request`
 
 _DECODER = """
     model_type vocab_size hidden context context_cap norm norm_epsilon embedding_scale logit_cap
-    optional_prefix mlc_config
+    mlc_config
 """
 _ATTENTION = "heads kv_heads head_dim scale_by_layer"
 _MLP = "intermediate activation gated"
@@ -70,6 +70,7 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
     return {
         "decoder": {
             **_pick(decoder, _DECODER),
+            "optional_prefix": "transformer." * (decoder.model_type == "gpt2"),  # as released
             "layers": len(decoder.layers),
             **first,
             **differing,

@@ -30,6 +30,8 @@ class Source(ABC):
     files: frozenset[str]
     """The names at the top level. Nothing in a subfolder is ever used."""
     license: str | None = None
+    is_local = False
+    """Whether fetching costs nothing."""
 
     @property
     @abstractmethod
@@ -100,6 +102,8 @@ class Source(ABC):
 
 
 class FolderSource(Source):
+    is_local = True
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.label = str(folder)

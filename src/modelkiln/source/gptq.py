@@ -12,6 +12,8 @@ from modelkiln.errors import InputError
 
 def method(config: Mapping[str, Any]) -> str | None:
     """How the source is already quantized, if it is."""
+    if isinstance(config.get("quantization"), dict):
+        return "MLX"
     settings = config.get("quantization_config")
     if not isinstance(settings, dict):
         return None
@@ -106,6 +108,12 @@ def unpacked(stored: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dic
                 )
         zeros, scales = stored[f"{name}.qzeros"], stored[f"{name}.scales"]
         groups = stored.get(f"{name}.g_idx")
+        for suffix in ("qweight", "qzeros", "scales", "g_idx"):
+            tensors.pop(f"{name}.{suffix}", None)
+        if f"{name}.weight" in stored:
+            raise InputError(
+                f"The checkpoint has {name} both packed by GPTQ and in floats. Save it with one."
+            )
         tensors[f"{name}.weight"] = GptqTensor(
             name, codes, zeros, scales, groups, bits, size, zero_offset
         )

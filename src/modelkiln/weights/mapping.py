@@ -1,4 +1,4 @@
-"""Finds each parameter's rows in a checkpoint, and refuses a checkpoint that lacks them."""
+"""Finds each parameter's rows in a checkpoint, and refuses one that has fewer or more."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from modelkiln._util import text
 from modelkiln._util.tensors import FLOATS, Array, Tensor, numpy_dtype
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
+from modelkiln.source.tensor_names import HEAD, bare, by_bare_name
+from modelkiln.weights import leftovers
 from modelkiln.weights.kernels import Kernels
 
 
@@ -69,9 +71,35 @@ class Mapped:
 
 
 def map_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
-    """Tensors that the model does not use, such as `inv_freq` buffers, are left aside."""
+    mapped = _mapped(decoder, tensors)
+    _account(decoder, tensors, mapped, values=True)
+    return mapped
+
+
+def preview_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> bool:
+    """Refuse what names and shapes show to be wrong. False if the values may show more."""
+    return _account(decoder, tensors, _mapped(decoder, tensors), values=False)
+
+
+def _account(
+    decoder: Decoder, tensors: Mapping[str, Tensor], mapped: list[Mapped], *, values: bool
+) -> bool:
+    used = {piece.name for item in mapped for piece in item.pieces}
+    spare = {name: tensor for name, tensor in tensors.items() if name not in used}
+    tables = {item.param.role: item.pieces[0] for item in mapped if item.param.layer is None}
+    embedding = tables["embed"]
+    tied = tables.get("head", embedding).name == embedding.name
+    return leftovers.account(spare, embedding.tensor if tied else None, values=values)
+
+
+def _mapped(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
+    leftovers.refuse_other_formats(tensors)
+    params, saved_as = decoder.params(), by_bare_name(tensors)
+    if HEAD not in {bare(name) for param in params for name in param.sources} and HEAD in saved_as:
+        # Of two tied tensors, a file may keep either.
+        saved_as.setdefault(bare(next(iter(params[0].sources))), saved_as[HEAD])
     problems: list[str] = []
-    mapped = [Mapped(p, list(_pieces(decoder, p, tensors, problems))) for p in decoder.params()]
+    mapped = [Mapped(p, list(_pieces(decoder, p, tensors, saved_as, problems))) for p in params]
     if problems:
         raise InputError(
             f"The checkpoint does not match config.json: {text.some(problems)}. Check that both "
@@ -81,16 +109,17 @@ def map_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapp
 
 
 def _pieces(
-    decoder: Decoder, param: Param, tensors: Mapping[str, Tensor], problems: list[str]
+    decoder: Decoder,
+    param: Param,
+    tensors: Mapping[str, Tensor],
+    saved_as: Mapping[str, str],
+    problems: list[str],
 ) -> Iterator[Piece]:
-    for name, count in param.sources.items():
-        spellings = [name, decoder.optional_prefix + name]
-        if param.role == "embed" and "head" not in decoder.parts:
-            spellings.append("lm_head.weight")  # of two tied tensors, a file may keep either
-        tensor = next((tensors[key] for key in spellings if key in tensors), None)
-        if tensor is None:
-            problems.append(f"{name} is missing")
+    for wanted, count in param.sources.items():
+        if (name := saved_as.get(bare(wanted))) is None:
+            problems.append(f"{wanted} is missing")
             continue
+        tensor = tensors[name]
         if param.part.transposed:
             tensor = tensor.transposed()
         expected = (count, *param.shape[1:])

@@ -47,8 +47,9 @@ class MlcConverter(Converter):
     def require_here(self, output: Path) -> None:
         self._require_model(installation.find(self.settings))
 
-    def require_weights(self) -> None:
+    def require_weights(self, *, fetch: bool = False) -> bool:
         """Only mlc-llm knows which tensors it will want."""
+        return bool(self.source.weight_files)
 
     def identity(self, toolchain: Toolchain, method: Method) -> str:
         return f"mlc-llm {self._installed(toolchain.mlc_llm).identity}"

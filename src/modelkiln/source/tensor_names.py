@@ -1,0 +1,32 @@
+"""One name for a tensor, whichever class or wrapper saved it."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from modelkiln.errors import InputError
+
+T = TypeVar("T")
+HEAD = "lm_head.weight"
+WRAPPERS = r"(?:^(?:module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\.)"
+"""What DDP, PEFT, TRL, torch.compile and FSDP put into names."""
+_BODY = re.compile(r"^(?:model|transformer|gpt_neox)\.")
+
+
+def bare(name: str) -> str:
+    count = 1
+    while count:
+        name, count = re.subn(WRAPPERS, "", name)
+    return re.sub(r"^embed_out\.", "lm_head.", _BODY.sub("", name))
+
+
+def by_bare_name(tensors: Mapping[str, T]) -> dict[str, str]:
+    """Each tensor's name in the checkpoint."""
+    found: dict[str, str] = {}
+    for name in tensors:
+        if (other := found.setdefault(bare(name), name)) != name:
+            raise InputError(
+                f"The checkpoint has both {other} and {name}, which are two sets of weights. "
+                "Save it with one."
+            )
+    return found
