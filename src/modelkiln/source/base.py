@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln._util import text
 from modelkiln._util.tensors import FileTensor, Tensor
 from modelkiln.errors import InputError
-from modelkiln.source import checkpoint
+from modelkiln.source import checkpoint, layout
 
 TOKENIZER_FILES = (
     "tokenizer.model",
@@ -32,6 +32,8 @@ class Source(ABC):
     license: str | None = None
     is_local = False
     """Whether fetching costs nothing."""
+    is_shared = False
+    """Whether its files are someone else's, which the user cannot change."""
 
     @property
     @abstractmethod
@@ -58,7 +60,7 @@ class Source(ABC):
 
     @property
     def small_files(self) -> list[str]:
-        wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_TEMPLATE_FILES, *checkpoint.INDEXES)
+        wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_TEMPLATE_FILES, *layout.INDEXES)
         return [name for name in wanted if name in self.files] + self.licence_files
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -76,8 +78,7 @@ class Source(ABC):
 
     @cached_property
     def weight_files(self) -> list[str]:
-        folder = self.fetch(name for name in checkpoint.INDEXES if name in self.files)
-        return checkpoint.weight_files(folder, self.files, self.label)
+        return layout.weight_files(self)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -85,20 +86,15 @@ class Source(ABC):
 
     def preview(self) -> dict[str, Tensor] | None:
         """The tensors' shapes and dtypes, without their values."""
-        stored: dict[str, FileTensor] = {}
-        for name in self.weight_files:
-            if (header := self.header(name)) is None:
-                return None
-            stored |= header
-        return checkpoint.as_weights(stored, self.config)
+        headers = {name: self.header(name) for name in self.weight_files}
+        known = {name: header for name, header in headers.items() if header is not None}
+        return checkpoint.as_weights(known, self.config) if known == headers else None
 
     def tensors(self) -> dict[str, Tensor]:
         self.make_room()
         folder = self.fetch(self.weight_files)
-        stored: dict[str, FileTensor] = {}
-        for name in self.weight_files:
-            stored |= checkpoint.read_file(folder / name)
-        return checkpoint.as_weights(stored, self.config)
+        files = {name: checkpoint.read_file(folder / name) for name in self.weight_files}
+        return checkpoint.as_weights(files, self.config)
 
 
 class FolderSource(Source):

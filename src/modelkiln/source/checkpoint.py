@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from modelkiln.errors import InputError
 from modelkiln.source import gptq
 from modelkiln.source.torch_file import read_torch_file
 
-INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _MAX_HEADER = 100_000_000
 _DTYPES = {
     "BF16": "bfloat16",
@@ -23,34 +22,6 @@ _DTYPES = {
     "I64": "int64",
     "I32": "int32",
 }
-
-
-def weight_files(folder: Path, present: Collection[str], label: str) -> list[str]:
-    """Which of a model's files hold its weights. Its index, if any, must be in `folder`."""
-    for index in INDEXES:
-        single = index.removesuffix(".index.json")
-        if single in present:
-            return [single]
-        if index in present:
-            weight_map = text.read_json(folder / index).get("weight_map")
-            if not isinstance(weight_map, dict) or not weight_map:
-                raise InputError(f"{index} of {label} has no weight_map. Fetch it again.")
-            shards = sorted({str(name) for name in weight_map.values()})
-            if missing := [name for name in shards if name not in present]:
-                raise InputError(
-                    f"{label} lacks {text.some(missing)}, which {index} lists. Add it."
-                )
-            return shards
-        # Quantizing tools name their one file as they please.
-        others = [
-            name for name in present if name.endswith(".safetensors") and "adapter" not in name
-        ]
-        if len(others) == 1:
-            return others
-    raise InputError(
-        f"{label} has no weights: neither model.safetensors, pytorch_model.bin nor an index of "
-        "shards. Give the model in Hugging Face's format, not GGUF, ONNX or an adapter."
-    )
 
 
 def from_header(path: Path, header: Mapping[str, Any], start: int = 0) -> dict[str, FileTensor]:
@@ -96,6 +67,16 @@ def read_file(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def as_weights(stored: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The model's tensors by their plain names, with any GPTQ layers seen as float matrices."""
+def as_weights(
+    files: Mapping[str, Mapping[str, FileTensor]], config: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """The tensors of all the files, with any GPTQ layers seen as float matrices."""
+    stored: dict[str, FileTensor] = {}
+    for file, tensors in files.items():
+        if twice := sorted(stored.keys() & tensors.keys()):
+            raise InputError(
+                f"{twice[0]} is in both {stored[twice[0]].path.name} and {file}, so these shards "
+                "are not of one checkpoint. Save it again into an empty folder."
+            )
+        stored |= tensors
     return gptq.unpacked(stored, config) if gptq.method(config) == "gptq" else dict(stored)

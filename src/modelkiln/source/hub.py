@@ -30,6 +30,8 @@ def _status(error: BaseException | None) -> int | None:
 
 
 class HubSource(Source):
+    is_shared = True
+
     def __init__(self, model: str, revision: str | None) -> None:
         self.label = model
         self.repo = model.removeprefix(names.HUB_PREFIX)

@@ -1,0 +1,104 @@
+"""Which of a model's files hold its weights. Between two sets it does not guess."""
+
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from modelkiln._util import text
+from modelkiln._util.tensors import FLOATS, FileTensor, same_values
+from modelkiln.errors import InputError
+from modelkiln.source.tensor_names import bare
+
+if TYPE_CHECKING:
+    from modelkiln.source.base import Source
+
+INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.safetensors|\.bin)")
+_LAYER = re.compile(r"(layers|h)\.\d+\.(self_attn|attn|attention\.(dense|query)|mlp)")
+"""It leaves out Meta's and Mistral's own names, which they publish beside transformers'."""
+
+
+def weight_files(source: "Source") -> list[str]:
+    safe = _listed(source, INDEXES[0])
+    pickled = [] if safe else _listed(source, INDEXES[1])
+    if safe and source.is_shared:
+        return safe  # it is what transformers loads, and no user could tidy the rest away
+    others = []
+    for name in sorted(source.files - {*safe, *pickled}):
+        with suppress(*[InputError] * bool(safe or pickled)):  # such as an LFS pointer
+            if name.endswith(".safetensors") and _has_layers(source, name):
+                others.append(name)
+    if chosen := safe or pickled:
+        rivals = others or (_differing_pickle(source, safe) if safe and source.is_local else [])
+        if rivals:
+            raise _two_sets(source, chosen, rivals)
+        return chosen
+    unlisted = others or [n for n in sorted(source.files) if _SHARD.fullmatch(n)]
+    if not unlisted:
+        raise InputError(
+            f"{source.label} has no weights: neither model.safetensors, pytorch_model.bin nor an "
+            "index of shards. Give the model in Hugging Face's format, not GGUF or ONNX."
+        )
+    chosen = _series(source, unlisted[0])  # quantizing tools name their files as they please
+    if rivals := [name for name in unlisted if name not in chosen]:
+        raise _two_sets(source, chosen, rivals)
+    return chosen
+
+
+def _listed(source: "Source", index: str) -> list[str]:
+    """The files of that index, or the single file that stands in its place."""
+    single = [name for name in [index.removesuffix(".index.json")] if name in source.files]
+    if index not in source.files:
+        return single
+    weight_map = source.read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{index} of {source.label} has no weight_map. Fetch it again.")
+    shards = sorted({str(name) for name in weight_map.values()})
+    missing = [name for name in shards if name not in source.files]
+    if single and (source.is_shared or missing == shards):
+        return single
+    if single and single != shards:
+        raise _two_sets(source, single, shards)
+    if missing:
+        raise InputError(f"{source.label} lacks {text.some(missing)}, which {index} lists. Add it.")
+    return shards
+
+
+def _series(source: "Source", name: str) -> list[str]:
+    """All the shards that one's name counts."""
+    if (shard := _SHARD.fullmatch(name)) is None:
+        return [name]
+    stem, number, count, suffix = shard.groups()
+    names = [f"{stem}-{n:0{len(number)}}-of-{count}{suffix}" for n in range(1, int(count) + 1)]
+    if missing := [name for name in names if name not in source.files]:
+        raise InputError(f"{source.label} lacks the shard {text.some(missing)}. Add it.")
+    return names
+
+
+def _has_layers(source: "Source", name: str) -> bool:
+    names = (bare(key) for key in source.header(name) or () if "lora_" not in key)
+    return any(map(_LAYER.match, names))
+
+
+def _differing_pickle(source: "Source", chosen: list[str]) -> list[str]:
+    """A clone from the Hub has both kinds, alike. Saving into it replaces only one."""
+    try:
+        pickled = _listed(source, INDEXES[1])
+        theirs = _floats(source, pickled)
+    except InputError:
+        return []  # one that cannot be read is no set of weights
+    ours = _floats(source, chosen) if theirs else {}
+    alike = all(same_values(ours[name], theirs[name], 1) for name in ours.keys() & theirs.keys())
+    return [] if alike else pickled
+
+
+def _floats(source: "Source", files: list[str]) -> dict[str, FileTensor]:
+    found = (item for file in files for item in (source.header(file) or {}).items())
+    return {bare(name): t for name, t in found if t.dtype in FLOATS and len(t.shape) == 2}
+
+
+def _two_sets(source: "Source", first: list[str], second: list[str]) -> InputError:
+    return InputError(
+        f"{source.label} holds two sets of weights: {text.some(first, 2)}, and "
+        f"{text.some(second, 2)}. Move away the one that is not meant."
+    )
