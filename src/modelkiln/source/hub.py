@@ -1,32 +1,39 @@
 """A model on the Hugging Face Hub, pinned to a commit."""
 
-from collections.abc import Iterable, Iterator
+import hashlib
+import logging
+import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from modelkiln._util import text
 from modelkiln._util.machine import require_disk
 from modelkiln._util.tensors import FileTensor
-from modelkiln.errors import InputError, KilnError
+from modelkiln.errors import KilnError
 from modelkiln.manifest import names
-from modelkiln.source import checkpoint
+from modelkiln.source import checkpoint, hub_calls
 from modelkiln.source.base import Source
 
+log = logging.getLogger(__name__)
 _DOWNLOADS = 4
-_TOKEN = "set HF_TOKEN (in Airflow, the Hugging Face connection) to a token that can read it"
 
 
-def _status(error: BaseException | None) -> int | None:
-    """The Hub's own answer, which huggingface_hub may wrap in a complaint about the cache."""
-    while error is not None:
-        if isinstance(error, hub_errors.HfHubHTTPError):
-            return error.response.status_code
-        error = error.__cause__
-    return None
+def _has_digest(path: Path, listed: str | None) -> bool:
+    """A large file has a SHA-256, which also names it in the cache. A small one has Git's id."""
+    expected = listed or (path.readlink().name if path.is_symlink() else "")
+    if re.fullmatch(r"[0-9a-f]{64}", expected):
+        return text.file_sha256(path) == expected
+    if listed is None:
+        return True  # a mirror that gives no digest
+    data = path.read_bytes()
+    blob = b"blob %d\0%s" % (len(data), data)
+    return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == listed
 
 
 class HubSource(Source):
@@ -36,82 +43,73 @@ class HubSource(Source):
         self.label = model
         self.repo = model.removeprefix(names.HUB_PREFIX)
         self._revision = revision
-        with self._explained():
-            info = hub.HfApi().model_info(
-                self.repo, revision=revision, files_metadata=True, timeout=60
-            )
+        ask = partial(hub.HfApi().model_info, revision=revision, files_metadata=True, timeout=60)
+        info = hub_calls.call(ask, self.repo, revision)
         self._commit = str(info.sha)
-        self._sizes = {f.rfilename: f.size for f in info.siblings or [] if "/" not in f.rfilename}
+        listed = [file for file in info.siblings or [] if "/" not in file.rfilename]
+        self._sizes = {file.rfilename: file.size for file in listed}
+        self._digests = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in listed}
         self.files = frozenset(self._sizes)
         tags = [
             tag.removeprefix("license:") for tag in info.tags or [] if tag.startswith("license:")
         ]
         self.license = tags[0] if tags else None
-        self._folder: Path | None = None
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except hub_errors.GatedRepoError as error:
-            raise InputError(
-                f"{self.repo} is gated. Accept its licence at https://huggingface.co/{self.repo}, "
-                f"and {_TOKEN}."
-            ) from error
-        except hub_errors.RevisionNotFoundError as error:
-            raise InputError(
-                f"{self.repo} has no revision {self._revision!r}. Correct or remove it."
-            ) from error
-        except Exception as error:
-            status = _status(error)
-            if status in (401, 403, 404):
-                cause = "refused access to" if status == 403 else "does not show"
-                raise InputError(
-                    f"The Hub {cause} {self.repo} (HTTP {status}). Check the name. If the model "
-                    f"is gated or private, {_TOKEN}."
-                ) from error
-            cause = f"HTTP {status}" if status else f"{type(error).__name__}: {str(error)[:200]}"
-            raise KilnError(
-                f"Could not fetch {self.repo} from the Hub ({cause}). Check the network, "
-                "HF_ENDPOINT and the disk of the Hugging Face cache, and try again."
-            ) from error
+        self._verified: dict[str, Path] = {}
 
     @property
     def commit(self) -> str:
         return self._commit
 
-    def _download(self, name: str) -> Path:
-        with self._explained():
-            return Path(hub.hf_hub_download(self.repo, name, revision=self.commit)).parent
+    def _cached(self, name: str) -> Path | None:
+        found = hub.try_to_load_from_cache(self.repo, name, revision=self.commit)
+        return Path(found) if isinstance(found, str) else None
 
-    def _cached(self, name: str) -> bool:
-        return isinstance(hub.try_to_load_from_cache(self.repo, name, revision=self.commit), str)
+    def _download(self, name: str) -> None:
+        ask = partial(hub.hf_hub_download, filename=name, revision=self.commit)
+        for _ in range(2):  # the first may be a copy that went bad in the cache
+            path = self._cached(name) or Path(str(hub_calls.call(ask, self.repo, self._revision)))
+            if _has_digest(path, self._digests.get(name)):
+                self._verified[name] = path
+                return
+            log.warning("%s of %s is damaged, and was removed from the cache", name, self.repo)
+            path.resolve().unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+        raise KilnError(
+            f"{name} of {self.repo} arrived with another digest than the Hub gives for it, and was "
+            "removed from the cache. Try again, and if it lasts, check the proxy or HF_ENDPOINT."
+        )
 
     def fetch(self, names: Iterable[str]) -> Path:
-        wanted = [name for name in names if not self._cached(name)]
+        wanted = set(names) or self._verified.keys() or {min(self.small_files)}
         with disable_progress_bars(), ThreadPoolExecutor(_DOWNLOADS) as pool:
-            list(pool.map(self._download, wanted))
-        self._folder = self._folder or self._download("config.json")
-        return self._folder
+            list(pool.map(self._download, wanted - self._verified.keys()))
+        return self._verified[min(wanted)].parent
 
     def size(self, name: str) -> int:
         if self._sizes[name] is None:  # some mirrors list no sizes
-            with self._explained():
-                url = hub.hf_hub_url(self.repo, name, revision=self.commit)
-                self._sizes[name] = hub.get_hf_file_metadata(url).size
+
+            def ask(repo: str) -> int | None:
+                url = hub.hf_hub_url(repo, name, revision=self.commit)
+                return hub.get_hf_file_metadata(url).size
+
+            self._sizes[name] = hub_calls.call(ask, self.repo, self._revision)
         return self._sizes[name] or 0
 
     def header(self, name: str) -> dict[str, FileTensor] | None:
-        if self._cached(name):
+        if name in self._verified:
             return super().header(name)
         if not name.endswith(".safetensors"):
             return None
-        with self._explained():
+
+        def ask(repo: str) -> dict[str, object] | None:
             try:
-                found = hub.parse_safetensors_file_metadata(self.repo, name, revision=self.commit)
+                found = hub.parse_safetensors_file_metadata(repo, name, revision=self.commit)
             except hub_errors.SafetensorsParsingError:
                 return None  # reading the whole file will name what is wrong with it
-        return checkpoint.from_header(Path(name), {k: vars(v) for k, v in found.tensors.items()})
+            return {key: vars(entry) for key, entry in found.tensors.items()}
+
+        entries = hub_calls.call(ask, self.repo, self._revision)
+        return None if entries is None else checkpoint.from_header(Path(name), entries)
 
     def make_room(self) -> None:
         needed = sum(self.size(name) for name in self.weight_files if not self._cached(name))
