@@ -11,6 +11,7 @@ from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError
 from modelkiln.pipeline.build import build
 from modelkiln.pipeline.resolve import draw_up
+from modelkiln.quantization import plain
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from support import CPU, OTHER_CPU, kiln, open_store, task, tool, write_manifest
@@ -36,6 +37,24 @@ def fine_tune(folder):
 
 
 WEIGHTS, LIBRARY = {"fetch", "convert"}, {f"compile {CPU}"}
+
+
+def test_a_folder_that_changes_during_a_build_fails_it_even_if_it_is_changed_back(
+    folder_store, tmp_path, monkeypatch
+):
+    source = write_model(tmp_path / "source")
+    path, weights = write_manifest(tmp_path, task(source)), source / "model.safetensors"
+    before, real = weights.read_bytes(), plain.convert
+
+    def convert_another(*arguments):
+        fine_tune(source)
+        real(*arguments)
+        weights.write_bytes(before)
+
+    monkeypatch.setattr(plain, "convert", convert_another)
+    (failure,) = deliver(path, folder_store).failures
+    assert "changed while it was being read (model.safetensors)" in failure.detail
+    assert plan(path, folder_store).decisions[0].job.reuse_weights is False
 
 
 def test_only_what_changed_is_made_again(store, hub, tmp_path, monkeypatch):

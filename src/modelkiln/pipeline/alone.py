@@ -41,7 +41,8 @@ def convert(
         )
     converter.require_here(output)
     with _scratch_in(output) as fresh:
-        converter.convert(method, fresh, lambda _: None)
+        with source.steady():
+            converter.convert(method, fresh, lambda _: None)
         for old in weight_files(output):
             old.unlink()
         shards_first = sorted(fresh.iterdir(), key=lambda path: path.suffix)

@@ -12,7 +12,7 @@ from modelkiln.pipeline.resolve import resolve_job
 from modelkiln.pipeline.upload import new_attempt
 from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
-from modelkiln.store.records import Version
+from modelkiln.store.records import Quality, Version
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +31,23 @@ def build(job: Job, settings: Settings) -> Version:
 
     room = blueprint.converter.weight_bytes
     with new_attempt(store, name, settings.scratch, room) as attempt, remembering_stops(store, job):
-        parts = Parts(job, blueprint, attempt)
-        parts.write_config()
-        pool = ThreadPoolExecutor(settings.thread_count)
-        try:
-            # Compiling needs only the config, so it overlaps fetching and converting.
-            compiling = parts.start_libraries(pool)
-            known_quality = parts.make_weights()
-            for library in compiling:
-                library.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        checks = check(job, blueprint, attempt, parts.runnable, known_quality)
+        with blueprint.source.steady():
+            parts = Parts(job, blueprint, attempt)
+            known_quality = _make(parts, settings.thread_count)
+            checks = check(job, blueprint, attempt, parts.runnable, known_quality)
         return commit(job, blueprint, attempt, parts.libraries, checks)
+
+
+def _make(parts: Parts, threads: int) -> Quality | None:
+    """Returns the figures of weights that were reused."""
+    parts.write_config()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        # Compiling needs only the config, so it overlaps fetching and converting.
+        compiling = parts.start_libraries(pool)
+        known_quality = parts.make_weights()
+        for library in compiling:
+            library.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return known_quality

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,19 @@ class Source(ABC):
     def make_room(self) -> None:  # noqa: B027
         """Check that the weights have space to be fetched into."""
 
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Refuse to go on if what was read may not be what `commit` names."""
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """A change during the block is its error, even if it also led to another."""
+        try:
+            yield
+        except Exception:
+            self.require_unchanged()
+            raise
+        self.require_unchanged()
+
     @property
     def licence_files(self) -> list[str]:
         return sorted(filter(_LICENCE.fullmatch, self.files))
@@ -97,6 +111,12 @@ class Source(ABC):
         return checkpoint.as_weights(files, self.config)
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    """No program can set a file's ctime, so this also tells of one that was changed back."""
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 class FolderSource(Source):
     is_local = True
 
@@ -104,12 +124,22 @@ class FolderSource(Source):
         self.folder = folder
         self.label = str(folder)
         try:
-            self.files = frozenset(path.name for path in folder.iterdir() if path.is_file())
+            self._stamps = {path.name: _stamp(path) for path in folder.iterdir() if path.is_file()}
         except OSError as error:
             raise InputError(
                 f"Cannot read the model folder {folder}: {error.strerror}. Check the path, or "
                 "write HF://org/name for a model on the Hub."
             ) from None
+        self.files = frozenset(self._stamps)
+
+    def require_unchanged(self) -> None:
+        now = FolderSource(self.folder)
+        names = sorted({*self.small_files, *now.small_files, *self.weight_files})
+        if changed := [name for name in names if now._stamps.get(name) != self._stamps.get(name)]:
+            raise InputError(
+                f"{self.label} changed while it was being read ({text.some(changed)}). Let what "
+                "writes there finish, and start a new run."
+            )
 
     @cached_property
     def commit(self) -> str:
