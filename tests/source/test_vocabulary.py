@@ -48,12 +48,44 @@ def test_padding_is_spare_rows_or_dummy_tokens_and_real_added_tokens_are_kept(tm
         ('{"<a>": 2}', r"duplicate tokens: id 2 \(\['</s>', '<a>'\]\)"),
         ('{"<dummy0>": 261, "<a>": 262}', "padding before real tokens"),
         ('{"<a>": "x"}', "malformed"),
+        ('{"<a>": 261.5}', "261.5 is not a whole number"),
+        ('{"<a>": -1}', "past the embedding"),
+        ('{"<a>": 300}', "gap in its ids, so '<a>' would get 261 in place of 300"),
     ],
 )
 def test_a_vocabulary_that_does_not_fit_is_refused_with_a_list(tmp_path, added, cause):
     (write_model(tmp_path) / "added_tokens.json").write_text(added)
     with pytest.raises(InputError, match=cause):
         vocabulary(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"eos_token_id": 512},
+        {"eos_token_id": [2, "3"]},
+        {"bos_token_id": -1},
+        {"pad_token_id": 0.5},
+    ],
+)
+def test_a_configs_token_id_must_be_a_row_of_the_embedding(tmp_path, file, change):
+    edit_json(write_model(tmp_path) / file, **change)
+    with pytest.raises(InputError, match=f"{file} of .* has the {next(iter(change))}"):
+        vocabulary(tmp_path)
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_pad_token_past_the_embedding_is_left_out(tmp_path, numbered):
+    edit_json(write_model(tmp_path, pad_token_id=SIZE) / "tokenizer_config.json", pad_token="<p>")
+    if numbered:
+        edit_json(tmp_path / "added_tokens.json", **{"<p>": SIZE})
+    found = vocabulary(tmp_path, SIZE)
+    assert (found.dropped, found.active_size) == (["<p>"], SIZE)
+    assert found.loaded.encode("<p>").tokens == ["<", "p", ">"]
+    edit_json(tmp_path / "tokenizer_config.json", eos_token="<p>")
+    with pytest.raises(InputError, match="past the embedding"):
+        vocabulary(tmp_path, SIZE)
 
 
 def test_a_token_listed_twice_is_refused(tmp_path):

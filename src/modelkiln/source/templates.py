@@ -130,7 +130,7 @@ def with_own_ids(template: dict[str, Any], vocabulary: Vocabulary) -> dict[str, 
 
 def disagreement(name: str, vocabulary: Vocabulary, model_type: str) -> str | None:
     """A warning, if the model's own chat template is of another kind. It is read, never run."""
-    own = vocabulary.chat_template
+    own = vocabulary.settings.chat_template
     fitting = [
         key for key, template in TEMPLATES.items() if template.marker and template.marker in own
     ]

@@ -1,70 +1,177 @@
-"""Makes a tokenizer.json from older files, so that special tokens in a prompt stay whole."""
+"""Makes the tokenizer.json that gives transformers' ids, from whichever files a model has."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
+from modelkiln.source.tokenizer_settings import TokenizerSettings, token_id
 
 SPACE = "\u2581"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+Json = dict[str, Any]
 
 
-def from_sentencepiece(path: Path) -> dict[str, Any]:
+def parts(tokenizer: Json, key: str) -> list[Json]:
+    """Its normalizers or decoders."""
+    whole = tokenizer.get(key) or {}
+    return list(whole[f"{key}s"]) if whole.get("type") == "Sequence" else [whole]
+
+
+def from_json(tokenizer: Json, settings: TokenizerSettings) -> Json:
+    """The file stands, except in where a Llama's tokenizer puts the space before a word."""
+    byte_level = any(part.get("type") == "ByteLevel" for part in parts(tokenizer, "decoder"))
+    if settings.kind != "Llama" or byte_level or tokenizer["model"].get("type", "BPE") != "BPE":
+        return tokenizer
+    prefix = settings.given.get("add_prefix_space") is not False
+    scheme = "never" if not prefix else "always" if settings.given.get("legacy") else "first"
+    return tokenizer | {
+        "normalizer": None,
+        "pre_tokenizer": _metaspace(scheme),
+        "decoder": _piece_decoder(prefix),
+    }
+
+
+def _metaspace(scheme: str) -> Json:
+    return {
+        "type": "Metaspace",
+        "replacement": SPACE,
+        "add_prefix_space": scheme != "never",  # tokenizers before 0.19 requires it
+        "prepend_scheme": scheme,
+        "split": False,
+    }
+
+
+def _piece_decoder(prefix: bool) -> Json:
+    steps: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
+    steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
+    return {"type": "Sequence", "decoders": steps}
+
+
+def _read_sentencepiece(path: Path) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2 as schema
-    from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
     data = path.read_bytes()
     text.refuse_lfs_pointer(path, data)
     try:
-        model = schema.ModelProto.FromString(data)
+        return schema.ModelProto.FromString(data)
     except DecodeError:
         raise InputError(f"{path} is not a SentencePiece model. Add a tokenizer.json.") from None
-    pieces, training, normal = model.pieces, model.trainer_spec, model.normalizer_spec
-    if training.model_type == training.BPE:
-        ids = {piece.piece: number for number, piece in enumerate(pieces)}
-        ordinary = sorted((p for p in pieces if p.type == p.NORMAL), key=lambda p: -p.score)
-        splits = ((p.piece[:i], p.piece[i:]) for p in ordinary for i in range(1, len(p.piece)))
-        merges = [(left, right) for left, right in splits if left in ids and right in ids]
-        unknown = pieces[training.unk_id].piece
-        core: Any = models.BPE(
-            ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback
-        )
-    else:
+
+
+def _piece_model(model: Any, *, own_class: bool) -> Any:
+    """transformers' Llama and Gemma classes merge by id. Its plain class goes by score."""
+    from tokenizers import models
+
+    pieces, training = model.pieces, model.trainer_spec
+    if training.model_type != training.BPE and not own_class:
         scores = [(piece.piece, piece.score) for piece in pieces]
-        core = models.Unigram(scores, training.unk_id, training.byte_fallback)
-    tokenizer = Tokenizer(core)
-    prefix = normal.add_dummy_prefix
-    tokenizer.normalizer = normalizers.Sequence(
-        (
-            [normalizers.Precompiled(normal.precompiled_charsmap)]
-            if normal.precompiled_charsmap
-            else []
+        return models.Unigram(scores, training.unk_id, training.byte_fallback)
+    ids = {piece.piece: number for number, piece in enumerate(pieces)}
+    ordinary = [p for p in pieces if p.type == p.NORMAL and " " not in p.piece]
+    ranked = ordinary if own_class else sorted(ordinary, key=lambda p: -p.score)
+    splits = ((p.piece[:i], p.piece[i:]) for p in ranked for i in range(1, len(p.piece)))
+    return models.BPE(
+        ids,
+        [(left, right) for left, right in splits if left in ids and right in ids],
+        unk_token=pieces[training.unk_id].piece,
+        fuse_unk=True,
+        byte_fallback=training.byte_fallback,
+        ignore_merges=not own_class and any(p.type == p.USER_DEFINED for p in pieces),
+    )
+
+
+def from_sentencepiece(path: Path, settings: TokenizerSettings) -> Json:
+    from tokenizers import AddedToken, Regex, Tokenizer, normalizers
+
+    model, own_class = _read_sentencepiece(path), settings.kind in ("Llama", "Gemma")
+    tokenizer, normal = Tokenizer(_piece_model(model, own_class=own_class)), model.normalizer_spec
+    prefix = normal.add_dummy_prefix and not own_class
+    everywhere = prefix and settings.given.get("legacy", True)
+    steps: list[Any] = []
+    if normal.precompiled_charsmap and not own_class:
+        steps.append(normalizers.Precompiled(normal.precompiled_charsmap))
+    if normal.remove_extra_whitespaces and not own_class:
+        steps += [
+            normalizers.Replace(Regex(r"\A +| +\z"), ""),
+            normalizers.Replace(Regex(" +"), " "),
+        ]
+    steps += [normalizers.Prepend(SPACE)] * bool(everywhere) + [normalizers.Replace(" ", SPACE)]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    defined = [p.piece for p in model.pieces if p.type == p.USER_DEFINED]
+    special = [p.piece for p in model.pieces if p.type in (p.CONTROL, p.UNKNOWN)]
+    whole = [AddedToken(piece, normalized=False, special=True) for piece in special]
+    tokenizer.add_tokens(whole + [AddedToken(p, normalized=False) for p in defined if own_class])
+
+    made = json.loads(tokenizer.to_str()) | {"decoder": _piece_decoder(prefix)}
+    splitters = [_metaspace("first")] if prefix and not everywhere else []
+    if defined and not own_class:
+        pattern = "|".join(map(re.escape, sorted(defined, key=len, reverse=True)))
+        splitters.append(
+            {
+                "type": "Split",
+                "pattern": {"Regex": pattern},
+                "behavior": "Isolated",
+                "invert": False,
+            }
         )
-        + [normalizers.Prepend(SPACE)] * prefix
-        + [normalizers.Replace(" ", SPACE)]
-    )
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1, 0)] * prefix
-    )
-    whole = [p for p in pieces if p.type in (p.CONTROL, p.UNKNOWN, p.USER_DEFINED)]
-    tokenizer.add_tokens(
-        [AddedToken(p.piece, normalized=False, special=p.type != p.USER_DEFINED) for p in whole]
-    )
-    return dict(json.loads(tokenizer.to_str()))
+    if splitters:
+        made["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splitters}
+    return from_json(made, settings)
 
 
-def from_merges(folder: Path) -> dict[str, Any]:
-    """GPT-2's byte-level pair of files."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+def from_merges(folder: Path, settings: TokenizerSettings) -> Json:
+    """The byte-level pair of files. They do not say how text is split into words."""
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-    ids = text.read_json(folder / "vocab.json")
+    if settings.kind not in ("", "GPT2", "GPTNeoX", "Qwen2"):
+        raise InputError(
+            f"vocab.json and merges.txt do not say how a {settings.kind}Tokenizer splits text. "
+            "Save the tokenizer again with transformers, which writes a tokenizer.json."
+        )
+    ids = {piece: token_id(n) for piece, n in text.read_json(folder / "vocab.json").items()}
     lines = text.decode((folder / "merges.txt").read_bytes()).splitlines()
     merges = [(a, b) for a, _, b in (line.partition(" ") for line in lines) if a + b in ids and b]
-    tokenizer = Tokenizer(models.BPE(ids, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    try:
+        tokenizer = Tokenizer(models.BPE(ids, merges))
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(error) from None
+    prefix, qwen = bool(settings.given.get("add_prefix_space")), settings.kind == "Qwen2"
+    tokenizer.pre_tokenizer = bytewise = pre_tokenizers.ByteLevel(prefix, use_regex=not qwen)
+    if qwen:
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, bytewise])
+    if qwen or settings.kind == "GPTNeoX":
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([token for token in ("<|endoftext|>",) if token in ids])
     return dict(json.loads(tokenizer.to_str()))
+
+
+def starting_with(content: str, number: int) -> Json:
+    """The post-processor that puts this token first."""
+    first = {"SpecialToken": {"id": content, "type_id": 0}}
+    a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [first, a],
+        "pair": [first, a, first, b],
+        "special_tokens": {content: {"id": content, "ids": [number], "tokens": [content]}},
+    }
+
+
+def for_engines(tokenizer: Json) -> Json:
+    """An engine obeys saved truncation and padding, and an older one reads merges only as text."""
+    made = tokenizer | {key: None for key in ("truncation", "padding") if tokenizer.get(key)}
+    merges = made["model"].get("merges")
+    # A piece with a space in it has no such form.
+    if merges and not any(isinstance(pair, str) or " " in "".join(pair) for pair in merges):
+        made["model"] = made["model"] | {"merges": [" ".join(pair) for pair in merges]}
+    return made

@@ -4,15 +4,28 @@ import json
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
+from modelkiln.runtime.dialogue import load_tokenizer
 from modelkiln.source import tokenizer_formats
 from modelkiln.source.base import TOKENIZER_FILES, Source
+from modelkiln.source.tokenizer_settings import (
+    Token,
+    TokenizerSettings,
+    added_token,
+    read_settings,
+    token_id,
+)
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _DUMMY = re.compile(r"<dummy\d+>")
+_PAD = re.compile(r"\W+pad(ding)?\W+", re.IGNORECASE)
 Pairs = list[tuple[str, int]]
 
 
@@ -25,24 +38,31 @@ class Vocabulary:
     """Ids from here on are padding."""
     bos: int | None
     eos: list[int]
-    chat_template: str
+    settings: TokenizerSettings
+    dropped: list[str]
+    """Tokens past the embedding, which nothing needs. Text that spells one stays text."""
+
+    @cached_property
+    def loaded(self) -> "Tokenizer":
+        return load_tokenizer(json.dumps(self.tokenizer))
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether transformers puts the BOS before a bare text."""
+        return self.bos is not None and self.loaded.encode("a").ids[:1] == [self.bos]
 
     @property
     def info(self) -> dict[str, object]:
         """`tokenizer_info` in mlc-chat-config.json."""
-
-        def parts(key: str) -> list[dict[str, Any]]:
-            whole = self.tokenizer.get(key) or {}
-            return list(whole[f"{key}s"]) if whole.get("type") == "Sequence" else [whole]
-
+        decoders = tokenizer_formats.parts(self.tokenizer, "decoder")
         methods = {"ByteLevel": "byte_level", "ByteFallback": "byte_fallback"}
-        found = [methods[p["type"]] for p in parts("decoder") if p.get("type") in methods]
-        prepend = {"type": "Prepend", "prepend": tokenizer_formats.SPACE}
+        found = [methods[p["type"]] for p in decoders if p.get("type") in methods]
+        first = "".join(self.loaded.encode("a", add_special_tokens=False).tokens)
         strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
         return {
             "token_postproc_method": found[-1] if found else "byte_fallback",
-            "prepend_space_in_encode": prepend in parts("normalizer"),
-            "strip_space_in_decode": strip in parts("decoder"),
+            "prepend_space_in_encode": first.startswith(tokenizer_formats.SPACE),
+            "strip_space_in_decode": strip in decoders,
         }
 
     def write(self, source: Source, folder: Path) -> list[str]:
@@ -65,82 +85,117 @@ def has_tokenizer(source: Source) -> bool:
     )
 
 
-def _tokenizer(source: Source, folder: Path) -> dict[str, Any]:
+def _tokenizer(source: Source, settings: TokenizerSettings) -> dict[str, Any]:
+    folder = source.fetch(source.small_files)
+    if "tokenizer.json" in source.files:
+        return tokenizer_formats.from_json(source.read_json("tokenizer.json"), settings)
+    if "tokenizer.model" in source.files:
+        return tokenizer_formats.from_sentencepiece(folder / "tokenizer.model", settings)
+    return tokenizer_formats.from_merges(folder, settings)
+
+
+def read_vocabulary(source: Source, rows: int) -> Vocabulary:
     if not has_tokenizer(source):
         raise InputError(
             f"{source.label} has no tokenizer. Add tokenizer.json, tokenizer.model, or vocab.json "
             "and merges.txt."
         )
-    if "tokenizer.json" in source.files:
-        return source.read_json("tokenizer.json")
-    if "tokenizer.model" in source.files:
-        return tokenizer_formats.from_sentencepiece(folder / "tokenizer.model")
-    return tokenizer_formats.from_merges(folder)
-
-
-def read_vocabulary(source: Source, rows: int) -> Vocabulary:
-    folder = source.fetch(source.small_files)
-    tokenizer, settings = _tokenizer(source, folder), source.read_json("tokenizer_config.json")
     try:
-        vocab = tokenizer["model"]["vocab"]
-        base = dict(vocab) if isinstance(vocab, dict) else {p[0]: i for i, p in enumerate(vocab)}
-        own = [(t["content"], int(t["id"])) for t in tokenizer.get("added_tokens") or []]
-        listed = (settings.get("added_tokens_decoder") or {}).items()
-        extra = [(token["content"], int(number)) for number, token in listed]
-        if source.read_json("added_tokens.json"):
-            content = text.decode((folder / "added_tokens.json").read_bytes())
-            extra += [(token, int(n)) for token, n in json.loads(content, object_pairs_hook=list)]
-        _refuse_conflicts(base, own, extra, rows, source.label)
+        vocabulary = _read(source, rows)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"The tokenizer files of {source.label} are malformed ({error!r}). Fetch them again."
         ) from None
-    ids = base | dict(own) | dict(extra)
-    active = 1 + max((n for token, n in ids.items() if not _DUMMY.fullmatch(token)), default=0)
-    if early := [token for token, n in ids.items() if n < active and _DUMMY.fullmatch(token)]:
+    # tokenizers numbers added tokens itself, whatever the file says.
+    added, loaded = vocabulary.tokenizer["added_tokens"], vocabulary.loaded
+    for entry in added:
+        content, number = entry["content"], entry["id"]
+        if number < vocabulary.active_size and loaded.token_to_id(content) != number:
+            raise InputError(
+                f"The tokenizer of {source.label} has a gap in its ids, so {content!r} would get "
+                f"{loaded.token_to_id(content)} in place of {number}. Add tokens for the ids "
+                "before it."
+            )
+    return vocabulary
+
+
+def _read(source: Source, rows: int) -> Vocabulary:
+    settings = read_settings(source)
+    tokenizer = tokenizer_formats.for_engines(_tokenizer(source, settings))
+    vocab = tokenizer["model"]["vocab"]
+    pieces = vocab.items() if isinstance(vocab, dict) else ((p[0], n) for n, p in enumerate(vocab))
+    base = {piece: token_id(number) for piece, number in pieces}
+    own = [added_token(entry) for entry in tokenizer.get("added_tokens") or []]
+    added = _added_tokens(base, own, settings)
+    unneeded = {settings.named.get(role) for role in ("pad", "unk", "sep", "cls", "mask")}
+    unneeded -= {settings.named.get("bos"), settings.named.get("eos")}
+    dropped = [
+        content
+        for content, entry in added.items()
+        if entry["id"] >= rows and (content in unneeded or _PAD.fullmatch(content))
+    ]
+    own_pairs, extra_pairs = (
+        [(t["content"], t["id"]) for t in tokens if t["content"] not in dropped]
+        for tokens in (own, [*settings.numbered, *added.values()])
+    )
+    _refuse_conflicts(base, own_pairs, extra_pairs, rows, source.label)
+
+    ids = base | dict(extra_pairs)
+    active = 1 + max((n for piece, n in ids.items() if not _DUMMY.fullmatch(piece)), default=0)
+    if early := [piece for piece, n in ids.items() if n < active and _DUMMY.fullmatch(piece)]:
         raise InputError(
             f"{source.label} has padding before real tokens, where it cannot be masked: "
             f"{text.some(early)}. Move it to the end of the vocabulary."
         )
-    lacking = sorted((n, token) for token, n in set(extra) - set(own) if n < active)
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [{"id": n, "content": token, **flags, "special": True} for n, token in lacking]
-    tokenizer["added_tokens"] = sorted(
-        [*(tokenizer.get("added_tokens") or []), *added], key=lambda t: t["id"]
+    kept = [t for t in added.values() if t["id"] < active or (t in own and t["id"] < rows)]
+    tokenizer["added_tokens"] = sorted(kept, key=lambda t: t["id"])
+
+    bos, eos, _ = (
+        [
+            n
+            for n in _special_ids(role, source, ids.get(settings.named.get(role, "")), rows)
+            if 0 <= n < active
+        ]
+        for role in ("bos", "eos", "pad")
     )
-
-    named = source.read_json("special_tokens_map.json") | {k: v for k, v in settings.items() if v}
-    configs = [source.read_json("generation_config.json"), source.config]
-    bos = _special_ids("bos", named, configs, ids, active)
-    return Vocabulary(
-        tokenizer,
-        ids,
-        active,
-        bos[0] if bos else None,
-        _special_ids("eos", named, configs, ids, active),
-        text.decode((folder / "chat_template.jinja").read_bytes())
-        if "chat_template.jinja" in source.files
-        else str(settings.get("chat_template") or ""),
-    )
+    if bos and settings.given.get("add_bos_token") and "tokenizer.json" not in source.files:
+        content = next(piece for piece, n in ids.items() if n == bos[0])
+        tokenizer["post_processor"] = tokenizer_formats.starting_with(content, bos[0])
+    return Vocabulary(tokenizer, ids, active, bos[0] if bos else None, eos, settings, dropped)
 
 
-def _special_ids(
-    kind: str,
-    named: dict[str, Any],
-    configs: list[dict[str, Any]],
-    ids: dict[str, int],
-    active: int,
-) -> list[int]:
+def _added_tokens(
+    base: dict[str, int], own: list[Token], settings: TokenizerSettings
+) -> dict[str, Token]:
+    """tokenizer_config.json's word on a token beats tokenizer.json's, which beats the others'."""
+    listed = settings.numbered[: len(settings.given.get("added_tokens_decoder") or {})]
+    added = {t["content"]: t for t in (*settings.numbered, *own, *listed)}
+    by_default = (added_token(t, special=True) for t in settings.named.values() if t in base)
+    free = 1 + max([*base.values(), *(t["id"] for t in added.values())], default=-1)
+    for entry in (*settings.special, *by_default):
+        if (content := entry["content"]) not in added:
+            added[content] = {"id": base.get(content, free)} | entry
+            free += content not in base
+    return added
+
+
+def _special_ids(role: str, source: Source, own: int | None, rows: int) -> list[int]:
     """The tokenizer's own token first, then those of the first config that gives any."""
-    token = named.get(f"{kind}_token")
-    found = (
-        [ids.get(str(token.get("content") if isinstance(token, dict) else token))] if token else []
-    )
-    given: Any = next(
-        (c[f"{kind}_token_id"] for c in configs if c.get(f"{kind}_token_id") is not None), []
-    )
-    found += given if isinstance(given, list) else [given]
-    return list(dict.fromkeys(n for n in found if isinstance(n, int) and 0 <= n < active))
+    key, found = f"{role}_token_id", [] if own is None else [own]
+    configs = {"generation_config.json": source.read_json("generation_config.json")}
+    for name, config in (configs | {"config.json": source.config}).items():
+        if config.get(key) is None:
+            continue
+        for number in config[key] if isinstance(config[key], list) else [config[key]]:
+            # Nothing reads the padding's id, and many configs have -1.
+            if type(number) is not int or not (0 <= number < rows or role == "pad"):
+                raise InputError(
+                    f"{name} of {source.label} has the {key} {number!r}, and ids are whole "
+                    f"numbers below {rows}. Correct it."
+                )
+            found.append(number)
+        break
+    return list(dict.fromkeys(found))
 
 
 def _refuse_conflicts(

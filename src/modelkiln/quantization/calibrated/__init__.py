@@ -1,6 +1,5 @@
 """Quantizes so that the model's outputs on some text stay close to the source's."""
 
-import json
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -14,7 +13,6 @@ from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
 from modelkiln.reference import texts
 from modelkiln.reference.process import with_torch
-from modelkiln.runtime.dialogue import load_tokenizer
 from modelkiln.runtime.shards import weight_files
 from modelkiln.settings import Settings
 from modelkiln.source import Source
@@ -65,8 +63,7 @@ class Calibrated(Method):
         decoder = families.describe(source.config)
         vocabulary = read_vocabulary(source, decoder.vocab_size)
         content = texts.calibration(self.text_file).content
-        tokenizer = load_tokenizer(json.dumps(vocabulary.tokenizer))
-        tokens = tokenizer.encode(content, add_special_tokens=False).ids
+        tokens = vocabulary.loaded.encode(content, add_special_tokens=False).ids
         prefix = [] if vocabulary.bos is None else [vocabulary.bos]
         return texts.sequences(tokens, prefix, min(texts.SEQUENCE, decoder.context), TOKENS)
 

@@ -1,0 +1,95 @@
+"""What tokenizer_config.json and its older companions say, as transformers 5 reads them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from modelkiln._util import text
+from modelkiln.source.base import Source
+
+Token = dict[str, Any]
+"""An entry of `added_tokens` in tokenizer.json. It has no `id` where no file gives one."""
+
+_END = "<|endoftext|>"
+_DEFAULT_TOKENS = {
+    "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "Gemma": {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
+    "GPT2": {"bos": _END, "eos": _END, "unk": _END},
+    "GPTNeoX": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
+    "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
+}
+_KIND_OF_MODEL = {"gemma2": "Gemma", "gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
+_OVERRULED = {"qwen2": "Qwen2", "phi3": "", "mistral": ""}
+"""For these, transformers disregards the class that the files name."""
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def token_id(value: object) -> int:
+    if type(value) is not int:
+        raise ValueError(f"the token id {value!r} is not a whole number")
+    return value
+
+
+def added_token(given: str | dict[str, Any], **replaced: object) -> Token:
+    fields = ({"content": given} if isinstance(given, str) else given) | replaced
+    special = bool(fields.get("special"))
+    flags = {flag: bool(fields.get(flag, flag == "normalized" and not special)) for flag in _FLAGS}
+    number = {"id": token_id(fields["id"])} if "id" in fields else {}
+    return number | {"content": str(fields["content"])} | flags
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    kind: str
+    """transformers' class, less "Tokenizer". Any but those above follows the files alone."""
+    given: dict[str, Any]
+    named: dict[str, str]
+    """The special tokens by their role, such as `bos`."""
+    numbered: list[Token]
+    special: list[Token]
+    """Those that the files call special, without saying their ids."""
+    chat_template: str
+
+
+def read_settings(source: Source) -> TokenizerSettings:
+    given, older = (
+        source.read_json(f"{n}.json") for n in ("tokenizer_config", "special_tokens_map")
+    )
+    model_type = str(source.config.get("model_type"))
+    declared = given.get("tokenizer_class") or source.config.get("tokenizer_class") or ""
+    kind = declared.removesuffix("Fast").removesuffix("Tokenizer") or _KIND_OF_MODEL.get(model_type)
+    kind = _OVERRULED.get(model_type, kind or "")
+
+    listed = given.get("added_tokens_decoder")
+    merged = given | older if listed is None else older | given
+    roles = {r: added_token(t, special=True) for r in _ROLES if (t := merged.get(f"{r}_token"))}
+    more = merged.get("extra_special_tokens") or merged.get("additional_special_tokens") or []
+    more = more.values() if isinstance(more, dict) else more
+    special = [
+        t for t in (*roles.values(), *(added_token(t, special=True) for t in more)) if t["content"]
+    ]
+    defaults = {
+        r: t for r, t in _DEFAULT_TOKENS.get(kind, {}).items() if f"{r}_token" not in merged
+    }
+    named = defaults | {role: t["content"] for role, t in roles.items() if t["content"]}
+
+    numbered = [added_token(entry, id=int(number)) for number, entry in (listed or {}).items()]
+    if source.read_json("added_tokens.json"):
+        known = {*named.values(), *(t["content"] for t in special)}
+        pairs = json.loads(_text(source, "added_tokens.json"), object_pairs_hook=list)
+        numbered += [added_token(content, id=n, special=content in known) for content, n in pairs]
+    return TokenizerSettings(kind, given, named, numbered, special, _chat_template(source, given))
+
+
+def _text(source: Source, name: str) -> str:
+    return text.decode((source.fetch([name]) / name).read_bytes())
+
+
+def _chat_template(source: Source, given: dict[str, Any]) -> str:
+    if "chat_template.jinja" in source.files:
+        return _text(source, "chat_template.jinja")
+    found = given.get("chat_template") or ""
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    return str(found["default"] if isinstance(found, dict) else found)
