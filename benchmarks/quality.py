@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.measure import KILN, downloaded, process, row
 from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
-from modelkiln.runtime.dialogue import load_tokenizer
+from modelkiln.runtime.prompter import load_tokenizer
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.weights.design import own_design

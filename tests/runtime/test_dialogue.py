@@ -6,7 +6,8 @@ from transformers import AutoTokenizer
 
 from modelkiln._util import text
 from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.dialogue import Dialogue, Turn
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.prompter import Turn
 from modelkiln.source import open_source, templates
 from modelkiln.source.vocabulary import read_vocabulary
 from support.models import SMOLLM

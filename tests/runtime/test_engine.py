@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.dialogue import load_tokenizer
 from modelkiln.runtime.engine import Engine, Request
 from modelkiln.runtime.model import Model
+from modelkiln.runtime.prompter import load_tokenizer
 from modelkiln.runtime.sampling import Sampler, Sampling
 from modelkiln.runtime.vm import builtin
 from support import THREADS

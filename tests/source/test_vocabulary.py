@@ -7,7 +7,8 @@ import sentencepiece
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.reference import texts
-from modelkiln.runtime.dialogue import Dialogue, Turn, load_tokenizer
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.prompter import Turn, load_tokenizer
 from modelkiln.source import open_source, templates
 from modelkiln.source.vocabulary import read_vocabulary
 from support.models import SMOLLM, edit_json, write_model, write_tokenizer

@@ -6,9 +6,10 @@ from contextlib import closing
 from pathlib import Path
 
 from modelkiln.errors import InputError
-from modelkiln.runtime.dialogue import Dialogue, Turn
+from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.engine import Engine, Request, require_room
 from modelkiln.runtime.folder import choose_target, open_model
+from modelkiln.runtime.prompter import Turn
 from modelkiln.runtime.sampling import Sampler, Sampling
 
 log = logging.getLogger(__name__)

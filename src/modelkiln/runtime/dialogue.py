@@ -1,115 +1,25 @@
-"""Turns a conversation into tokens, from a delivered folder alone."""
+"""The prompts and answers of a delivered folder."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.runtime.answer import Answer
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+from modelkiln.runtime.prompter import Prompter, load_tokenizer
 
 CHAT_CONFIG = "mlc-chat-config.json"
-_Parts = list[tuple[str, bool]]
 
 
-def load_tokenizer(content: str) -> "Tokenizer":
-    from tokenizers import Tokenizer  # converting imports this module, and needs none
-
-    try:
-        tokenizer = Tokenizer.from_str(content)
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"tokenizer.json does not load: {error}. Fetch it again.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: Literal["user", "assistant"]
-    content: str
-
-
-class Dialogue:
+class Dialogue(Prompter):
     def __init__(self, folder: Path) -> None:
         if not (folder / CHAT_CONFIG).exists():
             raise InputError(f"{folder} has no {CHAT_CONFIG}. Give a folder from `kiln pull`.")
         self.config = text.read_json(folder / CHAT_CONFIG)
-        self.template = self.config["conv_template"]
+        tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
+        super().__init__(self.config["conv_template"], tokenizer)
         self.context: int = self.config["context_window_size"]
         self.stop_ids: list[int] = self.template["stop_token_ids"]
-        self.tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        added = self.tokenizer.get_added_tokens_decoder()
-        self._special = {number for number, token in added.items() if token.special}
-
-    def encode(self, content: str) -> list[int]:
-        return list(self.tokenizer.encode(content, add_special_tokens=False).ids)
-
-    def _parts(self, turns: Sequence[Turn], system: str | None) -> Iterator[tuple[str, bool]]:
-        """The prompt as MLC's engine puts it together, and whether each part is a person's text."""
-        template, roles = self.template, self.template["roles"]
-
-        def filled(form: str, slot: str, content: str, *, theirs: bool = True) -> _Parts:
-            before, found, after = form.partition(f"{{{slot}_message}}")
-            after = after.replace("{function_string}", "")
-            return [(before, False), (content if found else "", theirs), (after, False)]
-
-        message = template["system_message"] if system is None else system
-        opening = filled(template["system_template"], "system", message, theirs=bool(system))
-        yield from opening
-        has_opening = any(part for part, _ in opening)
-        for number, turn in enumerate(turns):
-            if number or not has_opening or template["add_role_after_system_message"]:
-                yield roles[turn.role] + template["role_content_sep"], False
-            yield from filled(template["role_templates"][turn.role], turn.role, turn.content)
-            yield template["seps"][-1 if turn.role == "assistant" else 0], False
-        yield roles["assistant"] + template["role_empty_sep"], False
-
-    def render(self, turns: Sequence[Turn], system: str | None = None) -> str:
-        return "".join(part for part, _ in self._parts(turns, system))
-
-    @property
-    def prefix(self) -> list[int]:
-        return list(self.template.get("system_prefix_token_ids") or [])
-
-    @cached_property
-    def _speller(self) -> "Tokenizer":
-        speller = load_tokenizer(self.tokenizer.to_str())
-        speller.encode_special_tokens = True
-        return speller
-
-    def _encoding(self, content: str) -> "Encoding":
-        """Unlike `encode`, this lets a server's other threads run."""
-        return self.tokenizer.encode_batch([content], add_special_tokens=False)[0]
-
-    def bare_prompt(self, content: str) -> list[int]:
-        return self.prefix + self._encoding(content).ids
-
-    def prompt_of(self, turns: Sequence[Turn], system: str | None = None) -> list[int]:
-        """A special token that a message spells out stays text, so it cannot end its own turn.
-
-        A template with no roles has no turns, and there the text is the whole prompt.
-        """
-        whole, theirs = "", bytearray()
-        for part, is_theirs in self._parts(turns, system):
-            whole += part
-            theirs += bytes([is_theirs and any(self.template["roles"].values())]) * len(part)
-        encoded, ids = self._encoding(whole), self.prefix
-        for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
-            spelled = token in self._special and whole[start:end]
-            if spelled and theirs[end - (len(spelled.lstrip()) or 1)]:
-                ids += self._speller.encode(spelled, add_special_tokens=False).ids
-            else:
-                ids.append(token)
-        return ids
-
-    def prompt(self, question: str) -> list[int]:
-        return self.prompt_of([Turn("user", question)])
 
     def answer(self, stops: Iterable[str] = ()) -> Answer:
         return Answer(self.tokenizer, [*self.template["stop_str"], *stops])

@@ -10,8 +10,9 @@ from typing_extensions import Self
 
 from modelkiln._util.text import decode
 from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.dialogue import Dialogue, Turn
+from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.engine import Request
+from modelkiln.runtime.prompter import Turn
 from modelkiln.runtime.sampling import Sampler, Sampling
 
 _HARMLESS = """
