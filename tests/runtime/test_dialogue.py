@@ -8,18 +8,16 @@ from modelkiln._util import text
 from modelkiln.runtime.answer import Answer
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.prompter import Turn
-from modelkiln.source import open_source, templates
-from modelkiln.source.vocabulary import read_vocabulary
-from support.models import SMOLLM
+from modelkiln.source import open_source
+from support.models import SMOLLM, prompt_for
 
 TURNS = [Turn("user", "Hi"), Turn("assistant", "Hello {user_message}"), Turn("user", "Bye")]
 
 
 def dialogue(folder, template):
-    source = open_source(SMOLLM)
-    found = read_vocabulary(source, 49152)
-    found.write(source, folder)
-    config = {"conv_template": templates.conversation(template, found), "context_window_size": 512}
+    prompt, vocabulary = prompt_for(SMOLLM, conv_template=template, force_conv_template=True)
+    vocabulary.write(open_source(SMOLLM), folder)
+    config = {"conv_template": prompt.template, "context_window_size": 512}
     text.write_json(folder / "mlc-chat-config.json", config)
     return Dialogue(folder)
 
@@ -39,7 +37,7 @@ def test_several_turns_have_the_ids_of_the_models_own_template(chatml):
 
 def test_llama_2_leaves_out_only_the_first_role_and_ends_each_answer(tmp_path):
     assert dialogue(tmp_path, "llama-2").render(TURNS, "S") == (
-        "[INST] <<SYS>>\nS\n<</SYS>>\n\nHi [/INST] Hello {user_message} </s><s>[INST] Bye [/INST] "
+        "[INST] <<SYS>>\nS\n<</SYS>>\n\nHi [/INST] Hello {user_message} </s><s>[INST] Bye [/INST]"
     )
 
 

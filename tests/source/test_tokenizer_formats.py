@@ -1,19 +1,16 @@
 """The tokenizer.json that we write, against transformers' reading of the same source."""
 
-import functools
-import io
 import json
 import random
 
 import pytest
-import sentencepiece
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from modelkiln.reference import texts
 from modelkiln.source import open_source
 from modelkiln.source.vocabulary import read_vocabulary
-from support.models import case, edit_json
+from support.models import case, edit_json, pieces
 
 LINES = texts.calibration(None).content.splitlines()
 BITS = [
@@ -24,21 +21,6 @@ BITS = [
 _draw = random.Random(0)
 SAMPLES = ["".join(_draw.choices(BITS, k=_draw.randint(1, 9))) for _ in range(400)]
 SAMPLES += texts.evaluation(None).content.splitlines()[:14]
-
-
-@functools.cache
-def pieces(**options):
-    model = io.BytesIO()
-    usual = {"model_type": "bpe", "normalization_rule_name": "identity"}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(LINES),
-        model_writer=model,
-        vocab_size=900,
-        byte_fallback=True,
-        minloglevel=2,
-        **usual | {"remove_extra_whitespaces": False} | options,
-    )
-    return model.getvalue()
 
 
 def configure(folder, family, **settings):

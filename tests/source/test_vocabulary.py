@@ -4,28 +4,18 @@ import json
 import pytest
 import sentencepiece
 
-from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.reference import texts
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.prompter import Turn, load_tokenizer
-from modelkiln.source import open_source, templates
+from modelkiln.runtime.prompter import load_tokenizer
+from modelkiln.source import open_source
 from modelkiln.source.vocabulary import read_vocabulary
-from support.models import SMOLLM, edit_json, write_model, write_tokenizer
+from support.models import SMOLLM, edit_json, write_model
 
 SIZE = 261
 
 
 def vocabulary(folder, rows=512):
     return read_vocabulary(open_source(str(folder)), rows)
-
-
-def dialogue(source, template, folder):
-    found = read_vocabulary(source, 10**6)
-    found.write(source, folder)
-    config = {"conv_template": templates.conversation(template, found), "context_window_size": 512}
-    text.write_json(folder / "mlc-chat-config.json", config)
-    return Dialogue(folder)
 
 
 def test_padding_is_spare_rows_or_dummy_tokens_and_real_added_tokens_are_kept(tmp_path):
@@ -139,63 +129,9 @@ def test_vocab_and_merges_alone_tokenize_as_tokenizer_json_does(tmp_path):
     assert ours.encode(sample).ids == theirs.encode(sample).ids
 
 
-HELPFUL = "You are a helpful assistant."
-CHATML = (
-    f"<|im_start|>system\n{HELPFUL}<|im_end|>\n"
-    "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-)
-SPECIAL = [
-    "<pad>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<bos>",
-    "<eos>",
-    "<end_of_turn>",
-    "<|end|>",
-    "<|endoftext|>",
-]
-
-
-@pytest.mark.parametrize(
-    ("name", "prompt", "prefix", "stops"),
-    [
-        ("chatml", CHATML, [], [2, 4, 7]),
-        ("qwen2", CHATML, [], [2, 4, 7]),
-        (
-            "llama-3_1",
-            f"<|start_header_id|>system<|end_header_id|>\n\n{HELPFUL}<|eot_id|><|start_header_id|>user"
-            "<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
-            [3],
-            [1, 4],
-        ),
-        ("llama-2", f"[INST] <<SYS>>\n{HELPFUL}\n<</SYS>>\n\nHi [/INST] ", [3], [4]),
-        (
-            "gemma_instruction",
-            "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n",
-            [3],
-            [4, 5],
-        ),
-        ("phi-3", f"<|system|>\n{HELPFUL}<|user|>\nHi<|end|>\n<|assistant|>\n", [3], [4, 6, 7]),
-        ("oasst", "<|prompter|>: Hi<|endoftext|><|assistant|>: ", [], [4, 7]),
-        ("gpt2", "Hi", [], [4]),
-        ("LM", "Hi", [3], [4]),
-    ],
-)
-def test_a_template_takes_its_ids_from_the_models_tokenizer(tmp_path, name, prompt, prefix, stops):
-    source = write_model(tmp_path / "source", bos_token_id=None, eos_token_id=None)
-    write_tokenizer(source, SPECIAL)
-    edit_json(source / "tokenizer_config.json", bos_token={"content": "<bos>"}, eos_token="<eos>")
-    made = dialogue(open_source(str(source)), name, tmp_path)
-    assert (made.render([Turn("user", "Hi")]), made.prefix, made.stop_ids) == (
-        prompt,
-        prefix,
-        stops,
-    )
-
-
-def test_a_template_of_another_kind_than_the_models_own_gets_a_warning():
-    found = read_vocabulary(open_source(SMOLLM), 49152)
-    assert templates.disagreement("chatml", found, "llama") is None
-    assert "Set conv_template to chatml" in templates.disagreement("llama-2", found, "llama")
-    assert "Set conv_template to qwen2" in templates.disagreement("LM", found, "qwen2")
-    assert found.info["token_postproc_method"] == "byte_level"
+def test_a_byte_level_tokenizer_says_so():
+    assert read_vocabulary(open_source(SMOLLM), 49152).info == {
+        "token_postproc_method": "byte_level",
+        "prepend_space_in_encode": False,
+        "strip_space_in_decode": False,
+    }

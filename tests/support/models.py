@@ -1,14 +1,21 @@
 """Small checkpoints. The conformance cases' weights follow from their names."""
 
+import functools
+import io
 import json
 
+import sentencepiece
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from modelkiln.kit.models import noise, tensors_for
+from modelkiln.manifest import BuildSpec
 from modelkiln.quantization.plain import convert
+from modelkiln.reference import texts
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
+from modelkiln.source.prompts import choose_prompt
+from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.weights.design import own_design
 from support import DATA
 
@@ -69,3 +76,26 @@ def converted(model, quantization, output, active=None, **overrides):
 
 def shard_bytes(folder):
     return [path.read_bytes() for path in sorted(folder.glob("params_shard_*.bin"))]
+
+
+def prompt_for(model, **task):
+    """The prompt that a task would get, and the model's vocabulary."""
+    vocabulary = read_vocabulary(open_source(str(model)), 10**6)
+    spec = BuildSpec(name="a", model_id="a", model=str(model), quantization="q0f16", **task)
+    return choose_prompt(spec, vocabulary), vocabulary
+
+
+@functools.cache
+def pieces(**options):
+    """A tokenizer.model of 900 pieces."""
+    model = io.BytesIO()
+    usual = {"model_type": "bpe", "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts.calibration(None).content.splitlines()),
+        model_writer=model,
+        vocab_size=900,
+        byte_fallback=True,
+        minloglevel=2,
+        **usual | {"remove_extra_whitespaces": False} | options,
+    )
+    return model.getvalue()

@@ -10,7 +10,9 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families.decoder import MAX_BATCH
 from modelkiln.settings import Settings
-from modelkiln.source import Source, templates
+from modelkiln.source import Source
+from modelkiln.source.prompts import Prompt
+from modelkiln.source.prompts.named import FORMS
 from modelkiln.source.vocabulary import Vocabulary
 from modelkiln.weights.design import Design
 
@@ -59,17 +61,19 @@ def own_chat_config(
     }
 
 
-def template_lender(template: str, toolchain: Toolchain) -> str | None:
-    """The identity of the mlc-llm that a template comes from. None for one of ours."""
+def template_lender(template: str | None, toolchain: Toolchain) -> str | None:
+    """The identity of the mlc-llm that a template may come from. None for one of ours."""
     found = toolchain.mlc_llm
-    return found.identity if found and template not in templates.TEMPLATES else None
+    return found.identity if found and template and template not in FORMS else None
 
 
-def require_template(template: str, toolchain: Toolchain) -> None:
-    if template not in templates.TEMPLATES:
-        found = require_mlc(toolchain.mlc_llm, f"The template {template}")
-        if template not in found.templates.split():
-            raise InputError(f"mlc-llm {found.version} has no template {template}. Choose another.")
+def require_template(prompt: Prompt, toolchain: Toolchain) -> None:
+    if prompt.template is None:
+        found = require_mlc(toolchain.mlc_llm, f"The template {prompt.name}")
+        if prompt.name not in found.templates.split():
+            raise InputError(
+                f"mlc-llm {found.version} has no template {prompt.name}. Choose another."
+            )
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,10 @@ class ChatConfig:
         return self._borrowed("LM") | active
 
     def for_serving(
-        self, template: str, vocabulary: Vocabulary, tokenizer_files: list[str]
+        self, prompt: Prompt, vocabulary: Vocabulary, tokenizer_files: list[str]
     ) -> dict[str, Any]:
-        own_template = template in templates.TEMPLATES
-        config = {} if self.design and own_template else self._borrowed(template)
+        lent = "LM" if prompt.template else prompt.name
+        config = {} if self.design and prompt.template else self._borrowed(lent)
         if self.design:
             generation = self.source.read_json("generation_config.json")
             config |= own_chat_config(self.design, self.overrides, generation, self.source.config)
@@ -103,7 +107,6 @@ class ChatConfig:
             "active_vocab_size": vocabulary.active_size,
             "tokenizer_files": tokenizer_files,
             "tokenizer_info": vocabulary.info,
-            "conv_template": templates.conversation(template, vocabulary)
-            if own_template
-            else templates.with_own_ids(config["conv_template"], vocabulary),
+            "conv_template": prompt.template
+            or prompt.from_mlc(config["conv_template"], vocabulary),
         }

@@ -122,7 +122,10 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
     if as_json:
         print_json(builds)
         return
-    rows = [(b["name"], b["model"], b["conv_template"], " ".join(b["targets"])) for b in builds]
+    rows = [
+        (b["name"], b["model"], b["conv_template"] or "the model's", " ".join(b["targets"]))
+        for b in builds
+    ]
     print_table(("Name", "Model", "Template", "Targets"), rows)
     say(f"{manifest} is valid. Builds: {len(builds)}.")
 
@@ -164,7 +167,7 @@ def plan(
                 d.name,
                 d.action,
                 " + ".join(map(size, d.memory.values())) if d.memory else "",
-                _why(d.why, d.warnings),
+                "\n".join([_why(d.why, d.warnings), *(f"Note: {note}" for note in d.notes)]),
             )
             for d in decisions
         ]

@@ -25,7 +25,9 @@ class BuildSpec(BaseModel):
     model: str
     """`HF://org/name`, `_lorem`, or a folder's absolute path."""
     revision: str | None = None
-    conv_template: str
+    conv_template: str | None = None
+    force_conv_template: bool = False
+    system_message: str | None = None
     quantization: str
     overrides: Overrides = Overrides()
     targets: list[TargetChoice] | None = None
@@ -120,6 +122,8 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         model=model,
         revision=task.revision or revision,
         conv_template=task.conv_template,
+        force_conv_template=task.force_conv_template,
+        system_message=task.system_message,
         quantization=quantization,
         overrides=overrides,
         targets=task.targets or file.default_targets,

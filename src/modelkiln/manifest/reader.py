@@ -88,8 +88,8 @@ def _delivery_list(value: object) -> dict[str, Any]:
         return value
     raise syntax.SyntaxProblem(
         0,
-        f'this is {kind}. A delivery manifest has "tasks", each with model_id, model, '
-        "conv_template and quantization.",
+        f'this is {kind}. A delivery manifest has "tasks", each with model_id, model '
+        "and quantization.",
     )
 
 

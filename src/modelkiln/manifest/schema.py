@@ -182,8 +182,12 @@ class Task(Strict):
     """A plain name, from which the published name is made."""
     model: Annotated[str, AfterValidator(_model)]
     """`HF://org/name`, a huggingface.co URL, a folder, or `_lorem`."""
-    conv_template: Template
-    """The chat template's name in mlc-llm."""
+    conv_template: Template | None = None
+    """A prompt format's name in mlc-llm. By default, and in its details, it is the model's own."""
+    force_conv_template: bool = False
+    """Use the named format as it is, whatever the model's own template says."""
+    system_message: Annotated[str, Field(max_length=20_000)] | None = None
+    """For requests that have none. By default the model's own, or none."""
     quantization: Quantizations = []
     """One quantization or several. `default_quantization` adds to them."""
     quantized: bool | None = None
@@ -227,6 +231,8 @@ class Task(Strict):
         model, in_url = split_model(self.model)
         if self.quantized is not None and self.quantization:
             raise ValueError("give quantization or quantized, not both")
+        if self.force_conv_template and not self.conv_template:
+            raise ValueError("force_conv_template needs a conv_template. Name one, or remove it")
         if self.lengths and self.lengths[0] >= self.lengths[1]:
             raise ValueError(
                 f"max_input_length ({self.lengths[0]}) must be less than max_total_length "

@@ -39,7 +39,7 @@ def commit(
             model_type=blueprint.model_type,
         ),
         quantization=spec.quantization,
-        conv_template=spec.conv_template,
+        conv_template=blueprint.prompt.name,
         limits={
             key: config.get(key, NEUTRAL.get(key))
             for key in ("context_window_size", "prefill_chunk_size", *NEUTRAL)
@@ -51,6 +51,7 @@ def commit(
         checks=checks,
         tools=blueprint.toolchain.versions,
         warnings=blueprint.warnings,
+        notes=blueprint.prompt.notes,
         steps=attempt.steps,
         files=files,
     )

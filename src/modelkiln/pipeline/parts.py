@@ -53,7 +53,7 @@ class Parts:
         blueprint, source, folder = self._blueprint, self._blueprint.source, self._attempt.folder
         vocabulary = blueprint.vocabulary
         names = vocabulary.write(source, folder)
-        config = blueprint.chat_config.for_serving(blueprint.spec.conv_template, vocabulary, names)
+        config = blueprint.chat_config.for_serving(blueprint.prompt, vocabulary, names)
         text.write_json(folder / CHAT_CONFIG, config)
         for name in source.licence_files:
             shutil.copyfile(source.fetch([name]) / name, folder / name)

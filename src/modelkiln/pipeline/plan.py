@@ -54,6 +54,7 @@ class Decision(BaseModel):
     transient: bool = False
     """Whether a refusal may be gone at the next try."""
     warnings: list[str] = []
+    notes: list[str] = []
     memory: dict[str, int] | None = None
     job: Job | None = None
 
@@ -155,6 +156,7 @@ class _Planner:
             key=key,
             replaces=job.replaces,
             warnings=blueprint.warnings,
+            notes=blueprint.prompt.notes,
             memory=blueprint.serving_memory,
             job=job,
         )
@@ -198,6 +200,7 @@ class _Planner:
             why=why,
             key=found.key,
             warnings=list(dict.fromkeys(filter(None, [*found.warnings, unrecorded]))),
+            notes=found.notes,
             memory=found.memory,
         )
 

@@ -24,7 +24,8 @@ from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Method, choose_method
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq, open_source, templates
+from modelkiln.source import Source, gptq, open_source
+from modelkiln.source.prompts import Prompt, choose_prompt
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.store.records import Weights
 from modelkiln.targets import Target
@@ -72,6 +73,7 @@ class Blueprint(Recipe):
     """A recipe, with all that the source's small files add."""
 
     vocabulary: Vocabulary
+    prompt: Prompt
     design: Design | None
     """None where the converter cannot describe the model."""
 
@@ -96,7 +98,7 @@ class Blueprint(Recipe):
     @property
     def warnings(self) -> list[str]:
         found = (
-            templates.disagreement(self.spec.conv_template, self.vocabulary, self.model_type),
+            *self.prompt.warnings,
             families.warning(self.source.config),
             only_our_libraries(self.model_type, self.spec.quantization),
         )
@@ -181,12 +183,13 @@ def resolve(
 def draw_up(recipe: Recipe) -> Blueprint:
     spec, source = recipe.spec, recipe.source
     recipe.converter.require_builder(recipe.toolchain, spec)
-    require_template(spec.conv_template, recipe.toolchain)
     vocabulary = read_vocabulary(source, families.embedding_rows(source.config))
+    prompt = choose_prompt(spec, vocabulary)
+    require_template(prompt, recipe.toolchain)
     design = recipe.converter.design(spec.overrides.given(), vocabulary.active_size)
     if design and spec.gpu_memory:
         memory.require_fit(design, spec.gpu_memory)
-    return Blueprint(**vars(recipe), vocabulary=vocabulary, design=design)
+    return Blueprint(**vars(recipe), vocabulary=vocabulary, prompt=prompt, design=design)
 
 
 def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint:

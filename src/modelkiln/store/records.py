@@ -148,6 +148,8 @@ class Version(Record):
     checks: Checks
     tools: dict[str, str]
     warnings: list[str] = []
+    notes: list[str] = []
+    """Where MLC's engine departs from the model's prompts, within their format."""
     steps: list[Step] = []
     files: list[File]
 
