@@ -93,7 +93,7 @@ def test_every_error_is_listed_with_its_position_and_the_nearest_word(tmp_path):
             ({"model_id": name}, "not a plain name")
             for name in ("../x", "a/b", "{{ ds }}", "a b", ".a", "", "a..b")
         ),
-        ({"model": "s3://bucket/model"}, "is not a model"),
+        ({"model": "gs://bucket/a"}, "is not a model"),
         ({"model": "HF://a/b/c"}, "does not name a model"),
         ({"destination": "{username}/../{model_id}"}, "does not give a plain name"),
         ({"destination": "{model_id.__class__}"}, "does not give a plain name"),

@@ -17,7 +17,7 @@ from modelkiln.source import open_source
 from modelkiln.source.prompts import choose_prompt
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.weights.design import own_design
-from support import DATA
+from support import DATA, open_store
 
 CASES = ("llama2", "llama3", "qwen2", "gemma2", "phi3", "gpt_neox", "gpt2")
 SMOLLM = "HF://HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,3 +99,10 @@ def pieces(**options):
         **usual | {"remove_extra_whitespaces": False} | options,
     )
     return model.getvalue()
+
+
+def upload(folder, address):
+    store = open_store(address)
+    for path in folder.iterdir():
+        store.upload(path, path.name)
+    return address

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -44,6 +45,15 @@ def scratch_folder(root: Path | None, needed: int = 0) -> Iterator[Path]:
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="kiln-", dir=root, ignore_cleanup_errors=True) as name:
         yield Path(name)
+
+
+def folder_for(owner: object, root: Path | None = None) -> Path:
+    """A new folder that lasts as long as `owner`."""
+    if root:
+        root.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="kiln-", dir=root)).absolute()
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def installed_version(package: str) -> str | None:

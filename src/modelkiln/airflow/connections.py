@@ -1,12 +1,13 @@
 """Credentials for the Airflow side, from Airflow's connections. Pods get theirs from a Secret."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from modelkiln.manifest import BuildSpec
 from modelkiln.settings import Settings
 
 
@@ -17,8 +18,9 @@ def _find(conn_id: str) -> Connection | None:
         return None
 
 
-def s3_environment(settings: Settings) -> dict[str, str]:
-    if not settings.store.startswith("s3://") or _find(settings.aws_conn_id) is None:
+def s3_environment(settings: Settings, *, for_source: bool = False) -> dict[str, str]:
+    wanted = for_source or settings.store.startswith("s3://")
+    if not wanted or _find(settings.aws_conn_id) is None:
         return {}
     from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 
@@ -43,9 +45,10 @@ def s3_environment(settings: Settings) -> dict[str, str]:
 
 
 @contextmanager
-def credentials(settings: Settings) -> Iterator[None]:
+def credentials(settings: Settings, builds: Iterable[BuildSpec] = ()) -> Iterator[None]:
     """Put the connections into the environment, where boto3, the Hub and a local build look."""
-    values, before = s3_environment(settings), dict(os.environ)
+    values = s3_environment(settings, for_source=any(build.reads_s3 for build in builds))
+    before = dict(os.environ)
     if (hub := _find(settings.hf_conn_id)) and hub.password:
         values["HF_TOKEN"] = hub.password
     if "AWS_ACCESS_KEY_ID" in values:

@@ -36,7 +36,7 @@ class PlanOperator(BaseBranchOperator):
         from modelkiln.store import open_store
 
         ti, params = context["ti"], context["params"]
-        with handover.reporting(context), credentials(self.settings):
+        with handover.reporting(context), credentials(self.settings, self.manifest.builds):
             try:
                 switches = {key: params[key] for key in ("force", "dry_run", "prune")}
                 options = Options(
@@ -85,7 +85,10 @@ class LocalBuildOperator(BaseOperator):
         with handover.reporting(context):
             job = handover.job_for(context, self.task_id)
             # The scratch folder is this task's, because a killed build cannot remove its own.
-            with credentials(self.settings), scratch_folder(self.settings.scratch) as scratch:
+            with (
+                credentials(self.settings, [job.spec]),
+                scratch_folder(self.settings.scratch) as scratch,
+            ):
                 reply = scratch / "reply.json"
                 try:
                     code = self._run(["build", job.encode(), "--reply", str(reply)], scratch)

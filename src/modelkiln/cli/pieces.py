@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from modelkiln.source import Source
 
 SourceArgument = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="HF://org/name, a huggingface.co URL or a folder.")
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="HF://org/name, a huggingface.co URL, s3://bucket/prefix or a folder.",
+    ),
 ]
 QuantizationOption = Annotated[
     str, typer.Option(metavar="Q", help="Such as q4f16_ft, q4f16_1 or q0f16.")
@@ -38,7 +42,7 @@ def _open(source: str, quantization: str) -> "tuple[Source, str]":
         model, revision = locate_model(source, Path.cwd())
     except ValueError as error:
         raise InputError(str(error)) from None
-    return open_source(model, revision), quantization
+    return open_source(model, revision, settings=read_settings()), quantization
 
 
 @contextmanager

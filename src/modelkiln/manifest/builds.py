@@ -23,7 +23,7 @@ class BuildSpec(BaseModel):
     name: str
     model_id: str
     model: str
-    """`HF://org/name`, `_lorem`, or a folder's absolute path."""
+    """`HF://org/name`, `s3://bucket/prefix`, `_lorem`, or a folder's absolute path."""
     revision: str | None = None
     conv_template: str | None = None
     force_conv_template: bool = False
@@ -38,6 +38,10 @@ class BuildSpec(BaseModel):
     calibration_text: Path | None = None
     evaluation_text: Path | None = None
     quality: QualityLimits = QualityLimits()
+
+    @property
+    def reads_s3(self) -> bool:
+        return self.model.startswith(names.S3_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Manifest:
 def locate_model(text: str, folder: Path) -> tuple[str, str | None]:
     """A model and the revision in its URL. A relative path starts at `folder`."""
     model, revision = schema.split_model(text)
-    if model != names.LOREM and not model.startswith(names.HUB_PREFIX):
+    if model != names.LOREM and not model.startswith((names.HUB_PREFIX, names.S3_PREFIX)):
         model = str(_path(model, folder))
     return model, revision
 

@@ -2,6 +2,7 @@
 
 LOREM = "_lorem"
 HUB_PREFIX = "HF://"
+S3_PREFIX = "s3://"
 OWN_TEMPLATE = "own"
 """What a version records where no task named its template."""
 

@@ -25,6 +25,7 @@ PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@quarterly", "@yearly", 
 
 _PLAIN_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9_][A-Za-z0-9._-]{0,159}")
 _HUB = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_S3 = re.compile(r"[sS]3://([a-z0-9][a-z0-9.-]{1,62}(?:/.*)?)")
 _REPO = re.compile(r"(?!.*(?:\.\.|--))(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,199}", re.ASCII)
 
@@ -39,13 +40,15 @@ def plain_name(value: str) -> str:
 
 
 def split_model(value: str) -> tuple[str, str | None]:
-    """A model as `HF://org/name` or a folder, and the revision that its URL names."""
+    """A model as `HF://org/name`, `s3://...` or a folder, and the revision that its URL names."""
+    if (s3 := _S3.fullmatch(value)) and value.isprintable():
+        return names.S3_PREFIX + s3[1].rstrip("/"), None
     hub = _HUB.match(value)
     if hub is None:
         if not value or re.match(r"\w+://", value) or not value.isprintable():
             raise ValueError(
-                f"{value[:100]!r} is not a model. Write HF://org/name, a huggingface.co URL or "
-                "a folder"
+                f"{value[:100]!r} is not a model. Write HF://org/name, a huggingface.co URL, "
+                "s3://bucket/prefix or a folder"
             )
         return value, None
     path = re.split(r"[?#]", value[hub.end() :])[0].strip("/").removesuffix(".git")
@@ -181,7 +184,7 @@ class Task(Strict):
     model_id: Annotated[str, AfterValidator(plain_name)]
     """A plain name, from which the published name is made."""
     model: Annotated[str, AfterValidator(_model)]
-    """`HF://org/name`, a huggingface.co URL, a folder, or `_lorem`."""
+    """`HF://org/name`, a huggingface.co URL, `s3://bucket/prefix`, a folder, or `_lorem`."""
     conv_template: Template | None = None
     """A prompt format's name in mlc-llm. By default, and in its details, it is the model's own."""
     force_conv_template: bool = False

@@ -4,6 +4,7 @@ import base64
 import binascii
 import sys
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -28,6 +29,7 @@ class Job(BaseModel):
     spec: BuildSpec
     store: str
     commit: str
+    pins: dict[str, Any] = {}
     fingerprint: str
     key: str
     replaces: str | None

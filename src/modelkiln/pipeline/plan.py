@@ -166,7 +166,7 @@ class _Planner:
         which = (spec.model, spec.revision)
         with self._locks.setdefault(which, threading.Lock()):
             if which not in self._sources:
-                source = open_source(*which)
+                source = open_source(*which, settings=self.settings)
                 _ = source.commit
                 self._sources[which] = source
         return self._sources[which]
@@ -249,6 +249,7 @@ class _Planner:
             spec=spec,
             store=self.store.address,
             commit=blueprint.source.commit,
+            pins=dict(blueprint.source.pins),
             fingerprint=self.toolchain.fingerprint,
             key=key,
             replaces=replaces,

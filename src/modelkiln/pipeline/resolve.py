@@ -195,7 +195,8 @@ def draw_up(recipe: Recipe) -> Blueprint:
 def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint:
     """The blueprint that a job was planned from, in the process that builds it."""
     spec = job.spec
-    source = open_source(spec.model, job.commit if spec.model.startswith(HUB_PREFIX) else None)
+    pins = job.pins or ({spec.model: job.commit} if spec.model.startswith(HUB_PREFIX) else {})
+    source = open_source(spec.model, settings=settings, pins=pins)
     if source.commit != job.commit:
         raise InputError(f"{source.label} has changed since the plan. Start a new run.")
     known = all_compilers(toolchain, settings)

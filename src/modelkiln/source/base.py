@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,9 @@ _SETTINGS_FILES = ("config.json", "generation_config.json", "quantize_config.jso
 _TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja")
 _LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
 
+Pins = Mapping[str, Any]
+"""For each source's label, what opens it again exactly as it was planned."""
+
 
 class Source(ABC):
     label: str
@@ -39,7 +42,11 @@ class Source(ABC):
     @property
     @abstractmethod
     def commit(self) -> str:
-        """The Hub's commit, or a digest of a folder's content."""
+        """The Hub's commit, or a digest of the files' content."""
+
+    @property
+    def pins(self) -> Pins:
+        return {}
 
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> Path:
@@ -76,6 +83,10 @@ class Source(ABC):
     def small_files(self) -> list[str]:
         wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_TEMPLATE_FILES, *layout.INDEXES)
         return [name for name in wanted if name in self.files] + self.licence_files
+
+    @property
+    def used_files(self) -> list[str]:
+        return [*self.small_files, *self.weight_files]
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file, or nothing if the model has none of that name."""
@@ -134,7 +145,7 @@ class FolderSource(Source):
 
     def require_unchanged(self) -> None:
         now = FolderSource(self.folder)
-        names = sorted({*self.small_files, *now.small_files, *self.weight_files})
+        names = sorted({*self.used_files, *now.small_files})
         if changed := [name for name in names if now._stamps.get(name) != self._stamps.get(name)]:
             raise InputError(
                 f"{self.label} changed while it was being read ({text.some(changed)}). Let what "
@@ -143,8 +154,8 @@ class FolderSource(Source):
 
     @cached_property
     def commit(self) -> str:
-        names = [*self.small_files, *self.weight_files]
-        return "content-" + text.digest({n: text.file_sha256(self.folder / n) for n in names})
+        hashes = {name: text.file_sha256(self.folder / name) for name in self.used_files}
+        return "content-" + text.digest(hashes)
 
     def fetch(self, names: Iterable[str]) -> Path:
         return self.folder

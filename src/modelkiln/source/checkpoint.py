@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from modelkiln._util import text
 from modelkiln._util.tensors import FileTensor, Tensor, truncated, width
@@ -48,23 +48,27 @@ def _malformed(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Fetch or save it again.")
 
 
-def read_file(path: Path) -> dict[str, FileTensor]:
-    with path.open("rb") as file:
-        head = file.read(64)
-        text.refuse_lfs_pointer(path, head)
-        if path.suffix != ".safetensors":
-            return read_torch_file(path)
-        length = int.from_bytes(head[:8], "little")
-        file.seek(8)
-        try:
-            header = json.loads(file.read(min(length, _MAX_HEADER)))
-            tensors = from_header(path, header, 8 + length)
-            end = max((header[name]["data_offsets"][1] for name in tensors), default=0)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise truncated(path) from error
-    if 8 + length + end > path.stat().st_size:
+def read_header(file: IO[bytes], path: Path, size: int) -> dict[str, FileTensor]:
+    """Of a safetensors file of `size` bytes, from a stream at its start."""
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        header = json.loads(file.read(min(length, _MAX_HEADER)))
+        tensors = from_header(path, header, 8 + length)
+        end = max((header[name]["data_offsets"][1] for name in tensors), default=0)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise truncated(path) from error
+    if 8 + length + end > size:
         raise truncated(path)
     return tensors
+
+
+def read_file(path: Path) -> dict[str, FileTensor]:
+    with path.open("rb") as file:
+        text.refuse_lfs_pointer(path, file.read(64))
+        if path.suffix != ".safetensors":
+            return read_torch_file(path)
+        file.seek(0)
+        return read_header(file, path, path.stat().st_size)
 
 
 def as_weights(

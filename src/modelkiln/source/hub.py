@@ -18,7 +18,7 @@ from modelkiln._util.tensors import FileTensor
 from modelkiln.errors import KilnError
 from modelkiln.manifest import names
 from modelkiln.source import checkpoint, hub_calls
-from modelkiln.source.base import Source
+from modelkiln.source.base import Pins, Source
 
 log = logging.getLogger(__name__)
 _DOWNLOADS = 4
@@ -59,6 +59,10 @@ class HubSource(Source):
     @property
     def commit(self) -> str:
         return self._commit
+
+    @property
+    def pins(self) -> Pins:
+        return {self.label: self.commit}
 
     def _cached(self, name: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.repo, name, revision=self.commit)

@@ -1,8 +1,5 @@
 """`_lorem`: a tiny Llama that needs no download, and answers everything with lorem ipsum."""
 
-import shutil
-import tempfile
-import weakref
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +7,7 @@ from safetensors.numpy import save
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from modelkiln._util import text
+from modelkiln._util.machine import folder_for
 from modelkiln._util.tensors import Array
 from modelkiln.manifest import names
 from modelkiln.source.base import FolderSource
@@ -25,8 +23,7 @@ _WIDTH, _VOCAB = 64, 320
 
 class LoremSource(FolderSource):
     def __init__(self) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="kiln-lorem-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        folder = folder_for(self)
         _write(folder)
         super().__init__(folder)
         self.label, self.license, self.commit = names.LOREM, "apache-2.0", _VERSION

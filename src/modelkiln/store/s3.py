@@ -36,7 +36,10 @@ _LASTING = {
     "InvalidAccessKeyId": f"The credentials are wrong. {_CREDENTIALS}",
     "SignatureDoesNotMatch": f"The credentials are wrong. {_CREDENTIALS}",
     "InvalidToken": f"The credentials are wrong. {_CREDENTIALS}",
-    "AccessDenied": f"These credentials may not do that. Check the bucket's policy. {_CREDENTIALS}",
+    **dict.fromkeys(
+        ("AccessDenied", "403"),  # the answer to a HEAD has only its status
+        f"These credentials may not do that. Check the bucket's policy. {_CREDENTIALS}",
+    ),
 }
 _PASSING = {"XMinioStorageFull": "The server's disk is full. Free some space; `kiln gc` can help."}
 _LOADER = botocore.loaders.create_loader()
@@ -97,19 +100,19 @@ class S3Store(Store):
         options: dict[str, Any] = {
             v: environment[k] for k, v in _CLIENT_OPTIONS.items() if k in environment
         }
-        with self._explained(""):
+        with self.explained(""):
             self.client = _session().client("s3", config=config, **options)
         for operation in ("PutObject", "UploadPart"):
             self.client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
 
     @contextmanager
-    def _explained(self, key: str) -> Iterator[None]:
+    def explained(self, key: str) -> Iterator[None]:
         where = f"{self.address}/{key}"
         try:
             yield
         except (exceptions.ClientError, S3UploadFailedError) as error:
             code = _code(error)
-            if code in ("NoSuchKey", "404"):
+            if code in ("NoSuchKey", "NoSuchVersion", "404"):
                 raise self.missing(key) from error
             if code in _LASTING:
                 raise StoreAccessError(
@@ -134,7 +137,7 @@ class S3Store(Store):
         return {"Bucket": self.bucket, "Key": self.prefix + key}
 
     def read(self, key: str) -> Snapshot:
-        with self._explained(key):
+        with self.explained(key):
             for tries_left in (2, 1, 0):
                 reply = self.client.get_object(**self._at(key))
                 try:
@@ -146,7 +149,7 @@ class S3Store(Store):
         return Snapshot(data, reply["ETag"])
 
     def stream(self, key: str, offset: int = 0) -> Generator[bytes, None, None]:
-        with self._explained(key):
+        with self.explained(key):
             span: dict[str, Any] = {"Range": f"bytes={offset}-"} if offset else {}
             try:
                 body = self.client.get_object(**self._at(key), **span)["Body"]
@@ -165,13 +168,13 @@ class S3Store(Store):
         self.client.put_object(**self._at(key), Body=data, **headers, **condition)
 
     def write(self, key: str, data: bytes) -> None:
-        with self._explained(key):
+        with self.explained(key):
             self._put(key, data)
 
     def commit(self, key: str, data: bytes, expected: str | None) -> None:
         condition = {"IfNoneMatch": "*"} if expected is None else {"IfMatch": expected}
         try:
-            with self._explained(key):
+            with self.explained(key):
                 self._put(key, data, **condition)
         except StoreAccessError:
             raise
@@ -184,16 +187,16 @@ class S3Store(Store):
             raise CommitUnknownError(str(error)) from error
 
     def upload(self, path: Path, key: str) -> None:
-        with self._explained(key):
+        with self.explained(key):
             self.client.upload_file(str(path), **self._at(key), Config=_TRANSFER)
 
     def copy(self, source: str, key: str) -> None:
-        with self._explained(source):
+        with self.explained(source):
             origin: Any = self._at(source)
             self.client.copy(origin, **self._at(key), Config=_TRANSFER)
 
     def scan(self, prefix: str) -> Iterator[Listed]:
-        with self._explained(prefix):
+        with self.explained(prefix):
             pages = self.client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self.bucket, Prefix=self.prefix + prefix):
                 for item in page.get("Contents", []):
@@ -203,12 +206,12 @@ class S3Store(Store):
 
     def delete(self, keys: list[str]) -> None:
         for key in keys:
-            with self._explained(key):
+            with self.explained(key):
                 self.client.delete_object(**self._at(key))
 
     def clear_unfinished(self, before: datetime, *, dry_run: bool) -> list[str]:
         ours, keys = f"{self.prefix}models/", []
-        with self._explained("models/"):
+        with self.explained("models/"):
             # MinIO takes a prefix here for a whole key, so the filtering is done on this side.
             pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.bucket)
             for upload in itertools.chain.from_iterable(page.get("Uploads", []) for page in pages):
