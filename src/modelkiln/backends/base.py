@@ -31,6 +31,9 @@ NEUTRAL = {
 class Converter(ABC):
     """Turns one source into the weights of one quantization."""
 
+    merges: ClassVar[bool] = False
+    """Whether it takes a source with an adapter."""
+
     def __init__(self, source: Source, quantization: str, settings: Settings) -> None:
         self.source, self.quantization, self.settings = source, quantization, settings
 

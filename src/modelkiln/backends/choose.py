@@ -9,6 +9,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
+from modelkiln.source.adapted import AdaptedSource
 from modelkiln.targets import Target, default_targets, host_cpu
 
 BACKENDS = (native.BACKEND, mlc.BACKEND)
@@ -53,6 +54,11 @@ def design_compiler(toolchain: Toolchain, settings: Settings) -> Compiler:
 def choose_converter(source: Source, quantization: str, settings: Settings) -> Converter:
     candidates = (backend.converter(source, quantization, settings) for backend in BACKENDS)
     chosen = next(converter for converter in candidates if converter.claims())
+    if isinstance(source, AdaptedSource) and not chosen.merges:
+        raise InputError(
+            f"Only modelkiln's own converter merges an adapter, and it does not cover this model "
+            f"in {quantization}. Merge it with PEFT's merge_and_unload(), and give the result."
+        )
     if (earlier := gptq.method(source.config)) and not chosen.reads(earlier):
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(

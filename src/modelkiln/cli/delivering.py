@@ -110,7 +110,15 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
     builds = [
         {
             **build.model_dump(
-                include={"name", "model_id", "model", "revision", "conv_template", "quantization"}
+                include={
+                    "name",
+                    "model_id",
+                    "model",
+                    "revision",
+                    "adapter",
+                    "conv_template",
+                    "quantization",
+                }
             ),
             "overrides": build.overrides.given(),
             "targets": list(dict.fromkeys(choice.target for choice in build.targets or []))

@@ -27,22 +27,31 @@ SourceArgument = Annotated[
 QuantizationOption = Annotated[
     str, typer.Option(metavar="Q", help="Such as q4f16_ft, q4f16_1 or q0f16.")
 ]
+AdapterOption = Annotated[
+    str | None,
+    typer.Option(metavar="SOURCE", help="A PEFT LoRA to merge. `false` passes over one in SOURCE."),
+]
 ReplyOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Also write the result, or the cause of failure, here."),
 ]
 
 
-def _open(source: str, quantization: str) -> "tuple[Source, str]":
+def _open(source: str, quantization: str, adapter: str | None) -> "tuple[Source, str]":
     from modelkiln.manifest import locate_model, names
-    from modelkiln.source import open_source
+    from modelkiln.manifest.builds import Whereabouts
+    from modelkiln.source import open_model
 
     try:
         quantization = spelling.choose(quantization, names.QUANTIZATIONS, "quantization")
-        model, revision = locate_model(source, Path.cwd())
+        where = Whereabouts(*locate_model(source, Path.cwd()))
+        if adapter == "false":
+            where = where._replace(adapter=False)
+        elif adapter:
+            where = Whereabouts(where.model, where.revision, *locate_model(adapter, Path.cwd()))
     except ValueError as error:
         raise InputError(str(error)) from None
-    return open_source(model, revision, settings=read_settings()), quantization
+    return open_model(where, read_settings()), quantization
 
 
 @contextmanager
@@ -125,12 +134,13 @@ def convert(
     calibration_text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Calibrate on this text.")
     ] = None,
+    adapter: AdapterOption = None,
 ) -> None:
     """Convert and quantize a model's weights."""
     from modelkiln.pipeline import alone
     from modelkiln.quantization import choose_method
 
-    model, quantization = _open(source, quantization)
+    model, quantization = _open(source, quantization, adapter)
     calibrate = calibrate or calibration_text is not None
     method = choose_method(calibrate=calibrate, text_file=calibration_text)
     written = alone.convert(model, quantization, method, output, read_settings())
@@ -154,12 +164,13 @@ def compile_(
     prefill_chunk_size: Annotated[
         int | None, typer.Option(min=1, help="By default the context, up to 8192.")
     ] = None,
+    adapter: AdapterOption = None,
 ) -> None:
     """Compile a library from config.json alone. With a tokenizer, padding is masked."""
     from modelkiln.pipeline import alone
     from modelkiln.targets import Target
 
-    model, quantization = _open(source, quantization)
+    model, quantization = _open(source, quantization, adapter)
     limits = {"context_window_size": context_window_size, "prefill_chunk_size": prefill_chunk_size}
     overrides = {key: value for key, value in limits.items() if value}
     chosen = Target.parse(target_names([target])[0])

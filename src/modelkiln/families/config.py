@@ -90,7 +90,7 @@ class RotaryConfig(Config):
     """It is plain up to max_position_embeddings, and changes with each token past that."""
 
     TURNS_PART: ClassVar[bool] = False
-    ALSO_READ = (
+    ALSO_READ: ClassVar[tuple[str, ...]] = (
         "rope_parameters",
         "rotary_emb_base",
         "rotary_pct",

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -17,6 +18,15 @@ from modelkiln.manifest.target_choice import TargetChoice
 RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index")
 
 
+class Whereabouts(NamedTuple):
+    """All that says which model is meant."""
+
+    model: str
+    revision: str | None = None
+    adapter: str | Literal[False] | None = None
+    adapter_revision: str | None = None
+
+
 class BuildSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -25,6 +35,10 @@ class BuildSpec(BaseModel):
     model: str
     """`HF://org/name`, `s3://bucket/prefix`, `_lorem`, or a folder's absolute path."""
     revision: str | None = None
+    adapter: str | Literal[False] | None = None
+    """Where it is, in the same forms. False passes over one that lies beside the weights."""
+    adapter_revision: str | None = None
+    license: str | None = None
     conv_template: str | None = None
     force_conv_template: bool = False
     system_message: str | None = None
@@ -41,7 +55,11 @@ class BuildSpec(BaseModel):
 
     @property
     def reads_s3(self) -> bool:
-        return self.model.startswith(names.S3_PREFIX)
+        return any(str(place).startswith(names.S3_PREFIX) for place in (self.model, self.adapter))
+
+    @property
+    def whereabouts(self) -> Whereabouts:
+        return Whereabouts(self.model, self.revision, self.adapter, self.adapter_revision)
 
 
 @dataclass(frozen=True)
@@ -107,6 +125,9 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
     if name in RESERVED_NAMES:
         raise ValueError(f"the name {name!r} is taken by a task of the DAG. Choose another")
     model, revision = locate_model(task.model, folder)
+    adapter, adapter_revision = (
+        locate_model(task.adapter, folder) if task.adapter else (task.adapter, None)
+    )
     own = task.overrides.get(quantization)
     overrides = own or file.default_overrides.get(quantization) or Overrides()
     compat_hash = None
@@ -118,6 +139,7 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
                 raise ValueError(f"overrides set {key} to {value}, its lengths to {profile[key]}")
         overrides = overrides.model_copy(update=profile)
         written = schema.split_model(task.model)[0].removeprefix(names.HUB_PREFIX)
+        written += f"+{task.adapter}" if adapter else ""
         compat_hash = f"{written}-{context}-{chunk}-{'f' if quantization[:2] == 'q0' else 'q'}"
     calibrate = file.calibrate if task.calibrate is None else task.calibrate
     return BuildSpec(
@@ -125,6 +147,9 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         model_id=task.model_id,
         model=model,
         revision=task.revision or revision,
+        adapter=adapter,
+        adapter_revision=adapter_revision,
+        license=task.license,
         conv_template=task.conv_template,
         force_conv_template=task.force_conv_template,
         system_message=task.system_message,

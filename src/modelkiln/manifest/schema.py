@@ -1,7 +1,7 @@
 """The manifest's format: mlc-llm's delivery list, and our additions to it."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from pydantic import (
@@ -62,6 +62,12 @@ def split_model(value: str) -> tuple[str, str | None]:
 def _model(value: str) -> str:
     split_model(value)
     return value
+
+
+def _adapter(value: object) -> object:
+    if value is not False and not isinstance(value, str):
+        raise ValueError("must say where the adapter is, or be false")
+    return _model(value) if isinstance(value, str) else value
 
 
 def _revision(value: str) -> str:
@@ -180,11 +186,23 @@ class QualityLimits(Strict):
     """The greatest KL divergence, as a multiple of the published version's."""
 
 
+def _model_or_adapter(schema: dict[str, Any]) -> None:
+    schema["required"].remove("model")
+    schema["anyOf"] = [{"required": ["model"]}, {"required": ["adapter"]}]
+
+
 class Task(Strict):
+    model_config = ConfigDict(json_schema_extra=_model_or_adapter)
+
     model_id: Annotated[str, AfterValidator(plain_name)]
     """A plain name, from which the published name is made."""
     model: Annotated[str, AfterValidator(_model)]
     """`HF://org/name`, a huggingface.co URL, `s3://bucket/prefix`, a folder, or `_lorem`."""
+    adapter: Annotated[str | Literal[False], BeforeValidator(_adapter)] | None = None
+    """A PEFT LoRA to merge, in the forms of `model`. Alone, it finds its base. false passes over
+    one that lies beside the weights."""
+    license: Annotated[str, Field(min_length=1, max_length=500)] | None = None
+    """What to record, in place of what the model's card says."""
     conv_template: Template | None = None
     """A prompt format's name in mlc-llm. By default, and in its details, it is the model's own."""
     force_conv_template: bool = False
@@ -221,6 +239,17 @@ class Task(Strict):
     """A text file to measure quality on."""
     quality: QualityLimits = QualityLimits()
     """Limits that the measured quality must meet."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapter_alone_is_the_model(cls, value: object) -> object:
+        if isinstance(value, dict) and value.get("model") is None and value.get("adapter"):
+            return {
+                "model" if key == "adapter" else key: v
+                for key, v in value.items()
+                if key != "model"
+            }
+        return value
 
     @property
     def lengths(self) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.store import Store, builds
-from modelkiln.store.records import PROVENANCE, Checks, Library, Origin, Part, Version, now
+from modelkiln.store.records import PROVENANCE, Checks, Library, Part, Version, now
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,7 @@ def commit(
         key=job.key,
         built_at=now(),
         model_id=spec.model_id,
-        source=Origin(
-            model=spec.model,
-            commit=job.commit,
-            license=blueprint.source.license,
-            model_type=blueprint.model_type,
-        ),
+        source=job.origin or blueprint.origin,
         quantization=spec.quantization,
         conv_template=blueprint.prompt.name,
         limits={

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
-from modelkiln.store.records import Quality, Weights
+from modelkiln.store.records import Origin, Quality, Weights
 from modelkiln.targets import CompilerName
 
 _ENCODED = "base64:"
@@ -30,6 +30,7 @@ class Job(BaseModel):
     store: str
     commit: str
     pins: dict[str, Any] = {}
+    origin: Origin | None = None
     fingerprint: str
     key: str
     replaces: str | None

@@ -23,7 +23,7 @@ _ATTENTION = "heads kv_heads head_dim scale_by_layer"
 _MLP = "intermediate activation gated"
 _ROPE = "theta dim scaling"
 _PART = "name sources bias transposed by_head plus_one wide"
-_PROMPT = {"force_conv_template", "system_message"}
+_IF_GIVEN = {"adapter", "license", "force_conv_template", "system_message"}
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -46,7 +46,7 @@ def build(
             "template": [spec.conv_template, template_from],
             "limits": [spec.overrides.given(), spec.compat_hash],
             "libraries": {str(target): identity for target, identity in compilers.items()},
-            **spec.model_dump(include=_PROMPT, exclude_defaults=True),
+            **spec.model_dump(include=_IF_GIVEN, exclude_defaults=True),
             **_if_any(revisions),
         }
     )

@@ -26,7 +26,7 @@ from modelkiln.pipeline.resolve import (
 )
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
-from modelkiln.source import Source, open_source
+from modelkiln.source import Source, open_model
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import INDEX, is_gone, read_index, require_trusted
 from modelkiln.store.records import Entry, Index, Version, Weights, now
@@ -163,10 +163,10 @@ class _Planner:
 
     def _source(self, spec: BuildSpec) -> Source:
         """Pinned once, so that a model's quantizations all come from one commit."""
-        which = (spec.model, spec.revision)
+        which = spec.whereabouts
         with self._locks.setdefault(which, threading.Lock()):
             if which not in self._sources:
-                source = open_source(*which, settings=self.settings)
+                source = open_model(which, self.settings)
                 _ = source.commit
                 self._sources[which] = source
         return self._sources[which]
@@ -250,6 +250,7 @@ class _Planner:
             store=self.store.address,
             commit=blueprint.source.commit,
             pins=dict(blueprint.source.pins),
+            origin=blueprint.origin,
             fingerprint=self.toolchain.fingerprint,
             key=key,
             replaces=replaces,

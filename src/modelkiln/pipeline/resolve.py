@@ -24,10 +24,11 @@ from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Method, choose_method
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq, open_source
+from modelkiln.source import Source, gptq, open_model
+from modelkiln.source.adapted import AdaptedSource
 from modelkiln.source.prompts import Prompt, choose_prompt
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
-from modelkiln.store.records import Weights
+from modelkiln.store.records import Origin, Weights
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design
 
@@ -80,6 +81,24 @@ class Blueprint(Recipe):
     @property
     def model_type(self) -> str:
         return str(self.source.config.get("model_type"))
+
+    @property
+    def origin(self) -> Origin:
+        source, merged = self.source, {}
+        if isinstance(source, AdaptedSource):
+            merged = {
+                "base_commit": source.base.commit,
+                "adapter": source.adapter.label,
+                "adapter_commit": source.adapter.commit,
+            }
+        return Origin(
+            model=self.spec.model,
+            commit=source.commit,
+            license=self.spec.license or source.license,
+            model_type=self.model_type,
+            base_model=source.base_model,
+            **merged,
+        )
 
     @property
     def overrides(self) -> dict[str, int]:
@@ -196,7 +215,7 @@ def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint
     """The blueprint that a job was planned from, in the process that builds it."""
     spec = job.spec
     pins = job.pins or ({spec.model: job.commit} if spec.model.startswith(HUB_PREFIX) else {})
-    source = open_source(spec.model, settings=settings, pins=pins)
+    source = open_model(spec.whereabouts, settings, pins)
     if source.commit != job.commit:
         raise InputError(f"{source.label} has changed since the plan. Start a new run.")
     known = all_compilers(toolchain, settings)

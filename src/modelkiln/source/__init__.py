@@ -1,12 +1,17 @@
-"""Where a model comes from: the Hub, S3, a folder, or the generated `_lorem`."""
+"""Where a model comes from: the Hub, S3, a folder, or the generated `_lorem`; and its adapter."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from modelkiln.errors import InputError
 from modelkiln.manifest import names
+from modelkiln.manifest.builds import Whereabouts
+from modelkiln.manifest.schema import split_model
 from modelkiln.settings import Settings
 from modelkiln.source.base import FolderSource, Pins, Source
 
-__all__ = ["Source", "open_source"]
+__all__ = ["Source", "open_model", "open_source"]
 
 
 def open_source(
@@ -31,3 +36,40 @@ def open_source(
 
         return LoremSource()
     return FolderSource(Path(model))
+
+
+def open_model(where: Whereabouts, settings: Settings, pins: Pins | None = None) -> Source:
+    """With its adapter merged in. An adapter that is given as the model finds its base."""
+    opened = partial(open_source, settings=settings, pins=pins)
+    source = opened(where.model, where.revision)
+    if not (where.adapter or source.has_adapter):
+        return source
+    from modelkiln.source.adapted import AdaptedSource, read_adapter
+
+    if where.adapter:
+        return AdaptedSource(source, opened(where.adapter, where.adapter_revision))
+    if source.is_adapter:
+        config = read_adapter(source)
+        base, revision = _base_of(source, config.base_model_name_or_path)
+        return AdaptedSource(opened(base, revision or config.revision), source)
+    if where.adapter is None:
+        raise InputError(
+            f"{source.label} holds a LoRA adapter beside a whole model's weights. To merge it, "
+            'give the same place as "adapter". If it is merged already, set "adapter": false.'
+        )
+    return source
+
+
+def _base_of(adapter: Source, name: str | None) -> tuple[str, str | None]:
+    """Only an adapter in a folder of this machine may name another."""
+    name = name or ""
+    folder = Path(adapter.label, name)
+    if name and adapter.is_local and (folder / "config.json").is_file():
+        return str(folder), None
+    with suppress(ValueError):
+        if not name.startswith(("/", ".")):
+            return split_model(names.HUB_PREFIX + name)
+    raise InputError(
+        f"The adapter {adapter.label} names its base model as {name[:200]!r}, which is neither on "
+        'the Hub nor here. Give the base as "model", and this as "adapter".'
+    )

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
 )
 _SETTINGS_FILES = ("config.json", "generation_config.json", "quantize_config.json")
-_TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja")
+TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = re.compile("(pytorch_|gptq_)?model")
 _LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
 
 Pins = Mapping[str, Any]
@@ -33,7 +35,6 @@ class Source(ABC):
     label: str
     files: frozenset[str]
     """The names at the top level. Nothing in a subfolder is ever used."""
-    license: str | None = None
     is_local = False
     """Whether fetching costs nothing."""
     is_shared = False
@@ -81,12 +82,48 @@ class Source(ABC):
 
     @property
     def small_files(self) -> list[str]:
-        wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_TEMPLATE_FILES, *layout.INDEXES)
+        wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES, *layout.INDEXES)
         return [name for name in wanted if name in self.files] + self.licence_files
 
     @property
     def used_files(self) -> list[str]:
-        return [*self.small_files, *self.weight_files]
+        adapter = [name for name in ADAPTER_FILES if name in self.files]
+        return [*self.small_files, *adapter, *([] if self.is_adapter else self.weight_files)]
+
+    @property
+    def has_adapter(self) -> bool:
+        return not self.files.isdisjoint(ADAPTER_FILES)
+
+    @property
+    def is_adapter(self) -> bool:
+        """And has no model's weights beside it."""
+        weights = (name for name in self.files if name.endswith((".safetensors", ".bin")))
+        return self.has_adapter and not any(map(_WEIGHTS.match, weights))
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        """What the head of its README.md says."""
+        from huggingface_hub import metadata_load
+        from yaml import YAMLError
+
+        with suppress(ValueError, YAMLError):  # it decides nothing, so a broken one says nothing
+            if "README.md" in self.files:
+                return metadata_load(self.fetch(["README.md"]) / "README.md") or {}
+        return {}
+
+    def _from_card(self, key: str) -> str | None:
+        found = self.card.get(key)
+        words = found if isinstance(found, list) else [found]
+        return ", ".join(word for word in words if isinstance(word, str))[:500] or None
+
+    @property
+    def license(self) -> str | None:
+        return self._from_card("license")
+
+    @property
+    def base_model(self) -> str | None:
+        """What it was fine-tuned from."""
+        return self._from_card("base_model")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file, or nothing if the model has none of that name."""
@@ -145,7 +182,7 @@ class FolderSource(Source):
 
     def require_unchanged(self) -> None:
         now = FolderSource(self.folder)
-        names = sorted({*self.used_files, *now.small_files})
+        names = sorted({*self.used_files, *now.small_files, *ADAPTER_FILES})
         if changed := [name for name in names if now._stamps.get(name) != self._stamps.get(name)]:
             raise InputError(
                 f"{self.label} changed while it was being read ({text.some(changed)}). Let what "

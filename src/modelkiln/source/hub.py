@@ -50,10 +50,12 @@ class HubSource(Source):
         self._sizes = {file.rfilename: file.size for file in listed}
         self._digests = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in listed}
         self.files = frozenset(self._sizes)
-        tags = [
-            tag.removeprefix("license:") for tag in info.tags or [] if tag.startswith("license:")
-        ]
-        self.license = tags[0] if tags else None
+        tags = (tag.partition(":") for tag in info.tags or [])
+        licences = [value for key, _, value in tags if key == "license"]
+        self.card = {
+            "license": licences[:1],
+            "base_model": getattr(info.card_data, "base_model", None),
+        }
         self._verified: dict[str, Path] = {}
 
     @property
@@ -84,7 +86,7 @@ class HubSource(Source):
         )
 
     def fetch(self, names: Iterable[str]) -> Path:
-        wanted = set(names) or self._verified.keys() or {min(self.small_files)}
+        wanted = set(names) or self._verified.keys() or {min(self.small_files or self.used_files)}
         with disable_progress_bars(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             list(pool.map(self._download, wanted - self._verified.keys()))
         return self._verified[min(wanted)].parent

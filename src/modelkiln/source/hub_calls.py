@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 

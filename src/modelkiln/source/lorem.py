@@ -26,7 +26,7 @@ class LoremSource(FolderSource):
         folder = folder_for(self)
         _write(folder)
         super().__init__(folder)
-        self.label, self.license, self.commit = names.LOREM, "apache-2.0", _VERSION
+        self.label, self.card, self.commit = names.LOREM, {"license": "apache-2.0"}, _VERSION
 
 
 def _write(folder: Path) -> None:

@@ -102,7 +102,7 @@ class S3Source(Source):
             return None
         place, version = self._at(name)
         with self._store.explained(name):
-            body = self._store.client.get_object(**place, **version)["Body"]
+            body: Any = self._store.client.get_object(**place, **version)["Body"]
             with closing(body):
                 return checkpoint.read_header(body, Path(name), self.size(name))
 

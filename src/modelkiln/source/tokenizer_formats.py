@@ -169,7 +169,7 @@ def starting_with(content: str, number: int) -> Json:
 
 def for_engines(tokenizer: Json) -> Json:
     """An engine obeys saved truncation and padding, and an older one reads merges only as text."""
-    made = tokenizer | {key: None for key in ("truncation", "padding") if tokenizer.get(key)}
+    made: Json = tokenizer | {key: None for key in ("truncation", "padding") if tokenizer.get(key)}
     merges = made["model"].get("merges")
     # A piece with a space in it has no such form.
     if merges and not any(isinstance(pair, str) or " " in "".join(pair) for pair in merges):

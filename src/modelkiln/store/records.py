@@ -43,9 +43,14 @@ class File(Record):
 class Origin(Record):
     model: str
     commit: str
-    """The Hub's commit, or a digest of a folder's content."""
+    """The Hub's commit, or a digest of the files' content."""
     license: str | None
     model_type: str
+    base_model: str | None = None
+    """What the adapter was merged into, or what the model's card names."""
+    base_commit: str | None = None
+    adapter: str | None = None
+    adapter_commit: str | None = None
 
 
 class Runtime(Record):

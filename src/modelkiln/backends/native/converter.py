@@ -18,6 +18,8 @@ from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
 
 
 class NativeConverter(Converter):
+    merges = True
+
     @cached_property
     def _decoder(self) -> Decoder:
         return families.describe(self.source.config)

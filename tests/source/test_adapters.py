@@ -1,0 +1,174 @@
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from modelkiln.errors import InputError
+from modelkiln.manifest.builds import Whereabouts
+from modelkiln.quantization.plain import convert
+from modelkiln.reference.layerwise import Network, source_reader, start_torch
+from modelkiln.settings import load_settings
+from modelkiln.source import open_model
+from modelkiln.weights.design import own_design
+from modelkiln.weights.kernels import Kernels
+from support import kiln, reference, task, write_manifest
+from support.adapters import train_lora
+from support.delivery import plan, refusal
+from support.models import edit_json, shard_bytes, write_model, write_tokenizer
+
+IDS = reference.SEQUENCES[0]
+TABLES = ["embed_tokens", "lm_head"]
+AS_ONE = {"ensure_weight_tying": True}
+KINDS = {
+    "llama": ("llama3", {}),
+    "gpt2's Conv1D": ("gpt2", {}),
+    "gpt_neox": ("gpt_neox", {"target_modules": ["query_key_value", "lm_head"]}),
+    "rsLoRA with patterns": (
+        "qwen2",
+        {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 1}},
+    ),
+    "DoRA": ("phi3", {"use_dora": True}),
+    "DoRA on a Conv1D": ("gpt2", {"use_dora": True}),
+    "biases and norms": ("qwen2", {"bias": "all", "modules_to_save": ["input_layernorm"]}),
+    "on tied tables": ("llama3", {"target_modules": TABLES}),
+    "tied tables, trained apart": ("llama3", {"modules_to_save": TABLES}),
+    "tied tables, trained as one": ("llama3", {"modules_to_save": TABLES} | AS_ONE),
+    "one LoRA on both tied tables": ("llama3", {"target_modules": TABLES} | AS_ONE),
+    "more tokens": ("llama2", {"rows": 520}),
+    "more tied tokens": ("llama3", {"rows": 520}),
+}
+
+
+def opened(model, adapter=None):
+    return open_model(Whereabouts(str(model), None, adapter and str(adapter)), load_settings())
+
+
+@pytest.fixture
+def base(tmp_path):
+    return write_model(tmp_path / "base")
+
+
+@pytest.fixture
+def adapter(base, tmp_path):
+    train_lora(base, tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_merged_model_gives_the_logits_of_peft(tmp_path, kind):
+    name, options = KINDS[kind]
+    base = write_model(tmp_path / "base", name)
+    expected = reference.logits(train_lora(base, tmp_path / "adapter", **options), IDS)
+    source = opened(base, tmp_path / "adapter")
+    decoder = own_design(source.config, "q0f32", {}, None).decoder
+    network = Network(source.config, decoder, start_torch(1))
+    read = source_reader(decoder, source.tensors(), Kernels(load_settings().cache))
+    states = network.hidden_states(read, torch.tensor([IDS]))
+    np.testing.assert_allclose(network.logits(read, states[0], 0), expected, atol=2e-3)
+    assert abs(reference.logits(reference.source_model(base), IDS) - expected[:, :512]).max() > 0.1
+
+
+def test_merging_holds_a_block_of_rows_and_no_whole_tensor(tmp_path):
+    base = write_model(tmp_path / "base", intermediate_size=2**16, num_hidden_layers=1)
+    train_lora(base, tmp_path / "adapter", target_modules=["up_proj"])
+    source, settings = opened(base, tmp_path / "adapter"), load_settings()
+    decoder, tensors = own_design(source.config, "q4f16_1", {}, None).decoder, source.tensors()
+    Kernels(settings.cache)
+    tracemalloc.start()
+    convert(decoder, tensors, "q4f16_1", tmp_path, settings.model_copy(update={"threads": 1}))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * 2**16 * 128 / 2
+
+
+def test_an_adapter_alone_finds_its_base_and_both_are_recorded(hub, base, adapter, folder_store):
+    first = hub.push("org/base", base)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/base")
+    (adapter / "README.md").write_text("---\nlicense: llama3.2\n---\n")
+    tasks = [
+        {"model_id": "a", "adapter": str(adapter), "quantized": True},
+        task(adapter, "b"),
+        task("HF://org/base", "c", adapter=str(adapter), license="acme-internal"),
+    ]
+    path = write_manifest(base.parent, *tasks)
+    a, b, c = (decision.job for decision in plan(path, folder_store).decisions)
+    assert a.weights.key == b.weights.key == c.weights.key
+    assert (a.origin.base_model, a.origin.base_commit) == ("HF://org/base", first)
+    assert (a.origin.adapter, a.origin.license) == (str(adapter), "llama3.2")
+    assert c.origin.license == "acme-internal"
+    edit_json(base / "generation_config.json", top_p=0.5)
+    hub.push("org/base", base)
+    assert open_model(a.spec.whereabouts, load_settings(), a.pins).commit == a.commit
+    assert plan(path, folder_store).decisions[0].job.weights.key != a.weights.key
+
+
+def test_a_fine_tunes_card_gives_its_licence_and_base(base, folder_store):
+    (base / "README.md").write_text("---\nlicense: mit\nbase_model:\n- org/base\n---\n# Mine")
+    origin = plan(write_manifest(base, task(base)), folder_store).decisions[0].job.origin
+    assert (origin.license, origin.base_model) == ("mit", "org/base")
+    (base / "README.md").write_text("---\nlicense: [\n---\n")
+    assert opened(base).license is None
+
+
+def test_an_adapter_from_elsewhere_cannot_name_a_folder_of_this_machine(hub, base, adapter):
+    assert opened(adapter).base.label == str(base)
+    hub.push("org/adapter", adapter)
+    with pytest.raises(InputError, match=r'neither on the Hub nor here\. Give the base as "model"'):
+        opened("HF://org/adapter")
+
+
+def test_an_adapter_beside_its_base_is_merged_or_passed_over_only_on_request(
+    base, adapter, tmp_path, folder_store
+):
+    def weights(*arguments):
+        kiln("convert", *arguments, "--quantization", "q0f16", "--output", tmp_path / "out")
+        return shard_bytes(tmp_path / "out")
+
+    plain, merged = weights(base), weights(adapter)
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    assert "LoRA adapter beside" in refusal(write_manifest(tmp_path, task(base)), folder_store)
+    assert (
+        weights(base, "--adapter", base) == merged != plain == weights(base, "--adapter", "false")
+    )
+
+
+def test_the_adapters_tokenizer_template_and_licence_are_delivered(base, adapter):
+    write_tokenizer(adapter, ["<unk>", "<s>", "</s>", "<mine>"])
+    (base / "chat_template.jinja").write_text("the base's")
+    for folder in (base, adapter):
+        (folder / "LICENSE").write_text(folder.name)
+    source = opened(base, adapter)
+    folder = source.fetch(source.small_files)
+    assert "<mine>" in (folder / "tokenizer.json").read_text()
+    assert not (folder / "chat_template.jinja").exists()
+    assert [(folder / name).read_text() for name in source.licence_files] == ["base", "adapter"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"peft_type": "IA3"}, "not that of a LoRA (peft_type"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
+        ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication"),
+        ({"r": 8}, "call for floats of {'A': (8,"),
+        ({"use_dora": True}, "magnitude_vector"),
+        ({"rank_pattern": {"(": 2}}, "not that of a LoRA (rank_pattern"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(base, adapter, folder_store, change, cause):
+    edit_json(adapter / "adapter_config.json", **change)
+    assert cause in refusal(write_manifest(base, task(base, adapter=str(adapter))), folder_store)
+
+
+def test_an_adapter_of_another_model_is_refused(adapter, tmp_path, folder_store):
+    def why(**changes):
+        other = write_model(tmp_path / "other", **changes)
+        return refusal(write_manifest(tmp_path, task(other, adapter="adapter")), folder_store)
+
+    assert "no place for the adapter's base_model.model.model.layers.1" in why(num_hidden_layers=1)
+    assert "trained on this model" in why(intermediate_size=64)
+    assert "is no PEFT adapter" in refusal(
+        write_manifest(tmp_path, task("other", adapter="other")), folder_store
+    )
