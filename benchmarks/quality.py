@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 
 from benchmarks.measure import KILN, downloaded, process, row
-from modelkiln.reference import compare as quality
 from modelkiln.reference import texts
 from modelkiln.runtime.prompter import load_tokenizer
-from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.weights.design import own_design
 from support import ROOT
+from support.reference import measure
 
 TOKENS = 1024
 
@@ -53,14 +52,7 @@ def run(scratch: Path) -> None:
                     scratch,
                     *flags,
                 )
-                kl.append(
-                    [
-                        quality.measure(
-                            source.config, design, scratch, source.tensors(), p, 1, load_settings()
-                        )[0]["kl"]
-                        for p in pieces
-                    ]
-                )
+                kl.append([measure(folder, design, scratch, p)["kl"] for p in pieces])
             cells = [
                 cell
                 for a, b in zip(*kl, strict=True)

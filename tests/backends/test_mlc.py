@@ -21,6 +21,7 @@ from modelkiln.targets import Target, host_cpu
 from support import CPU, DATA, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
 from support.delivery import blueprint, deliver, plan, refusal, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
+from support.shapes import prepare
 
 # What mlc-llm 79d603f0 said of itself, beside CUDA 13.0.
 RECORDED = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
@@ -255,13 +256,27 @@ def test_mlc_llms_library_runs_on_our_weights_and_config(tmp_path):
         library,
         KILN_COMPILER="mlc",
     )
-    logits = mlc.run_library(
-        load_settings(), "logits", tmp_path, library, Target.parse(CPU), probe=[5, 6, 7, 8]
+    assert_logits_of_each_step(load_settings(), source, tmp_path, library, design)
+
+
+def assert_logits_of_each_step(settings, source, folder, library, design):
+    asked = {"steps": [[5, 6], [7], [8, 9]], "output": str(folder / "logits.npy")}
+    logits = np.load(
+        mlc.run_library(settings, "logits", folder, library, Target.parse(CPU), **asked)
     )
-    expected = reference.logits(
-        reference.dequantized_model(source, tmp_path, design), [5, 6, 7, 8]
-    )[-1]
-    assert relative_error(np.array(logits), expected) < 0.02
+    model = reference.dequantized_model(source, folder, design)
+    assert relative_error(logits, reference.logits(model, [5, 6, 7, 8, 9])[[1, 2, 4]]) < 0.02
+
+
+def test_the_bridge_steps_a_library_with_tvm_alone(tmp_path):
+    """It needs nothing of mlc-llm but that it is there."""
+    design = prepare(tmp_path, "llama3-q4f16_1")
+    (tmp_path / "site" / "mlc_llm").mkdir(parents=True)
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}/site" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    settings = load_settings().model_copy(update={"mlc_python": python})
+    assert_logits_of_each_step(settings, tmp_path / "source", tmp_path, tmp_path / "cpu.so", design)
 
 
 @pytest.mark.usefixtures("real")

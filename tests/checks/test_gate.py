@@ -1,20 +1,16 @@
 import numpy as np
 import pytest
 
-from modelkiln.backends.native.compiler import NativeCompiler
-from modelkiln.checks import smoke
 from modelkiln.checks.gate import require_quality
 from modelkiln.errors import CheckError
 from modelkiln.manifest import QualityLimits
 from modelkiln.quantization import plain
-from modelkiln.reference import process, texts
+from modelkiln.reference import texts
 from modelkiln.runtime.shards import read_shards
-from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
-from modelkiln.targets import Target
-from support import CPU, open_store, task, write_manifest
-from support.delivery import deliver, plan, refusal, this_toolchain
+from support import open_store, task, write_manifest
+from support.delivery import deliver, measuring, plan, refusal
 from support.models import SMOLLM
 from support.versions import served
 
@@ -97,9 +93,7 @@ class TestARealModel:
             write_manifest(folder, task(SMOLLM, evaluation_text="text.txt")),
             open_store(folder / "store"),
         )
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("KILN_QUALITY", "true")
-            patch.setattr(process, "isolated", lambda call, _: call())
+        with measuring():
             (outcome,) = deliver(path, store).outcomes
             yield path, store, outcome
 
@@ -115,6 +109,7 @@ class TestARealModel:
         )
         assert 0.1 < checks.quality.kl < 0.6
         assert 0 < checks.runs[0].logit_error < 0.01
+        assert 0 < checks.runs[0].kl < 0.001
 
     @pytest.mark.parametrize("damage", [shuffled_scales, wrong_layout, swapped_tensors])
     def test_damaged_weights_are_stopped_and_the_last_good_version_stays(
@@ -128,9 +123,7 @@ class TestARealModel:
             100 + len(damage.__name__) + ord(damage.__name__[1]),
         )
         (failure,) = deliver(path, store).failures
-        assert "The quality gate stopped this build" in failure.detail
-        assert "above max_kl 5" in failure.detail
-        assert f"against the published version's {outcome.quality.kl:.3f}" in failure.detail
+        assert "differs by more than q4f16_1 rounds" in failure.detail
         assert served(store) == {NAME: outcome.version}
         assert "An earlier run stopped this build" in refusal(path, store)
         relaxed = write_manifest(
@@ -147,14 +140,3 @@ class TestARealModel:
             default_quality={"max_kl": 0.01},
         )
         assert "above max_kl 0.01" in refusal(strict, store)
-
-    def test_a_library_that_disagrees_with_its_weights_is_stopped(self, delivered):
-        _, store, _ = delivered
-        entry = read_index(store).models[NAME]
-        with pytest.raises(CheckError, match=r"differ by .* from those of its own weights"):
-            smoke.run(
-                NativeCompiler(this_toolchain(), load_settings()),
-                store.root / entry.prefix,
-                Target.parse(CPU),
-                smoke.Probe([1, 2, 3], np.ones(49152)),
-            )

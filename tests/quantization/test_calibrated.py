@@ -31,7 +31,7 @@ def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, 
     better.mkdir()
     layers.calibrate(opened.config, opened.tensors(), quantization, better, sample, load_settings())
     assert (better / "tensor-cache.json").read_bytes() == (plain / "tensor-cache.json").read_bytes()
-    assert measure(source, design, better)[0]["kl"] < 0.8 * measure(source, design, plain)[0]["kl"]
+    assert measure(source, design, better)["kl"] < 0.8 * measure(source, design, plain)["kl"]
 
 
 def test_calibration_gives_the_same_bytes_each_time_and_reads_the_users_text(tmp_path):

@@ -5,7 +5,6 @@ from transformers import AutoConfig, dynamic_module_utils
 
 from modelkiln.reference import compare, texts
 from modelkiln.runtime.probe import relative_error
-from modelkiln.settings import load_settings
 from support import reference
 from support.models import CASES, case, converted, edit_json, write_model
 from support.reference import SEQUENCES, measure
@@ -13,11 +12,14 @@ from support.reference import SEQUENCES, measure
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_figures_are_those_of_a_whole_model_run(tmp_path, monkeypatch, name):
-    for module in ("layerwise", "compare"):
+    for module in ("layerwise", "compare", "original", "agreement"):
         monkeypatch.setattr(f"modelkiln.reference.{module}.TABLE_ROWS", 200)
     source = write_model(tmp_path / "source", name)
     design = converted(source, "q4f16_ft", tmp_path)
-    figures, probe = measure(source, design, tmp_path)
+    figures = measure(source, design, tmp_path)
+    exact, _ = compare.trial_logits(
+        reference.stored(source, design, tmp_path), SEQUENCES[0], [3, 20]
+    )
     ids = torch.tensor(SEQUENCES)
     theirs, ours = (
         m(ids).logits.detach()
@@ -26,7 +28,7 @@ def test_the_figures_are_those_of_a_whole_model_run(tmp_path, monkeypatch, name)
             reference.dequantized_model(source, tmp_path, design),
         )
     )
-    np.testing.assert_allclose(probe, ours[0, 19], atol=1e-4)
+    np.testing.assert_allclose(exact, ours[0, [2, 19]], atol=1e-4)
     p, q = (logits[:, :-1].flatten(0, 1).log_softmax(1) for logits in (theirs, ours))
     expected = {
         "tokens": 117,
@@ -43,9 +45,10 @@ def test_the_figures_are_those_of_a_whole_model_run(tmp_path, monkeypatch, name)
 @pytest.mark.parametrize("name", CASES)
 def test_unquantized_weights_give_the_recorded_logits_of_their_source(tmp_path, name):
     design = converted(write_model(tmp_path / "source", name), "q0f32", tmp_path)
-    config, expected = case(name)["config"], case(name)["reference"]
+    expected = case(name)["reference"]
     ids = expected["input_ids"]
-    _, logits = compare.measure(config, design, tmp_path, None, [ids], len(ids), load_settings())
+    stored = reference.stored(tmp_path / "source", design, tmp_path)
+    (logits,), _ = compare.trial_logits(stored, ids, [len(ids)])
     # Gemma's norms are stored with 1 added, and so rounded again, as in mlc-llm.
     tolerance = 0.01 if name == "gemma2" else 0.0001
     assert relative_error(logits, np.array(expected["last_logits"])) < tolerance
@@ -61,7 +64,7 @@ def test_a_models_own_code_never_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     design = converted(source, "q4f16_1", tmp_path)
-    assert measure(source, design, tmp_path)[0]["kl"] > 0
+    assert measure(source, design, tmp_path)["kl"] > 0
     assert not ran.exists()
     AutoConfig.from_pretrained(source, trust_remote_code=True)
     assert ran.exists(), "the trap does not work"

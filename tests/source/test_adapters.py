@@ -1,22 +1,31 @@
 import shutil
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
+import modelkiln
 from modelkiln.errors import InputError
 from modelkiln.manifest.builds import Whereabouts
 from modelkiln.quantization.plain import convert
+from modelkiln.reference import texts
 from modelkiln.reference.layerwise import Network, source_reader, start_torch
+from modelkiln.reference.original import Original
+from modelkiln.reference.view import lay_out
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.model import Model
+from modelkiln.runtime.probe import divergence, relative_error
 from modelkiln.settings import load_settings
 from modelkiln.source import open_model
+from modelkiln.store.index import read_index
 from modelkiln.weights.design import own_design
 from modelkiln.weights.kernels import Kernels
-from support import kiln, reference, task, write_manifest
+from support import CPU, THREADS, kiln, open_store, reference, task, write_manifest
 from support.adapters import train_lora
-from support.delivery import plan, refusal
-from support.models import edit_json, shard_bytes, write_model, write_tokenizer
+from support.delivery import deliver, measuring, plan, refusal
+from support.models import SMOLLM, edit_json, shard_bytes, upload, write_model, write_tokenizer
 
 IDS = reference.SEQUENCES[0]
 TABLES = ["embed_tokens", "lm_head"]
@@ -172,3 +181,47 @@ def test_an_adapter_of_another_model_is_refused(adapter, tmp_path, folder_store)
     assert "is no PEFT adapter" in refusal(
         write_manifest(tmp_path, task("other", adapter="other")), folder_store
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_builds_reference_reads_an_adapter_as_peft_does(tmp_path, kind):
+    name, options = KINDS[kind]
+    base = write_model(tmp_path / "base", name)
+    expected = reference.logits(train_lora(base, tmp_path / "adapter", **options), IDS)
+    (tmp_path / "view").mkdir()
+    source = opened(base, tmp_path / "adapter")
+    view = lay_out(source, tmp_path / "view", weights=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        original = Original(view, expected.shape[1], start_torch(1))
+        logits = original.logits(original.hidden_states(torch.tensor([IDS]))[0], 0)
+    assert relative_error(logits.numpy(), expected) < 0.02  # saved modules are rounded to bfloat16
+
+
+@pytest.mark.xdist_group("gate")
+def test_a_lora_on_a_real_model_from_s3_gives_the_logits_of_pefts_own_merge(bucket, tmp_path):
+    base = SMOLLM.removeprefix("HF://")
+    trained = train_lora(base, tmp_path / "adapter", spread=0.02, r=8, lora_alpha=16)
+    address = upload(tmp_path / "adapter", f"{bucket}-sources/acme")
+    (tmp_path / "text.txt").write_text(texts.evaluation(None).content[:1400])
+    wanted = {
+        "model_id": "acme",
+        "adapter": address,
+        "quantized": False,
+        "evaluation_text": "text.txt",
+    }
+    store = open_store(bucket)
+    with measuring():
+        (outcome,) = deliver(write_manifest(tmp_path, wanted), store).outcomes
+    assert outcome.result == "built", outcome.detail
+    folder = modelkiln.pull(outcome.name, store=bucket, output=tmp_path / "pulled").folder
+    ids = Dialogue(folder).prompt("Who makes the best anvils?")
+    ours = Model(folder, folder / f"{CPU}.so", threads=THREADS).logits_after(ids)
+    with trained.disable_adapter():
+        unmerged = reference.logits(trained, ids)[-1]
+    merged = reference.logits(trained.merge_and_unload(), ids)[-1]
+    assert (divergence(ours, merged) < 1e-4, relative_error(ours, merged) < 0.005) == (True, True)
+    assert divergence(ours, unmerged) > 0.01
+    assert outcome.quality.kl < 1e-4
+    origin = read_index(store).models[outcome.name].source
+    assert (origin.adapter, origin.base_model, origin.license) == (address, SMOLLM, "apache-2.0")

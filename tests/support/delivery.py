@@ -1,5 +1,9 @@
 """A run's three steps without Airflow."""
 
+from contextlib import contextmanager
+
+import pytest
+
 from modelkiln.backends.choose import local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.manifest import load_manifest
@@ -7,6 +11,7 @@ from modelkiln.pipeline.build import build
 from modelkiln.pipeline.plan import Options, make_plan
 from modelkiln.pipeline.publish import publish
 from modelkiln.pipeline.resolve import draw_up, resolve
+from modelkiln.reference import process
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.store.builds import part_key
@@ -35,6 +40,15 @@ def blueprint(path):
     """Of a manifest's first build, with no library."""
     spec = load_manifest(path).builds[0]
     return draw_up(resolve(spec, open_source(spec.model), {}, this_toolchain(), load_settings()))
+
+
+@contextmanager
+def measuring():
+    """Builds measure their quality, in this process, which saves importing torch for each."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_QUALITY", "true")
+        patch.setattr(process, "isolated", lambda call, _: call())
+        yield
 
 
 def finish(path, store, planned):

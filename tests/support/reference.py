@@ -1,10 +1,15 @@
 """Whole models in transformers, in float32: what libraries and quality figures are held to."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import torch
 import transformers
 
-from modelkiln.reference import compare
+from modelkiln.reference.judge import Hearing
+from modelkiln.reference.layerwise import Loaded, Network, start_torch, stored_reader
+from modelkiln.reference.view import lay_out
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -51,8 +56,17 @@ def logits(model, ids):
         return model(torch.tensor([ids])).logits[0].numpy()
 
 
+def stored(source, design, folder):
+    config = open_source(str(source)).config
+    network = Network(config, design.decoder, start_torch(load_settings().thread_count))
+    return Loaded(network, stored_reader(read_shards(folder), design.quantization))
+
+
 def measure(source, design, folder, sequences=SEQUENCES):
+    """As a build does, but on these tokens."""
     opened = open_source(str(source))
-    return compare.measure(
-        opened.config, design, folder, opened.tensors(), sequences, 20, load_settings()
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        view = lay_out(opened, Path(scratch), weights=True)
+        unpacked = None if view.dtype else opened.tensors()
+        hearing = Hearing(view, design, folder, "", load_settings(), [], [], False, unpacked)
+        return hearing.figures(stored(source, design, folder), sequences)

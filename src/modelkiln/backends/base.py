@@ -96,8 +96,8 @@ class Trial:
 
     question: str
     answer_tokens: int
-    probe: list[int]
-    """The tokens after which its logits are wanted."""
+    steps: list[list[int]]
+    """The tokens of one sequence. A step of one token is a decode, and a longer one a prefill."""
 
 
 class Compiler(ABC):
@@ -166,7 +166,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
-        """The answer of the library in `folder`, and its logits after the probe."""
+        """The answer of the library in `folder`, and its logits after each step."""
 
 
 @dataclass(frozen=True)

@@ -1,63 +1,52 @@
-"""Scores the stored weights against their source."""
+"""Has transformers judge a build's folder against its source."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from modelkiln._util.tensors import Array
-from modelkiln.checks.smoke import probe_length
+from modelkiln._util.machine import scratch_folder
+from modelkiln.checks.smoke import Expected, trial_ends
 from modelkiln.reference import texts
+from modelkiln.reference.judge import Hearing
 from modelkiln.reference.process import with_torch
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.probe import Probe
+from modelkiln.reference.view import lay_out
 from modelkiln.settings import Settings
 from modelkiln.source import Source
+from modelkiln.source.prompts import Prompt
 from modelkiln.store.records import Quality
 from modelkiln.weights.design import Design
-
-EVALUATION_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Scored:
     quality: Quality | None
-    probe: Probe
-
-
-def _measure(*arguments: Any) -> tuple[dict[str, float] | None, Array]:
-    from modelkiln.reference.compare import measure
-
-    return measure(*arguments)
+    expected: Expected
 
 
 def score(
     source: Source,
     design: Design,
+    prompt: Prompt,
     folder: Path,
     sample: texts.Text,
     settings: Settings,
     *,
     against_source: bool,
+    nearest: bool,
 ) -> Scored:
-    """Read the weights back from `folder`, and run them in transformers."""
-    dialogue, length = Dialogue(folder), min(texts.SEQUENCE, design.limits.context)
-    pieces = texts.sequences(
-        dialogue.encode(sample.content), dialogue.prefix, length, EVALUATION_TOKENS
-    )
-    probe = pieces[0][: probe_length(design.limits.prefill_chunk)]
-    tensors = source.tensors() if against_source else None
-    call = partial(
-        _measure,
-        source.config,
-        design,
-        folder,
-        tensors,
-        pieces,
-        len(probe),
-        settings,
-    )
-    figures, logits = with_torch(call, "Measuring quality")
-    about = {"text": sample.name, "text_sha256": sample.sha256}
-    quality = Quality.model_validate(about | figures) if figures else None
-    return Scored(quality, Probe(probe, logits))
+    """`nearest` is whether the weights were rounded one by one."""
+    ends = trial_ends(design)
+    with scratch_folder(settings.scratch) as scratch:
+        view = lay_out(source, scratch, weights=against_source)
+        unpacked = source.tensors() if against_source and view.dtype is None else None
+        hearing = Hearing(
+            view, design, folder, sample.content, settings, prompt.proven, ends, nearest, unpacked
+        )
+        verdict = with_torch(hearing, "Measuring quality")
+    about = {
+        "text": sample.name,
+        "text_sha256": sample.sha256,
+        "source_read_by": "modelkiln" if unpacked else "transformers",
+    }
+    quality = Quality.model_validate(about | verdict.figures) if verdict.figures else None
+    rounded = verdict.exact if "f32" in design.quantization else verdict.rounded
+    return Scored(quality, Expected(verdict.tokens, ends, verdict.exact, rounded))

@@ -1,42 +1,103 @@
-"""Loads an artifact as a consumer would, and has it answer a question."""
+"""Loads an artifact as a consumer would, has it answer a question, and judges its logits."""
 
+import math
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 from modelkiln._util.gpu import device_name
+from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.errors import CheckError
 from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.probe import ANSWER_TOKENS, MAX_LOGIT_ERROR, Probe, relative_error
+from modelkiln.runtime.probe import (
+    ANSWER_TOKENS,
+    MAX_DIVERGENCE,
+    MAX_LOGIT_ERROR,
+    Probe,
+    divergence,
+    relative_error,
+)
 from modelkiln.store.records import Run
 from modelkiln.targets import Target
+from modelkiln.weights.design import Design
 
 QUESTION = "What is the capital of France?"
 _PASSAGE = "A kiln is an oven that is hot enough to turn clay into pottery, bricks or tiles. It"
-_PROBE_TOKENS = 32
+_PROBE, _TAIL = 32, 48
+_USUAL, _LONGEST = 256, _PROBE + 1024 + _TAIL
+_WORK = 4e11
+"""Tokens times weights: a minute or two on a builder's CPU."""
+_BASE_KL, _ROUNDINGS = 0.001, 4
+"""A library may diverge this much, and so many times what float16 alone costs the model."""
 
 
-def probe_length(prefill_chunk: int) -> int:
-    """mlc-llm's libraries take the probe in one step, and ours need two tokens."""
-    return min(_PROBE_TOKENS, max(prefill_chunk, 2))
+@dataclass(frozen=True)
+class Expected:
+    """What the stored weights give without a library, after each number of tokens in `ends`."""
 
+    tokens: list[int]
+    ends: list[int]
+    logits: Array
+    rounded: Array
+    """The same, with every result rounded as the library's format allows."""
 
-def _probe_tokens(folder: Path) -> list[int]:
-    dialogue = Dialogue(folder)
-    length = min(dialogue.context, probe_length(dialogue.config["prefill_chunk_size"]))
-    return (dialogue.prefix + dialogue.encode(_PASSAGE))[:length]
+    def divergence_of(self, logits: Array) -> float:
+        return float(np.mean([divergence(*pair) for pair in zip(logits, self.logits, strict=True)]))
 
-
-def run(compiler: Compiler, folder: Path, target: Target, probe: Probe | None) -> tuple[Run, Probe]:
-    """`probe` was computed without a library. Also returns what this one gave."""
-    tokens = probe.tokens if probe else _probe_tokens(folder)
-    answer, logits = compiler.run(folder, target, Trial(QUESTION, ANSWER_TOKENS, tokens))
-    error = relative_error(logits, probe.logits) if probe else None
-    if error is not None and not error <= MAX_LOGIT_ERROR:
-        raise CheckError(
-            f"The {target} library's logits differ by {error:.1%} from those of its own weights, "
-            f"and {MAX_LOGIT_ERROR:.0%} is allowed. It does not compute this model; try the other "
-            "compiler, or q4f32_1 if the model outgrows float16."
+    @property
+    def limit(self) -> float:
+        finite = np.isfinite(self.rounded).all()
+        return (
+            _BASE_KL + _ROUNDINGS * self.divergence_of(self.rounded) if finite else MAX_DIVERGENCE
         )
-    device = device_name(target)
-    ran = Run(target=str(target), device=device, prompt=QUESTION, answer=answer, logit_error=error)
-    return ran, Probe(tokens, logits)
+
+
+def _ends(length: int, chunk: int) -> list[int]:
+    """Short prefills and decodes at the start and the end, and whole chunks between them."""
+    probe, tail = min(_PROBE, length), max(length - _TAIL, 0)
+    wanted = {2, 3, 4, probe - 1, probe, tail, length} | {
+        n for n in range(tail, length) if n % 8 < 4
+    }
+    marks = sorted(n for n in wanted | {0} if n <= length)
+    return [min(n + chunk, b) for a, b in pairwise(marks) for n in range(a, b, chunk)]
+
+
+def trial_ends(design: Design) -> list[int]:
+    """They go past the prefill chunk, where the context and the time allow."""
+    context, chunk = design.limits.context, design.limits.prefill_chunk
+    weights = sum(math.prod(param.shape) for param in design.decoder.params())
+    affordable = min(max(int(_WORK / weights), _PROBE + _TAIL), _LONGEST)
+    past = _PROBE + chunk + _TAIL
+    wanted = max(past, _USUAL) if chunk < context and past <= affordable else _USUAL
+    return _ends(min(wanted, affordable, context), chunk)
+
+
+def _passage(folder: Path) -> tuple[list[int], list[int]]:
+    dialogue = Dialogue(folder)
+    tokens = dialogue.bare_prompt(_PASSAGE)[: min(dialogue.context, _PROBE)]
+    return tokens, _ends(len(tokens), dialogue.config["prefill_chunk_size"])
+
+
+def run(
+    compiler: Compiler, folder: Path, target: Target, expected: Expected | None
+) -> tuple[Run, Probe]:
+    """Also returns what the library gave after a few tokens, for devices to be held to."""
+    tokens, ends = (expected.tokens, expected.ends) if expected else _passage(folder)
+    steps = [tokens[start:end] for start, end in pairwise([0, *ends])]
+    answer, logits = compiler.run(folder, target, Trial(QUESTION, ANSWER_TOKENS, steps))
+    ran = Run(target=str(target), device=device_name(target), prompt=QUESTION, answer=answer)
+    if expected:
+        ran.kl, ran.positions = expected.divergence_of(logits), len(ends)
+        ran.logit_error = relative_error(logits, expected.logits)
+        if not (ran.kl <= expected.limit and ran.logit_error <= MAX_LOGIT_ERROR):
+            raise CheckError(
+                f"The {target} library's logits differ by {ran.logit_error:.1%} from those of its "
+                f"own weights, with a KL of {ran.kl:.4f} over {len(ends)} positions, and "
+                f"{MAX_LOGIT_ERROR:.0%} and {expected.limit:.4f} are allowed. It does not compute "
+                "this model; try the other compiler, or q4f32_1 if the model outgrows float16."
+            )
+    probe = min(_PROBE, len(tokens))
+    return ran, Probe(tokens[:probe], logits[ends.index(probe)])

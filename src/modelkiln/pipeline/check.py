@@ -24,7 +24,7 @@ def check(
     quality: Quality | None,
 ) -> Checks:
     """`quality` is what reused weights scored before."""
-    probe, limits = None, job.spec.quality
+    expected, limits = None, job.spec.quality
     if job.measure and blueprint.design:
         sample = texts.evaluation(job.spec.evaluation_text)
         known = quality and quality.text_sha256 == sample.sha256
@@ -34,12 +34,14 @@ def check(
             scored = scoring.score(
                 blueprint.source,
                 blueprint.design,
+                blueprint.prompt,
                 attempt.folder,
                 sample,
                 blueprint.settings,
                 against_source=stale,
+                nearest=blueprint.method.rounds_to_nearest,
             )
-        quality, probe = scored.quality or quality, scored.probe
+        quality, expected = scored.quality or quality, scored.expected
     if quality:
         gate.require_quality(quality, limits, job.published_quality)
     elif gate.has_limits(limits):
@@ -50,7 +52,7 @@ def check(
     runs, given = [], {}
     for target, compiler in libraries.items():
         with attempt.step(f"check {target}"):
-            ran, given[target] = smoke.run(compiler, attempt.folder, target, probe)
+            ran, given[target] = smoke.run(compiler, attempt.folder, target, expected)
         runs.append(ran)
     if given:  # devices are held to the CPU's logits, where there is a choice
         attempt.send(given[min(given, key=Target.rank)].save(attempt.folder))

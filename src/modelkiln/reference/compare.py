@@ -1,24 +1,16 @@
 """Compares the stored weights with the source model, token by token."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from modelkiln._util.tensors import Array, Tensor
+from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.reference.layerwise import (
     TABLE_ROWS,
-    Network,
-    source_reader,
-    start_torch,
-    stored_reader,
+    Loaded,
 )
-from modelkiln.runtime.shards import read_shards
-from modelkiln.settings import Settings
-from modelkiln.weights.design import Design
-from modelkiln.weights.kernels import Kernels
+from modelkiln.reference.original import Original
 
 
 class _Distribution:
@@ -31,7 +23,7 @@ class _Distribution:
         self.top = torch.zeros_like(targets)
 
     def add(self, logits: torch.Tensor, start: int) -> None:
-        self.log_total = torch.logaddexp(self.log_total, logits.logsumexp(1).double())
+        self.log_total = torch.logaddexp(self.log_total, logits.double().logsumexp(1))
         best, where = logits.max(1)
         self.top = torch.where(best > self.best, where + start, self.top)
         self.best = torch.maximum(self.best, best)
@@ -47,54 +39,50 @@ class _Distribution:
 
 
 def measure(
-    config: Mapping[str, Any],
-    design: Design,
-    folder: Path,
-    tensors: Mapping[str, Tensor] | None,
-    sequences: list[list[int]],
-    probe_length: int,
-    settings: Settings,
-) -> tuple[dict[str, float] | None, Array]:
-    """The figures, if there is a source, and the logits after the first `probe_length` tokens."""
-    device, decoder = start_torch(settings.thread_count), design.decoder
-    network = Network(config, decoder, device, design.limits.context)
-    stored = stored_reader(read_shards(folder), design.quantization)
-    ids = torch.tensor(sequences if tensors else [sequences[0][:probe_length]], device=device)
-    ours = network.hidden_states(stored, ids)
-    at_probe = ours[0, probe_length - 1][None]
-    ours, targets = ours[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
-    source = source_reader(decoder, tensors, Kernels(settings.cache)) if tensors else None
-    theirs = network.hidden_states(source, ids)[:, :-1].flatten(0, 1) if source else ours
-
+    stored: Loaded, source: Loaded | Original, sequences: list[list[int]]
+) -> dict[str, float]:
+    ids = torch.tensor(sequences, device=stored.network.device)
+    ours, theirs = (model.hidden_states(ids)[:, :-1].flatten(0, 1) for model in (stored, source))
+    targets = ids[:, 1:].flatten()
     got, expected = _Distribution(targets), _Distribution(targets)
-    gap = torch.zeros(len(targets), dtype=torch.float64, device=device)
-    probe = []
-    for start in range(0, decoder.vocab_size, TABLE_ROWS):
-        logits = network.logits(stored, torch.cat([at_probe, ours]), start)
-        probe.append(logits[0].clone())
-        if source:
-            reference = network.logits(source, theirs, start)
-            before = expected.log_total
-            got.add(logits[1:], start)
-            expected.add(reference, start)
-            # The mean of (source logit - our logit) under the source's distribution so far.
-            weights = (reference - expected.log_total.float()[:, None]).exp_()
-            gap = gap * (before - expected.log_total).exp() + (
-                weights * (reference - logits[1:])
-            ).sum(1)
-    probe_logits = torch.cat(probe).cpu().numpy()
-    if not source:
-        return None, probe_logits
+    gap = torch.zeros(len(targets), dtype=torch.float64, device=ids.device)
+    for start in range(0, stored.network.decoder.vocab_size, TABLE_ROWS):
+        logits, reference = stored.logits(ours, start), source.logits(theirs, start)
+        before = expected.log_total
+        got.add(logits, start)
+        expected.add(reference, start)
+        # The mean of (source logit - our logit) under the source's distribution so far.
+        weights = (reference.double() - expected.log_total[:, None]).exp_()
+        gap = gap * (before - expected.log_total).exp() + (weights * (reference - logits)).sum(1)
     kl = (gap - expected.log_total + got.log_total).mean()
     if not kl.isfinite():
         raise CheckError(
             "The stored weights give logits that are not finite. Try q4f32_1 or q0f32."
         )
-    figures = {
+    return {
         "tokens": len(targets),
         "perplexity": got.perplexity,
         "source_perplexity": expected.perplexity,
         "kl": max(float(kl), 0),
         "top1": float((got.top == expected.top).double().mean()),
     }
-    return figures, probe_logits
+
+
+def trial_logits(stored: Loaded, tokens: list[int], ends: list[int]) -> tuple[Array, Array]:
+    """After each of those numbers of tokens: exact, and with every result rounded to float16."""
+
+    def round_second(_module: Any, _inputs: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and len(output) == 2:
+            output[1] = output[1].half()
+
+    network = stored.network
+    hooks = [module.register_forward_hook(round_second) for module in network.model.modules()]
+    try:
+        states = stored.hidden_states(torch.tensor([tokens, tokens], device=network.device))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    states = states[:, [end - 1 for end in ends]].flatten(0, 1)
+    starts = range(0, network.decoder.vocab_size, TABLE_ROWS)
+    exact, rounded = torch.cat([stored.logits(states, start) for start in starts], 1).chunk(2)
+    return exact.cpu().numpy(), rounded.half().float().cpu().numpy()

@@ -6,6 +6,8 @@ after, and the embedding reads only the rows that it needs. The rest is transfor
 
 import os
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -32,6 +34,7 @@ def start_torch(threads: int) -> torch.device:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -64,6 +67,23 @@ def _without_data(_module: Any, _name: str, param: Any) -> Any:
     )
 
 
+def prepare(model: Any, device: torch.device) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = lambda input, m=module: times(input, m.weight, m.bias)  # type: ignore[method-assign,misc]
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+
+def layers_of(model: Any) -> torch.nn.ModuleList:
+    return next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+
+
+def capped(logits: torch.Tensor, config: Any) -> torch.Tensor:
+    cap = getattr(config, "final_logit_softcapping", None)
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
 class Network:
     def __init__(
         self,
@@ -72,18 +92,21 @@ class Network:
         device: torch.device,
         context: int | None = None,
     ) -> None:
+        """Given a library's `context`, it departs from the source where libraries are known to."""
         self.decoder, self.device = decoder, device
         self.params = decoder.params()
         dropped = ("quantization_config", "auto_map", "torch_dtype", "dtype")
         settings = transformers.AutoConfig.for_model(
-            **{k: v for k, v in config.items() if k not in dropped}
+            **{k: deepcopy(v) for k, v in config.items() if k not in dropped}
         )
         scaling = getattr(settings, "rope_parameters", None) or {}
         if (
             "long_factor" in scaling
             and (context or 0) > scaling["original_max_position_embeddings"]
         ):
-            scaling["short_factor"] = scaling["long_factor"]  # as the library does at this context
+            scaling["short_factor"] = scaling["long_factor"]
+        if context and getattr(settings, "attn_logit_softcapping", None):
+            settings.attn_logit_softcapping = None
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(_without_data)
         try:
             self.model = transformers.AutoModel.from_config(
@@ -91,12 +114,8 @@ class Network:
             ).eval()
         finally:
             hook.remove()
-        for module in self.model.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.forward = lambda input, m=module: times(input, m.weight, m.bias)  # type: ignore[method-assign,misc]
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
-        self.layers = next(m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
+        prepare(self.model, device)
+        self.layers = layers_of(self.model)
 
     def param(self, role: str, layer: int | None = None) -> Param:
         return next(p for p in self.params if (p.role, p.layer, p.kind) == (role, layer, "weight"))
@@ -145,7 +164,7 @@ class Network:
     def _look_up(self, reader: Reader, param: Param, ids: torch.Tensor) -> torch.Tensor:
         wanted, places = ids.unique(return_inverse=True)
         rows = torch.cat([self.read(reader, param, row, row + 1) for row in wanted.tolist()])
-        return rows[places] * (self.decoder.embedding_scale if param.role == "embed" else 1)
+        return rows[places] * getattr(self.modules(param)[0], "embed_scale", 1)
 
     def hidden_states(self, reader: Reader, ids: torch.Tensor) -> torch.Tensor:
         """What the output layer gets, for a batch of sequences."""
@@ -174,5 +193,18 @@ class Network:
     def logits(self, reader: Reader, states: torch.Tensor, start: int) -> torch.Tensor:
         """The logits of TABLE_ROWS tokens of the vocabulary."""
         logits = times(states, self.read(reader, self.head, start, start + TABLE_ROWS))
-        cap = self.decoder.logit_cap
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return capped(logits, self.model.config)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A network with one set of weights."""
+
+    network: Network
+    reader: Reader
+
+    def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.network.hidden_states(self.reader, ids)
+
+    def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:
+        return self.network.logits(self.reader, states, start)

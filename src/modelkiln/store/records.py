@@ -91,6 +91,10 @@ class Run(Record):
     answer: str
     logit_error: float | None = None
     """Relative RMS difference from the logits of the weights that were scored."""
+    kl: float | None = None
+    """Mean KL divergence from those logits, in nats."""
+    positions: int | None = None
+    """How many positions both figures cover."""
 
 
 class Quality(Record):
@@ -103,6 +107,8 @@ class Quality(Record):
     """Mean KL divergence from the source model, in nats a token."""
     top1: float
     """The share of positions at which the top token is the source model's."""
+    source_read_by: str = "modelkiln"
+    """Whose loader gave the source's weights: `transformers`, or ours, as for GPTQ."""
 
     def __str__(self) -> str:
         return (

@@ -87,33 +87,38 @@ def describe() -> dict[str, Any]:
     }
 
 
-def logits(request: dict[str, Any]) -> list[float]:
-    """The library's logits after some tokens, through mlc-llm's own TVM. The engine hides them."""
+def logits(request: dict[str, Any]) -> str:
+    """Saves the logits after each step, through mlc-llm's own TVM. The engine hides them."""
     import numpy as np
     import tvm
     from tvm.contrib import tvmjs
 
-    runtime, device, ids = tvm.runtime, tvm.device(request["device"]), request["probe"]
+    runtime, device, steps = tvm.runtime, tvm.device(request["device"]), request["steps"]
     machine = tvm.relax.VirtualMachine(runtime.load_module(request["library"]), device)
     load = getattr(tvmjs, "load_tensor_cache", None) or tvmjs.load_ndarray_cache
     weights = load(request["folder"], device)[0]
     params = [weights[param["name"]] for param in json.loads(machine["_metadata"]())["params"]]
     shape = getattr(runtime, "ShapeTuple", None) or __import__("tvm_ffi").Shape
     cache = machine["create_tir_paged_kv_cache"](
-        *(shape([n]) for n in (1, len(ids) + 16, len(ids), 16, 0))
+        *(shape([n]) for n in (1, sum(map(len, steps)) + 16, max(map(len, steps)), 16, 0))
     )
 
     def builtin(name: str, *arguments: object) -> Any:
         return tvm.get_global_func(f"vm.builtin.{name}")(*arguments)
 
     tensor = getattr(runtime, "tensor", None) or tvm.nd.array
-    embedded = machine["embed"](tensor(np.array(ids, "int32"), device), params)
     builtin("kv_state_add_sequence", cache, 0)
-    builtin("kv_state_begin_forward", cache, shape([0]), shape([len(ids)]))
-    result = machine["prefill"](
-        builtin("reshape", embedded, shape([1, *embedded.shape])), cache, params
-    )
-    return list(result[0].numpy().reshape(-1).tolist())
+    rows = []
+    for ids in steps:
+        embedded = machine["embed"](tensor(np.array(ids, "int32"), device), params)
+        builtin("kv_state_begin_forward", cache, shape([0]), shape([len(ids)]))
+        result = machine["prefill" if ids[1:] else "decode"](
+            builtin("reshape", embedded, shape([1, *embedded.shape])), cache, params
+        )
+        builtin("kv_state_end_forward", cache)
+        rows.append(result[0].numpy().reshape(-1))
+    np.save(request["output"], np.array(rows))
+    return str(request["output"])
 
 
 def end_with_any_thread() -> None:

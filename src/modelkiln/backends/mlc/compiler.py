@@ -7,6 +7,7 @@ import numpy as np
 
 from modelkiln import families
 from modelkiln._util.gpu import Gpu, misfit
+from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
 from modelkiln.backends.mlc import commands, installation
@@ -76,7 +77,8 @@ class MlcCompiler(Compiler):
             library = folder / target.library
             return commands.run_library(self.settings, command, folder, library, target, **request)
 
-        logits = np.array(ask("logits", probe=trial.probe))
+        with scratch_folder(self.settings.scratch) as scratch:
+            logits = np.load(ask("logits", steps=trial.steps, output=str(scratch / "logits.npy")))
         if not np.isfinite(logits).all():
             raise CheckError(
                 f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."

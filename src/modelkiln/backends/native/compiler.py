@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.isolate import isolated
 from modelkiln._util.linker import no_linker
@@ -99,7 +101,11 @@ def compile_library(design: Design, target: Target, output: Path, threads: int) 
 
 def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[str, Array]:
     dialogue = Dialogue(folder)
-    model = Model(folder, folder / target.library, threads=threads, gpu=bool(target.sm))
+    capacity = max(sum(map(len, trial.steps)), 512)
+    model = Model(
+        folder, folder / target.library, threads=threads, gpu=bool(target.sm), capacity=capacity
+    )
     prompt = model.fitted(dialogue.prompt(trial.question), trial.answer_tokens)
     tokens = list(model.generate(prompt, trial.answer_tokens, dialogue.stop_ids))
-    return dialogue.answer().whole(tokens), model.logits_after(trial.probe)
+    logits = [model.prefill(step) if step[1:] else model.decode(*step) for step in trial.steps]
+    return dialogue.answer().whole(tokens), np.array(logits)

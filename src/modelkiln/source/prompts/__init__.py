@@ -8,7 +8,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
 from modelkiln.runtime.prompter import SYSTEM
 from modelkiln.source.prompts import named, proof
-from modelkiln.source.prompts.derive import UnfitTemplateError, derive
+from modelkiln.source.prompts.derive import Conversation, UnfitTemplateError, derive
 from modelkiln.source.prompts.form import Form, conv_template, with_own_ids
 from modelkiln.source.vocabulary import Vocabulary
 
@@ -21,7 +21,8 @@ class Prompt:
     template: dict[str, Any] | None
     """None where mlc-llm must give it."""
     system_message: str | None = None
-    is_models_own: bool = False
+    proven: list[Conversation] = field(default_factory=list)
+    """Those for which our runtime gives the ids of the model's own template."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Where MLC's engine departs from it in a way that leaves the format whole."""
@@ -80,18 +81,15 @@ def _followed(name: str, form: Form, spec: BuildSpec, vocabulary: Vocabulary) ->
     assert prompt.template
     message = prompt.template["system_message"]
     empty_turn = _has_system_turn(form, spec, turn=turn)
-    warnings = list(
-        proof.differences(
-            prompt.template, vocabulary, engine_default=message or ("" if empty_turn else None)
-        )
-    )
+    engine_default = message or ("" if empty_turn else None)
+    proven, warnings = proof.prove(prompt.template, vocabulary, engine_default=engine_default)
     for fixed in form.dates:
         warnings.append(f"In MLC's engine, prompts have {fixed!r} where the model's own has today.")
     trims = [
         "MLC's engine keeps the white space around a message, which the model's template trims."
     ]
     notes = prompt.notes + trims * bool(form.trimmed)
-    return replace(prompt, is_models_own=True, warnings=warnings, notes=notes)
+    return replace(prompt, proven=proven, warnings=warnings, notes=notes)
 
 
 def _has_system_turn(form: Form, spec: BuildSpec, *, turn: bool) -> bool:

@@ -1,6 +1,5 @@
 """Holds a `conv_template` to the model's own template, token for token."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from modelkiln.runtime.prompter import EXTRAS, Prompter
@@ -20,39 +19,39 @@ CONVERSATIONS: list[Conversation] = [
 _SHOWN = 40
 
 
-def differences(
+def prove(
     template: dict[str, Any], vocabulary: Vocabulary, *, engine_default: str | None
-) -> Iterator[str]:
-    """The first for our runtime, or else the first for MLC's engine.
+) -> tuple[list[Conversation], list[str]]:
+    """The conversations that our runtime gets right, and a warning of the first difference.
 
     `engine_default` is the system message that the engine is expected to put where none is given.
     """
-    undated = (
-        template | {EXTRAS: template[EXTRAS] | {"dates": {}}} if EXTRAS in template else template
-    )
     engine = {key: value for key, value in template.items() if key != EXTRAS}
-    readers = {
-        "Prompts differ": (undated, template["system_message"] or None),
-        "In MLC's engine, prompts differ": (engine, engine_default),
-    }
+    undated = engine | {EXTRAS: template[EXTRAS] | {"dates": {}}} if EXTRAS in template else engine
     cases = [
-        variables((system or default, messages))
-        for _, default in readers.values()
+        (subject, Prompter(read, vocabulary.loaded), system, (system or default, messages))
+        for subject, read, default in (
+            ("Prompts differ", undated, template["system_message"] or None),
+            ("In MLC's engine, prompts differ", engine, engine_default),
+        )
         for system, messages in CONVERSATIONS
     ]
-    renderings = iter(render(vocabulary, cases))
-    for subject, (read, _) in readers.items():
-        prompter = Prompter(read, vocabulary.loaded)
-        for system, messages in CONVERSATIONS:
-            expected = next(renderings).text
-            if expected is None or (system and system not in expected):
-                continue  # the model takes no system message
-            theirs, ours = prompter.encode(expected), prompter.prompt_of(turns_of(messages), system)
-            if ours != theirs:
-                case = f"{'with' if system else 'without'} a system message"
-                shown = contrast(vocabulary, ours, theirs)
-                yield f"{subject} from the model's own, {case}: {shown}."
-                return
+    renderings = render(vocabulary, [variables(meant) for *_, meant in cases])
+    proven, warnings = [], []
+    for (subject, prompter, system, meant), rendering in zip(cases, renderings, strict=True):
+        if rendering.text is None or (system and system not in rendering.text):
+            continue  # the model takes no system message
+        ours, theirs = (
+            prompter.prompt_of(turns_of(meant[1]), system),
+            prompter.encode(rendering.text),
+        )
+        if ours != theirs:
+            case = f"{'with' if system else 'without'} a system message"
+            shown = contrast(vocabulary, ours, theirs)
+            warnings.append(f"{subject} from the model's own, {case}: {shown}.")
+        elif subject == cases[0][0]:
+            proven.append(meant)
+    return proven, warnings[:1]
 
 
 def contrast(vocabulary: Vocabulary, ours: list[int], theirs: list[int]) -> str:

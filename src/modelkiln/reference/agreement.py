@@ -1,0 +1,122 @@
+"""Holds what we made of a source to transformers' reading of it, where rounding explains nothing.
+
+Four bits can move a model further than two swapped layers do, so no figure of quality tells the
+two apart. These do.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from modelkiln.errors import CheckError
+from modelkiln.families import Param
+from modelkiln.reference.layerwise import TABLE_ROWS, Loaded, Network
+from modelkiln.reference.original import Original
+from modelkiln.source.tensor_names import bare
+from modelkiln.weights.formats import format_of
+
+_ROUNDING = 2**-7
+"""Twice that of bfloat16, in which float32 weights are stored."""
+_TINY = 1e-6
+"""Below this, float16 and its scales lose precision."""
+_MIN_COSINE = 0.5
+"""Calibration moves weights on purpose. Unrelated matrices are near 0."""
+
+
+def disagreement(what: str) -> CheckError:
+    return CheckError(
+        f"This build is not the model that transformers reads from the source: {what}. Check the "
+        "source's files. If transformers runs it well, the fault is modelkiln's: report it."
+    )
+
+
+def require_settings(network: Network, context: int) -> None:
+    """Those whose effect a short text may not show."""
+    decoder, model = network.decoder, network.model
+    if len(decoder.layers) != len(network.layers):
+        raise disagreement(f"it has {len(decoder.layers)} layers, not {len(network.layers)}")
+    assigned = {
+        (id(module), param.kind)
+        for param in network.params
+        if param.role != "head"
+        for module in network.modules(param)
+    }
+    for name, module in model.named_modules():
+        for kind, _ in module.named_parameters(recurse=False):
+            if (id(module), kind) not in assigned:
+                raise disagreement(f"it lacks {name}.{kind}")
+        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+        if epsilon and not math.isclose(epsilon, decoder.norm_epsilon):
+            raise disagreement(f"its norms' epsilon is {decoder.norm_epsilon:g}, not {epsilon:g}")
+    rotary = getattr(model, "rotary_emb", None)
+    for rope in filter(None, (layer.attention.rope for layer in decoder.layers if rotary)):
+        angles, gain = rope.table(context)
+        ours, theirs = [*angles, gain], [*rotary.inv_freq.tolist(), rotary.attention_scaling]
+        if len(ours) != len(theirs) or not all(
+            math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True)
+        ):
+            raise disagreement("its rotary frequencies differ")
+
+
+class Tensors:
+    """Each stored weight must be the source's, to within its format's rounding."""
+
+    def __init__(
+        self, stored: Loaded, original: Original, quantization: str, *, nearest: bool
+    ) -> None:
+        """`nearest` is whether the method rounds each weight by itself."""
+        self.stored, self.original = stored, original
+        self.quantization, self.nearest = quantization, nearest
+
+    def _require(self, param: Param, name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+        theirs, form = theirs.to(ours.device, torch.float32), format_of(param, self.quantization)
+        if ours.shape != theirs.shape:
+            raise disagreement(f"{name} is {tuple(ours.shape)}, not {tuple(theirs.shape)}")
+        allowed = _ROUNDING * (theirs.abs() + int(param.part.plus_one)) + _TINY
+        if form.bits and not self.nearest:
+            alike = (ours * theirs).sum() >= _MIN_COSINE * ours.norm() * theirs.norm()
+        else:
+            if form.bits:  # half a step, of the largest scale that the row can have
+                largest = theirs.abs().amax(0 if param.part.transposed else 1, keepdim=True)
+                allowed += largest * (0.5 / form.largest + _ROUNDING)
+            alike = ((ours - theirs).abs() <= allowed).all()
+        if not alike:
+            raise disagreement(f"{name} differs by more than {self.quantization} rounds")
+
+    def _theirs(self, name: str) -> Any:
+        module, _, kind = bare(name).rpartition(".")
+        return getattr(self.original.model.get_submodule(module), kind)
+
+    def require_outer(self) -> None:
+        network = self.stored.network
+        outer = [param for param in network.params if param.layer is None and param.role != "head"]
+        pairs = [(param, name, self._theirs(name)) for param in outer for name in param.sources]
+        pairs.append((network.head, "the output layer", self.original.head.weight))
+        for param, name, theirs in pairs:
+            for start in range(0, max(len(theirs), param.shape[0]), TABLE_ROWS):
+                ours = network.read(self.stored.reader, param, start, start + TABLE_ROWS)
+                ours -= int(param.part.plus_one)
+                self._require(param, name, ours, theirs[start : start + TABLE_ROWS])
+
+    def _require_layer(self, number: int) -> None:
+        network = self.stored.network
+        with self.original.widened(self.original.layers[number]):
+            for param in (param for param in network.params if param.layer == number):
+                for name, module in zip(param.sources, network.modules(param), strict=True):
+                    self._require(param, name, getattr(module, param.kind), self._theirs(name))
+
+    @contextmanager
+    def requiring_layers(self) -> Iterator[None]:
+        """While the stored weights run, so that none is read twice."""
+        hooks = [
+            layer.register_forward_hook(lambda *_, n=number: self._require_layer(n))
+            for number, layer in enumerate(self.stored.network.layers)
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()

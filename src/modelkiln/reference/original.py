@@ -1,0 +1,119 @@
+"""The source as transformers and PEFT load it, sharing nothing with the converter's reading.
+
+Loaded in their own dtype, the weights stay mapped from their files. A layer at a time is widened
+to float32, and has its adapter merged by PEFT.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from modelkiln._util import text
+from modelkiln.errors import CheckError
+from modelkiln.reference.layerwise import TABLE_ROWS, capped, layers_of, prepare, times
+from modelkiln.reference.view import View
+from modelkiln.source.tensor_names import WRAPPERS
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, CheckError):
+        raise
+    except Exception as error:  # transformers raises every kind
+        raise CheckError(
+            f"transformers cannot load this source ({type(error).__name__}: {str(error)[:400]}), "
+            "so nothing can vouch for the build. Mend the source, or set KILN_QUALITY=false."
+        ) from error
+
+
+def read_config(view: View) -> Any:
+    with _explained():
+        return transformers.AutoConfig.from_pretrained(view.model, trust_remote_code=False)
+
+
+def _load(view: View, vocab_size: int) -> Any:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        view.model,
+        dtype=getattr(torch, str(view.dtype)),
+        attn_implementation="eager",
+        trust_remote_code=False,
+        key_mapping={WRAPPERS: ""},
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it finds no {text.some(missing, 3)}")
+    if view.adapter:
+        import peft
+
+        if vocab_size != model.config.vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        model = peft.PeftModel.from_pretrained(model, view.adapter, torch_device="cpu")
+        model = model.get_base_model()
+    return model.eval()
+
+
+class Original:
+    def __init__(self, view: View, vocab_size: int, device: torch.device) -> None:
+        with _explained():
+            whole = _load(view, vocab_size)
+        self.device, self.model = device, whole.base_model
+        self.layers = layers_of(self.model)
+        prepare(self.model, device)
+        self.head, embedding = whole.get_output_embeddings(), whole.get_input_embeddings()
+        if type(inner := getattr(self.head, "base_layer", self.head)) is torch.nn.Linear:
+            inner.weight = torch.nn.Parameter(
+                inner.weight.data, False
+            )  # widened by itself, if tied
+        self._kept_wide = ExitStack()
+        for module in (*self.model.children(), self.head):
+            is_plain_table = module in (embedding, self.head) and not any(module.children())
+            if not is_plain_table and module is not self.layers:
+                self._kept_wide.enter_context(self.widened(module))
+        if not any(embedding.children()):
+            embedding.padding_idx, embedding.forward = None, partial(self._look_up, embedding)
+
+    @contextmanager
+    def widened(self, module: Any) -> Iterator[None]:
+        kept = [(parameter, parameter.data) for parameter in module.parameters()]
+        adapted = [inner for inner in module.modules() if "merged_adapters" in vars(inner)]
+        for parameter, data in kept:
+            parameter.data = data.to(self.device, torch.float32, copy=bool(adapted))
+        for inner in adapted:
+            inner.merge()
+        try:
+            yield
+        finally:
+            for parameter, data in kept:
+                parameter.data = data
+            for inner in adapted:
+                inner.merged_adapters.clear()
+
+    def _look_up(self, embedding: Any, ids: torch.Tensor) -> Any:
+        """Its own forward, on only the rows that are needed."""
+        wanted, places = ids.unique(return_inverse=True)
+        rows = embedding.weight[wanted.cpu()].to(self.device, torch.float32)
+        whole, embedding.weight = embedding.weight, torch.nn.Parameter(rows, False)
+        try:
+            return type(embedding).forward(embedding, places)
+        finally:
+            embedding.weight = whole
+
+    def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
+        def run(layer: Any, *arguments: Any, **options: Any) -> Any:
+            with self.widened(layer):
+                return type(layer).forward(layer, *arguments, **options)
+
+        for layer in self.layers:
+            layer.forward = partial(run, layer)
+        states: torch.Tensor = self.model(input_ids=ids, use_cache=False).last_hidden_state
+        return states
+
+    def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:
+        rows = self.head.weight[start : start + TABLE_ROWS].to(self.device, torch.float32)
+        return capped(times(states, rows), self.model.config)

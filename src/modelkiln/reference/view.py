@@ -1,0 +1,59 @@
+"""Lays a source out as a folder that transformers can load, without reading any weight's value."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln._util import text
+from modelkiln._util.tensors import FLOATS
+from modelkiln.source import Source, checkpoint, gptq
+from modelkiln.source.adapted import AdaptedSource
+from modelkiln.source.base import ADAPTER_FILES, TEMPLATE_FILES, TOKENIZER_FILES
+
+
+@dataclass(frozen=True)
+class View:
+    model: Path
+    dtype: str | None = None
+    """That of most of its weights. None if they are not laid out."""
+    adapter: Path | None = None
+
+
+def _lay(source: Source, names: list[str], folder: Path) -> Path:
+    """Text is copied, since transformers reads only UTF-8."""
+    folder.mkdir(exist_ok=True)
+    present = [name for name in names if name in source.files]
+    for name, path in ((name, source.fetch(present) / name) for name in present):
+        if path.suffix in (".model", ".safetensors", ".bin"):
+            (folder / name).symlink_to(path.absolute())
+        else:
+            (folder / name).write_bytes(text.decode(path.read_bytes()).encode())
+    return folder
+
+
+def lay_out(source: Source, folder: Path, *, weights: bool) -> View:
+    """transformers cannot unpack GPTQ by itself, so such weights are never laid out.
+
+    The links lead to files that may last only as long as `source`.
+    """
+    model = _lay(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES], folder / "model")
+    if not weights or gptq.method(source.config):
+        return View(model)
+    source.make_room()
+    _lay(source, source.weight_files, model)
+    files = {name: checkpoint.read_file(model / name) for name in source.weight_files}
+    first, *others = files
+    usual = "model.safetensors" if first.endswith(".safetensors") else "pytorch_model.bin"
+    if others:
+        weight_map = {key: name for name, tensors in files.items() for key in tensors}
+        text.write_json(model / f"{usual}.index.json", {"metadata": {}, "weight_map": weight_map})
+    else:
+        (model / first).rename(model / usual)
+    counts: Counter[str] = Counter()
+    for tensor in (t for tensors in files.values() for t in tensors.values() if t.dtype in FLOATS):
+        counts[tensor.dtype] += math.prod(tensor.shape)
+    adapter = None
+    if isinstance(source, AdaptedSource):
+        adapter = _lay(source.adapter, [ADAPTER_FILES[0], source.adapter_file], folder / "adapter")
+    return View(model, counts.most_common(1)[0][0], adapter)

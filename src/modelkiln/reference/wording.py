@@ -1,0 +1,55 @@
+"""Holds a delivered folder's tokenizer and prompts to transformers' reading of the source."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import transformers
+
+from modelkiln.reference.agreement import disagreement
+from modelkiln.reference.view import View
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.source.prompts.derive import Conversation, shared_length, turns_of, variables
+
+
+def _readings(view: View) -> Iterator[Any]:
+    """transformers 5 replaces how a byte-level tokenizer.json splits words with its class's way.
+
+    The file is what the model was trained with, so its plain reading of that counts too.
+    """
+    own = None
+    with suppress(Exception):  # such as a class that only the model's own code has
+        own = transformers.AutoTokenizer.from_pretrained(view.model, trust_remote_code=False)
+    if own is not None:
+        yield own
+    if (view.model / "tokenizer.json").exists() and type(own).__name__ != "LlamaTokenizer":
+        yield transformers.PreTrainedTokenizerFast.from_pretrained(view.model)
+
+
+def _difference(tokenizer: Any, ours: list[int], theirs: list[int]) -> str:
+    start = shared_length(ours, theirs)
+    shown = [tokenizer.convert_ids_to_tokens(ids[start : start + 4]) for ids in (ours, theirs)]
+    return f"gives {shown[0]} where transformers has {shown[1]}"
+
+
+def matching_tokenizer(view: View, dialogue: Dialogue, content: str) -> Any:
+    """The reading whose ids the delivered tokenizer has, on that text and around special tokens."""
+    stops = map(dialogue.tokenizer.id_to_token, dialogue.stop_ids + dialogue.prefix)
+    sample = content + "".join(f"{token}A {token} b\n{token}\n" for token in stops)
+    ours, cause = dialogue.encode(sample), "cannot be loaded by transformers"
+    for number, tokenizer in enumerate(_readings(view)):
+        theirs = tokenizer(sample, add_special_tokens=False).input_ids
+        if theirs == ours:
+            return tokenizer
+        cause = cause if number else _difference(tokenizer, ours, theirs)
+    raise disagreement(f"its tokenizer {cause}")
+
+
+def require_prompts(tokenizer: Any, dialogue: Dialogue, conversations: list[Conversation]) -> None:
+    for system, messages in conversations:
+        ours = dialogue.prompt_of(turns_of(messages), system)
+        theirs = tokenizer.apply_chat_template(
+            variables((system, messages))["messages"], add_generation_prompt=True, return_dict=False
+        )
+        if ours != theirs:
+            raise disagreement(f"its prompt {_difference(tokenizer, ours, theirs)}")
