@@ -62,6 +62,8 @@ REQUESTS = {
     ),
 }
 
+FOUR = ("gemma2", "llama3", "calibrated", "a quantization of mlc-llm's")
+
 
 @pytest.fixture
 def keys_of(hub, tmp_path, folder_store):
@@ -92,11 +94,13 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
-    pinned = Toolchain.load(BUILDER, "").model_copy(update={"compiler_revision": 2})
+    pinned = Toolchain.load(BUILDER, "").model_copy(
+        update={"compiler_revision": 2, "revisions": {"source": 2}}
+    )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
 
-def test_an_upgrade_recompiles_our_libraries_and_nothing_else(keys_of):
+def test_an_upgrade_recompiles_our_libraries_and_converts_nothing(keys_of):
     now = this_toolchain().model_dump(
         include={"compiler_revision", "revisions", "nvrtc_13", "gpus_13"}
     )
@@ -105,7 +109,7 @@ def test_an_upgrade_recompiles_our_libraries_and_nothing_else(keys_of):
     assert {name for name in new if new[name] != old[name]} == {"build", "libraries"}
     changed = new["libraries"].items() - old["libraries"].items()
     assert dict(changed).keys() == {"x86_64-cpu", "aarch64-cu126-sm87"}
-    assert keys_of("sharded", builder) == PINNED["sharded"]
+    assert keys_of("sharded", builder) | {"build": ""} == PINNED["sharded"] | {"build": ""}
 
 
 def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():
@@ -118,17 +122,19 @@ def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():
         ("families.gemma2.REVISION", {"gemma2"}, {"build", "weights", "libraries"}),
         ("families.llama.REVISION", {"llama3", "calibrated"}, {"build", "weights", "libraries"}),
         ("quantization.calibrated.Calibrated.revision", {"calibrated"}, {"build", "weights"}),
+        ("source.REVISION", set(FOUR), {"build"}),
         ("quantization.plain.Plain.revision", {"gemma2", "llama3"}, {"build", "weights"}),
     ],
 )
 def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
     keys_of, monkeypatch, mended, rebuilt, remade
 ):
+    monkeypatch.setattr("modelkiln.source.REVISION", 1)
     monkeypatch.setattr(f"modelkiln.{mended}", 100)
     released = Toolchain.load(BUILDER, "")
     builder = released.model_copy(update={"revisions": this_toolchain().revisions})
     assert builder.fingerprint != released.fingerprint
-    for request in ("gemma2", "llama3", "calibrated", "a quantization of mlc-llm's"):
+    for request in FOUR:
         changed = {k for k, key in keys_of(request, builder).items() if key != PINNED[request][k]}
         assert changed == (remade if request in rebuilt else set()), request
 

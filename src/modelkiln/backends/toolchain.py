@@ -33,7 +33,7 @@ class Toolchain(BaseModel):
     converter_revision: int
     compiler_revision: int
     revisions: dict[str, int] = {}
-    """Of the families and quantization methods that are past their first."""
+    """Of the families, the quantization methods and `source`, where past their first."""
     tvm: str | None
     nvrtc: str | None
     gpus: list[int]
@@ -51,6 +51,10 @@ class Toolchain(BaseModel):
     def fingerprint(self) -> str:
         """What is at its default is left out, so a builder of an earlier release still agrees."""
         return text.digest(self.model_dump(exclude={"fingerprint"}, exclude_defaults=True))
+
+    @property
+    def source_revision(self) -> int:
+        return self.revisions.get("source", 1)
 
     def revisions_of(self, *names: str) -> dict[str, int]:
         return {name: self.revisions[name] for name in names if name in self.revisions}

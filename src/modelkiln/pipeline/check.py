@@ -56,7 +56,8 @@ def check(
         runs.append(ran)
     if given:  # devices are held to the CPU's logits, where there is a choice
         attempt.send(given[min(given, key=Target.rank)].save(attempt.folder))
-    return Checks(runs=runs, quality=quality or NOT_MEASURED)
+    revision = 1 if job.spec.gen_config_only else blueprint.toolchain.source_revision
+    return Checks(runs=runs, quality=quality or NOT_MEASURED, source_revision=revision)
 
 
 @contextmanager

@@ -1,16 +1,13 @@
 """Fills a build's folder: each part is copied from an earlier version if it can be, or made."""
 
-import shutil
 from concurrent.futures import Executor, Future
 
-from modelkiln._util import text
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.base import Compiler
 from modelkiln.errors import InputError
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
-from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import is_weight_file, weight_files
 from modelkiln.store import builds
 from modelkiln.store.index import read_index
@@ -50,15 +47,8 @@ class Parts:
         )
 
     def write_config(self) -> None:
-        blueprint, source, folder = self._blueprint, self._blueprint.source, self._attempt.folder
-        vocabulary = blueprint.vocabulary
-        names = vocabulary.write(source, folder)
-        config = blueprint.chat_config.for_serving(blueprint.prompt, vocabulary, names)
-        text.write_json(folder / CHAT_CONFIG, config)
-        for name in source.licence_files:
-            shutil.copyfile(source.fetch([name]) / name, folder / name)
-        for name in (CHAT_CONFIG, *names, *source.licence_files):
-            self._attempt.send(folder / name)
+        for name in self._blueprint.write_config(self._attempt.folder):
+            self._attempt.send(self._attempt.folder / name)
 
     def start_libraries(self, pool: Executor) -> list[Future[None]]:
         started = [pool.submit(self._library, planned) for planned in self._job.libraries]
@@ -82,11 +72,15 @@ class Parts:
             step.bytes = (folder / target.library).stat().st_size
 
     def make_weights(self) -> Quality | None:
-        """Returns their figures, if they are reused and were measured."""
+        """Returns their figures, if they are reused and were measured as they would be now."""
         blueprint, attempt, source = self._blueprint, self._attempt, self._blueprint.source
         part = self._stored_weights() if self._job.reuse_weights else None
         if part and attempt.reuse(part, "weights"):
-            return part.quality
+            current = part.source_revision >= blueprint.toolchain.source_revision
+            if current or blueprint.spec.gen_config_only:
+                return part.quality
+            blueprint.converter.require_weights(fetch=True)
+            return None
         if blueprint.spec.gen_config_only:
             raise InputError(
                 f"The published weights of {blueprint.spec.name} are gone or damaged. Remove "
@@ -109,4 +103,10 @@ class Parts:
 
 def weights_of(version: Version) -> Part:
     files = [file for file in version.files if is_weight_file(file.path)]
-    return Part(prefix=version.prefix, files=files, quality=version.checks.measured)
+    checks = version.checks
+    return Part(
+        prefix=version.prefix,
+        files=files,
+        quality=checks.measured,
+        source_revision=checks.source_revision,
+    )

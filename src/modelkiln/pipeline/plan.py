@@ -15,7 +15,7 @@ from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline import explain, keys
+from modelkiln.pipeline import corrections, explain, keys
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import (
     Blueprint,
@@ -126,7 +126,7 @@ class _Planner:
         key = recipe.key(weights)
 
         found = builds.find_build(self.store, spec.name, key)
-        whole = found is not None and not is_gone(self.store, self.index, found.prefix, found.files)
+        whole = self._is_whole(found)
         if found and whole and not self.options.force and self._is_checked_enough(spec, found):
             return self._reuse(recipe, found, published)
         stop = builds.find_stop(self.store, spec.name, key)
@@ -137,6 +137,15 @@ class _Planner:
             )
 
         blueprint = draw_up(recipe)
+        earlier = None if found else corrections.earlier_build(self.store, recipe, weights)
+        if (
+            earlier
+            and not self.options.force
+            and self._is_whole(earlier)
+            and self._is_checked_enough(spec, earlier)
+            and corrections.is_untouched(blueprint, earlier)
+        ):
+            return self._reuse(recipe, earlier, published)
         job = self._job(blueprint, key, found.version if found else None, weights, published)
         if self.options.force:
             cause = "forced"
@@ -146,6 +155,8 @@ class _Planner:
                 if whole
                 else "its files are no longer whole in the store"
             )
+        elif earlier:
+            cause = "the reading of its source was corrected"
         else:
             cause = explain.what_changed(blueprint, job, published)
         why = f"{cause}: {explain.work(job)}"
@@ -170,6 +181,9 @@ class _Planner:
                 _ = source.commit
                 self._sources[which] = source
         return self._sources[which]
+
+    def _is_whole(self, found: Version | None) -> bool:
+        return found is not None and not is_gone(self.store, self.index, found.prefix, found.files)
 
     def _is_checked_enough(self, spec: BuildSpec, found: Version) -> bool:
         """Limits that were added since the build are applied to it too."""
@@ -234,7 +248,7 @@ class _Planner:
         libraries = {target: self._library(blueprint, target) for target in blueprint.compilers}
         compiled = [target for target, library in libraries.items() if not library.reuse]
         reuse_weights = spec.gen_config_only or self._can_reuse(weights.key)
-        if not reuse_weights:
+        if not spec.gen_config_only:
             blueprint.converter.require_weights()
         measure = self.settings.quality and blueprint.measurable
         if _must_measure(spec) and not measure:

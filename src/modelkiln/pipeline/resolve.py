@@ -1,9 +1,11 @@
 """What a build will be, and who will make it, worked out before any weight is fetched."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln import families
+from modelkiln._util import text
 from modelkiln.backends import memory
 from modelkiln.backends.base import NEUTRAL, Compiler, Converter, Order
 from modelkiln.backends.chat_config import ChatConfig, require_template, template_lender
@@ -57,7 +59,8 @@ class Recipe:
             quantized_twice=gptq.method(self.source.config) == "gptq",
         )
 
-    def key(self, weights: Weights) -> str:
+    def key(self, weights: Weights, source_revision: int | None = None) -> str:
+        reading = source_revision or self.toolchain.source_revision
         return keys.build(
             self.spec,
             commit=self.source.commit,
@@ -65,7 +68,8 @@ class Recipe:
             config_revision=self.toolchain.converter_revision,
             template_from=template_lender(self.spec.conv_template, self.toolchain),
             compilers={target: c.identity(target) for target, c in self.compilers.items()},
-            revisions=self.converter.design_revisions(self.toolchain),
+            revisions=self.converter.design_revisions(self.toolchain)
+            | ({"source": reading} if reading > 1 else {}),
         )
 
 
@@ -141,6 +145,17 @@ class Blueprint(Recipe):
     def stand_in(self) -> Compiler | None:
         """What can make a library for the builder's CPU, whichever compilers were asked for."""
         return design_compiler(self.toolchain, self.settings) if self.design else None
+
+    def write_config(self, folder: Path) -> list[str]:
+        """All of a version's files that need no weight or compiler. Returns their names."""
+        source, vocabulary = self.source, self.vocabulary
+        names = vocabulary.write(source, folder)
+        text.write_json(
+            folder / CHAT_CONFIG, self.chat_config.for_serving(self.prompt, vocabulary, names)
+        )
+        for name in source.licence_files:
+            shutil.copyfile(source.fetch([name]) / name, folder / name)
+        return [CHAT_CONFIG, *names, *source.licence_files]
 
     def order(self, folder: Path) -> Order:
         return Order(self.design, folder / CHAT_CONFIG, self.overrides)

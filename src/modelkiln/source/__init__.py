@@ -13,6 +13,9 @@ from modelkiln.source.base import FolderSource, Pins, Source
 
 __all__ = ["Source", "open_model", "open_source"]
 
+REVISION = 2
+"""Raise it when a source would be refused anew, or give another tokenizer or prompt."""
+
 
 def open_source(
     model: str,

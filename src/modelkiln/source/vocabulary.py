@@ -148,6 +148,10 @@ def _read(source: Source, rows: int) -> Vocabulary:
             f"{text.some(early)}. Move it to the end of the vocabulary."
         )
     kept = [t for t in added.values() if t["id"] < active or (t in own and t["id"] < rows)]
+    as_saved = {t["content"]: t for t in tokenizer.get("added_tokens") or []}
+    kept = [
+        as_saved.get(t["content"], {}) | t for t in kept
+    ]  # a file that was right keeps its bytes
     tokenizer["added_tokens"] = sorted(kept, key=lambda t: t["id"])
 
     bos, eos, _ = (

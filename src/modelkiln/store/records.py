@@ -121,6 +121,8 @@ class Quality(Record):
 class Checks(Record):
     runs: list[Run] = []
     quality: Quality | Literal["not measured"] = NOT_MEASURED
+    source_revision: int = 1
+    """The revision of the rules by which its weights were held to their source."""
 
     @property
     def measured(self) -> Quality | None:
@@ -210,6 +212,7 @@ class Part(Record):
     prefix: Prefix
     files: list[File]
     quality: Quality | None = None
+    source_revision: int = 1
 
 
 class Stop(Record):

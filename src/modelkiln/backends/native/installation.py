@@ -1,5 +1,6 @@
 """Our backend's part of a toolchain."""
 
+from modelkiln import source
 from modelkiln._util.linker import find_linker, no_linker
 from modelkiln._util.machine import installed_version
 from modelkiln.backends.native import nvrtc
@@ -20,6 +21,7 @@ BUILD_EXTRA = "Install modelkiln's `build` extra where builds run"
 def describe(_settings: Settings) -> dict[str, object]:
     revisions = {name: family.REVISION for name, family in FAMILIES.items()}
     revisions |= {method.name: method.revision for method in METHODS}
+    revisions["source"] = source.REVISION
     return {
         "converter_revision": CONVERTER_REVISION,
         "compiler_revision": COMPILER_REVISION,
