@@ -12,7 +12,7 @@ from modelkiln.pipeline.build import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from support import CPU, CUDA, OTHER_CPU, kiln, kiln_json, task, write_manifest
-from support.delivery import plan, refusal, this_toolchain
+from support.delivery import deliver, plan, refusal, this_toolchain
 from support.models import edit_json, edit_tensors, write_model
 
 
@@ -186,3 +186,22 @@ def test_gemma_2_in_q4f16_ft_is_planned_with_a_warning_that_devices_cannot_compi
     path = write_manifest(tmp_path, task(source, quantization=["q4f16_ft", "q4f16_1"]))
     (warning,), none = (decision.warnings for decision in plan(path, folder_store).decisions)
     assert (warning.startswith("No stock mlc-llm compiles Gemma 2"), none) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ({"calibration_text": "text.txt"}, "calibration_text is not used"),
+        (
+            {"targets": [{"target": CPU, "compiler": c} for c in ("mlc", "tvm")]},
+            "under two compilers",
+        ),
+    ],
+    ids=["text", "compilers"],
+)
+def test_a_key_that_has_no_effect_is_warned_of(tmp_path, folder_store, keys, warning):
+    path = write_manifest(tmp_path, task(**keys))
+    assert warning in kiln("check", path).stderr
+    for _ in ("built", "reused"):
+        (outcome,) = deliver(path, folder_store).outcomes
+        assert [warning in given for given in outcome.warnings] == [True]

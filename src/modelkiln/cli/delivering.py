@@ -124,6 +124,7 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
             "targets": list(dict.fromkeys(choice.target for choice in build.targets or []))
             or defaults,
             "compat_hash": build.compat_hash,
+            "warnings": build.warnings,
         }
         for build in load_manifest(manifest).builds
     ]
@@ -135,6 +136,9 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
         for b in builds
     ]
     print_table(("Name", "Model", "Template", "Targets"), rows)
+    for build in builds:
+        for warning in build["warnings"]:
+            say(f"Warning: {build['name']}: {warning}")
     say(f"{manifest} is valid. Builds: {len(builds)}.")
 
 

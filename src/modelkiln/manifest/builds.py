@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -52,6 +53,8 @@ class BuildSpec(BaseModel):
     calibration_text: Path | None = None
     evaluation_text: Path | None = None
     quality: QualityLimits = QualityLimits()
+    warnings: list[str] = []
+    """About keys of its task that have no effect."""
 
     @property
     def reads_s3(self) -> bool:
@@ -119,6 +122,20 @@ def expand(task: Task, file: ManifestFile, folder: Path) -> list[BuildSpec]:
     return [_build(task, file, folder, quantization) for quantization in quantizations]
 
 
+def _warnings(task: Task, file: ManifestFile, *, calibrate: bool) -> Iterator[str]:
+    if task.calibration_text and not calibrate:
+        yield 'calibration_text is not used. Add "calibrate": true, or remove it.'
+    asked: dict[str, list[str]] = {}
+    for choice in task.targets or file.default_targets or []:
+        asked.setdefault(choice.target, []).append(choice.compiler or "the default")
+    for target, compilers in asked.items():
+        if len(set(compilers)) > 1:
+            yield (
+                f"{target} is listed under two compilers, and a version has one library for it: "
+                f"that of {compilers[-1]}. Keep one, or give the other a task of its own."
+            )
+
+
 def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> BuildSpec:
     destination = task.destination or file.default_destination
     name = schema.plain_name(schema.fill_destination(destination, task.model_id, quantization))
@@ -162,5 +179,6 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         calibrate=calibrate and quantization in names.CALIBRATED_QUANTIZATIONS,
         calibration_text=_path(task.calibration_text, folder) if task.calibration_text else None,
         evaluation_text=_path(task.evaluation_text, folder) if task.evaluation_text else None,
+        warnings=list(_warnings(task, file, calibrate=calibrate)),
         quality=file.default_quality.model_copy(update=task.quality.model_dump(exclude_none=True)),
     )

@@ -166,7 +166,7 @@ class _Planner:
             why=why,
             key=key,
             replaces=job.replaces,
-            warnings=blueprint.warnings,
+            warnings=[*spec.warnings, *blueprint.warnings],
             notes=blueprint.prompt.notes,
             memory=blueprint.serving_memory,
             job=job,
@@ -213,7 +213,9 @@ class _Planner:
             action="reuse",
             why=why,
             key=found.key,
-            warnings=list(dict.fromkeys(filter(None, [*found.warnings, unrecorded]))),
+            warnings=list(
+                dict.fromkeys(filter(None, [*spec.warnings, *found.warnings, unrecorded]))
+            ),
             notes=found.notes,
             memory=found.memory,
         )

@@ -152,7 +152,7 @@ def _outcome(
         size=version.size,
         quality=version.checks.measured,
         steps=version.steps if built else [],
-        warnings=version.warnings,
+        warnings=list(dict.fromkeys([*decision.warnings, *version.warnings])),
     )
 
 
