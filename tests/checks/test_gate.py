@@ -11,7 +11,7 @@ from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
 from support import open_store, task, write_manifest
 from support.delivery import deliver, measuring, plan, refusal
-from support.models import SMOLLM
+from support.models import SMOLLM, write_model
 from support.versions import served
 
 NAME = "tiny-q4f16_1-MLC"
@@ -54,6 +54,17 @@ def test_the_gate(kl, limits, published, cause):
     except CheckError as error:
         verdict = str(error)
     assert cause in verdict if cause else verdict is None
+
+
+def test_a_stopped_build_is_tried_again_when_its_evaluation_text_changes(tmp_path, folder_store):
+    text, source = tmp_path / "text.txt", write_model(tmp_path / "source")
+    text.write_text("One text. " * 60)
+    path = write_manifest(tmp_path, task(source, evaluation_text=text.name, quality={"max_kl": 0}))
+    with measuring():
+        assert "The quality gate stopped" in deliver(path, folder_store).failures[0].detail
+        assert "An earlier run stopped this build" in refusal(path, folder_store)
+        text.write_text("Another text. " * 60)
+        assert plan(path, folder_store).decisions[0].action == "build"
 
 
 def overwrite(tensor, values):

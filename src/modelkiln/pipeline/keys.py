@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln._util.text import digest
 from modelkiln.manifest import BuildSpec
+from modelkiln.reference import texts
 from modelkiln.targets import Target
 
 if TYPE_CHECKING:  # the Models page needs only `request`
@@ -108,8 +109,9 @@ def request(spec: BuildSpec) -> str:
 
 
 def limits(spec: BuildSpec) -> str:
-    """The quality limits under which a build was stopped."""
-    return digest(spec.quality.model_dump(exclude_none=True))
+    """The quality limits under which a build was stopped, and the text that it was judged on."""
+    text = {"text": texts.evaluation(spec.evaluation_text).sha256} if spec.evaluation_text else {}
+    return digest(spec.quality.model_dump(exclude_none=True) | text)
 
 
 def _if_any(revisions: Mapping[str, int]) -> dict[str, object]:

@@ -216,7 +216,7 @@ class Part(Record):
 
 
 class Stop(Record):
-    """A build that failed its checks. It is not tried again while the same limits apply."""
+    """A build that failed its checks. It is not tried again under the same limits and text."""
 
     cause: str
     limits: str
