@@ -1,0 +1,136 @@
+"""Runs the DAG against the test cluster."""
+
+import json
+import os
+import subprocess
+import threading
+from contextlib import contextmanager
+
+from support import (
+    CPU,
+    KILN,
+    cluster,
+    servers,
+    task,
+    wait_for,
+    write_manifest,
+)
+from support.cluster import kubectl
+
+HF_TOKEN = "hf_secret_token_of_the_test"
+GPU = "nvidia.com/gpu"
+
+
+class Deployment:
+    """Airflow's side: it has no credentials but its connections. It also watches the pods."""
+
+    def __init__(self, hub, folder, store):
+        self.hub, self.folder, self.store, self.pods = hub, folder, store, {}
+        s3 = {
+            "conn_type": "aws",
+            "login": servers.S3_KEYS["AWS_ACCESS_KEY_ID"],
+            "password": servers.S3_KEYS["AWS_SECRET_ACCESS_KEY"],
+            "extra": {"endpoint_url": hub.endpoint},
+        }
+        kube = {
+            "conn_type": "kubernetes",
+            "extra": {"kube_config_path": str(cluster.folder() / "airflow.json")},
+        }
+        # The one node has the GPUs' taint, so here the toolchain's pod must tolerate it too.
+        template = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": "x"},
+            "spec": {
+                "containers": [{"name": "base"}],
+                "tolerations": [{"key": GPU, "operator": "Exists"}],
+                "terminationGracePeriodSeconds": 2,
+            },
+        }
+        (folder / "template.json").write_text(json.dumps(template))
+        self.environment = {
+            k: v for k, v in os.environ.items() if k not in (*servers.S3_KEYS, "KILN_TARGETS")
+        } | {
+            "AIRFLOW_CONN_MODELKILN_S3": json.dumps(s3),
+            "AIRFLOW_CONN_MODELKILN_HUGGINGFACE": json.dumps(
+                {"conn_type": "generic", "password": HF_TOKEN}
+            ),
+            "AIRFLOW_CONN_KUBERNETES_DEFAULT": json.dumps(kube),
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(folder / "hf"),
+            "KILN_HOME": str(folder / "home"),
+            "KILN_STORE": store,
+            "KILN_WORKER_IMAGE": cluster.WORKER,
+            "KILN_IMAGE_PULL_POLICY": "Never",
+            "KILN_POD_TEMPLATE": str(folder / "template.json"),
+            "KILN_POD_CPUS": "1",
+            "KILN_RETRIES": "1",
+        }
+
+    def watch(self, stream):
+        for line in stream:
+            pod = json.loads(line)
+            self.pods[pod["metadata"]["name"]] = pod
+
+    def builds(self, phase=None):
+        pods = [
+            pod
+            for pod in list(self.pods.values())
+            if pod["spec"]["containers"][0]["args"][0] == "build"
+        ]
+        return [pod for pod in pods if phase in (None, pod["status"]["phase"])]
+
+    def start(self, *tasks, **settings):
+        manifest = write_manifest(self.folder, *(tasks or [task("HF://org/tiny", targets=CPU)]))
+        command = [*KILN, "run", manifest, "--json"]
+        return subprocess.Popen(
+            command,
+            env=self.environment | settings,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process):
+        """Each build's result and detail, by its model_id."""
+        with process:
+            try:
+                output, errors = process.communicate(timeout=900)
+            finally:
+                process.kill()
+        assert output, errors
+        outcomes = {
+            o["name"].partition("-")[0]: (o["result"], o["detail"])
+            for o in json.loads(output)["outcomes"]
+        }
+        assert process.returncode == any(result == "failed" for result, _ in outcomes.values())
+        wait_for(
+            lambda: not kubectl("get", "pods", "--namespace=modelkiln", "--output=name"),
+            "the pods to go",
+            90,
+        )
+        return outcomes
+
+    def run(self, *tasks, **settings):
+        return self.finish(self.start(*tasks, **settings))
+
+    def logs(self):
+        return "".join(path.read_text() for path in sorted((self.folder / "home").rglob("*.log")))
+
+    @contextmanager
+    def stalled(
+        self,
+        applies=lambda r: (
+            r.path.endswith("safetensors") and r.command == "GET" and "Range" not in r.headers
+        ),
+    ):
+        """The Hub holds back a pod's download until the block ends. Yields a way to wait for it."""
+        reached, release = threading.Event(), threading.Event()
+        self.hub.fault = lambda request: (
+            applies(request) and (reached.set() or release.wait(600)) and None
+        )
+        try:
+            yield lambda: wait_for(reached.is_set, "a request to the Hub")
+        finally:
+            release.set()
+            self.hub.fault = lambda request: None
