@@ -12,6 +12,8 @@ from modelkiln.families.layer import Attention
 from modelkiln.weights.ir import Expr, Kernel, T, argument, lanes, on_stack, put, size, splat, tirx
 
 _LANES = 8
+NO_SCORE = -1e30
+"""What stands for minus infinity. TVM has -50,000, and Pythia's real scores go below -200,000."""
 
 
 def decode(attention: Attention, dtype: str, page: int) -> Any:
@@ -47,8 +49,8 @@ def decode(attention: Attention, dtype: str, page: int) -> Any:
                 part = queries[sequence, head, lanes(at, _LANES)].astype(f"float32x{_LANES}")
                 put(query, lanes(at, _LANES), part * (scale * math.log2(math.e)))
                 put(mixed, lanes(at, _LANES), splat(0, _LANES, "float32"))
-            # With no token to attend to, these give the weight that TVM's kernels mean by none.
-            put(top, 0, T.float32(-5e4))
+            # With no token to attend to, these give the weight that the other kernels mean by none.
+            put(top, 0, T.float32(NO_SCORE))
             put(mass, 0, T.float32(1))
             with T.serial(length) as position:
                 products = (query[lanes(at, _LANES)] * cached(position, 0, at) for at in vectors)

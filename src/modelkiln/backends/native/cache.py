@@ -16,6 +16,7 @@ from modelkiln.families.layer import Attention
 from modelkiln.weights.ir import Expr, Kernel, T, argument, put, relax, size, tirx
 
 PAGE = 16
+_TVM_NO_SCORE = -5e4
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
@@ -89,6 +90,18 @@ def _merge(attention: Attention, dtype: str, gpu: bool) -> Any:
     return kernel.function
 
 
+def _with_lower_floor(kernel: Any) -> Any:
+    """TVM's kernels attend to nothing where every score is below their minus infinity."""
+
+    def lowered(constant: Any) -> Any:
+        is_floor = constant.value <= _TVM_NO_SCORE
+        return tirx.const(attention_cpu.NO_SCORE, "float32") if is_floor else None
+
+    return kernel.with_body(
+        tirx.stmt_functor.ir_transform(kernel.body, None, lowered, ["ir.FloatImm"])
+    )
+
+
 def add_cache_creator(
     builder: Any, decoder: Decoder, context: int, dtype: str, target: Any
 ) -> None:
@@ -105,7 +118,7 @@ def add_cache_creator(
             if gpu
             else getattr(stock, f"{name}_cpu")(*arguments)
         )
-        return builder.add_func(made, name.strip("_"))
+        return builder.add_func(_with_lower_floor(made), name.strip("_"))
 
     def attending(name: str, *arguments: object) -> Any:
         return relax.Tuple(
