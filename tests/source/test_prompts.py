@@ -91,6 +91,11 @@ TEMPLATES = {
         None,
         BOTH,
     ),
+    "oasst": (
+        each(by_role("<|prompter|>@</s>", "<|assistant|>@</s>"), "<|assistant|>", "turns"),
+        "oasst",
+        BOTH,
+    ),
     "plain words": (each("### #:\n@\n\n", "### assistant:"), None, WITH),
 }
 

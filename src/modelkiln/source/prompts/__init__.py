@@ -115,7 +115,8 @@ def _written(
     message = message.strip() if "system" in form.trimmed and spec.system_message else message
     system_turn, notes = _has_system_turn(form, spec, turn=turn), []
     if form.with_system is None:
-        notes.append("The format has no system turn. A request's goes before the first turn.")
+        fate = "is left out" if form.ignores_system else "goes before the first turn"
+        notes.append(f"The format has no system turn. A request's system message {fate}.")
     elif system_turn and form.without_system is not None and not message:
         notes.append(
             "Where a request has no system message, MLC's engine writes an empty one: "

@@ -114,7 +114,8 @@ def derive(vocabulary: Vocabulary) -> Form:
 def _openings(opening: str, texts: dict[str, str | None]) -> dict[str, Any]:
     found = _around(texts["system"], _S, _U)
     if found is None:
-        return {"with_system": None, "without_system": opening}
+        ignores = texts["system"] == texts["one"]
+        return {"with_system": None, "without_system": opening, "ignores_system": ignores}
     before, after, _ = found
     with_system = before + SYSTEM + after
     if default := re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", opening, re.S):

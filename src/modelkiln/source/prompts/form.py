@@ -13,6 +13,7 @@ class Form:
     """All that comes before the first message, around SYSTEM. None if it takes no such thing."""
     without_system: str | None
     """None where the default system message takes its place."""
+    ignores_system: bool = False
     default_system: str = ""
     last_system: str = ""
     """Where the system message goes, if that is before the last message and not the first."""
@@ -40,7 +41,7 @@ def conv_template(
     bos_text = vocabulary.settings.named.get("bos", "")
     without = form.without_system or ""
     start = bos_text if vocabulary.adds_bos and without.startswith(bos_text) else ""
-    bare = start + SYSTEM + without.removeprefix(start)
+    bare = without if form.ignores_system else start + SYSTEM + without.removeprefix(start)
     opening = form.with_system if form.with_system and system_turn else bare
     has_role = opening.endswith(form.user)
     tool = {} if form.tool is None else {"tool": form.tool}

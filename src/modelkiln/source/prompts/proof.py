@@ -39,7 +39,7 @@ def prove(
     renderings = render(vocabulary, [variables(meant) for *_, meant in cases])
     proven, warnings = [], []
     for (subject, prompter, system, meant), rendering in zip(cases, renderings, strict=True):
-        if rendering.text is None or (system and system not in rendering.text):
+        if rendering.text is None:
             continue  # the model takes no system message
         ours, theirs = (
             prompter.prompt_of(turns_of(meant[1]), system),
