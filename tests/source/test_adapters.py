@@ -114,7 +114,8 @@ def test_an_adapter_alone_finds_its_base_and_both_are_recorded(hub, base, adapte
 
 
 def test_a_fine_tunes_card_gives_its_licence_and_base(base, folder_store):
-    (base / "README.md").write_text("---\nlicense: mit\nbase_model:\n- org/base\n---\n# Mine")
+    card = "---\nlicense: mit\nbase_model:\n- org/base\n---\n# Mine"
+    (base / "README.md").write_text(card, "utf-16", newline="\r\n")
     origin = plan(write_manifest(base, task(base)), folder_store).decisions[0].job.origin
     assert (origin.license, origin.base_model) == ("mit", "org/base")
     (base / "README.md").write_text("---\nlicense: [\n---\n")

@@ -28,7 +28,7 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
         if path.suffix in (".model", ".safetensors", ".bin"):
             (folder / name).symlink_to(path.absolute())
         else:
-            (folder / name).write_bytes(text.decode(path.read_bytes()).encode())
+            (folder / name).write_bytes(source.read_text(name).encode())
     return folder
 
 

@@ -103,12 +103,13 @@ class Source(ABC):
     @cached_property
     def card(self) -> dict[str, Any]:
         """What the head of its README.md says."""
-        from huggingface_hub import metadata_load
+        from huggingface_hub import RepoCard
         from yaml import YAMLError
 
         with suppress(ValueError, YAMLError):  # it decides nothing, so a broken one says nothing
-            if "README.md" in self.files:
-                return metadata_load(self.fetch(["README.md"]) / "README.md") or {}
+            content = self.read_text("README.md") if "README.md" in self.files else ""
+            if content.lstrip().startswith("---"):
+                return dict(RepoCard(content).data.to_dict())
         return {}
 
     def _from_card(self, key: str) -> str | None:
@@ -124,6 +125,9 @@ class Source(ABC):
     def base_model(self) -> str | None:
         """What it was fine-tuned from."""
         return self._from_card("base_model")
+
+    def read_text(self, name: str) -> str:
+        return text.decode((self.fetch([name]) / name).read_bytes())
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file, or nothing if the model has none of that name."""

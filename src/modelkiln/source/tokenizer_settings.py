@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from modelkiln._util import text
 from modelkiln.source.base import Source
 
 Token = dict[str, Any]
@@ -77,18 +76,14 @@ def read_settings(source: Source) -> TokenizerSettings:
     numbered = [added_token(entry, id=int(number)) for number, entry in (listed or {}).items()]
     if source.read_json("added_tokens.json"):
         known = {*named.values(), *(t["content"] for t in special)}
-        pairs = json.loads(_text(source, "added_tokens.json"), object_pairs_hook=list)
+        pairs = json.loads(source.read_text("added_tokens.json"), object_pairs_hook=list)
         numbered += [added_token(content, id=n, special=content in known) for content, n in pairs]
     return TokenizerSettings(kind, given, named, numbered, special, _chat_template(source, given))
 
 
-def _text(source: Source, name: str) -> str:
-    return text.decode((source.fetch([name]) / name).read_bytes())
-
-
 def _chat_template(source: Source, given: dict[str, Any]) -> str:
     if "chat_template.jinja" in source.files:
-        return _text(source, "chat_template.jinja")
+        return source.read_text("chat_template.jinja")
     found = given.get("chat_template") or ""
     if isinstance(found, list):
         found = {entry["name"]: entry["template"] for entry in found}

@@ -71,9 +71,10 @@ class Vocabulary:
         for name in names:
             if name == "tokenizer.json":
                 data = json.dumps(self.tokenizer, ensure_ascii=False).encode()
-            else:
+            elif name == "tokenizer.model":
                 data = (source.fetch([name]) / name).read_bytes()
-                data = data if name == "tokenizer.model" else text.decode(data).encode()
+            else:
+                data = source.read_text(name).encode()
             (folder / name).write_bytes(data)
         return names
 
