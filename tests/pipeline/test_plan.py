@@ -7,11 +7,12 @@ from collections import namedtuple
 import pytest
 
 from modelkiln._util.machine import cpu_quota
+from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import KilnError
 from modelkiln.pipeline.build import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
-from support import CPU, CUDA, OTHER_CPU, kiln, kiln_json, task, write_manifest
+from support import CPU, CUDA, DATA, OTHER_CPU, kiln, kiln_json, task, write_manifest
 from support.delivery import deliver, plan, refusal, this_toolchain
 from support.models import edit_json, edit_tensors, write_model
 
@@ -125,6 +126,28 @@ def test_a_bad_model_on_the_hub_is_refused_before_its_weights_are_fetched(
     hub.push("org/bad", source)
     assert cause in refusal(write_manifest(tmp_path, task("HF://org/bad")), folder_store)
     assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("config", "added", "cause"),
+    [
+        ({}, "model.layers.0.q_norm.weight", "no place to"),
+        ({"model_type": "mistral"}, "model.norm.weight.absmax", "packed by bitsandbytes"),
+        ({"quantization": {"bits": 4}}, "model.norm.biases", "already quantized with MLX"),
+    ],
+)
+def test_a_source_is_vetted_for_mlc_llms_converter_too(
+    tmp_path, folder_store, config, added, cause
+):
+    source = write_model(tmp_path / "source")
+    edit_json(source / "config.json", **config)
+    edit_tensors(source, lambda tensors: tensors.update({added: tensors["model.norm.weight"]}))
+    path = write_manifest(
+        tmp_path, task(source, quantization="q4f16_2", targets="x86_64-cu130-sm90")
+    )
+    assert cause in refusal(
+        path, folder_store, Toolchain.load((DATA / "toolchain.json").read_text(), "")
+    )
 
 
 def test_the_hubs_refusals_name_the_cause_and_the_remedy(hub, tmp_path, folder_store, monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from modelkiln import families
 from modelkiln._util.gpu import Gpu
 from modelkiln._util.tensors import Array
 from modelkiln.backends import cubin
@@ -14,10 +15,12 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.settings import Settings
-from modelkiln.source import Source
+from modelkiln.source import Source, gptq
 from modelkiln.store.records import Runtime
 from modelkiln.targets import CompilerName, Target
+from modelkiln.weights import leftovers
 from modelkiln.weights.design import Design
+from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
 
 NEUTRAL = {
     "sliding_window_size": -1,
@@ -56,9 +59,17 @@ class Converter(ABC):
     def require_here(self, output: Path) -> None:
         """Refuse a conversion into `output`, outside any build, that would fail."""
 
-    @abstractmethod
     def require_weights(self, *, fetch: bool = False) -> bool:
         """Refuse a checkpoint that is not the model. False if only fetching it would show that."""
+        source = self.source
+        tensors, unpacked = source.preview(), gptq.method(source.config) in (None, "gptq")
+        if not (unpacked and families.covers(source.config)):
+            leftovers.refuse_other_formats(tensors or {} if unpacked else {})
+            return True  # only mlc-llm knows which tensors it will want
+        decoder = families.describe(source.config)
+        if tensors is not None and preview_checkpoint(decoder, tensors):
+            return True
+        return (fetch or source.is_local) and bool(map_checkpoint(decoder, source.tensors()))
 
     @abstractmethod
     def identity(self, toolchain: Toolchain, method: Method) -> str:

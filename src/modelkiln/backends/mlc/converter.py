@@ -47,10 +47,6 @@ class MlcConverter(Converter):
     def require_here(self, output: Path) -> None:
         self._require_model(installation.find(self.settings))
 
-    def require_weights(self, *, fetch: bool = False) -> bool:
-        """Only mlc-llm knows which tensors it will want."""
-        return bool(self.source.weight_files)
-
     def identity(self, toolchain: Toolchain, method: Method) -> str:
         return f"mlc-llm {self._installed(toolchain.mlc_llm).identity}"
 
@@ -65,6 +61,7 @@ class MlcConverter(Converter):
         return self.source.weight_bytes
 
     def convert(self, method: Method, folder: Path, finished: Finished) -> None:
+        self.require_weights(fetch=True)
         names = self.source.weight_files
         fetched = self.source.fetch(names)
         for path in commands.convert_weight(

@@ -14,7 +14,6 @@ from modelkiln.quantization import Finished, Method
 from modelkiln.source import gptq
 from modelkiln.weights.design import Design, can_design, own_design
 from modelkiln.weights.formats import stored_tensors
-from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
 
 
 class NativeConverter(Converter):
@@ -41,14 +40,6 @@ class NativeConverter(Converter):
 
     def require_here(self, output: Path) -> None:
         require_disk(output, self.weight_bytes, "Free some, or choose another output.")
-
-    def require_weights(self, *, fetch: bool = False) -> bool:
-        tensors = self.source.preview()
-        if tensors is not None and preview_checkpoint(self._decoder, tensors):
-            return True
-        return (fetch or self.source.is_local) and bool(
-            map_checkpoint(self._decoder, self.source.tensors())
-        )
 
     def identity(self, toolchain: Toolchain, method: Method) -> str:
         later = self.design_revisions(toolchain) | toolchain.revisions_of(method.name)
