@@ -18,6 +18,7 @@ from support.models import (
     shard_bytes,
     write_model,
 )
+from support.reference import measure
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -94,6 +95,8 @@ def test_every_form_of_a_checkpoint_converts_alike(tmp_path, name, form):
     (source / "model.safetensors").unlink()
     FORMS[form](case_tensors(name), source)
     assert result(source) == expected
+    design = converted(source, "q0f16", source / "out")
+    assert measure(source, design, source / "out")["kl"] < 1e-6, "transformers reads another model"
 
 
 def test_gpt2_names_may_have_their_prefix(tmp_path):
@@ -193,6 +196,7 @@ def test_a_tied_model_with_an_output_layer_of_its_own_is_refused(tmp_path, name,
     expected = result(write_model(tmp_path, name, tie_word_embeddings=True))
     edit_tensors(tmp_path, lambda tensors: tensors.update({head: tensors.pop(embedding)}))
     assert result(tmp_path) == expected
+    assert measure(tmp_path, converted(tmp_path, "q0f16", tmp_path), tmp_path)["kl"] < 1e-6
     edit_tensors(write_model(tmp_path, name, tie_word_embeddings=True), train_one_row)
     with pytest.raises(InputError, match=f"{head} differs .* tie_word_embeddings"):
         result(tmp_path)

@@ -51,7 +51,7 @@ def require_settings(network: Network, context: int) -> None:
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if epsilon and not math.isclose(epsilon, decoder.norm_epsilon):
             raise disagreement(f"its norms' epsilon is {decoder.norm_epsilon:g}, not {epsilon:g}")
-    rotary = getattr(model, "rotary_emb", None)
+    rotary: Any = getattr(model, "rotary_emb", None)
     for rope in filter(None, (layer.attention.rope for layer in decoder.layers if rotary)):
         angles, gain = rope.table(context)
         ours, theirs = [*angles, gain], [*rotary.inv_freq.tolist(), rotary.attention_scaling]

@@ -4,6 +4,7 @@ Loaded in their own dtype, the weights stay mapped from their files. A layer at 
 to float32, and has its adapter merged by PEFT.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,7 +17,6 @@ from modelkiln._util import text
 from modelkiln.errors import CheckError
 from modelkiln.reference.layerwise import TABLE_ROWS, capped, layers_of, prepare, times
 from modelkiln.reference.view import View
-from modelkiln.source.tensor_names import WRAPPERS
 
 
 @contextmanager
@@ -28,7 +28,8 @@ def _explained() -> Iterator[None]:
     except Exception as error:  # transformers raises every kind
         raise CheckError(
             f"transformers cannot load this source ({type(error).__name__}: {str(error)[:400]}), "
-            "so nothing can vouch for the build. Mend the source, or set KILN_QUALITY=false."
+            "so nothing can vouch for the build. Mend the source, or force a run with "
+            "KILN_QUALITY=false."
         ) from error
 
 
@@ -43,7 +44,7 @@ def _load(view: View, vocab_size: int) -> Any:
         dtype=getattr(torch, str(view.dtype)),
         attn_implementation="eager",
         trust_remote_code=False,
-        key_mapping={WRAPPERS: ""},
+        key_mapping={f"^{re.escape(old)}$": new for old, new in view.renamed.items()} or None,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):

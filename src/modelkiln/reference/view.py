@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln._util import text
@@ -10,6 +10,7 @@ from modelkiln._util.tensors import FLOATS
 from modelkiln.source import Source, checkpoint, gptq
 from modelkiln.source.adapted import AdaptedSource
 from modelkiln.source.base import ADAPTER_FILES, TEMPLATE_FILES, TOKENIZER_FILES
+from modelkiln.source.tensor_names import unwrapped
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class View:
     dtype: str | None = None
     """That of most of its weights. None if they are not laid out."""
     adapter: Path | None = None
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The tensors whose names have a wrapper's prefix, which transformers does not take off."""
 
 
 def _lay(source: Source, names: list[str], folder: Path) -> Path:
@@ -56,4 +59,5 @@ def lay_out(source: Source, folder: Path, *, weights: bool) -> View:
     adapter = None
     if isinstance(source, AdaptedSource):
         adapter = _lay(source.adapter, [ADAPTER_FILES[0], source.adapter_file], folder / "adapter")
-    return View(model, counts.most_common(1)[0][0], adapter)
+    renamed = {k: unwrapped(k) for tensors in files.values() for k in tensors if unwrapped(k) != k}
+    return View(model, counts.most_common(1)[0][0], adapter, renamed)

@@ -14,7 +14,7 @@ MAX_LOGIT_ERROR = 0.05
 """float16 activations stay near 0.01. A wrong layout or rotation is above 0.1."""
 MAX_DIVERGENCE = 0.25
 """Pythia's logits are all near 800, so even those of another position have an error under 0.01.
-Rounding in float16 gives it a divergence of 0.03, and another position 5.
+Rounding in float16 gives it a divergence under 0.01, and another position 5.
 """
 
 

@@ -109,7 +109,7 @@ class Source(ABC):
         with suppress(ValueError, YAMLError):  # it decides nothing, so a broken one says nothing
             content = self.read_text("README.md") if "README.md" in self.files else ""
             if content.lstrip().startswith("---"):
-                return dict(RepoCard(content).data.to_dict())
+                return vars(RepoCard(content).data)
         return {}
 
     def _from_card(self, key: str) -> str | None:

@@ -8,16 +8,22 @@ from modelkiln.errors import InputError
 
 T = TypeVar("T")
 HEAD = "lm_head.weight"
-WRAPPERS = r"(?:^(?:module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\.)"
+_WRAPPERS = re.compile(
+    r"^(module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\."
+)
 """What DDP, PEFT, TRL, torch.compile and FSDP put into names."""
 _BODY = re.compile(r"^(?:model|transformer|gpt_neox)\.")
 
 
-def bare(name: str) -> str:
+def unwrapped(name: str) -> str:
     count = 1
     while count:
-        name, count = re.subn(WRAPPERS, "", name)
-    return re.sub(r"^embed_out\.", "lm_head.", _BODY.sub("", name))
+        name, count = _WRAPPERS.subn("", name)
+    return name
+
+
+def bare(name: str) -> str:
+    return re.sub(r"^embed_out\.", "lm_head.", _BODY.sub("", unwrapped(name)))
 
 
 def by_bare_name(tensors: Mapping[str, T]) -> dict[str, str]:
