@@ -3,10 +3,11 @@ import pytest
 import torch
 from transformers import AutoConfig, dynamic_module_utils
 
+from modelkiln.manifest import names
 from modelkiln.reference import compare, texts
 from modelkiln.runtime.probe import relative_error
 from support import reference
-from support.models import CASES, case, converted, edit_json, write_model
+from support.models import CASES, case, converted, edit_json, edit_tensors, write_model
 from support.reference import SEQUENCES, measure
 
 
@@ -77,3 +78,18 @@ def test_the_shipped_texts_share_no_sentence():
     ]
     assert min(map(len, lines)) > 40
     assert not lines[0] & lines[1]
+
+
+@pytest.mark.parametrize("quantization", names.OWN_QUANTIZATIONS)
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+def test_plain_rounding_stays_within_what_the_check_allows(tmp_path, name, quantization):
+    def spread(tensors):
+        """Over the sizes that trained weights have, with rows of zeros and outliers."""
+        draw = np.random.default_rng(0)
+        for key, values in tensors.items():
+            factors = 10.0 ** draw.integers(-9, 1, values.shape[:1] + (1,) * (values.ndim - 1))
+            tensors[key] = (values * factors * draw.choice([0, 1, 1, 9], values.shape)).astype("f4")
+
+    edit_tensors(source := write_model(tmp_path / "source", name), spread)
+    design = converted(source, quantization, tmp_path)
+    assert measure(source, design, tmp_path, nearest=True)["tokens"] == 117

@@ -62,11 +62,11 @@ def stored(source, design, folder):
     return Loaded(network, stored_reader(read_shards(folder), design.quantization))
 
 
-def measure(source, design, folder, sequences=SEQUENCES):
+def measure(source, design, folder, sequences=SEQUENCES, *, nearest=False):
     """As a build does, but on these tokens."""
     opened = open_source(str(source))
     with tempfile.TemporaryDirectory() as scratch:
         view = lay_out(opened, Path(scratch), weights=True)
         unpacked = None if view.dtype else opened.tensors()
-        hearing = Hearing(view, design, folder, "", load_settings(), [], [], False, unpacked)
+        hearing = Hearing(view, design, folder, "", load_settings(), [], [], nearest, unpacked)
         return hearing.figures(stored(source, design, folder), sequences)

@@ -16,12 +16,14 @@ from modelkiln.families import Param
 from modelkiln.reference.layerwise import TABLE_ROWS, Loaded, Network
 from modelkiln.reference.original import Original
 from modelkiln.source.tensor_names import bare
-from modelkiln.weights.formats import format_of
+from modelkiln.weights.formats import Format, format_of
 
 _ROUNDING = 2**-7
 """Twice that of bfloat16, in which float32 weights are stored."""
 _TINY = 1e-6
 """Below this, float16 and its scales lose precision."""
+_ROWS = 64
+"""Whole matrices at a time would fragment the heap, so that memory grew with each layer."""
 _MIN_COSINE = 0.5
 """Calibration moves weights on purpose. Unrelated matrices are near 0."""
 
@@ -61,6 +63,14 @@ def require_settings(network: Network, context: int) -> None:
             raise disagreement("its rotary frequencies differ")
 
 
+def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: Param) -> bool:
+    size = theirs.abs()
+    allowed = _ROUNDING * (size + int(param.part.plus_one)) + _TINY
+    if form.bits:  # half a step, of the largest scale that the row can have
+        allowed += size.amax(1, keepdim=True) * (0.5 / form.largest + _ROUNDING)
+    return bool(((ours - theirs).abs() <= allowed).all())
+
+
 class Tensors:
     """Each stored weight must be the source's, to within its format's rounding."""
 
@@ -75,14 +85,14 @@ class Tensors:
         theirs, form = theirs.to(ours.device, torch.float32), format_of(param, self.quantization)
         if ours.shape != theirs.shape:
             raise disagreement(f"{name} is {tuple(ours.shape)}, not {tuple(theirs.shape)}")
-        allowed = _ROUNDING * (theirs.abs() + int(param.part.plus_one)) + _TINY
+        if param.part.transposed:
+            ours, theirs = ours.t(), theirs.t()
         if form.bits and not self.nearest:
-            alike = (ours * theirs).sum() >= _MIN_COSINE * ours.norm() * theirs.norm()
+            product = ours.flatten() @ theirs.flatten()
+            alike = bool(product >= _MIN_COSINE * ours.norm() * theirs.norm())
         else:
-            if form.bits:  # half a step, of the largest scale that the row can have
-                largest = theirs.abs().amax(0 if param.part.transposed else 1, keepdim=True)
-                allowed += largest * (0.5 / form.largest + _ROUNDING)
-            alike = ((ours - theirs).abs() <= allowed).all()
+            blocks = zip(ours.split(_ROWS), theirs.split(_ROWS), strict=True)
+            alike = all(_is_rounded(*block, form, param) for block in blocks)
         if not alike:
             raise disagreement(f"{name} differs by more than {self.quantization} rounds")
 
