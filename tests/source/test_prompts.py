@@ -59,6 +59,11 @@ TEMPLATES = {
     "chatml": (each(*CHATML), "chatml", WITH),
     "chatml with a BOS": (each(*CHATML, first="{{ bos_token }}"), "qwen3", WITH),
     "a default system message": (each(*CHATML, first=ACME), "qwen2", BOTH),
+    "today in the default": (
+        each(*CHATML, first=ACME.replace("AcmeBot", "in {{ strftime_now('%b %Y') }}")),
+        None,
+        set(),
+    ),
     "marked for training": (
         each("{% generation %}" + CHATML[0] + "{% endgeneration %}", CHATML[1], first=ACME),
         None,
@@ -137,7 +142,8 @@ def test_prompts_have_the_ids_of_the_models_own_template(tmp_path, kind, spm):
         assert ours.prompt_of(turns_of(messages), system) == expected
         if engine.prompt_of(turns_of(messages), system) != expected:
             wrong_in_engine.add(system)
-    assert wrong_in_engine == ({None} if kind == "gemma" else BOTH) - exact_in_engine
+    tried = {None} if kind in ("gemma", "today in the default") else BOTH
+    assert wrong_in_engine == tried - exact_in_engine
     assert bool(prompt.warnings) == (not exact_in_engine)
     assert any("writes an empty one" in note for note in prompt.notes) == (
         exact_in_engine == WITH or kind == "mistral 0.3"

@@ -87,6 +87,7 @@ class Prompter:
         if form is None or not turns or turns[0].role != "user":
             return None
         for fixed, today in self._extras["dates"].items():
+            message = message.replace(fixed, time.strftime(today))
             form = form.replace(fixed, time.strftime(today))
         given = message if system is None else system
         return self._filled(form, "system", given, theirs=bool(system))

@@ -49,7 +49,7 @@ def prove(
             case = f"{'with' if system else 'without'} a system message"
             shown = contrast(vocabulary, ours, theirs)
             warnings.append(f"{subject} from the model's own, {case}: {shown}.")
-        elif subject == cases[0][0]:
+        elif subject == cases[0][0] and not rendering.dates:  # a build may pass midnight
             proven.append(meant)
     return proven, warnings[:1]
 
