@@ -9,6 +9,7 @@ from modelkiln.errors import InputError
 from support.models import CASES, case
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+NEOX = {"model_type": "gpt_neox", "rotary_emb_base": 500000}
 
 
 def rope_of(config):
@@ -107,7 +108,7 @@ def test_configs_of_transformers_4_and_5_describe_the_same_model():
             {"model_type": "gpt2", "rope_scaling": None, "num_hidden_layers": 10**9},
             "n_layer: Input should be less than or equal",
         ),
-        ({"model_type": "gpt_neox", "rotary_pct": 1e9}, "factor: Input should be less than or"),
+        (NEOX | {"rotary_pct": 1e9}, "factor: Input should be less than or"),
         ({"num_attention_heads": 512, "head_dim": None}, "more than hidden_size"),
         ({"num_key_value_heads": 3}, "no multiple"),
         ({"hidden_act": "relu"}, "hidden_act"),
@@ -119,13 +120,16 @@ def test_configs_of_transformers_4_and_5_describe_the_same_model():
         ({"rope_parameters": {"full_attention": YARN}}, r"each layer type \(full_attention\)"),
         ({"rope_parameters": YARN}, "rope_scaling beside rope_parameters"),
         ({"rope_parameters": {"rope_theta": 5.0}}, "disagree on rope_theta"),
+        ({"rotary_emb_base": 5}, "has rotary_emb_base, and transformers reads rope_theta"),
+        ({"rotary_pct": 0.5}, "has rotary_pct, and transformers reads partial_rotary_factor"),
+        ({"model_type": "gpt_neox"}, "has rope_theta, and transformers reads rotary_emb_base"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
         ({"rope_interleaved": True}, "rope_interleaved True, which changes the arithmetic"),
         ({"logit_scale": 0.5, "clip_qkv": 8}, "logit_scale 0.5, clip_qkv 8, which changes"),
         ({"is_causal": False}, "is_causal False"),
         ({"layer_types": ["linear_attention"]}, "layer_types"),
         ({"model_type": "qwen2", "mlp_bias": True}, "mlp_bias True"),
-        ({"model_type": "gpt_neox", "attention_bias": False}, "attention_bias"),
+        (NEOX | {"attention_bias": False}, "attention_bias"),
         ({"rope_scaling": {"type": "llama3"}}, "incomplete llama3"),
         ({"attention_bias": True}, "biases"),
         ({"model_type": "mamba"}, "KILN_MLC_PYTHON"),

@@ -19,7 +19,7 @@ from modelkiln.errors import InputError
 from modelkiln.families import config_keys
 from modelkiln.families.layer import Activation, Attention, Layer, Mlp
 from modelkiln.families.rope import Rope
-from modelkiln.families.rope_settings import one_spelling
+from modelkiln.families.rope_settings import OLD_NAMES, one_spelling
 
 _DERIVED = ("head_dim", "num_key_value_heads", "hidden_activation")
 """The keys for which null asks for the default. Elsewhere a guess would be silently wrong."""
@@ -90,6 +90,8 @@ class RotaryConfig(Config):
     """It is plain up to max_position_embeddings, and changes with each token past that."""
 
     TURNS_PART: ClassVar[bool] = False
+    READS_OLD_NAMES: ClassVar[bool] = False
+    """At the top of config.json, transformers reads only one spelling for each family."""
     ALSO_READ: ClassVar[tuple[str, ...]] = (
         "rope_parameters",
         "rotary_emb_base",
@@ -100,10 +102,15 @@ class RotaryConfig(Config):
     @model_validator(mode="before")
     @classmethod
     def _one_spelling(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        unread = {key if cls.READS_OLD_NAMES else old: key for key, old in OLD_NAMES.items()}
         try:
-            rope = one_spelling(raw)
+            rope = one_spelling({key: value for key, value in raw.items() if key not in unread})
         except TypeError:
             raise ValueError("its rope settings must be numbers") from None
+        for name, key in unread.items():
+            if raw.get(name) not in (None, rope.get(key, cls.model_fields[key].default)):
+                read = OLD_NAMES[key] if cls.READS_OLD_NAMES else key
+                raise ValueError(f"it has {name}, and transformers reads {read} for this family")
         dynamic = rope["rope_scaling"].get("rope_type") == "dynamic"
         return raw | rope | {"dynamic_rope": dynamic} | ({"rope_scaling": {}} if dynamic else {})
 

@@ -29,6 +29,7 @@ class NeoxConfig(RotaryConfig):
     attention_bias: Literal[True] = True
 
     TURNS_PART = True
+    READS_OLD_NAMES = True
 
 
 CONFIG = NeoxConfig

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln.errors import InputError
 
-_OLD_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+OLD_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _TRAINED = "original_max_position_embeddings"
 _ANY_KIND = {"rope_type", "type", "finetuned", "max_position_embeddings", _TRAINED}
 _APPLIED = {
@@ -42,7 +42,7 @@ def _merged(raw: Mapping[str, Any]) -> dict[str, Any]:
     new, old = _section(raw, "rope_parameters"), _section(raw, "rope_scaling")
     if not old:
         return dict(new)
-    outside = {key: raw.get(key) or raw.get(name) for key, name in _OLD_NAMES.items()}
+    outside = {key: raw.get(key) or raw.get(name) for key, name in OLD_NAMES.items()}
     outside["rope_theta"] = outside["rope_theta"] or _DEFAULT_THETA
     read = outside | old | dict.fromkeys(("type", "rope_type"), _kind(old))
     if lost := [key for key, value in new.items() if value not in (read.get(key), "default")]:
@@ -60,7 +60,7 @@ def _yarn_gain(factor: float, mscale: float) -> float:
 def one_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
     """`rope_theta` and `partial_rotary_factor` if they are given, and `rope_scaling`."""
     scaling, found = _merged(raw), {}
-    for key, old in _OLD_NAMES.items():
+    for key, old in OLD_NAMES.items():
         if value := scaling.pop(key, None) or raw.get(key) or raw.get(old):
             found[key] = value
     kind = _kind(scaling)
