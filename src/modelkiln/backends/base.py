@@ -117,6 +117,8 @@ class Compiler(ABC):
     name: ClassVar[CompilerName]
     memory: ClassVar[int]
     """The bytes that compiling one library takes."""
+    max_kl: ClassVar[float]
+    """How far its libraries may diverge from their weights, beyond what float16 costs the model."""
 
     def __init__(self, toolchain: Toolchain, settings: Settings) -> None:
         self.toolchain, self.settings = toolchain, settings

@@ -30,8 +30,8 @@ _PROBE, _TAIL = 32, 48
 _USUAL, _LONGEST = 256, _PROBE + 1024 + _TAIL
 _WORK = 4e11
 """Tokens times weights: a minute or two on a builder's CPU."""
-_BASE_KL, _ROUNDINGS = 0.001, 4
-"""A library may diverge this much, and so many times what float16 alone costs the model."""
+_ROUNDINGS = 4
+"""A library may diverge by so many times what float16 alone costs the model."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,10 @@ class Expected:
     def divergence_of(self, logits: Array) -> float:
         return float(np.mean([divergence(*pair) for pair in zip(logits, self.logits, strict=True)]))
 
-    @property
-    def limit(self) -> float:
-        finite = np.isfinite(self.rounded).all()
-        return (
-            _BASE_KL + _ROUNDINGS * self.divergence_of(self.rounded) if finite else MAX_DIVERGENCE
-        )
+    def limit(self, compiler: Compiler) -> float:
+        if not np.isfinite(self.rounded).all():
+            return MAX_DIVERGENCE
+        return compiler.max_kl + _ROUNDINGS * self.divergence_of(self.rounded)
 
 
 def _ends(length: int, chunk: int) -> list[int]:
@@ -92,11 +90,12 @@ def run(
     if expected:
         ran.kl, ran.positions = expected.divergence_of(logits), len(ends)
         ran.logit_error = relative_error(logits, expected.logits)
-        if not (ran.kl <= expected.limit and ran.logit_error <= MAX_LOGIT_ERROR):
+        limit = expected.limit(compiler)
+        if not (ran.kl <= limit and ran.logit_error <= MAX_LOGIT_ERROR):
             raise CheckError(
                 f"The {target} library's logits differ by {ran.logit_error:.1%} from those of its "
                 f"own weights, with a KL of {ran.kl:.4f} over {len(ends)} positions, and "
-                f"{MAX_LOGIT_ERROR:.0%} and {expected.limit:.4f} are allowed. It does not compute "
+                f"{MAX_LOGIT_ERROR:.0%} and {limit:.4f} are allowed. It does not compute "
                 "this model; try the other compiler, or q4f32_1 if the model outgrows float16."
             )
     probe = min(_PROBE, len(tokens))

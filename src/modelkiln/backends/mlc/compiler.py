@@ -26,6 +26,7 @@ _SPANS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 class MlcCompiler(Compiler):
     name = "mlc"
     memory = 6 * 2**30
+    max_kl = 0.02  # its kernels also add up in float16
 
     @property
     def _mlc(self) -> Mlc:

@@ -31,6 +31,7 @@ _TRIED = [
 class NativeCompiler(Compiler):
     name = "tvm"
     memory = 2**30
+    max_kl = 0.001
 
     def _nvrtc(self, target: Target) -> str | None:
         """The version of NVIDIA's compiler for that target."""
