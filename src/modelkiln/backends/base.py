@@ -62,9 +62,11 @@ class Converter(ABC):
     def require_weights(self, *, fetch: bool = False) -> bool:
         """Refuse a checkpoint that is not the model. False if only fetching it would show that."""
         source = self.source
-        tensors, unpacked = source.preview(), gptq.method(source.config) in (None, "gptq")
-        if not (unpacked and families.covers(source.config)):
-            leftovers.refuse_other_formats(tensors or {} if unpacked else {})
+        tensors = source.preview()
+        if gptq.method(source.config) not in (None, "gptq"):
+            return True  # only mlc-llm reads it
+        if not families.covers(source.config):
+            leftovers.refuse_other_formats(tensors or {})
             return True  # only mlc-llm knows which tensors it will want
         decoder = families.describe(source.config)
         if tensors is not None and preview_checkpoint(decoder, tensors):

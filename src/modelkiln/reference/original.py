@@ -68,9 +68,8 @@ class Original:
         prepare(self.model, device)
         self.head, embedding = whole.get_output_embeddings(), whole.get_input_embeddings()
         if type(inner := getattr(self.head, "base_layer", self.head)) is torch.nn.Linear:
-            inner.weight = torch.nn.Parameter(
-                inner.weight.data, False
-            )  # widened by itself, if tied
+            # If it is tied, it must still be widened by itself.
+            inner.weight = torch.nn.Parameter(inner.weight.data, False)
         self._kept_wide = ExitStack()
         for module in (*self.model.children(), self.head):
             is_plain_table = module in (embedding, self.head) and not any(module.children())

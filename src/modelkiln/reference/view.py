@@ -27,9 +27,10 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
     """Text is copied, since transformers reads only UTF-8."""
     folder.mkdir(exist_ok=True)
     present = [name for name in names if name in source.files]
-    for name, path in ((name, source.fetch(present) / name) for name in present):
-        if path.suffix in (".model", ".safetensors", ".bin"):
-            (folder / name).symlink_to(path.absolute())
+    fetched = source.fetch(present).absolute() if present else folder
+    for name in present:
+        if name.endswith((".model", ".safetensors", ".bin")):
+            (folder / name).symlink_to(fetched / name)
         else:
             (folder / name).write_bytes(source.read_text(name).encode())
     return folder

@@ -1,7 +1,6 @@
 """Which of a model's files hold its weights. Between two sets it does not guess."""
 
 import re
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from modelkiln._util import text
@@ -23,11 +22,11 @@ def weight_files(source: "Source") -> list[str]:
     pickled = [] if safe else _listed(source, INDEXES[1])
     if safe and source.is_shared:
         return safe  # it is what transformers loads, and no user could tidy the rest away
-    others = []
-    for name in sorted(source.files - {*safe, *pickled}):
-        with suppress(*[InputError] * bool(safe or pickled)):  # such as an LFS pointer
-            if name.endswith(".safetensors") and _has_layers(source, name):
-                others.append(name)
+    others = [
+        name
+        for name in sorted(source.files - {*safe, *pickled})
+        if name.endswith(".safetensors") and _has_layers(source, name, spare=bool(safe or pickled))
+    ]
     if chosen := safe or pickled:
         rivals = others or (_differing_pickle(source, safe) if safe and source.is_local else [])
         if rivals:
@@ -75,9 +74,15 @@ def _series(source: "Source", name: str) -> list[str]:
     return names
 
 
-def _has_layers(source: "Source", name: str) -> bool:
-    names = (bare(key) for key in source.header(name) or () if "lora_" not in key)
-    return any(map(_LAYER.match, names))
+def _has_layers(source: "Source", name: str, *, spare: bool) -> bool:
+    """A `spare` file may be unreadable, as an LFS pointer is."""
+    try:
+        header = source.header(name) or {}
+    except InputError:
+        if spare:
+            return False
+        raise
+    return any(_LAYER.match(bare(key)) for key in header if "lora_" not in key)
 
 
 def _differing_pickle(source: "Source", chosen: list[str]) -> list[str]:

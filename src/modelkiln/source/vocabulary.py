@@ -148,11 +148,13 @@ def _read(source: Source, rows: int) -> Vocabulary:
             f"{source.label} has padding before real tokens, where it cannot be masked: "
             f"{text.some(early)}. Move it to the end of the vocabulary."
         )
-    kept = [t for t in added.values() if t["id"] < active or (t in own and t["id"] < rows)]
+    # Keys stay in their saved order, so that a file that was right keeps its bytes.
     as_saved = {t["content"]: t for t in tokenizer.get("added_tokens") or []}
     kept = [
-        as_saved.get(t["content"], {}) | t for t in kept
-    ]  # a file that was right keeps its bytes
+        as_saved.get(t["content"], {}) | t
+        for t in added.values()
+        if t["id"] < active or (t in own and t["id"] < rows)
+    ]
     tokenizer["added_tokens"] = sorted(kept, key=lambda t: t["id"])
 
     bos, eos, _ = (
