@@ -21,9 +21,10 @@ from support import (
     wait_for,
     write_manifest,
 )
+from support.adapters import train_lora
 from support.cluster import BRIDGE, ctr, images, kubectl
 from support.cluster.deployment import GPU, HF_TOKEN, Deployment
-from support.models import edit_tensors, write_model
+from support.models import edit_tensors, shard_bytes, upload, write_model
 
 pytestmark = pytest.mark.cluster
 HOSTILE = '{{ 7 * 6 }} $(HF_TOKEN) "q" ..%2F x.json'
@@ -161,6 +162,19 @@ def evict(name):
 
 def delete(name):
     kubectl("delete", "pod", name, "--namespace=modelkiln", "--wait=false")
+
+
+def test_a_pod_merges_an_adapter_into_a_model_that_both_lie_in_s3(
+    deployment, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", deployment.hub.endpoint)
+    train_lora(base := write_model(tmp_path / "base"), tmp_path / "adapter")
+    model, adapter = (upload(f, f"s3://models/{f.name}") for f in (base, tmp_path / "adapter"))
+    kiln("convert", tmp_path / "adapter", "--quantization=q4f16_1", "--output", tmp_path / "merged")
+    assert deployment.run(task(model, adapter=adapter, targets=CPU))["tiny"][0] == "built"
+    store = open_store(deployment.store)
+    shard = read_index(store).models["tiny-q4f16_1-MLC"].prefix + "params_shard_0.bin"
+    assert [store.read(shard).data] == shard_bytes(tmp_path / "merged")
 
 
 def test_under_a_real_scheduler_a_deferred_task_keeps_its_gpu_slot_and_outlives_lost_pods(
