@@ -243,6 +243,12 @@ def test_a_template_cannot_leave_its_sandbox_or_hold_up_a_plan(tmp_path, templat
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_empty_template_file_does_not_turn_a_chat_model_into_bare_text(tmp_path):
+    (chat_model(tmp_path, TEMPLATES["chatml"][0]) / "chat_template.jinja").write_text("\n")
+    with pytest.raises(InputError, match=r"chat_template\.jinja of .* is empty"):
+        prompt_for(tmp_path)
+
+
 def test_a_named_format_stands_in_for_a_template_that_fails(tmp_path):
     prompt, _ = prompt_for(chat_model(tmp_path, "{% if %}"), conv_template="chatml")
     assert "chatml is used as it is" in prompt.warnings[0]

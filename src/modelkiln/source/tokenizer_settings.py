@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from modelkiln.errors import InputError
 from modelkiln.source.base import Source
 
 Token = dict[str, Any]
@@ -83,7 +84,11 @@ def read_settings(source: Source) -> TokenizerSettings:
 
 def _chat_template(source: Source, given: dict[str, Any]) -> str:
     if "chat_template.jinja" in source.files:
-        return source.read_text("chat_template.jinja")
+        if not (template := source.read_text("chat_template.jinja")).strip():
+            raise InputError(
+                f"chat_template.jinja of {source.label} is empty. Save it again, or remove it."
+            )
+        return template
     found = given.get("chat_template") or ""
     if isinstance(found, list):
         found = {entry["name"]: entry["template"] for entry in found}
