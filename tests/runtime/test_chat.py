@@ -18,7 +18,7 @@ def test_a_full_context_forgets_the_earliest_turns_and_a_refused_question_is_no_
     for letter in "abc":
         assert "".join(chat.ask(letter * 800)) == " Lorem ipsum"
     with pytest.raises(InputError, match="takes 1 to 2047"):
-        list(chat.ask("d" * 2047))
+        list(chat.ask("d" * 2048))
     assert [turn.content[0] for turn in chat.turns] == ["b", " ", "c", " "]
 
 
@@ -30,7 +30,7 @@ def test_at_a_terminal_a_bad_question_does_not_end_the_conversation(tmp_path):
     for descriptor in (ours, theirs):
         os.close(descriptor)
     assert (done.returncode, done.stdout) == (0, "> > >  Lorem ipsum\n> ")
-    assert "error: The prompt has 2101 tokens" in done.stderr
+    assert "error: The prompt has 2100 tokens" in done.stderr
 
 
 def test_turns_that_are_not_utf_8_are_refused_by_name(tmp_path):

@@ -50,7 +50,7 @@ def test_an_answer_is_the_same_whole_and_streamed(client, options, text, reason,
     whole = ask(client, "Hi", **options)
     assert (text_of(whole), whole.choices[0].finish_reason) == (text, reason)
     assert (whole.object, whole.model) == ("chat.completion", "tiny-q4f16_1-MLC")
-    usage = {"prompt_tokens": 3, "completion_tokens": tokens, "total_tokens": 3 + tokens}
+    usage = {"prompt_tokens": 2, "completion_tokens": tokens, "total_tokens": 2 + tokens}
     assert whole.usage.model_dump(exclude_none=True) == usage
 
     with client.chat.completions.stream(
@@ -79,7 +79,7 @@ def test_a_text_is_continued_by_sixteen_tokens_unless_more_are_asked(client):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_from_a_file_may_be_as_windows_saves_it(client, encoding):
     body = '{"prompt": "é", "temperature": 0, "max_tokens": 1}'.encode(encoding)
-    assert send(client, "completions", body).json()["usage"]["prompt_tokens"] == 3
+    assert send(client, "completions", body).json()["usage"]["prompt_tokens"] == 2
 
 
 def test_an_answer_ends_where_the_context_does(client):
@@ -114,7 +114,7 @@ def test_the_model_is_listed_and_only_health_needs_no_key(client):
         ("chat/completions", {"messages": HELLO, "top_p": 2}, 400, "top_p", "equal to 1"),
         ("chat/completions", {"messages": HELLO, "n": 2}, 400, "n", "MLC's engine"),
         ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "tools", "MLC's engine"),
-        ("completions", {"prompt": "x" * 63, "stream": True}, 400, "prompt", "64 tokens, and"),
+        ("completions", {"prompt": "x" * 64, "stream": True}, 400, "prompt", "64 tokens, and"),
         ("completions", {"prompt": ["a", "b"]}, 400, "prompt", "at most 1"),
         ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "temperature", "finite"),
         ("completions", iter([b" " * 10**5] * 11), 413, None, "over 1.0 MB"),
