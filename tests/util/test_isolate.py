@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 from functools import partial
@@ -33,3 +34,8 @@ def test_a_crash_or_a_hang_is_an_error_that_a_retry_may_mend(call, timeout, caus
     with pytest.raises(KilnError, match=cause) as caught:
         isolated(call, "Working", timeout)
     assert not isinstance(caught.value, InputError)
+
+
+def test_what_a_child_logs_is_shown(capfd):
+    isolated(partial(logging.getLogger("modelkiln.child").info, "half way"), "Working")
+    assert capfd.readouterr().err == "half way\n"

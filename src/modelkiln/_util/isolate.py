@@ -5,6 +5,7 @@ in native code is an error message, and a hang ends by a deadline.
 """
 
 import ctypes
+import logging
 import os
 import pickle
 import re
@@ -71,15 +72,15 @@ def describe_exit(code: int) -> str:
 
 
 def isolated(call: Callable[[], T], what: str, timeout: float | None = None) -> T:
-    """Run `call`, which must be picklable, in a new interpreter."""
-    with tempfile.TemporaryFile() as reply:
+    """Run `call`, which must be picklable, in a new interpreter. What it logs goes to stderr."""
+    with tempfile.TemporaryFile() as reply, os.fdopen(os.dup(2), "wb") as shown:
         try:
             done = subprocess.run(
-                [*module_command(__name__), str(reply.fileno())],
+                [*module_command(__name__), str(reply.fileno()), str(shown.fileno())],
                 input=pickle.dumps(call),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[reply.fileno()],
+                pass_fds=[reply.fileno(), shown.fileno()],
                 env=child_environment(),
                 timeout=timeout,
                 check=False,
@@ -99,8 +100,11 @@ def isolated(call: Callable[[], T], what: str, timeout: float | None = None) -> 
     return result  # type: ignore[no-any-return]
 
 
-def _serve(descriptor: int) -> None:
+def _serve(descriptor: int, shown: int) -> None:
     end_with_parent()
+    log = logging.getLogger("modelkiln")
+    log.addHandler(logging.StreamHandler(os.fdopen(shown, "w", errors="replace")))
+    log.setLevel(logging.INFO)
     result: object
     try:
         result = pickle.load(sys.stdin.buffer)()
@@ -115,4 +119,4 @@ def _serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(*map(int, sys.argv[1:]))
