@@ -202,6 +202,29 @@ def test_the_page_filters_sorts_and_opens_a_model_by_keyboard_and_text_stays_tex
     assert hosts_asked(ui) == {ui.address[7:]}
 
 
+def test_a_degraded_version_shows_its_remedy_and_its_answers_beside_the_sources(ui):
+    def scored(kl, **more):
+        quality = {"text": "t", "text_sha256": "0", "tokens": 9, "top1": 1, "kl": kl} | more
+        return {"quality": quality | {"perplexity": 9, "source_perplexity": 9}}
+
+    said = {"prompt": "Who?", "max_tokens": 9, "key": "", "answer": SCRIPT, "loops": True}
+    checks = scored(0.93) | {
+        "answers": [said | {"source_answer": "Austen.", "source_loops": False}]
+    }
+    source = published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", checks=checks).source
+    published(ui.store, "alike", source=source, checks=scored(0.1))
+    published(ui.store, "unlike", source=source, checks=scored(0.1, method={"revision": 2}))
+    frame = models_page(ui)
+    frame.get_by_label("Filter").fill("degraded")
+    ui.page.keyboard.press("Enter")
+    expect(frame.locator("tbody tr")).to_have_count(1)
+    expect(frame.locator("tbody tr")).to_contain_text(re.compile('"calibrate": true.*plain', re.S))
+    frame.get_by_role("link", name="nightly").click()
+    expect(frame.locator("h1 .mark")).to_have_text("degraded")
+    expect(frame.locator(".answers td")).to_have_text([f"loops {SCRIPT}", "Austen."])
+    expect(frame.locator("svg circle")).to_have_count(2)
+
+
 def test_a_thousand_models_are_paged(ui):
     published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", size=2000)
     index = read_index(ui.store)

@@ -47,13 +47,16 @@ def list_(
                 entry.name,
                 entry.version,
                 size(entry.size),
-                f"{quality.kl:.3f}" if (quality := entry.checks.measured) else "not measured",
+                (f"{quality.kl:.3f}" if (quality := entry.checks.measured) else "not measured"),
+                entry.weights.kind + ", degraded" * bool(entry.degraded),
                 " ".join(library.target for library in entry.libraries),
                 entry.compat_hash or "",
             )
             for entry in entries
         ]
-        print_table(("Name", "Version", "Size", "KL", "Targets", "Compat hash"), rows)
+        print_table(("Name", "Version", "Size", "KL", "Weights", "Targets", "Compat hash"), rows)
+        for entry in [entry for entry in entries if entry.degraded]:
+            say(f"{entry.name} is degraded: {entry.degraded}")
     else:
         say(f"{source.address} has no published model. Check --store, or publish with `kiln run`.")
     for name in sorted({*index.held, *index.pinned}):
@@ -126,7 +129,7 @@ def pull(
     receipt = read_receipt(pulled.folder)
     say(
         f"Pulled {pulled.name} {pulled.version} ({size(receipt.size)}) into "
-        f"{shlex.quote(str(pulled.folder))}."
+        f"{shlex.quote(str(pulled.folder))}. Its weights are {receipt.weights}."
     )
     if as_json:
         libraries = [str(path) for path in pulled.libraries]
@@ -136,6 +139,8 @@ def pull(
                 "version": pulled.version,
                 "folder": str(pulled.folder),
                 "libraries": libraries,
+                "calibrated": receipt.weights.calibrated,
+                "degraded": receipt.degraded,
             }
         )
         return

@@ -81,6 +81,8 @@ def pull(
         raise KilnError(
             f"Cannot write {error.filename or folder}: {error.strerror}. Choose another output."
         ) from error
+    if entry.degraded:
+        log.warning("%s is degraded: %s", entry.name, entry.degraded)
     return Pulled(entry.name, entry.version, folder, tuple(folder / lib.path for lib in libraries))
 
 

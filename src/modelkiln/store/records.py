@@ -10,6 +10,9 @@ from modelkiln._util.text import size
 
 FORMAT_VERSION = 1
 PROVENANCE = "kiln-build.json"
+DEGRADED_KL = 0.5
+DEGRADED_LOOPS = 2
+"""More than the source's. One can be chance: greedy answers part ways at any near tie."""
 NOT_MEASURED: Literal["not measured"] = "not measured"
 
 # No part of a path can be empty, hidden or "..", so nothing in an index leads out of a folder.
@@ -81,7 +84,24 @@ class Weights(Record):
     converter: str
     commit: str
     calibrated: bool = False
+    effort: str | None = None
+    """Of the calibration: `light` or `full`."""
+    plain_because: str | None = None
+    """Why weights that could be calibrated are not."""
     quantized_twice: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.calibrated + (self.effort == "full")
+
+    @property
+    def kind(self) -> str:
+        return "calibrated" if self.calibrated else "plain"
+
+    def __str__(self) -> str:
+        if self.calibrated and self.effort:
+            return f"calibrated with {self.effort} effort"
+        return f"plain, because {self.plain_because}" if self.plain_because else self.kind
 
 
 class Run(Record):
@@ -97,6 +117,31 @@ class Run(Record):
     """How many positions both figures cover."""
 
 
+class Sample(Record):
+    """A greedy answer, beside the source's to the same tokens."""
+
+    prompt: str
+    max_tokens: int
+    key: str
+    """A digest of the prompt's tokens and the limit."""
+    answer: str
+    loops: bool
+    """Whether it goes round in circles, or only gives the prompt back."""
+    source_answer: str | None = None
+    source_loops: bool | None = None
+
+
+class Measuring(Record):
+    """How a text was scored."""
+
+    revision: int = 1
+    """In 1, sequences began as the template does. From 2, as the source's tokenizer does."""
+    sequence: int | None = None
+    """The tokens in each."""
+    long_rotary: bool = False
+    """Whether the context is one for which the model has other rotary frequencies."""
+
+
 class Quality(Record):
     text: str
     text_sha256: str
@@ -109,6 +154,11 @@ class Quality(Record):
     """The share of positions at which the top token is the source model's."""
     source_read_by: str = "modelkiln"
     """Whose loader gave the source's weights: `transformers`, or ours, as for GPTQ."""
+    method: Measuring = Measuring()
+
+    def is_like(self, other: "Quality") -> bool:
+        """Whether their figures can be compared."""
+        return (self.text_sha256, self.method) == (other.text_sha256, other.method)
 
     def __str__(self) -> str:
         return (
@@ -121,12 +171,34 @@ class Quality(Record):
 class Checks(Record):
     runs: list[Run] = []
     quality: Quality | Literal["not measured"] = NOT_MEASURED
+    answers: list[Sample] = []
+    degraded: str | None = None
+    """Why it answers much worse than its source, and the remedy."""
     source_revision: int = 1
     """The revision of the rules by which its weights were held to their source."""
 
     @property
     def measured(self) -> Quality | None:
         return self.quality if isinstance(self.quality, Quality) else None
+
+    def degradation(self, weights: Weights, quantization: str) -> str | None:
+        causes = []
+        if self.measured and self.measured.kl > DEGRADED_KL:
+            causes.append(f"its KL from the source is {self.measured.kl:.2f}, above {DEGRADED_KL}")
+        pairs = [(a.loops, a.source_loops) for a in self.answers if a.source_loops is not None]
+        ours, theirs = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
+        if ours - theirs >= DEGRADED_LOOPS:
+            causes.append(f"{ours} of its {len(pairs)} answers loop, and {theirs} of the source's")
+        if not causes:
+            return None
+        remedies = [
+            'Build it with "calibrate": true, or in',
+            "Build it with KILN_CALIBRATION=full, or in",
+            "Build it in",
+        ]
+        finer = "q4f16_1" if quantization in ("q4f16_ft", "q3f16_1") else "q0f16"
+        remedy = f"{remedies[weights.rank]} {finer}" if quantization[1] != "0" else "Try q0f32"
+        return f"{'; '.join(causes)}. {remedy}."
 
 
 class Step(Record):
@@ -170,6 +242,11 @@ class Version(Record):
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def degraded(self) -> str | None:
+        """Also for a version whose release did not record it."""
+        return self.checks.degraded or self.checks.degradation(self.weights, self.quantization)
+
 
 class Entry(Version):
     manifest: str
@@ -212,6 +289,8 @@ class Part(Record):
     prefix: Prefix
     files: list[File]
     quality: Quality | None = None
+    source_answers: dict[str, str] = {}
+    """By the key of their sample."""
     source_revision: int = 1
 
 

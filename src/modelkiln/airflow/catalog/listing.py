@@ -31,7 +31,13 @@ class Row:
         entry = self.entry
         known = [self.name, self.manifest, self.spec.model if self.spec else ""]
         known += (
-            [entry.source.commit, entry.compat_hash or "", *(lib.target for lib in entry.libraries)]
+            [
+                entry.source.commit,
+                entry.compat_hash or "",
+                entry.weights.kind,
+                "degraded" * bool(entry.degraded),
+                *(lib.target for lib in entry.libraries),
+            ]
             if entry
             else []
         )

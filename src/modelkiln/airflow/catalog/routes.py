@@ -117,10 +117,15 @@ def _details(catalog: Catalog, row: Row) -> dict[str, Any]:
         for library in entry.libraries:
             fetch = {"Pull it:": shlex.join([*pull, "--target", library.target])}
             details["commands"][library.target] = fetch | serve_commands(folder, entry, library)
-        details["points"] = _points(
-            [e for e in index.models.values() if e.source.model == entry.source.model]
-        )
+        details["points"] = _points([e for e in index.models.values() if _is_like(e, entry)])
     return details
+
+
+def _is_like(one: Entry, other: Entry) -> bool:
+    """Whether both were measured against one source, in one way."""
+    ours, theirs = one.checks.measured, other.checks.measured
+    same = (one.source.model, one.weights.commit) == (other.source.model, other.weights.commit)
+    return same and ours is not None and theirs is not None and ours.is_like(theirs)
 
 
 def _points(entries: list[Entry]) -> list[dict[str, Any]]:
