@@ -32,6 +32,7 @@ def _own_environment(tmp_path_factory):
             "KILN_HOME": base / "home",
             "KILN_STORE": base / "default-store",
             "KILN_QUALITY": "false",
+            "KILN_CALIBRATION": "off",
             "KILN_TARGETS": CPU,
             "KILN_RETRY_DELAY": "0",
         }.items():

@@ -67,7 +67,10 @@ class Settings(BaseSettings):
     check_timeout: PositiveInt = 1800
     """Seconds that running one library may take."""
     quality: bool = True
-    """Measure quality where the `quality` extra is installed."""
+    """Measure quality, and calibrate by default, where the `quality` extra is installed."""
+    calibration: Literal["auto", "full", "light", "off"] = "auto"
+    """The most effort that calibrating takes. `auto` is `full` on a GPU and for small models. With
+    `off`, only what has `"calibrate": true` is calibrated."""
 
     retries: NonNegativeInt = 2
     """Further tries of a task after a fault that is not bad input."""

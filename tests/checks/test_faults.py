@@ -14,6 +14,7 @@ from modelkiln.quantization import plain
 from modelkiln.runtime.model import Model
 from modelkiln.source import tokenizer_formats
 from modelkiln.store.index import read_index
+from modelkiln.weights.mapping import Mapped
 from support import task, write_manifest
 from support.delivery import deliver, measuring
 from support.models import edit_json, write_model
@@ -172,3 +173,15 @@ class TestABuild:
         (failure,) = build(tmp_path, folder_store, family).failures
         assert cause in failure.detail
         assert not read_index(folder_store).models
+
+
+def test_a_source_that_is_misread_is_stopped_though_calibrated(tmp_path, folder_store, monkeypatch):
+    real = Mapped.exact_rows
+
+    def misread_rows(self, *arguments):
+        return real(self, *arguments) * (1.1 if self.param.role == "down" else 1)
+
+    monkeypatch.setattr(Mapped, "exact_rows", misread_rows)
+    monkeypatch.setenv("KILN_CALIBRATION", "light")
+    (failure,) = build(tmp_path, folder_store, "llama2").failures
+    assert "down_proj.weight differs as it is read" in failure.detail

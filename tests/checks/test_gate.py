@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,7 @@ def figures(kl, **more):
         (0.9, {}, figures(0.2), "0.900 against the published version's 0.200"),
         (0.9, {"max_regression": 5}, figures(0.2), None),
         (0.9, {}, figures(0.2, text_sha256="other"), None),
+        (0.9, {}, figures(0.2, method={"revision": 2}), None),
     ],
 )
 def test_the_gate(kl, limits, published, cause):
@@ -65,6 +68,27 @@ def test_a_stopped_build_is_tried_again_when_its_evaluation_text_changes(tmp_pat
         assert "An earlier run stopped this build" in refusal(path, folder_store)
         text.write_text("Another text. " * 60)
         assert plan(path, folder_store).decisions[0].action == "build"
+
+
+def test_reused_weights_keep_their_figures_only_if_they_were_measured_alike(tmp_path, folder_store):
+    source = write_model(tmp_path / "source")
+
+    def scored(**keys):
+        with measuring():
+            (outcome,) = deliver(
+                write_manifest(tmp_path, task(source, **keys)), folder_store
+            ).outcomes
+        return outcome.quality
+
+    first = scored(conv_template="llama-2")
+    assert (first.method.revision, first.method.sequence) == (2, 256)
+    assert scored(conv_template="chatml") == first, "the template has no part in the score"
+    short = scored(conv_template="chatml", max_input_length=64, max_total_length=128)
+    assert (short.method.sequence, short.is_like(first), short.kl == first.kl) == (
+        128,
+        False,
+        False,
+    )
 
 
 def overwrite(tensor, values):
@@ -142,6 +166,19 @@ class TestARealModel:
             task(SMOLLM, evaluation_text="../text.txt", quality={"max_regression": 99}),
         )
         assert plan(relaxed, store).decisions[0].action == "build"
+
+    def test_calibrated_weights_run_in_the_same_library_and_answer_well(self, delivered):
+        path, store, outcome = delivered
+        (path.parent / "short.txt").write_text(texts.calibration(None).content[:5000])
+        keys = {"evaluation_text": "../text.txt", "calibration_text": "../short.txt"}
+        prompts = [{"prompt": "What is the capital of France?", "must_contain": "Paris"}]
+        wanted = task(SMOLLM, destination="better", calibrate=True, prompts=prompts, **keys)
+        copy = open_store(shutil.copytree(store.root, path.parent / "copy"))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("KILN_CALIBRATION", "light")
+            (better,) = deliver(write_manifest(path.parent / "better", wanted), copy).outcomes
+        assert (better.result, better.degraded) == ("built", None), better.detail
+        assert better.quality.kl < 0.3 * outcome.quality.kl
 
     def test_a_tighter_limit_applies_to_what_is_already_built(self, delivered):
         path, store, _ = delivered

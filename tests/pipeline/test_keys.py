@@ -66,7 +66,9 @@ FOUR = ("gemma2", "llama3", "calibrated", "a quantization of mlc-llm's")
 
 
 @pytest.fixture
-def keys_of(hub, tmp_path, folder_store):
+def keys_of(hub, tmp_path, folder_store, monkeypatch):
+    monkeypatch.setenv("KILN_CALIBRATION", "light")  # the one effort that the first release had
+
     def planned(request, toolchain=None):
         name, config, changes = REQUESTS[request]
         source, repo = write_model(tmp_path / request, name), "org/" + re.sub(r"\W", "-", request)
@@ -95,12 +97,12 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.load(BUILDER, "").model_copy(
-        update={"compiler_revision": 2, "revisions": {"source": 2}}
+        update={"compiler_revision": 2, "revisions": {"source": 2, "calibrated": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
 
-def test_an_upgrade_recompiles_our_libraries_and_converts_nothing(keys_of):
+def test_an_upgrade_recompiles_our_libraries_and_keeps_plain_weights(keys_of):
     now = this_toolchain().model_dump(
         include={"compiler_revision", "revisions", "nvrtc_13", "gpus_13"}
     )
@@ -130,6 +132,7 @@ def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
     keys_of, monkeypatch, mended, rebuilt, remade
 ):
     monkeypatch.setattr("modelkiln.source.REVISION", 1)
+    monkeypatch.setattr("modelkiln.quantization.Calibrated.revision", 1)
     monkeypatch.setattr(f"modelkiln.{mended}", 100)
     released = Toolchain.load(BUILDER, "")
     builder = released.model_copy(update={"revisions": this_toolchain().revisions})

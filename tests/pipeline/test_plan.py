@@ -214,7 +214,7 @@ def test_gemma_2_in_q4f16_ft_is_planned_with_a_warning_that_devices_cannot_compi
 @pytest.mark.parametrize(
     ("keys", "warning"),
     [
-        ({"calibration_text": "text.txt"}, "calibration_text is not used"),
+        ({"calibration_text": "text.txt", "calibrate": False}, "calibration_text is not used"),
         (
             {"targets": [{"target": CPU, "compiler": c} for c in ("mlc", "tvm")]},
             "under two compilers",

@@ -67,6 +67,7 @@ def measure(source, design, folder, sequences=SEQUENCES, *, nearest=False):
     opened = open_source(str(source))
     with tempfile.TemporaryDirectory() as scratch:
         view = lay_out(opened, Path(scratch), weights=True)
-        unpacked = None if view.dtype else opened.tensors()
-        hearing = Hearing(view, design, folder, "", load_settings(), [], [], nearest, unpacked)
-        return hearing.figures(stored(source, design, folder), sequences)
+        reading = None if view.dtype and nearest else opened.tensors()
+        hearing = Hearing(view, design, folder, "", load_settings(), [], [], [], reading)
+        ours = stored(source, design, folder)
+        return hearing.figures(ours, hearing.source(ours.network), sequences)

@@ -30,6 +30,14 @@ def usable_cores() -> int:
     return min(cores, cpu_quota() or cores)
 
 
+def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's bytes, or the container's limit under cgroup v2 or v1."""
+    files = (cgroup / name for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([whole, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def require_disk(path: Path, needed: int, advice: str) -> None:
     folder = next(p for p in (path.absolute(), *path.absolute().parents) if p.exists())
     free = shutil.disk_usage(folder).free

@@ -107,8 +107,8 @@ class Order:
 class Trial:
     """What a library is asked, to show that it works."""
 
-    question: str
-    answer_tokens: int
+    questions: list[tuple[str, int]]
+    """Each with the most tokens of its answer."""
     steps: list[list[int]]
     """The tokens of one sequence. A step of one token is a decode, and a longer one a prefill."""
 
@@ -180,8 +180,8 @@ class Compiler(ABC):
         """Why its library cannot be run on this machine, or None if it can."""
 
     @abstractmethod
-    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
-        """The answer of the library in `folder`, and its logits after each step."""
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[list[str], Array]:
+        """The answers of the library in `folder`, and its logits after each step."""
 
 
 @dataclass(frozen=True)

@@ -32,11 +32,7 @@ def require_quality(quality: Quality, limits: QualityLimits, published: Quality 
             f"its top token agrees at {quality.top1:.3f}, below min_top1 {limits.min_top1:g}"
         )
     factor = MAX_REGRESSION if limits.max_regression is None else limits.max_regression
-    if (
-        published
-        and published.text_sha256 == quality.text_sha256
-        and quality.kl > published.kl * factor + _NOISE
-    ):
+    if published and published.is_like(quality) and quality.kl > published.kl * factor + _NOISE:
         problems.append(
             f"its KL divergence is {quality.kl:.3f} against the published version's "
             f"{published.kl:.3f}, beyond max_regression {factor:g}"

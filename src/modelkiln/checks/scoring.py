@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln._util.machine import scratch_folder
+from modelkiln.checks.answers import Question
 from modelkiln.checks.smoke import Expected, trial_ends
 from modelkiln.reference import texts
 from modelkiln.reference.judge import Hearing
@@ -12,14 +13,31 @@ from modelkiln.reference.view import lay_out
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.prompts import Prompt
-from modelkiln.store.records import Quality
+from modelkiln.store.records import Measuring, Quality
 from modelkiln.weights.design import Design
+
+REVISION = 2
+"""Raise it when the same weights and text would give other figures."""
 
 
 @dataclass(frozen=True)
 class Scored:
     quality: Quality | None
     expected: Expected
+    source_answers: dict[str, str]
+    """By their questions' keys."""
+
+
+def method(design: Design) -> Measuring:
+    context, ropes = (
+        design.limits.context,
+        [layer.attention.rope for layer in design.decoder.layers],
+    )
+    return Measuring(
+        revision=REVISION,
+        sequence=min(texts.SEQUENCE, context),
+        long_rotary=any(rope and rope.table(context) != rope.table(1) for rope in ropes),
+    )
 
 
 def score(
@@ -28,6 +46,7 @@ def score(
     prompt: Prompt,
     folder: Path,
     sample: texts.Text,
+    questions: list[Question],
     settings: Settings,
     *,
     against_source: bool,
@@ -37,16 +56,20 @@ def score(
     ends = trial_ends(design)
     with scratch_folder(settings.scratch) as scratch:
         view = lay_out(source, scratch, weights=against_source)
-        unpacked = source.tensors() if against_source and view.dtype is None else None
+        unpacked = against_source and view.dtype is None
+        reading = source.tensors() if unpacked or (against_source and not nearest) else None
+        asked = [(question.tokens, question.limit) for question in questions]
         hearing = Hearing(
-            view, design, folder, sample.content, settings, prompt.proven, ends, nearest, unpacked
+            view, design, folder, sample.content, settings, prompt.proven, ends, asked, reading
         )
         verdict = with_torch(hearing, "Measuring quality")
     about = {
+        "method": method(design),
         "text": sample.name,
         "text_sha256": sample.sha256,
         "source_read_by": "modelkiln" if unpacked else "transformers",
     }
     quality = Quality.model_validate(about | verdict.figures) if verdict.figures else None
     rounded = verdict.exact if "f32" in design.quantization else verdict.rounded
-    return Scored(quality, Expected(verdict.tokens, ends, verdict.exact, rounded))
+    said = {q.key: answer for q, answer in zip(questions, verdict.answers, strict=False)}
+    return Scored(quality, Expected(verdict.tokens, ends, verdict.exact, rounded), said)

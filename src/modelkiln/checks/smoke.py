@@ -10,6 +10,7 @@ import numpy as np
 from modelkiln._util.gpu import device_name
 from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
+from modelkiln.checks.answers import Question
 from modelkiln.errors import CheckError
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.probe import (
@@ -80,12 +81,17 @@ def _passage(folder: Path) -> tuple[list[int], list[int]]:
 
 
 def run(
-    compiler: Compiler, folder: Path, target: Target, expected: Expected | None
-) -> tuple[Run, Probe]:
-    """Also returns what the library gave after a few tokens, for devices to be held to."""
+    compiler: Compiler,
+    folder: Path,
+    target: Target,
+    expected: Expected | None,
+    more: list[Question],
+) -> tuple[Run, Probe, list[str]]:
+    """Also returns logits for devices to be held to, and the answers to `more`."""
     tokens, ends = (expected.tokens, expected.ends) if expected else _passage(folder)
     steps = [tokens[start:end] for start, end in pairwise([0, *ends])]
-    answer, logits = compiler.run(folder, target, Trial(QUESTION, ANSWER_TOKENS, steps))
+    asked = [(QUESTION, ANSWER_TOKENS), *((question.text, question.limit) for question in more)]
+    (answer, *answers), logits = compiler.run(folder, target, Trial(asked, steps))
     ran = Run(target=str(target), device=device_name(target), prompt=QUESTION, answer=answer)
     if expected:
         ran.kl, ran.positions = expected.divergence_of(logits), len(ends)
@@ -99,4 +105,4 @@ def run(
                 "this model; try the other compiler, or q4f32_1 if the model outgrows float16."
             )
     probe = min(_PROBE, len(tokens))
-    return ran, Probe(tokens[:probe], logits[ends.index(probe)])
+    return ran, Probe(tokens[:probe], logits[ends.index(probe)]), answers

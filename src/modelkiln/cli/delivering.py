@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from modelkiln._util.text import size
+from modelkiln._util.text import duration, size
 from modelkiln.cli.context import connect, read_settings
 from modelkiln.cli.output import (
     JsonOption,
@@ -18,6 +18,7 @@ from modelkiln.cli.output import (
 from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
+    from modelkiln.pipeline.plan import Decision
     from modelkiln.pipeline.publish import Summary
 
 OnlyOption = Annotated[
@@ -71,8 +72,14 @@ def run(
         raise typer.Exit(1)
 
 
-def _why(cause: str, warnings: list[str]) -> str:
-    return "\n".join([cause, *(f"Warning: {warning}" for warning in warnings)])
+def _why(cause: str, warnings: list[str], remarks: list[str]) -> str:
+    return "\n".join([cause, *remarks, *(f"Warning: {warning}" for warning in warnings)])
+
+
+def _weights(decision: "Decision") -> list[str]:
+    seconds = decision.calibration_seconds
+    estimate = f", in about {duration(seconds)}" if seconds else ""
+    return [f"Weights: {decision.weights}{estimate}"] if decision.weights else []
 
 
 def _print_summary(summary: "Summary") -> None:
@@ -83,7 +90,7 @@ def _print_summary(summary: "Summary") -> None:
                 say(f"  {line}")
     say("")
     rows = [
-        (o.name, o.result, size(o.size) if o.size else "", _why(o.detail, o.warnings))
+        (o.name, o.result, size(o.size) if o.size else "", _why(o.detail, o.warnings, o.remarks))
         for o in summary.outcomes
     ]
     print_table(
@@ -179,7 +186,9 @@ def plan(
                 d.name,
                 d.action,
                 " + ".join(map(size, d.memory.values())) if d.memory else "",
-                "\n".join([_why(d.why, d.warnings), *(f"Note: {note}" for note in d.notes)]),
+                "\n".join(
+                    [_why(d.why, d.warnings, _weights(d)), *(f"Note: {note}" for note in d.notes)]
+                ),
             )
             for d in decisions
         ]

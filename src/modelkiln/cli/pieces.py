@@ -129,7 +129,10 @@ def convert(
         Path, typer.Option(metavar="DIR", help="The folder for the shards and their index.")
     ],
     calibrate: Annotated[
-        bool, typer.Option("--calibrate", help="Quantize with error compensation.")
+        bool,
+        typer.Option(
+            "--calibrate", help="Keep the outputs close to the source's. See KILN_CALIBRATION."
+        ),
     ] = False,
     calibration_text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Calibrate on this text.")
@@ -138,12 +141,17 @@ def convert(
 ) -> None:
     """Convert and quantize a model's weights."""
     from modelkiln.pipeline import alone
-    from modelkiln.quantization import choose_method
 
     model, quantization = _open(source, quantization, adapter)
     calibrate = calibrate or calibration_text is not None
-    method = choose_method(calibrate=calibrate, text_file=calibration_text)
-    written = alone.convert(model, quantization, method, output, read_settings())
+    written = alone.convert(
+        model,
+        quantization,
+        output,
+        read_settings(),
+        calibrate=calibrate,
+        text_file=calibration_text,
+    )
     say(
         f"Wrote {text.size(sum(path.stat().st_size for path in written))} of {quantization} "
         "weights."

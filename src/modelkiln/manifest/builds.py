@@ -13,7 +13,7 @@ from modelkiln._util import spelling
 from modelkiln._util.text import digest
 from modelkiln.errors import InputError
 from modelkiln.manifest import names, schema
-from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
+from modelkiln.manifest.schema import ManifestFile, Overrides, PromptCheck, QualityLimits, Task
 from modelkiln.manifest.target_choice import TargetChoice
 
 RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index")
@@ -49,10 +49,12 @@ class BuildSpec(BaseModel):
     compat_hash: str | None = None
     gen_config_only: bool = False
     gpu_memory: int | None = None
-    calibrate: bool = False
+    calibrate: bool | None = None
+    """None leaves it to the plan."""
     calibration_text: Path | None = None
     evaluation_text: Path | None = None
     quality: QualityLimits = QualityLimits()
+    prompts: list[PromptCheck] = []
     warnings: list[str] = []
     """About keys of its task that have no effect."""
 
@@ -118,13 +120,15 @@ def expand(task: Task, file: ManifestFile, folder: Path) -> list[BuildSpec]:
     if unused := sorted(task.overrides.keys() - set(quantizations)):
         raise ValueError(f"has overrides for {unused[0]}, which it does not build")
     if task.calibrate and not set(quantizations) & set(names.CALIBRATED_QUANTIZATIONS):
-        raise ValueError("calibrate applies only to q4f16_ft and q4f16_1. Remove it")
+        raise ValueError(
+            f"calibrate applies only to {', '.join(names.CALIBRATED_QUANTIZATIONS)}. Remove it"
+        )
     return [_build(task, file, folder, quantization) for quantization in quantizations]
 
 
-def _warnings(task: Task, file: ManifestFile, *, calibrate: bool) -> Iterator[str]:
-    if task.calibration_text and not calibrate:
-        yield 'calibration_text is not used. Add "calibrate": true, or remove it.'
+def _warnings(task: Task, file: ManifestFile, *, calibrate: bool | None) -> Iterator[str]:
+    if task.calibration_text and calibrate is False:
+        yield 'calibration_text is not used, since "calibrate" is false. Remove one of them.'
     asked: dict[str, list[str]] = {}
     for choice in task.targets or file.default_targets or []:
         asked.setdefault(choice.target, []).append(choice.compiler or "the default")
@@ -176,9 +180,10 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         compat_hash=compat_hash,
         gen_config_only=task.gen_config_only,
         gpu_memory=task.gpu_memory,
-        calibrate=calibrate and quantization in names.CALIBRATED_QUANTIZATIONS,
+        calibrate=calibrate if quantization in names.CALIBRATED_QUANTIZATIONS else None,
         calibration_text=_path(task.calibration_text, folder) if task.calibration_text else None,
         evaluation_text=_path(task.evaluation_text, folder) if task.evaluation_text else None,
+        prompts=task.prompts,
         warnings=list(_warnings(task, file, calibrate=calibrate)),
         quality=file.default_quality.model_copy(update=task.quality.model_dump(exclude_none=True)),
     )

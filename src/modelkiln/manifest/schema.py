@@ -23,6 +23,8 @@ from modelkiln.manifest.target_choice import TargetChoice
 DEFAULT_DESTINATION = "{model_id}-{quantization}-MLC"
 PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@quarterly", "@yearly", "@once")
 
+_PROMPT_BYTES = 20_000
+"""A job is one argument of a command."""
 _PLAIN_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9_][A-Za-z0-9._-]{0,159}")
 _HUB = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _S3 = re.compile(r"[sS]3://([a-z0-9][a-z0-9.-]{1,62}(?:/.*)?)")
@@ -186,6 +188,35 @@ class QualityLimits(Strict):
     """The greatest KL divergence, as a multiple of the published version's."""
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is blank. Give some words")
+    return text
+
+
+Words = Annotated[
+    list[Annotated[str, Field(max_length=100), AfterValidator(_not_blank)]],
+    BeforeValidator(_as_list, json_schema_input_type=list[str] | str),
+]
+
+
+class PromptCheck(Strict):
+    prompt: Annotated[str, Field(max_length=2000), AfterValidator(_not_blank)]
+    """A user's message. The answer is greedy."""
+    must_contain: Words = []
+    """Words or phrases, in any case, that the answer must all hold."""
+    must_not_contain: Words = []
+    """Those of which it must hold none."""
+    max_tokens: Annotated[Count, Field(le=256)] = 64
+    """Where the answer is cut off."""
+
+
+def _prompts(checks: list[PromptCheck]) -> list[PromptCheck]:
+    if sum(len(check.model_dump_json().encode()) for check in checks) > _PROMPT_BYTES:
+        raise ValueError(f"together they may have {_PROMPT_BYTES:,} bytes. Keep fewer")
+    return checks
+
+
 def _model_or_adapter(schema: dict[str, Any]) -> None:
     schema["required"].remove("model")
     schema["anyOf"] = [{"required": ["model"]}, {"required": ["adapter"]}]
@@ -232,13 +263,15 @@ class Task(Strict):
     )
     """Refuse limits that do not fit this much memory, such as "8GB"."""
     calibrate: bool | None = None
-    """Quantize with error compensation."""
+    """true always calibrates, and false never. By default, where the builder can afford it."""
     calibration_text: str | None = None
     """A text file to calibrate on."""
     evaluation_text: str | None = None
     """A text file to measure quality on."""
     quality: QualityLimits = QualityLimits()
     """Limits that the measured quality must meet."""
+    prompts: Annotated[list[PromptCheck], Field(max_length=20), AfterValidator(_prompts)] = []
+    """Questions whose answers must hold, or lack, certain words."""
 
     @model_validator(mode="before")
     @classmethod
@@ -287,7 +320,7 @@ class ManifestFile(Strict):
     default_destination: Destination = DEFAULT_DESTINATION
     default_targets: Targets | None = None
     default_quality: QualityLimits = QualityLimits()
-    calibrate: bool = False
-    """Calibrate every q4f16_ft and q4f16_1 build whose task does not say otherwise."""
+    calibrate: bool | None = None
+    """For the tasks that do not say."""
     schedule: Annotated[str, AfterValidator(_schedule)] | None = "@daily"
     """Five cron fields or a preset. null or "manual" is no schedule."""

@@ -12,7 +12,8 @@ from modelkiln.backends.base import Order
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.choose import choose_compiler, choose_converter, local_toolchain
 from modelkiln.errors import InputError
-from modelkiln.quantization import Method
+from modelkiln.pipeline import effort
+from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import weight_files
 from modelkiln.settings import Settings
@@ -30,15 +31,26 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def convert(
-    source: Source, quantization: str, method: Method, output: Path, settings: Settings
+    source: Source,
+    quantization: str,
+    output: Path,
+    settings: Settings,
+    *,
+    calibrate: bool = False,
+    text_file: Path | None = None,
 ) -> list[Path]:
     """Returns the files that it wrote in the folder `output`."""
     converter = choose_converter(source, quantization, settings)
-    if not converter.offers(method):
-        raise InputError(
-            f"Calibration is for {' and '.join(method.quantizations)}, in the families that "
-            "modelkiln converts itself."
-        )
+    method: Method = Plain()
+    if calibrate:
+        full = Calibrated(text_file, "full")
+        if not converter.offers(full):
+            raise InputError(
+                f"Calibration is for {', '.join(full.quantizations)}, in the families that "
+                "modelkiln converts itself."
+            )
+        decoder, builder = families.describe(source.config), effort.Builder.here(settings)
+        method = Calibrated(text_file, effort.most_effort(full, decoder, builder, settings))
     converter.require_here(output)
     with _scratch_in(output) as fresh:
         with source.steady():

@@ -12,7 +12,7 @@ from modelkiln.pipeline.resolve import resolve_job
 from modelkiln.pipeline.upload import new_attempt
 from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
-from modelkiln.store.records import Quality, Version
+from modelkiln.store.records import Part, Version
 
 log = logging.getLogger(__name__)
 
@@ -33,21 +33,22 @@ def build(job: Job, settings: Settings) -> Version:
     with new_attempt(store, name, settings.scratch, room) as attempt, remembering_stops(store, job):
         with blueprint.source.steady():
             parts = Parts(job, blueprint, attempt)
-            known_quality = _make(parts, settings.thread_count)
-            checks = check(job, blueprint, attempt, parts.runnable, known_quality)
+            reused = _make(parts, settings.thread_count)
+            job = job.model_copy(update={"weights": parts.weights})
+            checks = check(job, blueprint, attempt, parts.runnable, reused)
         return commit(job, blueprint, attempt, parts.libraries, checks)
 
 
-def _make(parts: Parts, threads: int) -> Quality | None:
-    """Returns the figures of weights that were reused."""
+def _make(parts: Parts, threads: int) -> Part | None:
+    """Returns the weights, if they were reused and their figures still hold."""
     parts.write_config()
     pool = ThreadPoolExecutor(threads)
     try:
         # Compiling needs only the config, so it overlaps fetching and converting.
         compiling = parts.start_libraries(pool)
-        known_quality = parts.make_weights()
+        reused = parts.make_weights()
         for library in compiling:
             library.result()
     finally:
         pool.shutdown(cancel_futures=True)
-    return known_quality
+    return reused

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from modelkiln.backends.base import Compiler
-from modelkiln.checks import gate, scoring, smoke
+from modelkiln.checks import answers, gate, scoring, smoke
 from modelkiln.errors import CheckError
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.reference import texts
+from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.store import Store, builds
-from modelkiln.store.records import NOT_MEASURED, Checks, Quality, Stop
+from modelkiln.store.records import NOT_MEASURED, Checks, Part, Quality, Stop
 from modelkiln.targets import Target
 
 
@@ -21,43 +22,69 @@ def check(
     blueprint: Blueprint,
     attempt: Attempt,
     libraries: dict[Target, Compiler],
-    quality: Quality | None,
+    reused: Part | None,
 ) -> Checks:
-    """`quality` is what reused weights scored before."""
-    expected, limits = None, job.spec.quality
-    if job.measure and blueprint.design:
+    """`reused` holds what reused weights scored before."""
+    dialogue, design = Dialogue(attempt.folder), blueprint.design if job.measure else None
+    questions = answers.questions(dialogue, dialogue.context, job.spec.prompts, design)
+    quality, expected = reused.quality if reused else None, None
+    sources = dict(reused.source_answers) if reused else {}
+    if design:
         sample = texts.evaluation(job.spec.evaluation_text)
-        known = quality and quality.text_sha256 == sample.sha256
+        known = (
+            quality is not None
+            and (quality.text_sha256, quality.method) == (sample.sha256, scoring.method(design))
+            and all(question.key in sources for question in questions)
+        )
         # The source of gen_config_only weights may have moved on, so they keep their figures.
         stale = not known and job.weights.commit == job.commit
         with attempt.step("measure quality"):
             scored = scoring.score(
                 blueprint.source,
-                blueprint.design,
+                design,
                 blueprint.prompt,
                 attempt.folder,
                 sample,
+                questions,
                 blueprint.settings,
                 against_source=stale,
-                nearest=blueprint.method.rounds_to_nearest,
+                nearest=not job.weights.calibrated,
             )
         quality, expected = scored.quality or quality, scored.expected
+        sources |= scored.source_answers
+    _require_quality(job, quality)
+
+    runs, given, samples = [], {}, []
+    answering = max(libraries, key=lambda target: bool(target.sm), default=None)
+    for target, compiler in libraries.items():
+        asked = questions if target == answering else []
+        with attempt.step(f"check {target}"):
+            ran, given[target], said = smoke.run(compiler, attempt.folder, target, expected, asked)
+        runs.append(ran)
+        samples += [
+            answers.sample(q, a, sources.get(q.key)) for q, a in zip(asked, said, strict=True)
+        ]
+    answers.require_answers(job.spec.prompts, samples)
+    if given:  # devices are held to the CPU's logits, where there is a choice
+        attempt.send(given[min(given, key=Target.rank)].save(attempt.folder))
+    revision = 1 if job.spec.gen_config_only else blueprint.toolchain.source_revision
+    checks = Checks(
+        runs=runs, quality=quality or NOT_MEASURED, answers=samples, source_revision=revision
+    )
+    checks.degraded = checks.degradation(job.weights, job.spec.quantization)
+    return checks
+
+
+def _require_quality(job: Job, quality: Quality | None) -> None:
     if quality:
-        gate.require_quality(quality, limits, job.published_quality)
-    elif gate.has_limits(limits):
+        # Weights that were calibrated less are meant to be worse.
+        fair = job.weights.rank >= job.published_rank
+        gate.require_quality(quality, job.spec.quality, job.published_quality if fair else None)
+    elif gate.has_limits(job.spec.quality):
         raise CheckError(
             "These weights were never measured, and their source has moved on. Remove "
             "gen_config_only or the quality limits."
         )
-    runs, given = [], {}
-    for target, compiler in libraries.items():
-        with attempt.step(f"check {target}"):
-            ran, given[target] = smoke.run(compiler, attempt.folder, target, expected)
-        runs.append(ran)
-    if given:  # devices are held to the CPU's logits, where there is a choice
-        attempt.send(given[min(given, key=Target.rank)].save(attempt.folder))
-    revision = 1 if job.spec.gen_config_only else blueprint.toolchain.source_revision
-    return Checks(runs=runs, quality=quality or NOT_MEASURED, source_revision=revision)
 
 
 @contextmanager

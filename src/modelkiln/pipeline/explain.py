@@ -12,7 +12,7 @@ def what_changed(blueprint: Blueprint, job: Job, published: Entry | None) -> str
     changes = {
         "source": (published.source.model, published.source.commit) != (spec.model, job.commit),
         "quantization": published.quantization != spec.quantization,
-        "calibration": published.weights.calibrated != job.weights.calibrated,
+        "calibration": published.weights.rank != job.weights.rank,
         "template": published.conv_template != blueprint.prompt.name,
         "limits": any(published.limits.get(k) != v for k, v in blueprint.limits.items())
         or published.compat_hash != spec.compat_hash,

@@ -40,6 +40,10 @@ class Job(BaseModel):
     libraries: list[LibraryJob]
     measure: bool
     published_quality: Quality | None
+    published_rank: int = 0
+    """How far the published weights were calibrated."""
+    calibration_limit: float | None = None
+    """The seconds after which the build makes do with less."""
     require_run: bool
     memory_bytes: int
     disk_bytes: int

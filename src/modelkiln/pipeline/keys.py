@@ -53,9 +53,9 @@ def build(
     )
 
 
-def weights(commit: str, quantization: str, converter: str, text_sha256: str | None) -> str:
-    """`text_sha256` is of the text that the method learns from. Released keys have a 1 with it."""
-    return digest([commit, quantization, converter, text_sha256 and digest([1, text_sha256])])
+def weights(commit: str, quantization: str, converter: str, lessons: str | None) -> str:
+    """`lessons` stands for the text that the method learns from. Released keys have a 1 with it."""
+    return digest([commit, quantization, converter, lessons and digest([1, lessons])])
 
 
 def library(
@@ -109,9 +109,10 @@ def request(spec: BuildSpec) -> str:
 
 
 def limits(spec: BuildSpec) -> str:
-    """The quality limits under which a build was stopped, and the text that it was judged on."""
+    """The quality limits under which a build was stopped, and what it was judged on."""
     text = {"text": texts.evaluation(spec.evaluation_text).sha256} if spec.evaluation_text else {}
-    return digest(spec.quality.model_dump(exclude_none=True) | text)
+    prompts = spec.model_dump(include={"prompts"}, exclude_defaults=True)
+    return digest(spec.quality.model_dump(exclude_none=True) | text | prompts)
 
 
 def _if_any(revisions: Mapping[str, int]) -> dict[str, object]:

@@ -1,24 +1,33 @@
 """Fills a build's folder: each part is copied from an earlier version if it can be, or made."""
 
+import logging
+import time
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.base import Compiler
-from modelkiln.errors import InputError
+from modelkiln.errors import InputError, KilnError
+from modelkiln.pipeline import effort
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
+from modelkiln.quantization import Calibrated, Method
 from modelkiln.runtime.shards import is_weight_file, weight_files
 from modelkiln.store import builds
 from modelkiln.store.index import read_index
-from modelkiln.store.records import Library, Part, Quality, Version
+from modelkiln.store.records import Library, Part, Version
 from modelkiln.targets import Target, host_cpu
+
+log = logging.getLogger(__name__)
 
 
 class Parts:
     def __init__(self, job: Job, blueprint: Blueprint, attempt: Attempt) -> None:
         self._job, self._blueprint, self._attempt = job, blueprint, attempt
         self._index = read_index(attempt.store)
+        self.weights = job.weights
+        """As planned, unless calibrating had to give way."""
         self.libraries = [self._describe(library) for library in job.libraries]
         running = [Target.parse(lib.target) for lib in self.libraries if not lib.not_run]
         self.runnable = {target: blueprint.compilers[target] for target in running}
@@ -71,14 +80,14 @@ class Parts:
             compiler.compile(self._blueprint.order(folder), target, folder / target.library)
             step.bytes = (folder / target.library).stat().st_size
 
-    def make_weights(self) -> Quality | None:
-        """Returns their figures, if they are reused and were measured as they would be now."""
+    def make_weights(self) -> Part | None:
+        """Returns them, if they are reused and were held to their source as they would be now."""
         blueprint, attempt, source = self._blueprint, self._attempt, self._blueprint.source
         part = self._stored_weights() if self._job.reuse_weights else None
         if part and attempt.reuse(part, "weights"):
             current = part.source_revision >= blueprint.toolchain.source_revision
             if current or blueprint.spec.gen_config_only:
-                return part.quality
+                return part
             blueprint.converter.require_weights(fetch=True)
             return None
         if blueprint.spec.gen_config_only:
@@ -90,10 +99,34 @@ class Parts:
             source.make_room()
             source.fetch(source.weight_files)
             step.bytes = source.weight_bytes
-        with attempt.step(blueprint.method.step) as step:
-            blueprint.converter.convert(blueprint.method, attempt.folder, attempt.send)
-            step.bytes = sum(path.stat().st_size for path in weight_files(attempt.folder))
+        self._convert()
         return None
+
+    def _convert(self) -> None:
+        """A calibration that fails, or would be too late, gives way to a lesser one or to none."""
+        spec, allowed, start = self._job.spec, self._job.calibration_limit, time.monotonic()
+        choice = self._blueprint.choice
+        while lesser := effort.lesser(choice.method, spec):
+            try:
+                self._write(choice.method, allowed and max(allowed - (time.monotonic() - start), 1))
+                break
+            except KilnError as error:
+                log.warning("%s: making do with less. %s", spec.name, error)
+                cause = str(error).strip().splitlines()[-1][:300].rstrip(".")
+                because = f"calibrating failed, and only a forced run tries again ({cause})"
+                choice = effort.Choice(lesser, None if isinstance(lesser, Calibrated) else because)
+        else:
+            self._write(choice.method, None)
+        if choice is not self._blueprint.choice:
+            self.weights = replace(self._blueprint, choice=choice).weights()
+
+    def _write(self, method: Method, limit: float | None) -> None:
+        attempt = self._attempt
+        if isinstance(method, Calibrated):
+            method = replace(method, label=f"{attempt.name}: calibrate", limit=limit)
+        with attempt.step(method.step) as step:
+            self._blueprint.converter.convert(method, attempt.folder, attempt.send)
+            step.bytes = sum(path.stat().st_size for path in weight_files(attempt.folder))
 
     def _stored_weights(self) -> Part | None:
         key = self._job.weights.key
@@ -108,5 +141,8 @@ def weights_of(version: Version) -> Part:
         prefix=version.prefix,
         files=files,
         quality=checks.measured,
+        source_answers={
+            a.key: a.source_answer for a in checks.answers if a.source_answer is not None
+        },
         source_revision=checks.source_revision,
     )

@@ -10,12 +10,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.checks import gate
+from modelkiln.checks import answers, gate, scoring
 from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline import corrections, explain, keys
+from modelkiln.pipeline import corrections, effort, explain, keys
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import (
     Blueprint,
@@ -23,13 +23,14 @@ from modelkiln.pipeline.resolve import (
     draw_up,
     resolve,
     resolve_compilers,
+    with_effort,
 )
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import INDEX, is_gone, read_index, require_trusted
-from modelkiln.store.records import Entry, Index, Version, Weights, now
+from modelkiln.store.records import Entry, Index, Part, Version, Weights, now
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,10 @@ class Decision(BaseModel):
     warnings: list[str] = []
     notes: list[str] = []
     memory: dict[str, int] | None = None
+    weights: str | None = None
+    """Plain or calibrated, in words."""
+    calibration_seconds: float | None = None
+    """An estimate, for this builder."""
     job: Job | None = None
 
 
@@ -121,6 +126,8 @@ class _Planner:
             )
         compilers = resolve_compilers(spec, self.options.targets, self.toolchain, self.settings)
         recipe = resolve(spec, self._source(spec), compilers, self.toolchain, self.settings)
+        if not spec.gen_config_only:
+            recipe = with_effort(recipe, lambda key: self._stored(key) is not None)
         published = self.index.models.get(spec.name) or self.index.held.get(spec.name)
         weights = _published_weights(spec, published) if spec.gen_config_only else recipe.weights()
         key = recipe.key(weights)
@@ -169,6 +176,8 @@ class _Planner:
             warnings=[*spec.warnings, *blueprint.warnings],
             notes=blueprint.prompt.notes,
             memory=blueprint.serving_memory,
+            weights=str(weights),
+            calibration_seconds=None if job.reuse_weights else recipe.choice.seconds,
             job=job,
         )
 
@@ -189,11 +198,14 @@ class _Planner:
         """Limits that were added since the build are applied to it too."""
         if self.settings.require_run and any(library.not_run for library in found.libraries):
             return False
+        if not all(answers.answer_to(check, found.checks.answers) for check in spec.prompts):
+            return False
         quality = found.checks.measured
         if not _must_measure(spec) or (quality and found.weights.commit != found.source.commit):
             return True
         return (
             quality is not None
+            and quality.method.revision == scoring.REVISION
             and quality.text_sha256 == texts.evaluation(spec.evaluation_text).sha256
         )
 
@@ -201,6 +213,7 @@ class _Planner:
         spec = recipe.spec
         if quality := found.checks.measured:
             gate.require_quality(quality, spec.quality, None)
+        answers.require_answers(spec.prompts, found.checks.answers)
         if spec.gpu_memory:
             draw_up(recipe)
         current = published is not None and published.version == found.version
@@ -218,10 +231,14 @@ class _Planner:
             ),
             notes=found.notes,
             memory=found.memory,
+            weights=_as_planned(found.weights, recipe.choice.plain_because),
         )
 
+    def _stored(self, key: str) -> Part | None:
+        return None if self.options.force else builds.find_part(self.store, self.index, key)
+
     def _can_reuse(self, key: str) -> bool:
-        part = None if self.options.force else builds.find_part(self.store, self.index, key)
+        part = self._stored(key)
         if part and not self.options.dry_run:
             builds.lease(self.store, part.prefix)
         return part is not None
@@ -275,6 +292,8 @@ class _Planner:
             libraries=list(libraries.values()),
             measure=measure,
             published_quality=published.checks.measured if published else None,
+            published_rank=published.weights.rank if published else 0,
+            calibration_limit=effort.ALLOWED_SHARE * self.settings.build_timeout,
             require_run=self.settings.require_run,
             memory_bytes=blueprint.building_memory(compiled, measure=measure),
             disk_bytes=blueprint.building_disk,
@@ -288,6 +307,11 @@ def _published_weights(spec: BuildSpec, published: Entry | None) -> Weights:
             f"{spec.quantization}. Remove gen_config_only for its first build."
         )
     return published.weights
+
+
+def _as_planned(weights: Weights, plain_because: str | None) -> str:
+    """Today's reason for plain weights may not be the one that they were built for."""
+    return str(weights.model_copy(update={"plain_because": plain_because or weights.plain_because}))
 
 
 def _must_measure(spec: BuildSpec) -> bool:

@@ -33,12 +33,21 @@ class Outcome(BaseModel):
     version: str | None = None
     size: int | None = None
     quality: Quality | None = None
+    weights: str | None = None
+    """Plain or calibrated, in words."""
+    degraded: str | None = None
     steps: list[Step] = []
     warnings: list[str] = []
+
+    @property
+    def remarks(self) -> list[str]:
+        found = {"Degraded": self.degraded, "Weights": self.weights}
+        return [f"{label}: {words}" for label, words in found.items() if words]
 
     def __str__(self) -> str:
         notes = [
             self.detail,
+            *self.remarks,
             *self.warnings,
             *map(str, self.steps),
             *([str(self.quality)] if self.quality else []),
@@ -61,7 +70,8 @@ class Summary(BaseModel):
     def __str__(self) -> str:
         failures = self.failures
         head = f"{self.manifest}: {len(failures)} of {len(self.outcomes)} builds failed."
-        return "\n".join([head, *(f"{outcome.name}: {outcome.detail}" for outcome in failures)])
+        degraded = [f"{o.name} is degraded: {o.degraded}" for o in self.outcomes if o.degraded]
+        return "\n".join([head, *(f"{o.name}: {o.detail}" for o in failures), *degraded])
 
 
 def _finished(store: Store, decision: Decision) -> Version | None:
@@ -73,7 +83,13 @@ def preview(plan: Plan) -> Summary:
     results = {"build": "would build", "reuse": "reused", "refuse": "failed"}
     outcomes = [
         Outcome.model_validate(
-            {"name": d.name, "result": results[d.action], "detail": d.why, "warnings": d.warnings}
+            {
+                "name": d.name,
+                "result": results[d.action],
+                "detail": d.why,
+                "warnings": d.warnings,
+                "weights": d.weights,
+            }
         )
         for d in plan.decisions
     ]
@@ -151,6 +167,8 @@ def _outcome(
         version=version.version,
         size=version.size,
         quality=version.checks.measured,
+        weights=str(version.weights) if built else decision.weights,
+        degraded=version.degraded,
         steps=version.steps if built else [],
         warnings=list(dict.fromkeys([*decision.warnings, *version.warnings])),
     )

@@ -1,7 +1,8 @@
 """What a build will be, and who will make it, worked out before any weight is fetched."""
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelkiln import families
@@ -16,15 +17,17 @@ from modelkiln.backends.choose import (
     design_compiler,
 )
 from modelkiln.backends.toolchain import Toolchain
+from modelkiln.checks import answers
 from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import HUB_PREFIX
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline import keys
+from modelkiln.pipeline import effort, keys
 from modelkiln.pipeline.job import Job
-from modelkiln.quantization import Method, choose_method
+from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.prompter import Prompter
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq, open_model
 from modelkiln.source.adapted import AdaptedSource
@@ -46,16 +49,19 @@ class Recipe:
     toolchain: Toolchain
     settings: Settings
     converter: Converter
-    method: Method
+    choice: effort.Choice
     compilers: dict[Target, Compiler]
 
     def weights(self) -> Weights:
-        commit, converter = self.source.commit, self.converter.identity(self.toolchain, self.method)
+        method, commit = self.choice.method, self.source.commit
+        converter = self.converter.identity(self.toolchain, method)
         return Weights(
-            key=keys.weights(commit, self.spec.quantization, converter, self.method.text_sha256()),
+            key=keys.weights(commit, self.spec.quantization, converter, method.lessons()),
             converter=converter,
             commit=commit,
-            calibrated=self.spec.calibrate,
+            calibrated=isinstance(method, Calibrated),
+            effort=method.effort if isinstance(method, Calibrated) else None,
+            plain_because=self.choice.plain_because,
             quantized_twice=gptq.method(self.source.config) == "gptq",
         )
 
@@ -178,7 +184,10 @@ class Blueprint(Recipe):
         decoder = self.design.decoder
         running = memory.estimate(self.design).weights * 5 // 4 + _GIB
         measuring = 16 * decoder.largest_layer + 2 * _GIB if measure else 0
-        return _GIB + max(compiling + self.method.memory(decoder), running, measuring)
+        # A pod that has fitted a node so far must still fit it, so it asks for no more than that.
+        on_gpu = self.choice.on_gpu and not self.spec.calibrate
+        converting = measuring if on_gpu else self.choice.method.memory(decoder)
+        return _GIB + max(compiling + converting, running, measuring)
 
     @property
     def building_disk(self) -> int:
@@ -205,13 +214,21 @@ def resolve(
     toolchain: Toolchain,
     settings: Settings,
 ) -> Recipe:
-    method = choose_method(calibrate=spec.calibrate, text_file=spec.calibration_text)
-    if method.needs_torch and not toolchain.quality:
-        raise InputError(
-            f"{method.step} needs torch. Install modelkiln's `quality` extra where builds run."
-        )
+    """With plain weights, until `with_effort` decides."""
     converter = choose_converter(source, spec.quantization, settings)
-    return Recipe(spec, source, toolchain, settings, converter, method, compilers)
+    return Recipe(spec, source, toolchain, settings, converter, effort.Choice(Plain()), compilers)
+
+
+def with_effort(recipe: Recipe, is_stored: Callable[[str], bool]) -> Recipe:
+    """`is_stored` says whether the store has the weights with a key."""
+
+    def has(method: Method) -> bool:
+        return is_stored(replace(recipe, choice=effort.Choice(method)).weights().key)
+
+    spec, settings = recipe.spec, recipe.settings
+    return replace(
+        recipe, choice=effort.choose(spec, recipe.converter, recipe.toolchain, settings, has)
+    )
 
 
 def draw_up(recipe: Recipe) -> Blueprint:
@@ -223,6 +240,9 @@ def draw_up(recipe: Recipe) -> Blueprint:
     design = recipe.converter.design(spec.overrides.given(), vocabulary.active_size)
     if design and spec.gpu_memory:
         memory.require_fit(design, spec.gpu_memory)
+    if design and prompt.template and spec.prompts:  # refuses those that are too long
+        prompter = Prompter(prompt.template, vocabulary.loaded)
+        answers.questions(prompter, design.limits.context, spec.prompts, None)
     return Blueprint(**vars(recipe), vocabulary=vocabulary, prompt=prompt, design=design)
 
 
@@ -235,4 +255,10 @@ def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint
         raise InputError(f"{source.label} has changed since the plan. Start a new run.")
     known = all_compilers(toolchain, settings)
     planned = {Target.parse(library.target): known[library.compiler] for library in job.libraries}
-    return draw_up(resolve(spec, source, planned, toolchain, settings))
+    recipe = resolve(spec, source, planned, toolchain, settings)
+    if job.weights.calibrated:
+        method = Calibrated(
+            spec.calibration_text, "full" if job.weights.effort == "full" else "light"
+        )
+        recipe = replace(recipe, choice=effort.Choice(method))
+    return draw_up(recipe)

@@ -22,12 +22,9 @@ class Method(ABC):
     step: ClassVar[str]
     """What a build's progress and record call the work."""
     quantizations: ClassVar[tuple[str, ...]]
-    needs_torch: ClassVar[bool] = False
-    rounds_to_nearest: ClassVar[bool] = False
-    """Whether each weight stays within half a step of the source's, which is then checked."""
 
-    def text_sha256(self) -> str | None:
-        """Of the text that it learns from, if any."""
+    def lessons(self) -> str | None:
+        """Stands for the text that it learns from, if any."""
         return None
 
     @abstractmethod

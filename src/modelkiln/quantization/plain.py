@@ -31,7 +31,6 @@ class Plain(Method):
     revision = 1
     step = "convert"
     quantizations = names.OWN_QUANTIZATIONS
-    rounds_to_nearest = True
 
     def memory(self, decoder: Decoder) -> int:
         return 0

@@ -24,8 +24,6 @@ _TINY = 1e-6
 """Below this, float16 and its scales lose precision."""
 _ROWS = 64
 """Whole matrices at a time would fragment the heap, so that memory grew with each layer."""
-_MIN_COSINE = 0.5
-"""Calibration moves weights on purpose. Unrelated matrices are near 0."""
 
 
 def disagreement(what: str) -> CheckError:
@@ -74,12 +72,10 @@ def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: P
 class Tensors:
     """Each stored weight must be the source's, to within its format's rounding."""
 
-    def __init__(
-        self, stored: Loaded, original: Original, quantization: str, *, nearest: bool
-    ) -> None:
-        """`nearest` is whether the method rounds each weight by itself."""
-        self.stored, self.original = stored, original
-        self.quantization, self.nearest = quantization, nearest
+    def __init__(self, stored: Loaded, original: Original, quantization: str | None) -> None:
+        """With no quantization, `stored` is the converter's reading of the source."""
+        self.stored, self.original, self.quantization = stored, original, quantization or "q0f32"
+        self._excess = f" by more than {quantization} rounds" if quantization else " as it is read"
 
     def _require(self, param: Param, name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
         theirs, form = theirs.to(ours.device, torch.float32), format_of(param, self.quantization)
@@ -87,14 +83,9 @@ class Tensors:
             raise disagreement(f"{name} is {tuple(ours.shape)}, not {tuple(theirs.shape)}")
         if param.part.transposed:
             ours, theirs = ours.t(), theirs.t()
-        if form.bits and not self.nearest:
-            product = ours.flatten() @ theirs.flatten()
-            alike = bool(product >= _MIN_COSINE * ours.norm() * theirs.norm())
-        else:
-            blocks = zip(ours.split(_ROWS), theirs.split(_ROWS), strict=True)
-            alike = all(_is_rounded(*block, form, param) for block in blocks)
-        if not alike:
-            raise disagreement(f"{name} differs by more than {self.quantization} rounds")
+        blocks = zip(ours.split(_ROWS), theirs.split(_ROWS), strict=True)
+        if not all(_is_rounded(*block, form, param) for block in blocks):
+            raise disagreement(f"{name} differs{self._excess}")
 
     def _theirs(self, name: str) -> Any:
         module, _, kind = bare(name).rpartition(".")
@@ -117,6 +108,14 @@ class Tensors:
             for param in (param for param in network.params if param.layer == number):
                 for name, module in zip(param.sources, network.modules(param), strict=True):
                     self._require(param, name, getattr(module, param.kind), self._theirs(name))
+
+    def require_all(self) -> None:
+        network = self.stored.network
+        self.require_outer()
+        for number in range(len(network.layers)):
+            network.load(self.stored.reader, number)
+            self._require_layer(number)
+            network.unload(number)
 
     @contextmanager
     def requiring_layers(self) -> Iterator[None]:

@@ -16,7 +16,8 @@ from modelkiln.weights.design import Design
 from modelkiln.weights.kernels import Kernels
 
 if TYPE_CHECKING:
-    from modelkiln.reference.layerwise import Loaded
+    from modelkiln.reference.layerwise import Loaded, Network
+    from modelkiln.reference.original import Original
 
 EVALUATION_TOKENS = 2048
 
@@ -24,6 +25,8 @@ EVALUATION_TOKENS = 2048
 @dataclass(frozen=True)
 class Verdict:
     figures: dict[str, float] | None
+    answers: list[str]
+    """The source's. Without its weights there are none, and no figures."""
     tokens: list[int]
     exact: Array
     rounded: Array
@@ -40,13 +43,14 @@ class Hearing:
     conversations: list[Conversation]
     ends: list[int]
     """The numbers of tokens after which a library will be asked for its logits."""
-    nearest: bool = True
-    """Whether the weights were rounded one by one."""
-    unpacked: dict[str, Tensor] | None = None
-    """Our own reading of the source, for one that transformers cannot load."""
+    asked: list[tuple[list[int], int]]
+    """Prompts for the source, each with the most tokens of its answer."""
+    reading: dict[str, Tensor] | None = None
+    """Our own reading of the source. It stands in for one that transformers cannot load, and is
+    held to transformers' in place of calibrated weights, which have another basis."""
 
     def __call__(self) -> Verdict:
-        from modelkiln.reference import agreement, compare, layerwise, original, wording
+        from modelkiln.reference import agreement, compare, continuing, layerwise, original, wording
 
         design, context = self.design, self.design.limits.context
         device = layerwise.start_torch(self.settings.thread_count)
@@ -62,23 +66,44 @@ class Hearing:
         reader = layerwise.stored_reader(read_shards(self.folder), design.quantization)
         stored = layerwise.Loaded(network, reader)
         pieces = texts.sequences(tokens, prefix, min(texts.SEQUENCE, context), EVALUATION_TOKENS)
-        figures = self.figures(stored, pieces)
+        source = self.source(network)
+        figures, answers = None, []
+        if source:
+            figures = self.figures(stored, source, pieces)
+            said = continuing.answers(source, design, self.asked, dialogue.stop_ids, device)
+            answers = [dialogue.answer().whole(answer) for answer in said]
         trial = prefix + list(islice(cycle(tokens), self.ends[-1] - len(prefix)))
-        return Verdict(figures, trial, *compare.trial_logits(stored, trial, self.ends))
+        return Verdict(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
 
-    def figures(self, stored: "Loaded", pieces: list[list[int]]) -> dict[str, float] | None:
-        from modelkiln.reference import agreement, compare, layerwise, original
+    def _as_read(self, network: "Network") -> "Loaded":
+        from modelkiln.reference import layerwise
 
-        decoder, device = self.design.decoder, stored.network.device
-        if self.unpacked:
+        kernels = Kernels(self.settings.cache)
+        reader = layerwise.source_reader(self.design.decoder, self.reading or {}, kernels)
+        return layerwise.Loaded(network, reader)
+
+    def source(self, beside: "Network") -> "Loaded | Original | None":
+        from modelkiln.reference import layerwise, original
+
+        decoder = self.design.decoder
+        if self.view.dtype:
+            return original.Original(self.view, decoder.vocab_size, beside.device)
+        if self.reading:
             config = original.read_config(self.view).to_dict()
-            reader = layerwise.source_reader(decoder, self.unpacked, Kernels(self.settings.cache))
-            ours = layerwise.Loaded(layerwise.Network(config, decoder, device), reader)
-            return compare.measure(stored, ours, pieces)
-        if self.view.dtype is None:
-            return None
-        source = original.Original(self.view, decoder.vocab_size, device)
-        tensors = agreement.Tensors(stored, source, self.design.quantization, nearest=self.nearest)
+            return self._as_read(layerwise.Network(config, decoder, beside.device))
+        return None
+
+    def figures(
+        self, stored: "Loaded", source: "Loaded | Original", pieces: list[list[int]]
+    ) -> dict[str, float]:
+        from modelkiln.reference import agreement, compare, original
+
+        if not isinstance(source, original.Original):
+            return compare.measure(stored, source, pieces)
+        if self.reading:
+            agreement.Tensors(self._as_read(stored.network), source, None).require_all()
+            return compare.measure(stored, source, pieces)
+        tensors = agreement.Tensors(stored, source, self.design.quantization)
         tensors.require_outer()
         with tensors.requiring_layers():
             return compare.measure(stored, source, pieces)

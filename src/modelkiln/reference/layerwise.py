@@ -166,19 +166,19 @@ class Network:
         rows = torch.cat([self.read(reader, param, row, row + 1) for row in wanted.tolist()])
         return rows[places] * getattr(self.modules(param)[0], "embed_scale", 1)
 
-    def hidden_states(self, reader: Reader, ids: torch.Tensor) -> torch.Tensor:
-        """What the output layer gets, for a batch of sequences."""
+    def hidden_states(self, reader: Reader, ids: torch.Tensor, **past: Any) -> torch.Tensor:
+        """What the output layer gets, for a batch of sequences. `past` goes to transformers."""
         hooks = []
         for number, layer in enumerate(self.layers):
             hooks.append(layer.register_forward_pre_hook(lambda *_, n=number: self.load(reader, n)))
             hooks.append(layer.register_forward_hook(lambda *_, n=number: self.unload(n)))
         try:
-            return self.forward(reader, ids)
+            return self._forward(reader, ids, past)
         finally:
             for hook in hooks:
                 hook.remove()
 
-    def forward(self, reader: Reader, ids: torch.Tensor) -> torch.Tensor:
+    def _forward(self, reader: Reader, ids: torch.Tensor, past: dict[str, Any]) -> torch.Tensor:
         """Provide everything outside the layers, and run the model."""
         for param in self.params:
             if param.role in ("embed", "positions"):
@@ -186,7 +186,7 @@ class Network:
             elif param.role == "final_norm":
                 self.assign(param, self.read(reader, param))
         states: torch.Tensor = self.model(
-            input_ids=ids.to(self.device), use_cache=False
+            input_ids=ids.to(self.device), use_cache=bool(past), **past
         ).last_hidden_state
         return states
 
@@ -203,8 +203,8 @@ class Loaded:
     network: Network
     reader: Reader
 
-    def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.network.hidden_states(self.reader, ids)
+    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
+        return self.network.hidden_states(self.reader, ids, **past)
 
     def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:
         return self.network.logits(self.reader, states, start)

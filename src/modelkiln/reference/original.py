@@ -104,14 +104,16 @@ class Original:
         finally:
             embedding.weight = whole
 
-    def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
+    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
         def run(layer: Any, *arguments: Any, **options: Any) -> Any:
             with self.widened(layer):
                 return type(layer).forward(layer, *arguments, **options)
 
         for layer in self.layers:
             layer.forward = partial(run, layer)
-        states: torch.Tensor = self.model(input_ids=ids, use_cache=False).last_hidden_state
+        states: torch.Tensor = self.model(
+            input_ids=ids, use_cache=bool(past), **past
+        ).last_hidden_state
         return states
 
     def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:

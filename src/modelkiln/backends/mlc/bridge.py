@@ -132,19 +132,21 @@ def end_with_any_thread() -> None:
     threading.excepthook = report_and_exit
 
 
-def answer(request: dict[str, Any]) -> str:
+def answer(request: dict[str, Any]) -> list[str]:
     from mlc_llm import MLCEngine
 
     end_with_any_thread()
     engine = MLCEngine(
         request["folder"], request["device"], model_lib=request["library"], mode="local"
     )
-    messages = [{"role": "user", "content": request["question"]}]
-    reply = engine.chat.completions.create(
-        messages=messages, max_tokens=request["tokens"], temperature=0
-    )
+    replies = [
+        engine.chat.completions.create(
+            messages=[{"role": "user", "content": question}], max_tokens=tokens, temperature=0
+        )
+        for question, tokens in request["questions"]
+    ]
     engine.terminate()
-    return str(reply.choices[0].message.content)
+    return [str(reply.choices[0].message.content) for reply in replies]
 
 
 def main(command: str, *arguments: str) -> None:

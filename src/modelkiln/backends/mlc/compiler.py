@@ -73,7 +73,7 @@ class MlcCompiler(Compiler):
         spans = any(overrides.get(key, 1) > 1 for key in _SPANS)
         return misfit(target, gpu) or ("it spans several GPUs" if spans else None)
 
-    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[list[str], Array]:
         def ask(command: str, **request: object) -> Any:
             library = folder / target.library
             return commands.run_library(self.settings, command, folder, library, target, **request)
@@ -84,7 +84,7 @@ class MlcCompiler(Compiler):
             raise CheckError(
                 f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."
             )
-        return ask("answer", question=trial.question, tokens=trial.answer_tokens), logits
+        return ask("answer", questions=trial.questions), logits
 
 
 def _require_decoder(decoder: Decoder, overrides: dict[str, int]) -> None:

@@ -89,7 +89,7 @@ class NativeCompiler(Compiler):
     def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
         return misfit(target, gpu)
 
-    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[str, Array]:
+    def run(self, folder: Path, target: Target, trial: Trial) -> tuple[list[str], Array]:
         call = partial(_run, folder, target, trial, self.settings.thread_count)
         return isolated(call, f"Running {target}", self.settings.check_timeout)
 
@@ -100,13 +100,13 @@ def compile_library(design: Design, target: Target, output: Path, threads: int) 
     library.build(design, target, output, threads)
 
 
-def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[str, Array]:
+def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[list[str], Array]:
     dialogue = Dialogue(folder)
-    capacity = max(sum(map(len, trial.steps)), 512)
+    asked = [(dialogue.prompt(question), limit) for question, limit in trial.questions]
+    capacity = max(sum(map(len, trial.steps)), 512, *(len(prompt) + n for prompt, n in asked))
     model = Model(
         folder, folder / target.library, threads=threads, gpu=bool(target.sm), capacity=capacity
     )
-    prompt = model.fitted(dialogue.prompt(trial.question), trial.answer_tokens)
-    tokens = list(model.generate(prompt, trial.answer_tokens, dialogue.stop_ids))
+    said = [list(model.generate(model.fitted(p, n), n, dialogue.stop_ids)) for p, n in asked]
     logits = [model.prefill(step) if step[1:] else model.decode(*step) for step in trial.steps]
-    return dialogue.answer().whole(tokens), np.array(logits)
+    return [dialogue.answer().whole(tokens) for tokens in said], np.array(logits)

@@ -1,16 +1,19 @@
 """Quantizes so that the model's outputs on some text stay close to the source's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from modelkiln import families
-from modelkiln.errors import InputError
+from modelkiln._util.tensors import Tensor
+from modelkiln.errors import InputError, KilnError
 from modelkiln.families import Decoder
 from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
+from modelkiln.quantization.calibrated import cost
 from modelkiln.reference import texts
 from modelkiln.reference.process import with_torch
 from modelkiln.runtime.shards import weight_files
@@ -19,27 +22,41 @@ from modelkiln.source import Source
 from modelkiln.source.vocabulary import read_vocabulary
 
 TOKENS = 16384
+"""The most that are taken from a text."""
+WRITTEN = {"light": 0, "full": 16384}
+"""The tokens that the model adds of its own, at each effort."""
+_CHARACTERS = 3.5
+"""In a token, for estimates."""
 
 
 @dataclass(frozen=True)
 class Calibrated(Method):
     text_file: Path | None = None
     """None is the text that ships."""
+    effort: Literal["light", "full"] = "light"
+    label: str = "calibrating"
+    """What its progress is shown under."""
+    limit: float | None = None
+    """Seconds. It fails as soon as it sees that it will need more, or more memory than there is."""
 
     name = "calibrated"
-    revision = 1
+    revision = 2
     step = "calibrate"
     quantizations = names.CALIBRATED_QUANTIZATIONS
-    needs_torch = True
 
-    def text_sha256(self) -> str:
-        return texts.calibration(self.text_file).sha256
+    def lessons(self) -> str:
+        own = f" and {WRITTEN[self.effort]} tokens of its own" if WRITTEN[self.effort] else ""
+        return texts.calibration(self.text_file).sha256 + own
+
+    def _tokens(self) -> tuple[int, int]:
+        given = len(texts.calibration(self.text_file).content.encode()) / _CHARACTERS
+        return min(int(given), TOKENS), WRITTEN[self.effort]
+
+    def work(self, decoder: Decoder) -> float:
+        return sum(cost.work(decoder, *self._tokens()).values())
 
     def memory(self, decoder: Decoder) -> int:
-        """Copies of a layer, the moments of its widest input, the output layer, and torch."""
-        widest = max(layer.mlp.intermediate for layer in decoder.layers)
-        table = decoder.vocab_size * decoder.hidden
-        return 16 * decoder.largest_layer + 40 * widest**2 + 16 * table + 4 * 2**30
+        return cost.memory(decoder, *self._tokens())
 
     def write(
         self,
@@ -53,22 +70,37 @@ class Calibrated(Method):
             raise InputError(
                 "Calibrating needs torch. Install modelkiln's `quality` extra, or run `make setup`."
             )
-        sequences = self._sequences(source)
-        arguments = (source.config, source.tensors(), quantization, folder, sequences, settings)
-        with_torch(partial(_calibrate, *arguments), "Calibrating")
-        for path in weight_files(folder):
-            finished(path)
-
-    def _sequences(self, source: Source) -> list[list[int]]:
         decoder = families.describe(source.config)
         vocabulary = read_vocabulary(source, decoder.vocab_size)
         content = texts.calibration(self.text_file).content
         tokens = vocabulary.loaded.encode(content, add_special_tokens=False).ids
         prefix = [] if vocabulary.bos is None else [vocabulary.bos]
-        return texts.sequences(tokens, prefix, min(texts.SEQUENCE, decoder.context), TOKENS)
+        sequences = texts.sequences(tokens, prefix, min(texts.SEQUENCE, decoder.context), TOKENS)
+        lessons = (sequences, WRITTEN[self.effort], tuple(prefix), vocabulary.active_size)
+        call = partial(
+            self._run, decoder, source.tensors(), quantization, folder, settings, lessons
+        )
+        with_torch(call, "Calibrating")
+        for path in weight_files(folder):
+            finished(path)
 
+    def _run(
+        self,
+        decoder: Decoder,
+        tensors: Mapping[str, Tensor],
+        quantization: str,
+        folder: Path,
+        settings: Settings,
+        lessons: tuple[list[list[int]], int, tuple[int, ...], int],
+    ) -> None:
+        import torch
 
-def _calibrate(*arguments: Any) -> None:
-    from modelkiln.quantization.calibrated.layers import calibrate
+        from modelkiln.quantization.calibrated.model import Calibration, Lessons
 
-    calibrate(*arguments)
+        calibration = Calibration(decoder, tensors, quantization, folder, settings)
+        try:
+            calibration.run(Lessons(*lessons), self.label, self.limit)
+        except torch.OutOfMemoryError:
+            raise KilnError(
+                "Calibrating needs more memory than this GPU has. Use a larger one."
+            ) from None

@@ -2,27 +2,41 @@
 
 Columns are rounded one at a time, and each one's error is spread over those still to come, in the
 directions that the layer's inputs make cheapest. The result is ordinary codes and scales. They use
-two things that plain rounding leaves idle: the sixteenth code, and a scale's sign.
+two things that plain rounding leaves idle: the last code, and a scale's sign.
 """
+
+from dataclasses import dataclass
 
 import torch
 
+from modelkiln.quantization.calibrated.forward import blocks
 from modelkiln.reference.layerwise import times
 from modelkiln.weights.formats import Format
 
-_BLOCK = 256
+_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Rounded:
+    codes: torch.Tensor
+    scales: torch.Tensor
+    form: Format
+
+    def values(self) -> torch.Tensor:
+        steps = self.scales
+        if self.form.layout != "ft":
+            steps = steps.repeat_interleave(self.form.run, 1)[:, : self.codes.shape[1]]
+        return self.codes.float().sub_(self.form.zero).mul_(steps)
 
 
 class Rounder:
-    """Rounds matrices whose inputs have the second moments `moments`."""
+    """Rounds matrices whose inputs have these second moments, which are already damped."""
 
-    def __init__(self, moments: torch.Tensor, damping: float) -> None:
+    def __init__(self, moments: torch.Tensor) -> None:
         self.order = moments.diagonal().argsort(descending=True, stable=True)
         backwards = self.order.flip(0)
-        damped = moments[backwards][:, backwards]
-        damped.diagonal().add_(damping * moments.diagonal().mean() + 1e-12)
-        # damped = factor @ factor.T with `factor` upper triangular, in the order of rounding.
-        self.factor = torch.linalg.cholesky(damped).flip(0, 1)
+        # moments = factor @ factor.T with `factor` upper triangular, in the order of rounding.
+        self.factor = torch.linalg.cholesky(moments[backwards[:, None], backwards]).flip(0, 1)
         self.cost = torch.empty_like(self.factor[0]).index_put_(
             (self.order,), self.factor.diagonal() ** 2
         )
@@ -37,16 +51,9 @@ class Rounder:
         )
         return solved[:, self.order.argsort()]
 
-    def round(
-        self, weights: torch.Tensor, form: Format
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The codes, their float16 scales, and the values that they stand for."""
-        scales = torch.cat(
-            [
-                best_scales(rows, self.cost, form)
-                for rows in weights.split(max(2**17 // weights.shape[1], 1))
-            ]
-        )
+    def round(self, weights: torch.Tensor, form: Format) -> Rounded:
+        scales = torch.cat([best_scales(rows, self.cost, form) for rows in blocks(weights, 2**17)])
+        low, high = _limits(form)
         group = (self.order // _group_size(weights, form)).tolist()
         wanted, steps = weights.T[self.order].contiguous(), scales.T.contiguous()
         inverses = torch.where(steps == 0, 0, 1 / steps)
@@ -56,12 +63,16 @@ class Rounder:
             stop = min(start + _BLOCK, len(wanted))
             for i in range(start, stop):
                 aim = torch.addmv(aims[i], errors[start:i].T, feedback[i, start:i])
-                codes[i] = aim.mul_(inverses[group[i]]).round_().clamp_(-form.zero, 15 - form.zero)
+                codes[i] = aim.mul_(inverses[group[i]]).round_().clamp_(low, high)
                 torch.addcmul(wanted[i], codes[i], steps[group[i]], value=-1, out=errors[i])
             if stop < len(wanted):
                 aims[stop:] += times(feedback[stop:, start:stop], errors[start:stop].T)
-        back = self.order.argsort()
-        return (codes[back].T + form.zero).to(torch.uint8), scales.half(), (wanted - errors)[back].T
+        codes = codes.add_(form.zero).to(torch.uint8)[self.order.argsort()]
+        return Rounded(codes.T.contiguous(), scales, form)
+
+
+def _limits(form: Format) -> tuple[int, int]:
+    return -form.zero, 2**form.bits - 1 - form.zero
 
 
 def _group_size(weights: torch.Tensor, form: Format) -> int:
@@ -74,16 +85,15 @@ def best_scales(weights: torch.Tensor, cost: torch.Tensor, form: Format) -> torc
     padding = (0, -weights.shape[1] % size)
     groups = torch.nn.functional.pad(weights, padding).unflatten(1, (-1, size))
     cost = torch.nn.functional.pad(cost, padding).unflatten(0, (-1, size))
-    low, high = -form.zero, 15 - form.zero
-    # The largest weight goes to the end of the range that has eight steps.
+    low, high = _limits(form)
+    # The largest weight goes to the end of the range that has a step more.
     full: torch.Tensor = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / (
         low if -low > high else high
     )
     best, least = full, torch.full_like(full, torch.inf)
-    for share in torch.linspace(
-        *((0.3, 1.1, 17) if form.layout == "ft" else (0.8, 1.15, 10))
-    ).tolist():
-        scale = (full * share).half().float()
+    shares = (0.3, 1.1, 17) if form.layout == "ft" else (0.8 if form.bits > 3 else 0.7, 1.15, 10)
+    for share in torch.linspace(*shares).tolist():
+        scale = (full * share).to(torch.half if form.dtype == "float16" else torch.bfloat16).float()
         error = (
             (groups * torch.where(scale == 0, 0, 1 / scale))
             .round_()

@@ -1,0 +1,113 @@
+"""Changes of basis that leave a model's function alone, and spread its outliers before rounding.
+
+The residual stream and each value head are rotated, as in QuaRot (Ashkboos et al., 2024). A norm
+commutes with a rotation only once its gains have moved into the matrix after it.
+
+A tied table has no such matrix, so the final norm's gains go into the table itself. The output
+layer is then exact, and the embeddings are stretched. The first layer's norms undo the stretch,
+but for each token's length, and later layers see little of the embeddings. That is the one inexact
+step, and `survey` measures it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from modelkiln.families import Decoder
+from modelkiln.quantization.calibrated.forward import POST_NORMS, Tensors
+from modelkiln.reference.layerwise import times
+
+_READERS = {"attention_norm": "qkv", "mlp_norm": "up"}
+_LEAST_GAIN = 1e-3
+"""As a share of the median. The final norm's bias is divided by its gains."""
+_MAX_NOISE = 2
+"""How much undoing a stretch may multiply the variance of the embeddings' rounding."""
+
+
+def can_rotate(decoder: Decoder, final: Tensors) -> bool:
+    """A norm on a block's output has gains with no matrix after them."""
+    roles = {role for layer in decoder.layers for role in layer.parts}
+    gains = final["final_norm"].abs()
+    if "final_norm.bias" in final and not gains.min() > _LEAST_GAIN * gains.median():
+        return False
+    if "head" not in decoder.parts and not (gains**2).mean() * (gains**-2).mean() <= _MAX_NOISE:
+        return False
+    return bool(gains.median() > 0) and roles.isdisjoint(POST_NORMS.values())
+
+
+def rotation(size: int, device: torch.device) -> torch.Tensor:
+    """A seeded one that keeps a vector's mean, so that it suits layer norms too."""
+    random = torch.Generator().manual_seed(size)
+    frames = torch.randn(2, size, size, generator=random)
+    frames[:, :, 0] = 1
+    first, second = torch.linalg.qr(frames.to(device)).Q
+    return times(first, second)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """How the first layer takes embeddings whose channels were multiplied."""
+
+    undoing: Tensors
+    """What each of its norms' gains are multiplied by."""
+    attention: torch.Tensor
+    """What attention's output is, so that it matches the embeddings that it is added to."""
+
+    def first_layer(self, tensors: Tensors) -> Tensors:
+        changed = {role: tensors[role] * factors for role, factors in self.undoing.items()}
+        changed["out"] = tensors["out"] * self.attention[:, None]
+        if "out.bias" in tensors:
+            changed["out.bias"] = tensors["out.bias"] * self.attention
+        return tensors | changed
+
+
+class Basis:
+    def __init__(
+        self, decoder: Decoder, final: Tensors, *, rotate: bool, stretch: Stretch | None = None
+    ) -> None:
+        """`final` is the source's final norm. A tied model that is rotated needs a `stretch`."""
+        self._decoder, self._stretch, self.final = decoder, stretch, final
+        gains = final["final_norm"]
+        self._turn = rotation(decoder.hidden, gains.device) if rotate else None
+        self._factors = gains / gains.abs().median()
+        if rotate:
+            self.final = {"final_norm": torch.ones_like(gains) * gains.abs().median()}
+            if "final_norm.bias" in final:
+                self.final["final_norm.bias"] = self.states(
+                    final["final_norm.bias"] / self._factors
+                )
+
+    def states(self, x: torch.Tensor) -> torch.Tensor:
+        """Vectors of the residual stream, in this basis."""
+        if self._turn is None:
+            return x
+        return times(x.reshape(-1, x.shape[-1]), self._turn).reshape(x.shape)
+
+    def table(self, rows: torch.Tensor, *, is_head: bool) -> torch.Tensor:
+        return self.states(rows * self._factors if is_head and self._turn is not None else rows)
+
+    def layer(self, number: int, tensors: Tensors) -> Tensors:
+        if self._stretch and number == 0:
+            tensors = self._stretch.first_layer(tensors)
+        self._turn_values(number, tensors)
+        if self._turn is None:
+            return tensors
+        for norm, role in _READERS.items():
+            if f"{norm}.bias" in tensors:
+                tensors[f"{role}.bias"] += tensors[role] @ tensors[f"{norm}.bias"]
+                tensors[f"{norm}.bias"].zero_()
+            tensors[role] = self.states(tensors[role] * tensors[norm])
+            tensors[norm].fill_(1)
+        for role in POST_NORMS:
+            tensors[role] = times(self._turn, tensors[role].T)
+            if f"{role}.bias" in tensors:
+                tensors[f"{role}.bias"] = self.states(tensors[f"{role}.bias"])
+        return tensors
+
+    def _turn_values(self, number: int, tensors: Tensors) -> None:
+        shape = self._decoder.layers[number].attention
+        turn = rotation(shape.head_dim, tensors["out"].device)
+        for name in tensors.keys() & {"qkv", "qkv.bias"}:
+            values = tensors[name][-shape.key_width :].view(shape.kv_heads, shape.head_dim, -1)
+            values.copy_(turn @ values)
+        tensors["out"] = (tensors["out"].unflatten(1, (-1, shape.head_dim)) @ turn.T).flatten(1)

@@ -1,0 +1,61 @@
+"""What calibrating a model takes. It is counted, not timed, so that every plan decides alike."""
+
+import math
+
+from modelkiln.families import Decoder
+
+WRITTEN_LENGTH = 128
+CORE_SPEED = 20e9
+"""Operations a second: two thirds of what a core with only AVX2 was seen to do."""
+GPU_SPEED = 2e12
+"""A quarter of a T4's peak in float32. It has not been timed."""
+_PER_WEIGHT = 3000
+"""What searching a scale, rounding and packing cost, counted as operations of a product."""
+_CACHE_BYTES = 2**31
+_TORCH_BYTES = 2 * 2**30
+
+
+def _matrices(decoder: Decoder) -> list[tuple[int, ...]]:
+    return [p.shape for p in decoder.params() if p.layer is not None and len(p.shape) == 2]
+
+
+def _tables(decoder: Decoder) -> int:
+    return decoder.vocab_size * decoder.hidden * (1 + ("head" in decoder.parts))
+
+
+def surveyed(tokens: int) -> int:
+    """Of so many tokens, those whose last states a tied table is rounded for."""
+    return min(max(tokens // 4, 2048), tokens)
+
+
+def work(decoder: Decoder, given: int, written: int) -> dict[str, float]:
+    """The operations of each phase, for so many tokens of text and of the model's own writing."""
+    shapes, tokens, hidden = _matrices(decoder), given + written, decoder.hidden
+    body, tables = sum(map(math.prod, shapes)), _tables(decoder)
+    solving = sum((4 * rows + columns / 2) * columns**2 for rows, columns in shapes)
+    return {
+        "writing": 3 * written * (body + decoder.vocab_size * hidden),
+        "survey": 0 if "head" in decoder.parts else body * (2 * (surveyed(tokens) + 1024) + 200),
+        "tables": tables * (4 * hidden + _PER_WEIGHT),
+        "layers": body * (7 * tokens + 2 * hidden + _PER_WEIGHT) + solving,
+    }
+
+
+def _cache_bytes(decoder: Decoder) -> int:
+    return sum(8 * WRITTEN_LENGTH * layer.attention.key_width for layer in decoder.layers)
+
+
+def writing_batch(decoder: Decoder) -> int:
+    return max(_CACHE_BYTES // _cache_bytes(decoder), 1)
+
+
+def memory(decoder: Decoder, given: int, written: int) -> int:
+    """A layer's copies, its widest moments and the states; or, to write, the model in 8 bits."""
+    widest = max(layer.mlp.intermediate for layer in decoder.layers)
+    states = 4 * (given + written) * (9 * decoder.hidden + widest)
+    rounding = 24 * decoder.largest_layer + 24 * widest**2 + states
+    whole = sum(map(math.prod, _matrices(decoder))) + 2 * _tables(decoder)
+    caches = min(written // WRITTEN_LENGTH, writing_batch(decoder)) * _cache_bytes(decoder)
+    return _TORCH_BYTES + max(
+        rounding, whole + caches + 8 * decoder.largest_layer if written else 0
+    )

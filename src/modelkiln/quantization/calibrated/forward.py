@@ -1,0 +1,158 @@
+"""A decoder's arithmetic in torch, in the steps between which calibration rounds a matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from modelkiln.families import Decoder, Param
+from modelkiln.reference.layerwise import times
+
+Tensors = dict[str, Any]
+"""A layer's, or those outside the layers, by `key`."""
+MATRICES = ("qkv", "out", "up", "down")
+TABLES = ("embed", "positions", "head")
+POST_NORMS = {"out": "attention_post_norm", "down": "mlp_post_norm"}
+_CACHED = 2**20
+"""Values that stay in a CPU's cache between two operations."""
+
+
+def key(param: Param) -> str:
+    return param.role if param.kind == "weight" else f"{param.role}.bias"
+
+
+def blocks(matrix: torch.Tensor, values: int = _CACHED) -> tuple[torch.Tensor, ...]:
+    """Its rows, in pieces that suit its device."""
+    return tuple(matrix.split(max((values if matrix.is_cpu else 2**25) // matrix.shape[1], 1)))
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """A matrix in eight bits, so that a whole model fits in memory."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+    @classmethod
+    def of(cls, rows: torch.Tensor) -> "Narrow":
+        scales = rows.abs().amax(1).clamp(min=1e-20) / 127
+        return cls((rows / scales[:, None]).round_().to(torch.int8), scales)
+
+    def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.codes[ids] * self.scales[ids][..., None]
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([times(x, rows.float()) for rows in blocks(self.codes)], -1) * self.scales
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One layer's keys and values, and the position of the single token that is being added."""
+
+    keys_and_values: torch.Tensor
+    position: int
+
+
+class Forward:
+    def __init__(
+        self,
+        decoder: Decoder,
+        reader: Callable[[Param, int, int], torch.Tensor],
+        device: torch.device,
+    ) -> None:
+        self.decoder, self.reader, self.device = decoder, reader, device
+        self.params = decoder.params()
+        self.tables = {p.role: p for p in self.params if p.role in TABLES}
+        self.head = self.tables.get("head", self.tables["embed"])
+
+    def rows(self, param: Param, start: int, stop: int) -> torch.Tensor:
+        stop = min(stop, param.shape[0])
+        pieces = [self.reader(param, at, min(at + 512, stop)) for at in range(start, stop, 512)]
+        return torch.cat([piece.to(self.device) for piece in pieces])
+
+    def read(self, layer: int | None) -> Tensors:
+        """The source's tensors, less the tables."""
+        params = (p for p in self.params if p.layer == layer and p.role not in TABLES)
+        return {key(param): self.rows(param, 0, param.shape[0]) for param in params}
+
+    def embed(self, tables: Tensors, ids: torch.Tensor, start: int = 0) -> torch.Tensor:
+        states: torch.Tensor = tables["embed"][ids] * self.decoder.embedding_scale
+        if "positions" in tables:
+            states += tables["positions"][torch.arange(ids.shape[1], device=ids.device) + start]
+        return states
+
+    def norm(self, tensors: Tensors, role: str, x: torch.Tensor) -> torch.Tensor:
+        if self.decoder.norm == "layer":
+            x = x - x.mean(-1, keepdim=True)
+        x = x * (x.square().mean(-1, keepdim=True) + self.decoder.norm_epsilon).rsqrt()
+        x = x.mul_(tensors[role])
+        return x.add_(tensors[f"{role}.bias"]) if f"{role}.bias" in tensors else x
+
+    def linear(self, tensors: Tensors, role: str, x: torch.Tensor) -> torch.Tensor:
+        weight = tensors[role]
+        y = weight.times(x) if isinstance(weight, Narrow) else times(x, weight)
+        return y.add_(tensors[f"{role}.bias"]) if f"{role}.bias" in tensors else y
+
+    def added(self, tensors: Tensors, role: str, y: torch.Tensor) -> torch.Tensor:
+        """What the residual stream gets of the output of `out` or `down`."""
+        return self.norm(tensors, POST_NORMS[role], y) if POST_NORMS[role] in tensors else y
+
+    def capped(self, logits: torch.Tensor) -> torch.Tensor:
+        cap = self.decoder.logit_cap
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    def _turned(self, number: int, heads: torch.Tensor, start: int) -> torch.Tensor:
+        rope = self.decoder.layers[number].attention.rope
+        if rope is None:
+            return heads
+        steps, gain = rope.table(1)
+        positions = torch.arange(start, start + heads.shape[2], device=heads.device)
+        angles = positions[:, None] * heads.new_tensor(steps)
+        cos, sin, half = angles.cos() * gain, angles.sin() * gain, len(steps)
+        a, b, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+
+    def attend(
+        self, number: int, tensors: Tensors, x: torch.Tensor, cache: Cache | None = None
+    ) -> torch.Tensor:
+        """The input of `out`. As in a library, there is no window and no cap."""
+        shape = self.decoder.layers[number].attention
+        qkv = self.linear(tensors, "qkv", self.norm(tensors, "attention_norm", x))
+        heads = qkv.unflatten(-1, (-1, shape.head_dim)).transpose(1, 2)
+        turned = self._turned(number, heads[:, : -shape.kv_heads], cache.position if cache else 0)
+        q, k, v = turned[:, : shape.heads], turned[:, shape.heads :], heads[:, -shape.kv_heads :]
+        if cache:
+            cache.keys_and_values[:, :, :, cache.position] = torch.stack([k, v])[:, :, :, 0]
+            k, v = cache.keys_and_values[:, :, :, : cache.position + 1]
+            q = q.reshape(len(q), shape.kv_heads, -1, shape.head_dim)
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, is_causal=not cache, scale=shape.score_scale(number), enable_gqa=True
+        )
+        return mixed.reshape(len(x), 1, -1) if cache else mixed.transpose(1, 2).flatten(2)
+
+    def mlp_input(self, number: int, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+        """Which state the MLP reads: that before attention was added, or after."""
+        return before if self.decoder.layers[number].parallel_residual else after
+
+    def activate(self, number: int, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
+        """The input of `down`."""
+        mlp = self.decoder.layers[number].mlp
+        y = self.linear(tensors, "up", self.norm(tensors, "mlp_norm", x))
+        gate = y[..., : mlp.intermediate]
+        if mlp.activation == "silu":
+            gate = functional.silu(gate)
+        else:
+            gate = functional.gelu(gate, approximate="none" if mlp.activation == "gelu" else "tanh")
+        return gate.mul_(y[..., mlp.intermediate :]) if mlp.gated else gate
+
+    def steps(
+        self, number: int, tensors: Tensors, x: torch.Tensor, cache: Cache | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The output of `out`, the state after it, that of `down`, and the state after that."""
+        out = self.linear(tensors, "out", self.attend(number, tensors, x, cache))
+        middle = x + self.added(tensors, "out", out)
+        active = self.activate(number, tensors, self.mlp_input(number, x, middle))
+        down = self.linear(tensors, "down", active)
+        return out, middle, down, middle + self.added(tensors, "down", down)

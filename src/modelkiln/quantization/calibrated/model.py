@@ -1,0 +1,202 @@
+"""Takes a whole model through calibration, a layer at a time, and writes its shards."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from modelkiln._util.machine import usable_memory
+from modelkiln._util.tensors import Tensor
+from modelkiln._util.text import size
+from modelkiln.errors import KilnError
+from modelkiln.families import Decoder, Param
+from modelkiln.quantization.calibrated import cost, writing
+from modelkiln.quantization.calibrated.basis import Basis, can_rotate
+from modelkiln.quantization.calibrated.forward import MATRICES, Forward, Tensors, key
+from modelkiln.quantization.calibrated.layers import LayerRounding, States
+from modelkiln.quantization.calibrated.progress import Progress
+from modelkiln.quantization.calibrated.rounding import Rounded, Rounder
+from modelkiln.quantization.calibrated.survey import survey
+from modelkiln.quantization.plain import write_rows
+from modelkiln.reference.layerwise import TABLE_ROWS, start_torch, stored_reader, times
+from modelkiln.settings import Settings
+from modelkiln.weights.formats import format_of, stored_tensors
+from modelkiln.weights.kernels import Kernels
+from modelkiln.weights.mapping import Mapped, map_checkpoint
+from modelkiln.weights.packing import pack
+from modelkiln.weights.shards import ShardWriter
+
+log = logging.getLogger(__name__)
+_BATCH = 1024
+"""Tokens."""
+_HEAD_DAMPING = 0.3
+_MAX_STRETCH_KL = 0.05
+"""A tied model that the stretch costs more is not rotated, since rotating may gain no more."""
+_STORED = 0.02
+"""How far a tensor may move in being stored: several roundings to bfloat16."""
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What a model is calibrated on."""
+
+    sequences: list[list[int]]
+    written: int = 0
+    """The tokens that it adds of its own."""
+    prefix: tuple[int, ...] = ()
+    active_vocab_size: int = 0
+
+
+class Calibration:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tensors: Mapping[str, Tensor],
+        quantization: str,
+        folder: Path,
+        settings: Settings,
+    ) -> None:
+        self.decoder, self.quantization = decoder, quantization
+        self.kernels = Kernels(settings.cache)
+        mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
+        device = start_torch(settings.thread_count)
+        self.forward = Forward(decoder, lambda p, *rows: self._read(mapped[p.name], *rows), device)
+        self.writer = ShardWriter(folder, stored_tensors(decoder, quantization), lambda _: None)
+        self.stored = stored_reader(self.writer.tensors(), quantization)
+
+    def _read(self, item: Mapped, start: int, stop: int) -> torch.Tensor:
+        rows = item.exact_rows(self.kernels, start, stop)
+        if not max(-rows.min(), rows.max()) <= torch.finfo(torch.float16).max:
+            # Plain rounding's reading says what is wrong, if anything is for this format.
+            item.rows(self.kernels, start, stop, format_of(item.param, self.quantization).dtype)
+        return torch.from_numpy(rows)
+
+    def run(self, lessons: Lessons, label: str = "", limit: float | None = None) -> None:
+        """With a `limit` in seconds, it gives up as soon as it sees that it will not fit."""
+        forward, decoder = self.forward, self.decoder
+        texts = [torch.tensor(lessons.sequences, device=forward.device)]
+        needed = cost.memory(decoder, texts[0].numel(), lessons.written)
+        if limit and forward.device.type == "cpu" and needed > usable_memory():
+            raise KilnError(
+                f"Calibrating without a GPU that torch can use needs {size(needed)} of memory, "
+                f"and has {size(usable_memory())}. Give it more, or check the GPU's driver."
+            )
+        progress = Progress(label, cost.work(decoder, texts[0].numel(), lessons.written), limit)
+        if lessons.written:
+            prefix, active = list(lessons.prefix), lessons.active_vocab_size
+            texts.append(writing.write(forward, prefix, active, lessons.written, progress))
+        batches = [ids for text in texts for ids in text.split(max(_BATCH // text.shape[1], 1))]
+
+        basis, last = self._choose_basis(texts, label, progress)
+        self._write_vectors(None, basis.final)
+        exact, rough = self._first_states(basis, batches, last, progress)
+        for number in range(len(decoder.layers)):
+            exact, rough = self._layer(number, basis, exact, rough)
+            progress.advance("layers", 1 / len(decoder.layers))
+        if head := forward.tables.get("head"):
+            last = torch.cat([x.flatten(0, 1) for x in rough])
+            self._table(head, basis, last, torch.zeros(0, dtype=torch.long), progress)
+        self.writer.close()
+
+    def _choose_basis(
+        self, texts: list[torch.Tensor], label: str, progress: Progress
+    ) -> tuple[Basis, torch.Tensor | None]:
+        """Also returns the last states, in that basis, of a model whose table is tied."""
+        forward, final = self.forward, self.forward.read(None)
+        rotate = can_rotate(self.decoder, final)
+        if "head" in forward.tables:
+            return Basis(self.decoder, final, rotate=rotate), None
+        length = texts[-1].shape[1]
+        pieces = [p for text in texts for p in text.split(length, 1) if p.shape[1] == length]
+        ids = torch.cat(pieces)
+        count = max(cost.surveyed(ids.numel()) // length, 1)
+        found = survey(forward, ids[torch.arange(count) * len(ids) // count], progress)
+        if rotate:
+            rotate = found.kl <= _MAX_STRETCH_KL
+            verdict = "it is rotated" if rotate else "it is not"
+            log.info("%s: to rotate it costs a KL of %.3f, so %s", label, found.kl, verdict)
+        basis = Basis(self.decoder, final, rotate=rotate, stretch=found.stretch if rotate else None)
+        return basis, basis.states(found.last.flatten(0, 1))
+
+    def _first_states(
+        self, basis: Basis, batches: States, last: torch.Tensor | None, progress: Progress
+    ) -> tuple[States, States]:
+        used = torch.cat([ids.flatten() for ids in batches]).unique()
+        wanted = {"embed": used, "positions": torch.arange(max(ids.shape[1] for ids in batches))}
+        tables = {
+            role: self._table(param, basis, last, wanted[role], progress)
+            for role, param in self.forward.tables.items()
+            if role in wanted
+        }
+        places = [torch.searchsorted(used, ids.contiguous()) for ids in batches]
+        exact, rough = (
+            [self.forward.embed({r: both[n] for r, both in tables.items()}, ids) for ids in places]
+            for n in (0, 1)
+        )
+        return exact, rough
+
+    def _table(
+        self,
+        param: Param,
+        basis: Basis,
+        last: torch.Tensor | None,
+        wanted: torch.Tensor,
+        progress: Progress,
+    ) -> torch.Tensor:
+        """Write it, and return the `wanted` rows, exact and rounded. Only a head has inputs."""
+        forward, is_head = self.forward, param == self.forward.head
+        moments = torch.eye(self.decoder.hidden, device=forward.device)
+        if is_head and last is not None:
+            inputs = forward.norm(basis.final, "final_norm", last).T.contiguous()
+            # Their mean can be a hundred times their spread, and must not set the damping.
+            spread = inputs.var(1, correction=0).mean() + 1e-3 * inputs.square().mean()
+            moments = times(inputs, inputs) / len(last) + _HEAD_DAMPING * spread * moments
+        rounder, kept, wanted = Rounder(moments), [], wanted.to(forward.device)
+        for start in range(0, param.shape[0], TABLE_ROWS):
+            rows = basis.table(forward.rows(param, start, start + TABLE_ROWS), is_head=is_head)
+            rounded = rounder.round(rows, format_of(param, self.quantization))
+            self._write_matrix(param, start, rounded)
+            here = wanted[(wanted >= start) & (wanted < start + TABLE_ROWS)] - start
+            kept.append(torch.stack([rows[here], rounded.values()[here]]))
+            progress.advance("tables", len(rows) / sum(p.shape[0] for p in forward.tables.values()))
+        return torch.cat(kept, 1)
+
+    def _layer(
+        self, number: int, basis: Basis, exact: States, rough: States
+    ) -> tuple[States, States]:
+        params = {key(p): p for p in self.forward.params if p.layer == number}
+        forms = {role: format_of(params[role], self.quantization) for role in MATRICES}
+        tensors = basis.layer(number, self.forward.read(number))
+        done = LayerRounding(self.forward, number, tensors, forms).run(exact, rough)
+        self._write_vectors(number, done.vectors)
+        for role, rounded in done.matrices.items():
+            self._write_matrix(params[role], 0, rounded)
+        return done.exact, done.rough
+
+    def _write_vectors(self, layer: int | None, vectors: Tensors) -> None:
+        for param in self.forward.params:
+            if param.layer == layer and key(param) in vectors:
+                form, values = format_of(param, self.quantization), vectors[key(param)].cpu()
+                arrays = (values.to(getattr(torch, form.dtype)).numpy(),)
+                write_rows(self.writer, param, form, 0, arrays)
+                self._require_stored(param, 0, values)
+
+    def _write_matrix(self, param: Param, start: int, rounded: Rounded) -> None:
+        form = rounded.form
+        scales = rounded.scales.cpu().to(getattr(torch, form.dtype)).numpy()
+        arrays = (pack(rounded.codes.cpu().numpy(), form), scales)
+        write_rows(self.writer, param, form, start, arrays)
+        self._require_stored(param, start, rounded.values().cpu())
+
+    def _require_stored(self, param: Param, start: int, values: torch.Tensor) -> None:
+        """No later check can hold these tensors to the source's, so they are read back here."""
+        for at in range(0, len(values), TABLE_ROWS):
+            meant = values[at : at + TABLE_ROWS]
+            stored = torch.from_numpy(self.stored(param, start + at, start + at + len(meant)))
+            if not (stored - meant).norm() <= _STORED * meant.norm() + 1e-6:
+                raise KilnError(
+                    f"Calibration gave {param.name} values that {self.quantization} did not keep. "
+                    'Set "calibrate": false, and report it.'
+                )

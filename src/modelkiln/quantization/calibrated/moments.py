@@ -1,0 +1,35 @@
+"""What a matrix's inputs were like, summed a batch at a time."""
+
+import torch
+
+from modelkiln.reference.layerwise import times
+
+
+class Moments:
+    def __init__(self, width: int, misses: int, device: torch.device) -> None:
+        """`misses` is the width of what the inputs should also have explained."""
+        self.count = 0
+        self.peaks = torch.zeros(width, device=device)
+        self.products = torch.zeros(misses, width, device=device)
+        self._lower = torch.zeros(width, width, device=device)
+
+    def add(
+        self, inputs: torch.Tensor, miss: torch.Tensor, sizes: torch.Tensor | None = None
+    ) -> None:
+        """Each token counts relative to its entry in `sizes`."""
+        self.peaks = torch.maximum(self.peaks, inputs.abs().amax((0, 1)))
+        if sizes is not None:
+            inputs, miss = inputs / sizes, miss / sizes
+        across = inputs.flatten(0, 1).T.contiguous()
+        self.count += across.shape[1]
+        self.products += times(miss.flatten(0, 1).T, across)
+        step = max(len(across) // 8, 192)
+        for start in range(0, len(across), step):
+            stop = start + step
+            self._lower[start:stop, :stop] += times(across[start:stop], across[:stop])
+
+    def second(self) -> torch.Tensor:
+        """inputs.T @ inputs. It can be taken once."""
+        lower = self.__dict__.pop("_lower").tril_()
+        whole: torch.Tensor = lower.add_(lower.tril(-1).T)
+        return whole

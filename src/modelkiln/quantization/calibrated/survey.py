@@ -1,0 +1,83 @@
+"""A first pass through a tied model, whose table must be rounded before any of its layers."""
+
+from dataclasses import dataclass
+
+import torch
+
+from modelkiln.quantization.calibrated.basis import Stretch
+from modelkiln.quantization.calibrated.forward import Forward
+from modelkiln.quantization.calibrated.progress import Progress
+from modelkiln.reference.layerwise import TABLE_ROWS, times
+
+_TRIAL = (slice(8), slice(64))
+"""The sequences and positions on which the stretch is tried."""
+_DOMINANT = 0.02
+"""Of a state's squared length."""
+_CHANCE = 0.5
+"""The most that one position counts. At a few, any small change at all has a large effect."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    last: torch.Tensor
+    """The source's states after its last layer."""
+    stretch: Stretch
+    kl: float
+    """What the stretch alone costs."""
+
+
+def _longer(stretched: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    return (stretched.norm(dim=2) / states.norm(dim=2)).nanmean()
+
+
+def _stretches(factors: torch.Tensor, first: torch.Tensor, middle: torch.Tensor) -> list[Stretch]:
+    """`first` and `middle` are what the first layer's two norms read.
+
+    A norm divides by each token's length, which a stretch changes unevenly. It does so less if the
+    channels that dominate get the average factor, and whether that is better depends on the model.
+    """
+    small = (middle / middle.norm(dim=2, keepdim=True)).square().nanmean((0, 1)) < _DOMINANT
+    average = _longer(middle * small * factors, middle * small)
+    return [
+        Stretch(
+            {
+                "attention_norm": _longer(first * factors, first) / factors,
+                "mlp_norm": _longer(first * factors + (middle - first) * used, middle) / used,
+            },
+            used,
+        )
+        for used in (
+            factors,
+            torch.where(small | average.isnan(), factors, average * factors.sign()),
+        )
+    ]
+
+
+def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
+    table, final = forward.head, forward.read(None)
+    factors = final["final_norm"] / final["final_norm"].abs().median()
+    wanted, places = ids.unique(return_inverse=True)
+    rows = torch.cat([forward.rows(table, row, row + 1) for row in wanted.tolist()])
+    states = forward.embed({"embed": rows}, places)
+    middle = forward.mlp_input(0, states, forward.steps(0, forward.read(0), states)[1])
+    stretches = _stretches(factors, states, middle)
+    trials = [states[_TRIAL] * factors] * len(stretches)
+    for number in range(len(forward.decoder.layers)):
+        tensors = forward.read(number)
+        trials = [
+            forward.steps(number, tensors if number else stretch.first_layer(tensors), x)[-1]
+            for stretch, x in zip(stretches, trials, strict=True)
+        ]
+        states = torch.cat([forward.steps(number, tensors, x)[-1] for x in states.split(4)])
+        progress.advance("survey", 1 / len(forward.decoder.layers))
+    exact = _log_chances(forward, states[_TRIAL])
+    gaps = ((exact.exp() * (exact - _log_chances(forward, x))).sum(-1) for x in trials)
+    costs = [float(gap.clamp(max=_CHANCE).mean()) for gap in gaps]
+    return Survey(states, stretches[costs.index(min(costs))], min(costs))
+
+
+def _log_chances(forward: Forward, states: torch.Tensor) -> torch.Tensor:
+    last, table = forward.norm(forward.read(None), "final_norm", states), forward.head
+    starts = range(0, table.shape[0], TABLE_ROWS)
+    logits = torch.cat([times(last, forward.rows(table, n, n + TABLE_ROWS)) for n in starts], -1)
+    return forward.capped(logits).log_softmax(-1)

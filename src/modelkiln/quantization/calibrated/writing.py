@@ -1,0 +1,51 @@
+"""Has the source model write text of its own, from seeded first tokens."""
+
+import torch
+
+from modelkiln.families import Param
+from modelkiln.quantization.calibrated.cost import WRITTEN_LENGTH, writing_batch
+from modelkiln.quantization.calibrated.forward import MATRICES, Cache, Forward, Narrow, Tensors
+from modelkiln.quantization.calibrated.progress import Progress
+from modelkiln.reference.layerwise import TABLE_ROWS
+
+
+def _narrow_table(forward: Forward, param: Param) -> Narrow:
+    starts = range(0, param.shape[0], TABLE_ROWS)
+    pieces = [Narrow.of(forward.rows(param, start, start + TABLE_ROWS)) for start in starts]
+    return Narrow(torch.cat([p.codes for p in pieces]), torch.cat([p.scales for p in pieces]))
+
+
+def _narrow_layer(forward: Forward, number: int) -> Tensors:
+    tensors = forward.read(number)
+    return tensors | {role: Narrow.of(tensors[role]) for role in MATRICES}
+
+
+def write(
+    forward: Forward, prefix: list[int], active: int, tokens: int, progress: Progress
+) -> torch.Tensor:
+    """About `tokens` tokens, in sequences that begin with `prefix`. `active` ids are in use."""
+    decoder, device = forward.decoder, forward.device
+    outer = forward.read(None) | {r: _narrow_table(forward, p) for r, p in forward.tables.items()}
+    layers = [_narrow_layer(forward, number) for number in range(len(decoder.layers))]
+    length, random = min(WRITTEN_LENGTH, decoder.context), torch.Generator().manual_seed(0)
+    ids = torch.zeros(max(tokens // WRITTEN_LENGTH, 1), length, dtype=torch.long)
+    # The earlier half of a vocabulary is its commoner half.
+    starts = torch.randint(max(active // 2, 1), (len(ids),), generator=random)
+    ids[:, : len(prefix)], ids[:, len(prefix)] = torch.tensor(prefix, dtype=torch.long), starts
+    ids, draws = ids.to(device), torch.rand(ids.shape, generator=random).to(device)
+    size = writing_batch(decoder)
+    for batch, chances in zip(ids.split(size), draws.split(size), strict=True):
+        shapes = (layer.attention for layer in decoder.layers)
+        caches = [draws.new_empty(2, len(batch), a.kv_heads, length, a.head_dim) for a in shapes]
+        for at in range(length - 1):
+            x = forward.embed(outer, batch[:, at : at + 1], at)
+            for number, tensors in enumerate(layers):
+                x = forward.steps(number, tensors, x, Cache(caches[number], at))[-1]
+            if at >= len(prefix):
+                last = forward.norm(outer, "final_norm", x[:, 0])
+                logits = forward.capped(forward.linear(outer, forward.head.role, last))
+                totals = logits[:, :active].softmax(1).cumsum(1)
+                chosen = torch.searchsorted(totals, chances[:, at, None] * totals[:, -1:])
+                batch[:, at + 1] = chosen[:, 0].clamp(max=active - 1)
+            progress.advance("writing", len(batch) / len(ids) / (length - 1))
+    return ids
