@@ -12,7 +12,7 @@ export QUESTION
 .PHONY: run setup test test-client test-cluster lint bench docs pins
 
 run: .venv/.run  ## Deliver one real model, pull it, ask it a question, and say how to serve it
-	$(BIN)/kiln run include/manifests/delivery.json --only $(MODEL)
+	KILN_CALIBRATION=$${KILN_CALIBRATION:-light} $(BIN)/kiln run include/manifests/delivery.json --only $(MODEL)
 	$(BIN)/kiln pull $(NAME) --output models/$(NAME) >/dev/null
 	$(BIN)/kiln selftest models/$(NAME)
 	@printf '\n> %s\n' "$$QUESTION"
@@ -51,12 +51,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml $(PINS) | $(BIN)/python
-	@echo "Installing Airflow, TVM and NVIDIA's compiler into .venv. This takes a few minutes, once."
-	$(call install,.venv) --editable '.[airflow,build]'
+	@echo "Installing Airflow, TVM, torch and NVIDIA's compiler into .venv. This takes a few minutes, once."
+	$(call install,.venv) --editable '.[all]'
 	@touch $@
 
 .venv/.all: pyproject.toml $(PINS) | $(BIN)/python
-	@echo "Installing everything, torch included, into .venv. This takes a few minutes, once."
+	@echo "Installing everything, with the test tools, into .venv. This takes a few minutes, once."
 	$(call install,.venv) --editable '.[all,dev]'
 	@touch $@ .venv/.run
 
