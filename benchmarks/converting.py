@@ -8,9 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
-
+from benchmarks.llama_cpp import write_gguf
 from benchmarks.measure import KILN, Cost, compare, downloaded, process, row
 from modelkiln import families
 from modelkiln.backends.mlc.commands import BRIDGE
@@ -29,33 +27,6 @@ def convert(source: Path, quantization: str, output: Path, **variables: object) 
 
     command = [*KILN, "convert", source, "--quantization", quantization, "--output", output]
     return process(*command, repeats=5, before=clear, **variables)
-
-
-def write_gguf(folder: Path, path: Path) -> None:
-    """Enough of a GGUF for llama-quantize: the sizes, and the tensors in float16."""
-    source = open_source(str(folder))
-    decoder, writer = (
-        families.describe(source.config),
-        gguf.GGUFWriter(path, "llama", use_temp_file=True),
-    )
-    writer.add_block_count(len(decoder.layers))
-    writer.add_context_length(decoder.context)
-    writer.add_embedding_length(decoder.hidden)
-    writer.add_feed_forward_length(decoder.layers[0].mlp.intermediate)
-    writer.add_head_count(decoder.layers[0].attention.heads)
-    writer.add_head_count_kv(decoder.layers[0].attention.kv_heads)
-    writer.add_layer_norm_rms_eps(decoder.norm_epsilon)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(decoder.layers))
-    for name, tensor in source.tensors().items():
-        values = tensor.rows(0, tensor.shape[0]).astype(np.float32)
-        writer.add_tensor(
-            names.get_name(name, [".weight"]),
-            values.astype(np.float16) if values.ndim > 1 else values,
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def run(scratch: Path) -> None:

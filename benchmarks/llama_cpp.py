@@ -1,0 +1,82 @@
+"""Gives llama.cpp a Llama checkpoint, and reads back the weights that it makes of it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.numpy import save_file
+
+from modelkiln import families
+from modelkiln.source import open_source
+
+
+def _paired(name: str, values: np.ndarray, head_dim: int, *, back: bool = False) -> np.ndarray:
+    """llama.cpp rotates neighbouring values of a head, where transformers takes its two halves."""
+    if not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return values
+    halves = (head_dim // 2, 2) if back else (2, head_dim // 2)
+    return values.reshape(-1, *halves, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+
+
+def _add_smollm_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_add_bos_token(False)
+    writer.add_bos_token_id(vocabulary["<|im_start|>"])
+    writer.add_eos_token_id(vocabulary["<|im_end|>"])
+
+
+def write_gguf(folder: Path, path: Path) -> None:
+    """A SmolLM2, in float16."""
+    source = open_source(str(folder))
+    decoder = families.describe(source.config)
+    attention, writer = (
+        decoder.layers[0].attention,
+        gguf.GGUFWriter(path, "llama", use_temp_file=True),
+    )
+    writer.add_block_count(len(decoder.layers))
+    writer.add_context_length(decoder.context)
+    writer.add_embedding_length(decoder.hidden)
+    writer.add_feed_forward_length(decoder.layers[0].mlp.intermediate)
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    writer.add_rope_freq_base(attention.rope.theta)
+    writer.add_layer_norm_rms_eps(decoder.norm_epsilon)
+    _add_smollm_tokenizer(writer, folder)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(decoder.layers))
+    for name, tensor in source.tensors().items():
+        values = _paired(
+            name, tensor.rows(0, tensor.shape[0]).astype(np.float32), attention.head_dim
+        )
+        writer.add_tensor(
+            names.get_name(name, [".weight"]),
+            values.astype(np.float16) if values.ndim > 1 else values,
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def read_gguf(path: Path, folder: Path, output: Path) -> int:
+    """Write its values as a checkpoint like `folder`. Returns the bytes of its tensors."""
+    source, stored = open_source(str(folder)), {t.name: t for t in gguf.GGUFReader(path).tensors}
+    decoder = families.describe(source.config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(decoder.layers))
+    tensors = {}
+    for name in source.tensors():
+        tensor = stored[names.get_name(name, [".weight"])]
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        tensors[name] = _paired(
+            name, values, decoder.layers[0].attention.head_dim, back=True
+        ).copy()
+    output.mkdir(exist_ok=True)
+    save_file(tensors, output / "model.safetensors")
+    shutil.copyfile(folder / "config.json", output / "config.json")
+    return sum(int(tensor.n_bytes) for tensor in stored.values())
