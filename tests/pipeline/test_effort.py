@@ -69,6 +69,17 @@ def test_a_builder_without_torch_builds_plain_unless_calibration_was_asked_for(
     assert "needs torch" in plan(by_default(calibrate=True), folder_store, bare).decisions[0].why
 
 
+def test_a_whole_manifests_calibrate_does_not_refuse_the_formats_that_it_used_to_leave_plain(
+    by_default, folder_store
+):
+    path = by_default(quantization=["q4f16_1", "q3f16_1"])
+    edit_json(path, calibrate=True)
+    bare = this_toolchain().model_copy(update={"quality": False})
+    insisted, other = plan(path, folder_store, bare).decisions
+    assert ("needs torch" in insisted.why, other.action) == (True, "build")
+    assert plan(path, folder_store).decisions[1].weights == FULL
+
+
 SIZES = """
     hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
     vocab_size

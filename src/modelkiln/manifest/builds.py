@@ -163,6 +163,8 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         written += f"+{task.adapter}" if adapter else ""
         compat_hash = f"{written}-{context}-{chunk}-{'f' if quantization[:2] == 'q0' else 'q'}"
     calibrate = file.calibrate if task.calibrate is None else task.calibrate
+    if calibrate and not task.calibrate and quantization not in names.INSISTED_QUANTIZATIONS:
+        calibrate = None
     return BuildSpec(
         name=name,
         model_id=task.model_id,

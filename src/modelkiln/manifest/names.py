@@ -7,7 +7,12 @@ OWN_TEMPLATE = "own"
 """What a version records where no task named its template."""
 
 OWN_QUANTIZATIONS = ("q4f16_ft", "q4f16_1", "q4f16_0", "q3f16_1", "q4f32_1", "q0f16", "q0f32")
-CALIBRATED_QUANTIZATIONS = ("q4f16_ft", "q4f16_1", "q4f16_0", "q4f32_1", "q3f16_1")
+INSISTED_QUANTIZATIONS = ("q4f16_ft", "q4f16_1")
+"""Those that fail rather than stay plain under a whole manifest's `"calibrate": true`.
+
+Released manifests have that beside builds in other formats, which must go on building.
+"""
+CALIBRATED_QUANTIZATIONS = (*INSISTED_QUANTIZATIONS, "q4f16_0", "q4f32_1", "q3f16_1")
 QUANTIZATIONS = (
     *OWN_QUANTIZATIONS,
     *"""
