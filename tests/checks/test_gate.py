@@ -172,7 +172,8 @@ class TestARealModel:
         (path.parent / "short.txt").write_text(texts.calibration(None).content[:5000])
         keys = {"evaluation_text": "../text.txt", "calibration_text": "../short.txt"}
         prompts = [{"prompt": "What is the capital of France?", "must_contain": "Paris"}]
-        wanted = task(SMOLLM, destination="better", calibrate=True, prompts=prompts, **keys)
+        keys |= {"conv_template": "chatml", "calibrate": True, "prompts": prompts}
+        wanted = task(SMOLLM, destination="better", **keys)
         copy = open_store(shutil.copytree(store.root, path.parent / "copy"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KILN_CALIBRATION", "light")
