@@ -27,7 +27,7 @@ class Survey:
 
 
 def _longer(stretched: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-    return (stretched.norm(dim=2) / states.norm(dim=2)).nanmean()
+    return torch.nanmean(stretched.norm(dim=2) / states.norm(dim=2))
 
 
 def _stretches(factors: torch.Tensor, first: torch.Tensor, middle: torch.Tensor) -> list[Stretch]:
