@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINS := requirements/pins.txt
 # Installs into the environment $(1): with pip, or with uv if UV names it.
-install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet --constraint $(PINS)
+install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install --no-compile) --quiet --constraint $(PINS)
+# Most installed modules are never imported, so each is compiled when it first is.
+unexport PYTHONDONTWRITEBYTECODE
 PYTHON_310 ?= $(firstword $(wildcard .tools/.python3.10/bin/python3.10) python3.10)
 MODEL := SmolLM2-135M-Instruct
 NAME := $(MODEL)-q4f16_ft-MLC
