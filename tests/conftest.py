@@ -40,6 +40,18 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _settings_stay():
+    """A setting that outlives its test would fail others, and only in some orders."""
+
+    def current():
+        return {name: value for name, value in os.environ.items() if name.startswith("KILN_")}
+
+    before = current()
+    yield
+    assert current() == before
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     with servers.minio(tmp_path_factory.mktemp("minio")) as endpoint:

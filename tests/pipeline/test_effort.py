@@ -51,9 +51,10 @@ def by_default(monkeypatch, tmp_path):
 def test_the_plan_says_what_the_weights_will_be(
     by_default, folder_store, monkeypatch, keys, variables, expected
 ):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    (decision,) = plan(by_default(**keys), folder_store).decisions
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        (decision,) = plan(by_default(**keys), folder_store).decisions
     assert decision.weights.startswith(expected)
     assert decision.job.weights.calibrated == (expected in (FULL, LIGHT))
     assert bool(decision.calibration_seconds) == decision.job.weights.calibrated
