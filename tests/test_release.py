@@ -12,7 +12,7 @@ import pytest
 
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
-from modelkiln.store import releases
+from modelkiln.store import desk
 from modelkiln.store.index import read_index
 from support import DATA, ROOT, open_store
 from support.versions import published, served
@@ -40,10 +40,10 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     )
     assert verify_folder(pulled.folder) == (7, [])
     assert verify_folder(store.root / index.models[NAME].prefix) == (6, [])
-    releases.rollback(store, NAME, None)
+    desk.rollback(store, NAME, None)
     published(store, "new")
     assert read_index(store).models[NAME].conv_template == "LM"
-    releases.promote(store, [NAME])
+    desk.promote(store, [NAME])
     assert served(store)[NAME] == index.held[NAME].version
 
 

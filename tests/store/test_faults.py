@@ -12,8 +12,9 @@ import pytest
 import modelkiln
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import StoreAccessError, StoreError
-from modelkiln.store import builds, gc, releases
-from modelkiln.store.index import read_index, update
+from modelkiln.store import builds, desk, gc, releases
+from modelkiln.store.index import read_index
+from modelkiln.store.writer import update
 from support import ROOT, find_tool, kiln, open_store, servers, task, write_manifest
 from support.delivery import finish, plan
 from support.versions import offer, published, served, uploaded
@@ -195,7 +196,7 @@ def test_each_shipped_policy_allows_its_work_and_no_more(bucket, minio, tmp_path
         with pytest.raises(StoreAccessError, match="AccessDenied"):
             store.write(key, b"{}")
     operator = become("operator")
-    releases.rollback(operator, "tiny-q4f16_1-MLC", None)
+    desk.rollback(operator, "tiny-q4f16_1-MLC", None)
     abandoned = uploaded(admin)
     assert (
         abandoned.prefix in gc.collect(operator, 1, timedelta(minutes=-1), dry_run=False).versions

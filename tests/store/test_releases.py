@@ -8,8 +8,9 @@ import pytest
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.errors import InputError, StoreAccessError
-from modelkiln.store import builds, releases
-from modelkiln.store.index import generations, read_index, update
+from modelkiln.store import builds, desk
+from modelkiln.store.index import generations, read_index
+from modelkiln.store.writer import update
 from support import kiln, kiln_json, open_store, tool, wait_for
 from support.versions import offer, published, served, uploaded
 
@@ -134,16 +135,16 @@ def test_a_rollback_lasts_through_later_runs_until_it_is_released(store):
     kiln("rollback", "model", "--store", store.address)
     assert served(store) == {"model": two.version, "other": other.version}
     assert offer(store, three) == "held"
-    releases.rollback(store, "model", None)
+    desk.rollback(store, "model", None)
     assert served(store)["model"] == one.version
     with pytest.raises(InputError, match="no earlier version"):
-        releases.rollback(store, "model", None)
+        desk.rollback(store, "model", None)
     four = uploaded(store)
     assert (offer(store, four), served(store)["model"]) == ("held", one.version)
-    releases.promote(store, ["model"])
+    desk.promote(store, ["model"])
     assert served(store)["model"] == four.version
     five = published(store)
-    releases.rollback(store, "model", two.version)
+    desk.rollback(store, "model", two.version)
     listed = [
         change["versions"]["model"]
         for change in kiln_json("history", "model", "--store", store.address)
@@ -160,7 +161,7 @@ def test_the_whole_index_rolls_back_and_returns(store):
     promoted = kiln("promote", "--all", "--store", store.address)
     assert f"b serves {later[1].version}" in promoted.stdout
     assert served(store) == {entry.name: entry.version for entry in later}
-    releases.rollback(store, None, None)
+    desk.rollback(store, None, None)
     assert served(store) == {"a": a.version}
 
 

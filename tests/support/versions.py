@@ -4,8 +4,9 @@ import hashlib
 import os
 
 from modelkiln.store import releases
-from modelkiln.store.index import read_index, update
+from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, new_version, now
+from modelkiln.store.writer import update
 from support import CPU
 
 

@@ -13,7 +13,7 @@ from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_tabl
 from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
-    from modelkiln.store.index import Updated
+    from modelkiln.store.writer import Updated
 
 
 def history(
@@ -23,11 +23,11 @@ def history(
 ) -> None:
     """Show the index's generations, newest first, and what each changed."""
     from modelkiln.client.choose import published_index
-    from modelkiln.store import releases
+    from modelkiln.store import history as past
 
     source, _ = connect(store)
     index = published_index(source, None)
-    changes = releases.history(source, index, name)
+    changes = past.changes(source, index, name)
     if name and not changes:
         raise InputError(f"{name} was never published here.{spelling.nearest(name, index.models)}")
     listing = [
@@ -74,11 +74,11 @@ def promote(
     everything: Annotated[bool, typer.Option("--all", help="Release all of them.")] = False,
 ) -> None:
     """Release a held version to consumers, or end a rollback."""
-    from modelkiln.store import releases
+    from modelkiln.store import desk
 
     if bool(names) == everything:
         raise InputError("Name the models to release, or give --all. `kiln list` shows what waits.")
-    _report(*releases.promote(connect(store)[0], names or []))
+    _report(*desk.promote(connect(store)[0], names or []))
 
 
 def rollback(
@@ -92,11 +92,11 @@ def rollback(
     ] = None,
 ) -> None:
     """Serve an earlier version, through later runs too, until `kiln promote`."""
-    from modelkiln.store import releases
+    from modelkiln.store import desk
 
     if bool(name) == everything:
         raise InputError("Name the model to roll back, or give --all.")
-    updated = releases.rollback(connect(store)[0], name, to)
+    updated = desk.rollback(connect(store)[0], name, to)
     _report(updated, [name] if name else updated.index.pinned)
     say(f"It stays so until `kiln promote {name or '--all'}`.")
 

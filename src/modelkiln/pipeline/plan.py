@@ -29,8 +29,9 @@ from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model
 from modelkiln.store import Store, builds, releases
-from modelkiln.store.index import INDEX, is_gone, read_index, require_trusted
+from modelkiln.store.index import INDEX, is_gone, read_index
 from modelkiln.store.records import Entry, Index, Part, Version, Weights, now
+from modelkiln.store.writer import require_trusted
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)

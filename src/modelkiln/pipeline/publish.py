@@ -10,8 +10,8 @@ from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.plan import Decision, Plan
 from modelkiln.store import Store, builds, releases
-from modelkiln.store.index import update
 from modelkiln.store.records import Entry, Index, Quality, Report, Step, Version, now
+from modelkiln.store.writer import update
 
 _NOTES = {
     "held": "waits for `kiln promote`",

@@ -11,8 +11,9 @@ from datetime import datetime, timedelta
 
 from modelkiln.store import builds
 from modelkiln.store.base import Listed, Store
-from modelkiln.store.index import generations, history_key, read_index, update
+from modelkiln.store.index import generations, history_key, read_index
 from modelkiln.store.records import Index, Part, now
+from modelkiln.store.writer import update
 
 
 @dataclass

@@ -17,7 +17,7 @@ from modelkiln.airflow.catalog.listing import SORTS, STATES, Catalog, Row, load_
 from modelkiln.client.commands import serve_commands
 from modelkiln.errors import KilnError
 from modelkiln.settings import Settings
-from modelkiln.store import Store, open_store, releases
+from modelkiln.store import Store, history, open_store
 from modelkiln.store.records import Entry, now
 
 PAGE_ROWS = 100
@@ -108,7 +108,7 @@ def _details(catalog: Catalog, row: Row) -> dict[str, Any]:
         return details
     details["held"] = index.held.get(row.name)
     try:
-        details["history"] = releases.history(store, index, row.name, _HISTORY_DEPTH)
+        details["history"] = history.changes(store, index, row.name, _HISTORY_DEPTH)
     except KilnError as error:
         catalog.problems.append(f"The history cannot be read. {error}")
     if entry:
