@@ -29,6 +29,10 @@ class StoreAccessError(StoreError, InputError):
     """The store's address, credentials or content need a person's attention."""
 
 
+class DamagedIndexError(StoreAccessError):
+    """The index or its history is not as a writer left it."""
+
+
 class MissingObjectError(StoreError):
     """The store has no object under a key."""
 

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +10,8 @@ from modelkiln.errors import InputError, StoreAccessError
 from modelkiln.store import builds, desk
 from modelkiln.store.index import generations, read_index
 from modelkiln.store.writer import update
-from support import kiln, kiln_json, open_store, tool, wait_for
-from support.versions import offer, published, served, uploaded
+from support import kiln, kiln_json, open_store, wait_for
+from support.versions import key_pair, offer, published, served, uploaded
 
 
 def test_eight_publishers_lose_nothing_while_a_reader_pulls(store, tmp_path):
@@ -163,15 +162,6 @@ def test_the_whole_index_rolls_back_and_returns(store):
     assert served(store) == {entry.name: entry.version for entry in later}
     desk.rollback(store, None, None)
     assert served(store) == {"a": a.version}
-
-
-def key_pair(folder, name):
-    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
-    subprocess.run(
-        [tool("openssl"), "genpkey", "-algorithm", "ed25519", "-out", private], check=True
-    )
-    subprocess.run([tool("openssl"), "pkey", "-in", private, "-pubout", "-out", public], check=True)
-    return private, public
 
 
 def test_given_a_public_key_pull_refuses_an_unsigned_or_altered_index(store, tmp_path, monkeypatch):

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import subprocess
 
 from modelkiln.store import releases
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, new_version, now
 from modelkiln.store.writer import update
-from support import CPU
+from support import CPU, tool
 
 
 def made_up(name, files, *, manifest="models", generation=0, targets=(CPU,), **fields):
@@ -72,6 +73,15 @@ def published(store, name="model", **options):
     entry = uploaded(store, name, **options)
     assert offer(store, entry) == "published"
     return entry
+
+
+def key_pair(folder, name):
+    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
+    subprocess.run(
+        [tool("openssl"), "genpkey", "-algorithm", "ed25519", "-out", private], check=True
+    )
+    subprocess.run([tool("openssl"), "pkey", "-in", private, "-pubout", "-out", public], check=True)
+    return private, public
 
 
 def served(store):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelkiln._util import spelling
-from modelkiln._util.text import size
-from modelkiln.cli.context import connect
-from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
+from modelkiln._util.text import size, some
+from modelkiln.cli.context import author, connect
+from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
 from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def gc(
             f"{deadline / timedelta(hours=1):g} hours "
             "(KILN_SCHEDULE_TIMEOUT plus KILN_BUILD_TIMEOUT), or a running build could lose files."
         )
-    garbage = collect(source, keep, grace, dry_run=not delete)
+    garbage = collect(source, keep, grace, dry_run=not delete, author=author())
     if as_json:
         print_json({"deleted": delete, **asdict(garbage)})
         return
@@ -147,4 +147,30 @@ def gc(
     )
 
 
-COMMANDS = (history, promote, rollback, gc)
+def repair(
+    store: StoreOption = None,
+    to: Annotated[
+        int | None,
+        typer.Option(metavar="GENERATION", help="Restore this one, and give up later changes."),
+    ] = None,
+) -> None:
+    """Mend a damaged, missing, altered or outdated index.json, and its history."""
+    from modelkiln.store.repair import repair as mend
+
+    done = mend(connect(store)[0], author(), to)
+    if past := done.restored:
+        print(f"Restored the index from generation {past.generation} ({printable(past.reason)}).")
+        if not past.written_by:
+            say(
+                "Warning: an earlier release may have written that generation. It kept none until "
+                "the next replaced it, so one later change may be lost. Check `kiln list`."
+            )
+    if done.copied:
+        print("Copied the current generation into the history.")
+    if done.lost:
+        print(f"Marked as lost in the history: generation {some(list(map(str, done.lost)))}.")
+    if not (past or done.copied or done.lost):
+        print("The index and its history are sound.")
+
+
+COMMANDS = (history, promote, rollback, gc, repair)

@@ -29,9 +29,9 @@ from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model
 from modelkiln.store import Store, builds, releases
-from modelkiln.store.index import INDEX, is_gone, read_index
+from modelkiln.store.index import is_gone, read_index
 from modelkiln.store.records import Entry, Index, Part, Version, Weights, now
-from modelkiln.store.writer import require_trusted
+from modelkiln.store.trust import read_head
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
@@ -79,9 +79,8 @@ def make_plan(
 ) -> Plan:
     specs = manifest.select(options.only)
     started = now()
-    planner = _Planner(manifest.name, store, read_index(store), toolchain, options, settings)
-    if not options.dry_run:
-        require_trusted(store, INDEX, store.find(INDEX))
+    index = read_index(store) if options.dry_run else read_head(store).index
+    planner = _Planner(manifest.name, store, index, toolchain, options, settings)
     with ThreadPoolExecutor(_PARALLEL) as pool:
         decisions = list(pool.map(planner.decide, specs))
     return Plan(

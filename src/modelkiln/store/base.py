@@ -36,6 +36,8 @@ class KeyFiles:
 class Store(ABC):
     address: str
     key_files = KeyFiles()
+    lists = True
+    """Whether it can `scan`."""
 
     @abstractmethod
     def read(self, key: str) -> Snapshot: ...

@@ -3,10 +3,11 @@
 from modelkiln._util import spelling
 from modelkiln.errors import InputError
 from modelkiln.store.base import Store
-from modelkiln.store.index import generations, history_key, read_index
+from modelkiln.store.index import generations, read_index
 from modelkiln.store.records import Entry, Index
 from modelkiln.store.releases import is_newer
-from modelkiln.store.writer import Updated, require_trusted, update
+from modelkiln.store.trust import read_head, read_trusted
+from modelkiln.store.writer import Updated, update
 
 
 def promote(store: Store, wanted: list[str]) -> tuple[Updated, list[str]]:
@@ -50,11 +51,7 @@ def _earlier(store: Store, current: Index, name: str | None, to: str | None) -> 
         else:
             found = to == str(past.generation) or (name in entries and to == entries[name].version)
         if found and (entries or name is None):
-            if past is not current:
-                require_trusted(
-                    store, history_key(past.generation), store.read(history_key(past.generation))
-                )
-            return past
+            return read_trusted(store, read_head(store), past.generation)
     raise InputError(
         f"The history has no {f'version or generation {to!r}' if to else 'earlier version'} of "
         f"{name or 'the index'}. `kiln history` shows what is kept."

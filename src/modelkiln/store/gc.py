@@ -9,10 +9,18 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from modelkiln.errors import DamagedIndexError, StoreAccessError
 from modelkiln.store import builds
 from modelkiln.store.base import Listed, Store
-from modelkiln.store.index import generations, history_key, read_index
-from modelkiln.store.records import Index, Part, now
+from modelkiln.store.index import (
+    INDEX,
+    REPAIR,
+    generations,
+    history_key,
+    kept_generations,
+    read_index,
+)
+from modelkiln.store.records import Author, Index, Part, now
 from modelkiln.store.writer import update
 
 
@@ -24,20 +32,32 @@ class Garbage:
     unfinished: list[str] = field(default_factory=list)
 
 
-def _kept_generations(store: Store, current: Index, keep: int, cutoff: datetime) -> list[Index]:
-    """The last `keep` that served something new, and any that was current since `cutoff`."""
-    kept: list[Index] = []
+def _in_use(store: Store, current: Index, keep: int, cutoff: datetime) -> tuple[set[str], int]:
+    """The versions of the generations that stay, and the oldest of those.
+
+    They are the last `keep` that served something new, and any that was current since `cutoff`.
+    """
+    live: set[str] = set()
+    later: Index | None = None
     counted = 0
     for index in generations(store, current):
-        replaced = kept[-1].published_at if kept else None
-        counted += not kept or index.models != kept[-1].models
-        if counted > keep and replaced and replaced < cutoff:
-            break
-        kept.append(index)
-    return kept
+        counted += not later or index.models != later.models
+        if counted > keep and later and later.published_at and later.published_at < cutoff:
+            return live, later.generation
+        live |= {entry.prefix for entry in index.entries()}
+        later = index
+    kept = kept_generations(store)
+    if gaps := set(range(min(kept, default=current.generation), current.generation)) - set(kept):
+        raise DamagedIndexError(
+            f"{store.address} has no {history_key(max(gaps))}, so what is in use before it "
+            f"cannot be told. {REPAIR}"
+        )
+    return live, later.generation if later else 0
 
 
-def collect(store: Store, keep: int, grace: timedelta, *, dry_run: bool) -> Garbage:
+def collect(
+    store: Store, keep: int, grace: timedelta, *, dry_run: bool, author: Author | None = None
+) -> Garbage:
     cutoff = now() - grace
     versions: dict[str, list[Listed]] = defaultdict(list)
     for item in store.scan("models/"):
@@ -48,9 +68,12 @@ def collect(store: Store, keep: int, grace: timedelta, *, dry_run: bool) -> Garb
 
     def retire(index: Index) -> None:
         nonlocal oldest_kept
-        kept = _kept_generations(store, index, keep, cutoff)
-        oldest_kept = kept[-1].generation if kept else 0
-        live = {entry.prefix for past in kept for entry in past.entries()}
+        if versions and not index.generation:
+            raise StoreAccessError(
+                f"{store.address} has no {INDEX}, so what is in use cannot be told. Nothing was "
+                "deleted. Check --store, or publish with `kiln run` first."
+            )
+        live, oldest_kept = _in_use(store, index, keep, cutoff)
         leased = {item.key for item in store.scan("leases/") if item.modified >= cutoff}
         garbage.versions = {
             prefix: sum(item.size for item in items)
@@ -70,7 +93,7 @@ def collect(store: Store, keep: int, grace: timedelta, *, dry_run: bool) -> Garb
     if dry_run:
         retire(read_index(store))
     else:
-        update(store, retire, "gc")
+        update(store, retire, "gc", author)
     garbage.records = _stale_records(store, garbage, oldest_kept, cutoff)
     if not dry_run:
         store.delete(garbage.records)
@@ -83,7 +106,7 @@ def _stale_records(store: Store, garbage: Garbage, oldest_kept: int, cutoff: dat
     def old(prefix: str) -> list[str]:
         return [item.key for item in store.scan(prefix) if item.modified < cutoff]
 
-    stale = [key for key in old("history/") if key < history_key(oldest_kept)] + old("leases/")
+    stale = [history_key(n) for n in kept_generations(store) if n < oldest_kept] + old("leases/")
     for key in old("builds/") + old("parts/"):
         record = builds.read_record(store, key, Part)
         if record and record.prefix in garbage.versions:

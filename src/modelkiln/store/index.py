@@ -1,24 +1,36 @@
-"""Reads index.json and its earlier generations."""
+"""Reads index.json and its generations in history/."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from modelkiln.errors import StoreAccessError
+from modelkiln.errors import DamagedIndexError, StoreAccessError
 from modelkiln.store import signing
 from modelkiln.store.base import Store
 from modelkiln.store.records import FORMAT_VERSION, File, Index
 
 INDEX = "index.json"
+REPAIR = "Nothing was changed. The store's operator can mend it with `kiln repair`."
+_GENERATION = re.compile(r"history/(\d{10})\.json")
 
 
 def history_key(generation: int) -> str:
     return f"history/{generation:010}.json"
 
 
-def parse(store: Store, key: str, data: bytes, public_key: Path | None = None) -> Index:
+def kept_generations(store: Store) -> list[int]:
+    """The numbers of those in history/, oldest first."""
+    matches = (_GENERATION.fullmatch(item.key) for item in store.scan("history/"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def parse(
+    store: Store, key: str, data: bytes, public_key: Path | None = None, only: str | None = None
+) -> Index:
+    """With `only`, the entries of other names are left out, which saves most of the time."""
     where = f"{store.address}/{key}"
     try:
         raw = json.loads(data)
@@ -27,17 +39,23 @@ def parse(store: Store, key: str, data: bytes, public_key: Path | None = None) -
                 f"{where} has format {raw['format_version']}, and this modelkiln knows "
                 f"{FORMAT_VERSION}. Upgrade modelkiln. Nothing was changed."
             )
-        index = Index.model_validate(raw)
+        narrowed = {
+            section: {only: raw[section][only]} if only in raw[section] else {}
+            for section in ("models", "held")
+            if only and section in raw
+        }
+        index = Index.model_validate(raw | narrowed)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         if isinstance(error, ValidationError):
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         else:
             cause = repr(error)
-        raise StoreAccessError(
-            f"{where} is damaged ({cause}). Nothing was changed. Restore it from the bucket's "
-            "versions, or copy the newest file in history/ over it."
-        ) from None
+        raise DamagedIndexError(f"{where} is damaged ({cause[:200]}). {REPAIR}") from None
+    if key not in (INDEX, history_key(index.generation)):
+        raise DamagedIndexError(
+            f"{where} is damaged (it holds generation {index.generation}). {REPAIR}"
+        )
     if public_key and not signing.is_signed_by(raw, signing.public_key(public_key)):
         problem = "was altered, or signed with another key" if index.signature else "is not signed"
         raise StoreAccessError(
@@ -50,23 +68,36 @@ def empty() -> Index:
     return Index(format_version=FORMAT_VERSION, generation=0, models={})
 
 
+def lost_index(store: Store) -> DamagedIndexError:
+    return DamagedIndexError(f"{store.address} has a history, and no {INDEX}. {REPAIR}")
+
+
 def read_index(store: Store, public_key: Path | None = None) -> Index:
     """The current index. That of a new store is empty, with the generation 0."""
     found = store.find(INDEX)
+    # The first index may have been written in between, so it is looked for again.
+    if not found and store.lists and kept_generations(store) and not (found := store.find(INDEX)):
+        raise lost_index(store)
     return parse(store, INDEX, found.data, public_key) if found else empty()
 
 
-def read_generation(store: Store, generation: int, public_key: Path | None = None) -> Index | None:
-    found = store.find(history_key(generation))
-    return parse(store, history_key(generation), found.data, public_key) if found else None
+def read_generation(
+    store: Store, generation: int, public_key: Path | None = None, only: str | None = None
+) -> Index | None:
+    key = history_key(generation)
+    found = store.find(key) if generation > 0 else None
+    return parse(store, key, found.data, public_key, only) if found else None
 
 
-def generations(store: Store, current: Index, public_key: Path | None = None) -> Iterator[Index]:
-    """The current index and those before it, newest first, as far back as they are kept."""
-    index: Index | None = current if current.generation else None
+def generations(
+    store: Store, newest: Index, public_key: Path | None = None, only: str | None = None
+) -> Iterator[Index]:
+    """`newest` and those before it, one at a time, as far back as they are kept."""
+    index = newest if newest.generation else None
     while index:
-        yield index
-        index = read_generation(store, index.generation - 1, public_key)
+        if not index.lost:
+            yield index
+        index = read_generation(store, index.generation - 1, public_key, only)
 
 
 def absent_files(store: Store, prefix: str, files: list[File]) -> list[str]:

@@ -7,9 +7,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from modelkiln._util.text import size
+from modelkiln.errors import InputError
 
 FORMAT_VERSION = 1
 PROVENANCE = "kiln-build.json"
+MAX_REASON = 500
 DEGRADED_KL = 0.5
 DEGRADED_LOOPS = 2
 """More than the source's. One can be chance: greedy answers part ways at any near tie."""
@@ -261,6 +263,20 @@ class Signature(Record):
     value: str
 
 
+class Author(Record):
+    by: str
+    why: str = ""
+    write_id: str = ""
+    """Of the generation that it is about. Older releases carry it over into theirs."""
+
+    @classmethod
+    def of(cls, by: str, why: str) -> "Author":
+        words = " ".join(why.encode(errors="replace").decode().split())
+        if len(words) > MAX_REASON:
+            raise InputError(f"A reason may have {MAX_REASON} characters. Shorten it.")
+        return cls(by=by, why=words)
+
+
 class Index(Record):
     """Everything that a consumer needs."""
 
@@ -270,6 +286,9 @@ class Index(Record):
     """Lets a writer whose reply was lost recognise its own write."""
     published_at: datetime | None = None
     reason: str = ""
+    author: Author | None = None
+    lost: bool = False
+    """In history/: `kiln repair` put this in the place of a generation that it could not read."""
     models: dict[Name, Entry]
     held: dict[Name, Entry] = {}
     """Versions that wait for `kiln promote`."""
@@ -277,7 +296,13 @@ class Index(Record):
     """Names that were rolled back, and that runs may not change until `kiln promote`."""
     retired: list[Prefix] = []
     """Versions that `kiln gc` is deleting. They can never be published again."""
+    before_signing: dict[str, str] | None = None
+    """The SHA-256 of each generation in history/ that came before the first signature."""
     signature: Signature | None = None
+
+    @property
+    def written_by(self) -> Author | None:
+        return self.author if self.author and self.author.write_id == self.write_id else None
 
     def entries(self) -> list[Entry]:
         return [*self.models.values(), *self.held.values()]

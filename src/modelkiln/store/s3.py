@@ -83,6 +83,7 @@ class S3Store(Store):
         self, address: str, key_files: KeyFiles, environment: Mapping[str, str], *, anonymous: bool
     ) -> None:
         self.address, self.key_files = address, key_files
+        self.lists = not anonymous
         self.bucket, _, prefix = address.removeprefix("s3://").partition("/")
         self.prefix = f"{prefix}/" if prefix else ""
         attempts = environment.get("AWS_MAX_ATTEMPTS") or os.environ.get("AWS_MAX_ATTEMPTS") or 6

@@ -12,6 +12,8 @@ from modelkiln.store.base import CHUNK, Snapshot, Store
 
 
 class WebStore(Store):
+    lists = False
+
     def __init__(self, address: str) -> None:
         self.address = address
         retries = urllib3.Retry(5, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504))
