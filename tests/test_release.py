@@ -15,7 +15,7 @@ from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.store import desk
 from modelkiln.store.index import read_index
 from support import DATA, ROOT, open_store
-from support.versions import published, served
+from support.versions import promote, published, served
 
 NAME = "lorem-q4f16_ft-MLC"
 
@@ -43,7 +43,7 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     desk.rollback(store, NAME, None)
     published(store, "new")
     assert read_index(store).models[NAME].conv_template == "LM"
-    desk.promote(store, [NAME])
+    promote(store, NAME)
     assert served(store)[NAME] == index.held[NAME].version
 
 

@@ -21,6 +21,10 @@ class CheckError(InputError):
     """An artifact was built, and is not fit to publish."""
 
 
+class OvertakenError(InputError):
+    """What an operator decided about has changed since they looked."""
+
+
 class StoreError(KilnError):
     """The store could not be read or written."""
 

@@ -11,7 +11,7 @@ from modelkiln.store import builds, desk
 from modelkiln.store.index import generations, read_index
 from modelkiln.store.writer import update
 from support import kiln, kiln_json, open_store, wait_for
-from support.versions import key_pair, offer, published, served, uploaded
+from support.versions import key_pair, offer, promote, published, served, uploaded
 
 
 def test_eight_publishers_lose_nothing_while_a_reader_pulls(store, tmp_path):
@@ -140,7 +140,7 @@ def test_a_rollback_lasts_through_later_runs_until_it_is_released(store):
         desk.rollback(store, "model", None)
     four = uploaded(store)
     assert (offer(store, four), served(store)["model"]) == ("held", one.version)
-    desk.promote(store, ["model"])
+    promote(store, "model")
     assert served(store)["model"] == four.version
     five = published(store)
     desk.rollback(store, "model", two.version)

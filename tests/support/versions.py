@@ -1,10 +1,11 @@
 """Made-up versions, for testing the store and the client alone. They need no extra."""
 
 import hashlib
+import json
 import os
 import subprocess
 
-from modelkiln.store import releases
+from modelkiln.store import desk, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, new_version, now
 from modelkiln.store.writer import update
@@ -50,11 +51,14 @@ def made_up(name, files, *, manifest="models", generation=0, targets=(CPU,), **f
     return Entry.model_validate(record | fields)
 
 
-def uploaded(store, name="model", size=1000, targets=(CPU,), **fields):
+def uploaded(store, name="model", size=1000, targets=(CPU,), system_message=None, **fields):
     """A version whose files are in the store, planned from the present index."""
     files = {"params_shard_0.bin": os.urandom(size), "config.json": b"{}"} | {
         f"{t}.so": t.encode() for t in targets
     }
+    if system_message:
+        config = {"conv_template": {"system_message": system_message}}
+        files["mlc-chat-config.json"] = json.dumps(config).encode()
     entry = made_up(name, files, generation=read_index(store).generation, targets=targets, **fields)
     for path, data in files.items():
         store.write(entry.prefix + path, data)
@@ -73,6 +77,10 @@ def published(store, name="model", **options):
     entry = uploaded(store, name, **options)
     assert offer(store, entry) == "published"
     return entry
+
+
+def promote(store, name="model"):
+    desk.promote(store, desk.waiting(read_index(store), [name]))
 
 
 def key_pair(folder, name):

@@ -40,7 +40,14 @@ def list_(
     index = read_index(source, public_key or settings.public_key)
     entries = [index.models[name] for name in sorted(index.models)]
     if as_json:
-        print_json([entry.model_dump(mode="json") for entry in entries])
+        held = {name: entry.version for name, entry in index.held.items()}
+        print_json(
+            [
+                e.model_dump(mode="json")
+                | {"held": held.get(e.name), "pinned": e.name in index.pinned}
+                for e in entries
+            ]
+        )
     elif entries:
         rows = [
             (
@@ -60,10 +67,14 @@ def list_(
     else:
         say(f"{source.address} has no published model. Check --store, or publish with `kiln run`.")
     for name in sorted({*index.held, *index.pinned}):
-        state = (
-            "is rolled back" if name in index.pinned else f"has {index.held[name].version} on hold"
+        states = ["is rolled back" if index.is_rolled_back(name) else "is pinned"] * (
+            name in index.pinned
         )
-        say(f"{name} {state}, until `kiln promote {name}`.")
+        promote = f"kiln promote {name}"
+        if waits := index.held.get(name):
+            states.append(f"has {waits.version}{' (degraded)' * bool(waits.degraded)} on hold")
+            promote += f" --version {waits.version}"
+        say(f"{name} {' and '.join(states)}, until `{promote}`.")
 
 
 def pull(

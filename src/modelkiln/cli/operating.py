@@ -1,59 +1,23 @@
 """The commands for those who look after the store."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from modelkiln._util import spelling
 from modelkiln._util.text import size, some
 from modelkiln.cli.context import author, connect
-from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
+from modelkiln.cli.inspecting import NameArgument, print_differences
+from modelkiln.cli.output import JsonOption, StoreOption, print_json, printable, say
 from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
     from modelkiln.store.writer import Updated
 
-
-def history(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this model.")] = None,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Show the index's generations, newest first, and what each changed."""
-    from modelkiln.client.choose import published_index
-    from modelkiln.store import history as past
-
-    source, _ = connect(store)
-    index = published_index(source, None)
-    changes = past.changes(source, index, name)
-    if name and not changes:
-        raise InputError(f"{name} was never published here.{spelling.nearest(name, index.models)}")
-    listing = [
-        {
-            "generation": change.generation,
-            "at": f"{change.at:%Y-%m-%dT%H:%M:%SZ}" if change.at else "",
-            "reason": change.reason,
-            "versions": {
-                key: entry.version if entry else None for key, entry in change.versions.items()
-            },
-        }
-        for change in changes
-    ]
-    if as_json:
-        print_json(listing)
-        return
-    rows = [
-        (
-            str(c.generation),
-            str(item["at"]),
-            c.reason,
-            "\n".join(f"{k} {e.version if e else 'removed'}" for k, e in c.versions.items()),
-        )
-        for c, item in zip(changes, listing, strict=True)
-    ]
-    print_table(("Generation", "At", "By", "Now serves"), rows)
+ReasonOption = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
 
 
 def _report(updated: "Updated", shown: list[str]) -> None:
@@ -72,13 +36,72 @@ def promote(
     ] = None,
     store: StoreOption = None,
     everything: Annotated[bool, typer.Option("--all", help="Release all of them.")] = False,
+    version: Annotated[
+        str | None, typer.Option(help="Release this version, and refuse if another waits.")
+    ] = None,
+    reason: ReasonOption = "",
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
 ) -> None:
-    """Release a held version to consumers, or end a rollback."""
+    """Release a held version to consumers, and end a hold or a rollback."""
     from modelkiln.store import desk
+    from modelkiln.store.trust import read_head
 
     if bool(names) == everything:
         raise InputError("Name the models to release, or give --all. `kiln list` shows what waits.")
-    _report(*desk.promote(connect(store)[0], names or []))
+    if version is not None and not (version and len(names or []) == 1):
+        raise InputError("--version needs a version and one name. `kiln list` shows both.")
+    (source, _), who = connect(store), author(reason)
+    index = read_head(source).index
+    seen = desk.waiting(index, names or [], version)
+    asks = bool(seen) and not (yes or version) and sys.stdin.isatty() and sys.stderr.isatty()
+    for name, now in seen.items():
+        if not (held := index.held.get(name)):
+            say(f"{name}: nothing waits. This lets runs replace {now.served}.")
+            continue
+        say(f"{name}: this releases {held.version}, in place of {now.served or 'nothing'}.")
+        if held.degraded:
+            say(f"Warning: it is degraded: {held.degraded}")
+        if asks and now.served and len(seen) == 1:
+            with redirect_stdout(sys.stderr):
+                print_differences(source, index.models[name], held)
+    if asks:
+        typer.confirm("Go on?", abort=True, err=True)
+    _report(desk.promote(source, seen, who), list(seen))
+
+
+def reject(
+    name: NameArgument,
+    store: StoreOption = None,
+    version: Annotated[
+        str | None, typer.Option(help="Reject this version, and refuse if another waits.")
+    ] = None,
+    reason: ReasonOption = "",
+) -> None:
+    """Turn down a held version. No run offers it again."""
+    from modelkiln.store import desk
+    from modelkiln.store.index import read_index
+
+    source, _ = connect(store)
+    seen = desk.standing(read_index(source), name)
+    if version is not None and version != seen.held:
+        raise InputError(
+            f"{version} is not the version that waits: {name} {seen}. Nothing was changed. "
+            f"`kiln diff {name}` shows what does."
+        )
+    updated = desk.reject(source, name, seen, author(reason))
+    print(f"Rejected {seen.held}.")
+    _report(updated, [name])
+
+
+def hold(name: NameArgument, store: StoreOption = None, reason: ReasonOption = "") -> None:
+    """Pin the served version. New versions wait, until `kiln promote`."""
+    from modelkiln.store import desk
+    from modelkiln.store.index import read_index
+
+    source, _ = connect(store)
+    seen = desk.standing(read_index(source), name)
+    _report(desk.hold(source, name, seen, author(reason)), [name])
+    say(f"It stays so until `kiln promote {name}`.")
 
 
 def rollback(
@@ -90,13 +113,14 @@ def rollback(
     to: Annotated[
         str | None, typer.Option(help="A generation or a version. By default the one before.")
     ] = None,
+    reason: ReasonOption = "",
 ) -> None:
     """Serve an earlier version, through later runs too, until `kiln promote`."""
     from modelkiln.store import desk
 
     if bool(name) == everything:
         raise InputError("Name the model to roll back, or give --all.")
-    updated = desk.rollback(connect(store)[0], name, to)
+    updated = desk.rollback(connect(store)[0], name, to, author(reason))
     _report(updated, [name] if name else updated.index.pinned)
     say(f"It stays so until `kiln promote {name or '--all'}`.")
 
@@ -173,4 +197,4 @@ def repair(
         print("The index and its history are sound.")
 
 
-COMMANDS = (history, promote, rollback, gc, repair)
+COMMANDS = (promote, reject, hold, rollback, gc, repair)

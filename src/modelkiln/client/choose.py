@@ -8,7 +8,8 @@ from modelkiln._util.gpu import find_gpu, misfit
 from modelkiln.client.runtimes import Server, cannot_load, installed_server
 from modelkiln.errors import InputError
 from modelkiln.store.base import Store
-from modelkiln.store.index import generations, read_index
+from modelkiln.store.history import find_version
+from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index, Library, Version
 from modelkiln.targets import Target
 
@@ -52,11 +53,7 @@ def choose_entry(
     if name is None:
         raise InputError("Give a model's name or a compat hash. `kiln list` shows both.")
     if version:
-        for past in generations(store, index, public_key):
-            for entry in past.entries():
-                if (entry.name, entry.version) == (name, version):
-                    return entry
-        raise InputError(f"{name} has no version {version!r}. `kiln history {name}` lists them.")
+        return find_version(store, index, name, version, public_key)
     if name in index.models:
         return index.models[name]
     if name in index.held:

@@ -15,6 +15,7 @@ from modelkiln.store.writer import update
 
 _NOTES = {
     "held": "waits for `kiln promote`",
+    "rejected": "it was rejected, so it is not offered. Change the task, or run with force",
     "superseded": "a newer run has published this name since, and its version stays",
 }
 _FAILURES = {

@@ -1,79 +1,191 @@
-"""What operators decide: promoting and rolling back."""
+"""What operators decide: promoting, rejecting, holding and rolling back.
+
+Each decision takes what the operator saw, and is refused if a run or a colleague came in between.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from modelkiln._util import spelling
-from modelkiln.errors import InputError
+from modelkiln.errors import InputError, OvertakenError
 from modelkiln.store.base import Store
-from modelkiln.store.index import generations, read_index
-from modelkiln.store.records import Entry, Index
-from modelkiln.store.releases import is_newer
+from modelkiln.store.index import generations, read_generation
+from modelkiln.store.records import Author, Entry, Index
+from modelkiln.store.releases import owner
 from modelkiln.store.trust import read_head, read_trusted
 from modelkiln.store.writer import Updated, update
 
 
-def promote(store: Store, wanted: list[str]) -> tuple[Updated, list[str]]:
-    """Release held versions and rollbacks: the named ones, or all. Also returns their names."""
-    before = read_index(store)
-    waiting = sorted({*before.held, *before.pinned})
+class Standing(NamedTuple):
+    """All that a decision about one name depends on."""
+
+    served: str | None
+    held: str | None
+    pinned: bool
+
+    def __str__(self) -> str:
+        waits = f", and {self.held} waits" if self.held else ""
+        return f"serves {self.served or 'nothing'}{' (pinned)' * self.pinned}{waits}"
+
+
+Seen = Mapping[str, Standing]
+
+
+def standing(index: Index, name: str) -> Standing:
+    served, held = index.models.get(name), index.held.get(name)
+    return Standing(
+        served.version if served else None, held.version if held else None, name in index.pinned
+    )
+
+
+def _look(index: Index, names: Iterable[str]) -> Seen:
+    return {name: standing(index, name) for name in names}
+
+
+def _decide(
+    store: Store, seen: Seen, change: Callable[[Index], None], reason: str, author: Author | None
+) -> Updated:
+    def if_as_seen(index: Index) -> None:
+        for name, then in seen.items():
+            if (now := standing(index, name)) != then:
+                raise OvertakenError(
+                    f"{name} has changed since you looked: it now {now}. Nothing was changed. "
+                    "Look at it again."
+                )
+        change(index)
+
+    return update(store, if_as_seen, reason, author)
+
+
+def _pin(index: Index, name: str, *, rolled_back: bool) -> None:
+    if rolled_back:
+        index.kept = [other for other in index.kept if other != name]
+    elif name not in index.pinned:
+        index.kept = sorted({*index.kept, name})
+    index.pinned = sorted({*index.pinned, name})
+
+
+def waiting(index: Index, wanted: list[str], version: str | None = None) -> Seen:
+    """What promoting these names, or all, would act on."""
+    known = sorted({*index.held, *index.pinned})
     for name in wanted:
-        if name not in waiting:
-            hint = spelling.nearest(name, waiting) or " `kiln list` shows what is."
+        if name not in known:
+            hint = spelling.nearest(name, known) or " `kiln list` shows what is."
             raise InputError(f"{name} is neither held nor rolled back.{hint}")
-    chosen = wanted or waiting
+        now = standing(index, name)
+        if version and version != (now.held or now.served):
+            raise InputError(
+                f"{version} is not the version that waits: {name} {now}. Nothing was changed. "
+                f"`kiln diff {name}` shows that one. To serve {version} all the same, run `kiln "
+                f"rollback {name} --to {version}`."
+            )
+    return _look(index, wanted or known)
+
+
+def promote(store: Store, seen: Seen, author: Author | None = None) -> Updated:
+    """Release what waits, and let runs change these names again."""
 
     def change(index: Index) -> None:
-        for name in chosen:
-            # A version that arrived since the operator looked goes on waiting.
-            if name in index.held and index.held[name] == before.held.get(name):
-                index.models[name] = index.held.pop(name)
-        index.pinned = [name for name in index.pinned if name not in chosen]
+        for name in seen.keys() & index.held.keys():
+            index.models[name] = index.held.pop(name)
+        index.pinned = [name for name in index.pinned if name not in seen]
+        index.kept = [name for name in index.kept if name not in seen]
 
-    return update(store, change, f"promote {', '.join(wanted) or 'all'}"), chosen
+    names = ", ".join(seen) if len(seen) <= 10 else f"{len(seen)} models"
+    return _decide(store, seen, change, f"promote {names or 'all'}", author)
 
 
-def _earlier(store: Store, current: Index, name: str | None, to: str | None) -> Index:
+def reject(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
+    """Turn down the version that waits, so that no run offers it again."""
+    if not seen.held:
+        raise InputError(f"No version of {name} waits. `kiln list` shows what does.")
+
+    def change(index: Index) -> None:
+        index.rejected.setdefault(name, []).append(index.held.pop(name).version)
+
+    return _decide(store, {name: seen}, change, f"reject {name} {seen.held}", author)
+
+
+def hold(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
+    """Go on serving what is served. New versions wait, until `promote`."""
+    if not seen.served:
+        raise InputError(f"{name} is not served. `kiln list` shows what is.")
+    return _decide(
+        store, {name: seen}, lambda i: _pin(i, name, rolled_back=False), f"hold {name}", author
+    )
+
+
+def _returning(past: Index, name: str | None, to: str | None) -> dict[str, Entry]:
+    held = past.held.get(name or "")
+    if name and held and held.version == to:
+        return {name: held}
+    return {key: entry for key, entry in past.models.items() if name in (None, key)}
+
+
+def earlier(store: Store, current: Index, name: str | None, to: str | None) -> int:
     """The generation that a rollback returns to."""
-
-    def served(index: Index) -> dict[str, Entry]:
-        return {key: entry for key, entry in index.models.items() if name in (None, key)}
+    served = {key: e.version for key, e in _returning(current, name, None).items()}
 
     def is_older(entry: Entry) -> bool:
         newest = current.models.get(entry.name)
-        return newest is None or not is_newer(entry, (newest.planned_from, newest.planned_at))
+        return newest is None or entry.turn <= newest.turn
 
-    for past in generations(store, current):
-        entries = served(past)
-        if to is None:
-            # Rolling back twice goes further back, not forward to what the first one undid.
-            undone = entries.keys() & (current.held.keys() - current.models.keys())
-            found = (
-                entries != served(current) and all(map(is_older, entries.values())) and not undone
-            )
-        else:
-            found = to == str(past.generation) or (name in entries and to == entries[name].version)
-        if found and (entries or name is None):
-            return read_trusted(store, read_head(store), past.generation)
+    def is_wanted(past: Index) -> bool:
+        entries = _returning(past, name, to)
+        if past.lost or (name and not entries):
+            return False
+        if to is not None:
+            return to == str(past.generation) or (bool(name) and to == entries[str(name)].version)
+        # Rolling back twice goes further back, not forward to what the first one undid.
+        undone = entries.keys() & (current.held.keys() - current.models.keys())
+        differs = {key: entry.version for key, entry in entries.items()} != served
+        return differs and all(map(is_older, entries.values())) and not undone
+
+    candidates: Iterable[Index | None] = generations(store, current, only=name)
+    if to and to.isdecimal() and len(to) <= 10 and int(to) < current.generation:
+        candidates = [read_generation(store, int(to), only=name)]
+    for past in candidates:
+        if past and is_wanted(past):
+            return past.generation
     raise InputError(
         f"The history has no {f'version or generation {to!r}' if to else 'earlier version'} of "
         f"{name or 'the index'}. `kiln history` shows what is kept."
     )
 
 
-def rollback(store: Store, name: str | None, to: str | None) -> Updated:
+def rollback(
+    store: Store,
+    name: str | None,
+    to: str | None,
+    author: Author | None = None,
+    seen: Standing | None = None,
+) -> Updated:
     """Serve an earlier version of one model, or of them all, until `promote`."""
-    past = _earlier(store, read_index(store), name, to)
+    head = read_head(store)
+    past = read_trusted(store, head, earlier(store, head.index, name, to))
+    returning = _returning(past, name, to)
+    names = [name] if name else sorted({*head.index.models, *returning})
 
     def change(index: Index) -> None:
-        for key in [name] if name else sorted({*index.models, *past.models}):
-            leaving, returning = index.models.get(key), past.models.get(key)
-            if leaving == returning:
-                continue
-            if leaving:
-                index.held.setdefault(key, leaving)
-                del index.models[key]
-            if returning:
-                index.models[key] = returning
-                if key in index.held and index.held[key].version == returning.version:
-                    del index.held[key]
-            index.pinned = sorted({*index.pinned, key})
+        for key in names:
+            _serve(index, key, returning.get(key))
 
-    return update(store, change, f"roll back {name or 'all'} to generation {past.generation}")
+    looked = {name: seen} if name and seen else _look(head.index, names)
+    reason = f"roll back {name or 'all'} to generation {past.generation}"
+    return _decide(store, looked, change, reason, author)
+
+
+def _serve(index: Index, name: str, entry: Entry | None) -> None:
+    before, manifest = standing(index, name), owner(index, name)
+    version = entry.version if entry else None
+    _pin(index, name, rolled_back=before.served != version)
+    if before.served == version:
+        return
+    if before.held and before.held == version:
+        del index.held[name]
+    if leaving := index.models.pop(name, None):
+        index.held.setdefault(name, leaving)
+    if entry:
+        index.models[name] = entry.model_copy(update={"manifest": manifest or entry.manifest})
+        if entry.version in index.rejected.get(name, []):
+            index.rejected[name].remove(entry.version)

@@ -74,6 +74,8 @@ def collect(
                 "deleted. Check --store, or publish with `kiln run` first."
             )
         live, oldest_kept = _in_use(store, index, keep, cutoff)
+        # Without its files, a run would build a rejected version again, and offer it as new.
+        live |= {f"models/{name}/{v}/" for name, all_ in index.rejected.items() for v in all_[-1:]}
         leased = {item.key for item in store.scan("leases/") if item.modified >= cutoff}
         garbage.versions = {
             prefix: sum(item.size for item in items)
@@ -89,6 +91,10 @@ def collect(
             # Another gc may be at work on versions that this one has not seen.
             unfinished = {p for p in index.retired if any(store.scan(p))}
             index.retired = sorted({*garbage.versions, *unfinished})
+            index.rejected = {
+                name: [v for v in rejected if f"models/{name}/{v}/" not in garbage.versions]
+                for name, rejected in index.rejected.items()
+            }
 
     if dry_run:
         retire(read_index(store))

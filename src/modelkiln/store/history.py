@@ -1,12 +1,15 @@
-"""What each generation of the index changed."""
+"""What each generation of the index changed. No more than two are in memory at once."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
+from itertools import chain, pairwise
+from pathlib import Path
 
+from modelkiln.errors import InputError
 from modelkiln.store.base import Store
-from modelkiln.store.index import generations
-from modelkiln.store.records import Entry, Index
+from modelkiln.store.index import empty, generations
+from modelkiln.store.records import Author, Entry, Index
 
 
 @dataclass(frozen=True)
@@ -14,18 +17,73 @@ class Change:
     generation: int
     at: datetime | None
     reason: str
+    author: Author | None
     versions: dict[str, Entry | None]
     """What each name that changed now serves. None is nothing."""
+    held: dict[str, Entry]
+    """The versions that began to wait."""
+    rejected: dict[str, Entry]
+    pinned: dict[str, bool]
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.versions, *self.held, *self.rejected, *self.pinned})
+
+    def events(self, name: str) -> Iterator[tuple[str, Entry | None]]:
+        """What happened to a name, each in a word, and to which version."""
+        if name in self.versions:
+            yield "served" if self.versions[name] else "removed", self.versions[name]
+        for word, entries in (("held", self.held), ("rejected", self.rejected)):
+            if name in entries:
+                yield word, entries[name]
+        if name in self.pinned:
+            yield "pinned" if self.pinned[name] else "unpinned", None
 
 
-def changes(
-    store: Store, current: Index, name: str | None = None, depth: int | None = None
-) -> list[Change]:
-    kept = list(islice(generations(store, current), depth))
-    changes = []
-    for index, before in zip(kept, [*(past.models for past in kept[1:]), {}], strict=False):
-        keys = [name] if name else sorted({*index.models, *before})
-        versions = {k: index.models.get(k) for k in keys if index.models.get(k) != before.get(k)}
-        if versions or not name:
-            changes.append(Change(index.generation, index.published_at, index.reason, versions))
-    return changes
+def _version(entries: dict[str, Entry], name: str) -> str | None:
+    return entries[name].version if name in entries else None
+
+
+def changes(store: Store, newest: Index, name: str | None = None) -> Iterator[Change]:
+    """One for each generation, newest first. Given a name, they tell only of that."""
+    for index, before in pairwise(chain(generations(store, newest, only=name), [empty()])):
+        named = {*index.models, *index.held, *index.pinned, *before.models, *before.held}
+        names = [name] if name else sorted({*named, *before.pinned})
+        yield Change(
+            index.generation,
+            index.published_at,
+            index.reason,
+            index.written_by,
+            versions={
+                key: index.models.get(key)
+                for key in names
+                if _version(index.models, key) != _version(before.models, key)
+            },
+            held={
+                key: index.held[key]
+                for key in names
+                if _version(index.held, key) not in (None, _version(before.held, key))
+            },
+            rejected={
+                key: before.held[key]
+                for key in names
+                if _version(before.held, key) in index.rejected.get(key, [])
+                and _version(before.held, key) != _version(index.held, key)
+            },
+            pinned={
+                key: key in index.pinned
+                for key in names
+                if (key in index.pinned) != (key in before.pinned)
+            },
+        )
+
+
+def find_version(
+    store: Store, newest: Index, name: str, version: str, public_key: Path | None = None
+) -> Entry:
+    """One that is served or held, or ever was."""
+    for past in generations(store, newest, public_key, only=name):
+        for entry in (past.models.get(name), past.held.get(name)):
+            if entry and entry.version == version:
+                return entry
+    raise InputError(f"{name} has no version {version!r}. `kiln history {name}` lists them.")

@@ -21,6 +21,8 @@ NOT_MEASURED: Literal["not measured"] = "not measured"
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
 Name = Annotated[str, Field(pattern=rf"^{_PART}$")]
 Prefix = Annotated[str, Field(pattern=rf"^models/{_PART}/{_PART}/$")]
+Turn = tuple[int, datetime]
+"""A run's place among the others: the generation from which it planned, and when."""
 
 
 def now() -> datetime:
@@ -257,6 +259,10 @@ class Entry(Version):
     """The generation from which its run planned."""
     planned_at: datetime
 
+    @property
+    def turn(self) -> Turn:
+        return self.planned_from, self.planned_at
+
 
 class Signature(Record):
     algorithm: Literal["ed25519"] = "ed25519"
@@ -293,7 +299,11 @@ class Index(Record):
     held: dict[Name, Entry] = {}
     """Versions that wait for `kiln promote`."""
     pinned: list[Name] = []
-    """Names that were rolled back, and that runs may not change until `kiln promote`."""
+    """Names that were rolled back or held, and that runs may not change until `kiln promote`."""
+    kept: list[Name] = []
+    """Those of `pinned` that were held as they are, and not rolled back."""
+    rejected: dict[Name, list[Name]] = {}
+    """For each name, the versions that runs may not offer again."""
     retired: list[Prefix] = []
     """Versions that `kiln gc` is deleting. They can never be published again."""
     before_signing: dict[str, str] | None = None
@@ -303,6 +313,9 @@ class Index(Record):
     @property
     def written_by(self) -> Author | None:
         return self.author if self.author and self.author.write_id == self.write_id else None
+
+    def is_rolled_back(self, name: str) -> bool:
+        return name in self.pinned and name not in self.kept
 
     def entries(self) -> list[Entry]:
         return [*self.models.values(), *self.held.values()]

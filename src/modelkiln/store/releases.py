@@ -1,13 +1,12 @@
 """What a run may change in the index."""
 
-from datetime import datetime
 from typing import Literal
 
 from modelkiln.store.base import Store
 from modelkiln.store.index import is_gone
-from modelkiln.store.records import Entry, Index
+from modelkiln.store.records import Entry, Index, Turn
 
-Verdict = Literal["published", "held", "superseded", "foreign", "gone"]
+Verdict = Literal["published", "held", "rejected", "superseded", "foreign", "gone"]
 
 
 def owner(index: Index, name: str) -> str | None:
@@ -15,8 +14,8 @@ def owner(index: Index, name: str) -> str | None:
     return entry.manifest if entry else None
 
 
-def is_newer(entry: Entry | None, run: tuple[int, datetime]) -> bool:
-    return entry is not None and (entry.planned_from, entry.planned_at) > run
+def _is_newer(entry: Entry | None, run: Turn) -> bool:
+    return entry is not None and entry.turn > run
 
 
 def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
@@ -25,15 +24,17 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
     current, held = index.models.get(name), index.held.get(name)
     if owner(index, name) not in (None, entry.manifest):
         return "foreign"
-    run = (entry.planned_from, entry.planned_at)
+    run = entry.turn
     if current and current.version == entry.version:
-        if held and not is_newer(held, run):
+        if held and not _is_newer(held, run):
             del index.held[name]  # the manifest has gone back to what is being served
         return "published"
+    if entry.version in index.rejected.get(name, []):
+        return "rejected"
     waits = hold or name in index.pinned
     if held and held.version == entry.version and waits:
         return "held"
-    if is_newer(current, run) or is_newer(held, run):
+    if _is_newer(current, run) or _is_newer(held, run):
         return "superseded"
     if is_gone(store, index, entry.prefix, entry.files):
         return "gone"
@@ -45,13 +46,14 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
     return "published"
 
 
-def prune(index: Index, manifest: str, keep: set[str], run: tuple[int, datetime]) -> list[str]:
+def prune(index: Index, manifest: str, keep: set[str], run: Turn) -> list[str]:
     """Remove a manifest's entries that it no longer has."""
     gone = set()
     for section in (index.models, index.held):
         for name, entry in list(section.items()):
-            if entry.manifest == manifest and name not in keep and not is_newer(entry, run):
+            if entry.manifest == manifest and name not in keep and not _is_newer(entry, run):
                 del section[name]
                 gone.add(name)
     index.pinned = [name for name in index.pinned if name not in gone]
+    index.kept = [name for name in index.kept if name not in gone]
     return sorted(gone)

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlencode
@@ -108,7 +109,9 @@ def _details(catalog: Catalog, row: Row) -> dict[str, Any]:
         return details
     details["held"] = index.held.get(row.name)
     try:
-        details["history"] = history.changes(store, index, row.name, _HISTORY_DEPTH)
+        details["history"] = [
+            c for c in islice(history.changes(store, index, row.name), _HISTORY_DEPTH) if c.versions
+        ]
     except KilnError as error:
         catalog.problems.append(f"The history cannot be read. {error}")
     if entry:

@@ -1,0 +1,182 @@
+"""The commands that show versions, and what became of them."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from modelkiln._util import spelling
+from modelkiln.cli.context import connect
+from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
+from modelkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from modelkiln.store import Store
+    from modelkiln.store.history import Change
+    from modelkiln.store.records import Entry
+
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="As `kiln list` shows it.")]
+
+
+def _as_json(change: "Change") -> dict[str, Any]:
+    def versions(entries: "dict[str, Any]") -> dict[str, str | None]:
+        return {name: entry.version if entry else None for name, entry in entries.items()}
+
+    return {
+        "generation": change.generation,
+        "at": f"{change.at:%Y-%m-%dT%H:%M:%SZ}" if change.at else "",
+        "reason": change.reason,
+        "by": change.author.by if change.author else None,
+        "why": change.author.why if change.author else None,
+        "versions": versions(change.versions),
+        "held": versions(change.held),
+        "rejected": versions(change.rejected),
+        "pinned": change.pinned,
+    }
+
+
+def _by_served_version(name: str, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Programs count on one item for each change of what is served, so the rest go inside them."""
+    groups: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for item in items:
+        if item["versions"]:
+            groups.append(item | {"events": others})
+            others = []
+        else:
+            others.append(item)
+    if not groups:
+        return [others[-1] | {"versions": {name: None}, "events": others[:-1]}]
+    groups[-1]["events"] += others
+    return groups
+
+
+def _row(change: "Change") -> tuple[str, ...]:
+    item = _as_json(change)
+    events = [
+        " ".join([name, *([entry.version] if entry else []), word])
+        for name in change.names
+        for word, entry in change.events(name)
+    ]
+    what = "\n".join(filter(None, [change.reason, item["why"]]))
+    return str(change.generation), item["at"], item["by"] or "", what, "\n".join(events)
+
+
+def history(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this model.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the index's generations, newest first: what each changed, by whom and why."""
+    from modelkiln.client.choose import published_index
+    from modelkiln.store.history import changes
+
+    source, _ = connect(store)
+    index = published_index(source, None)
+    form = _as_json if as_json else _row
+    items: list[Any] = [form(c) for c in changes(source, index, name) if c.names or not name]
+    if name and not items:
+        raise InputError(f"{name} was never published here.{spelling.nearest(name, index.models)}")
+    if as_json:
+        print_json(_by_served_version(name, items) if name else items)
+    else:
+        print_table(("Generation", "At", "By", "What and why", "Changes"), items)
+
+
+def _versions(
+    address: str | None, name: str, given: list[str], count: int
+) -> "tuple[Store, list[Entry]]":
+    """Those that were given. What is missing is filled in with the served one and the held one."""
+    from modelkiln.client.choose import published_index
+    from modelkiln.store import desk
+    from modelkiln.store.history import find_version
+    from modelkiln.store.index import read_generation
+
+    store, settings = connect(address)
+    index, key = published_index(store, settings.public_key), settings.public_key
+    entries = [find_version(store, index, name, version, key) for version in given]
+    now = [entry for entry in (index.models.get(name), index.held.get(name)) if entry]
+    if len(entries) < count and not now:
+        known = [*index.models, *index.held]
+        raise InputError(f"{store.address} has no model {name!r}.{spelling.nearest(name, known)}")
+    entries = [*now[: count - len(entries)], *entries]
+    if len(entries) < count:
+        past = read_generation(store, desk.earlier(store, index, name, None), key, name)
+        entries[:0] = [past.models[name]] if past else []
+    return store, entries
+
+
+def show(
+    name: NameArgument,
+    version: Annotated[
+        str | None,
+        typer.Argument(metavar="[VERSION]", help="By default the served one, or else the held."),
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a version: its source, template, limits, size, quality, warnings and answers."""
+    from modelkiln.client.describe import describe
+
+    source, (entry,) = _versions(store, name, [version] if version else [], 1)
+    facts = describe(source, entry)
+    if as_json:
+        print_json({"name": name, "version": entry.version, "facts": facts})
+        return
+    print(f"{name} {entry.version}")
+    for title, lines in facts.items():
+        if lines:
+            print(f"\n{title}")
+        for label, value in lines.items():
+            print(printable(f"  {label}: {value}".replace("\n", "\n    ")))
+
+
+def print_differences(store: "Store", old: "Entry", new: "Entry", *, same: bool = False) -> None:
+    from modelkiln.client.describe import compare, describe
+
+    print(f"- {old.version}\n+ {new.version}")
+    compared = compare(describe(store, old), describe(store, new))
+    for title, lines in compared.items():
+        if shown := [line for line in lines if same or line.differs]:
+            print(f"\n{title}")
+        for line in shown:
+            sides = {"-": line.old, "+": line.new} if line.differs else {" ": line.old}
+            for sign, value in sides.items():
+                words = f"{sign} {line.label}: {'(none)' if value is None else value}"
+                print(printable(words.replace("\n", f"\n{sign}   ")))
+    if not any(line.differs for lines in compared.values() for line in lines):
+        say("They differ in nothing that is recorded.")
+
+
+def diff(
+    name: NameArgument,
+    versions: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[[OLD] NEW]",
+            help="By default the served version and the held one, or if none waits, the one "
+            "before and the served one.",
+        ),
+    ] = None,
+    store: StoreOption = None,
+    everything: Annotated[bool, typer.Option("--all", help="Also what is the same.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show how two versions of a model differ."""
+    from modelkiln.client.describe import compare, describe
+
+    if versions and len(versions) > 2:
+        raise InputError("Give at most two versions.")
+    source, (old, new) = _versions(store, name, versions or [], 2)
+    if not as_json:
+        print_differences(source, old, new, same=everything)
+        return
+    lines = [
+        {"section": title, "label": line.label, "old": line.old, "new": line.new}
+        for title, lines in compare(describe(source, old), describe(source, new)).items()
+        for line in lines
+        if everything or line.differs
+    ]
+    print_json({"name": name, "old": old.version, "new": new.version, "lines": lines})
+
+
+COMMANDS = (history, show, diff)

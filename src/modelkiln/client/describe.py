@@ -1,0 +1,152 @@
+"""A version in the words of whoever must decide about it, alone or beside another."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from modelkiln._util import text
+from modelkiln.store.base import Store
+from modelkiln.store.records import Version
+
+Facts = dict[str, dict[str, str]]
+"""By section, and then by label."""
+
+_CHAT_CONFIG = "mlc-chat-config.json"
+_TEMPLATE = {
+    "system_message": "System message",
+    "system_template": "System template",
+    "roles": "Roles",
+    "role_templates": "Role templates",
+    "seps": "Separators",
+    "role_content_sep": "After a role",
+    "role_empty_sep": "Before the answer",
+    "system_prefix_token_ids": "First tokens",
+    "add_role_after_system_message": "Role after the system message",
+    "stop_str": "Stop strings",
+    "stop_token_ids": "Stop tokens",
+}
+_SAMPLING = ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_LIMITS = {"context_window_size": "Context", "prefill_chunk_size": "Prefill chunk"}
+_MEMORY = {"weights": "Weights in memory", "kv_cache": "KV cache", "workspace": "Workspace"}
+_PIECE = re.compile(r"\w+|\s+|.")
+_MOST_PIECES = 2000
+"""Matching takes the square of the length, so longer texts are marked whole."""
+
+
+def shown_answer(answer: str) -> str:
+    return answer.strip() or "(an empty answer)"
+
+
+def _template(store: Store, version: Version) -> Iterator[tuple[str, object]]:
+    """Its name says little, since most are the model's own. The rest is in the version's folder."""
+    yield "Name", version.conv_template
+    found = store.find(version.prefix + _CHAT_CONFIG)
+    recorded = {file.sha256 for file in version.files if file.path == _CHAT_CONFIG}
+    if not found or hashlib.sha256(found.data).hexdigest() not in recorded:
+        yield "Details", f"unknown: its {_CHAT_CONFIG} is {'damaged' if found else 'gone'}"
+        return
+    config = json.loads(found.data)
+    for key, label in _TEMPLATE.items():
+        value = config.get("conv_template", {}).get(key)
+        plain = value is None or key == "system_message"
+        yield label, value if plain else json.dumps(value, ensure_ascii=False)
+    yield "Sampling", ", ".join(f"{key} {config[key]}" for key in _SAMPLING if key in config)
+
+
+def _quality(version: Version) -> Iterator[tuple[str, object]]:
+    quality = version.checks.measured
+    yield "KL from the source", f"{quality.kl:.3f}" if quality else "not measured"
+    if quality:
+        yield "Perplexity", f"{quality.perplexity:.1f} (source {quality.source_perplexity:.1f})"
+        yield "Same top token", f"{quality.top1:.0%}"
+        method = f"{quality.text_sha256[:8]}, method {quality.method.revision}"
+        yield "Measured on", f"{quality.tokens:,} tokens of {quality.text} ({method})"
+    yield "Degraded", version.degraded
+
+
+def _answers(version: Version) -> Iterator[tuple[str, object]]:
+    for run in version.checks.runs:
+        yield f"{run.prompt} ({run.target})", shown_answer(run.answer)
+    prompts = [sample.prompt for sample in version.checks.answers]
+    for sample in version.checks.answers:
+        limit = f" ({sample.max_tokens} tokens)" * (prompts.count(sample.prompt) > 1)
+        yield sample.prompt + limit, "[loops] " * sample.loops + shown_answer(sample.answer)
+
+
+def describe(store: Store, version: Version) -> Facts:
+    source, weights = version.source, version.weights
+    sections: dict[str, dict[str, object]] = {
+        "Source": {
+            "Model": source.model,
+            "Commit": source.commit,
+            "Base model": source.base_model,
+            "Base commit": source.base_commit,
+            "Adapter": source.adapter,
+            "Adapter commit": source.adapter_commit,
+            "Licence": source.license or "not stated",
+        },
+        "Weights": {
+            "Quantization": version.quantization,
+            "Method": f"{weights}{', from a quantized source' * weights.quantized_twice}",
+            "Key": weights.key,
+        },
+        "Template": dict(_template(store, version)),
+        "Limits": {
+            _LIMITS.get(key, key): value
+            for key, value in version.limits.items()
+            if key in _LIMITS or value not in (-1, 1)
+        }
+        | {"Compat hash": version.compat_hash},
+        "Size": {"Files": text.size(version.size)}
+        | {_MEMORY.get(key, key): text.size(n) for key, n in (version.memory or {}).items()},
+        "Libraries": {
+            lib.target: f"by {lib.compiler} for {lib.runtime}, "
+            + (f"not run: {lib.not_run}" if lib.not_run else "run when it was built")
+            for lib in version.libraries
+        },
+        "Quality": dict(_quality(version)),
+        "Warnings": {"Warnings": "\n".join(version.warnings), "Notes": "\n".join(version.notes)},
+        "Answers": dict(_answers(version)),
+    }
+    return {
+        title: {label: str(value) for label, value in facts.items() if value not in (None, "")}
+        for title, facts in sections.items()
+    }
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    old: str | None
+    new: str | None
+
+    @property
+    def differs(self) -> bool:
+        return self.old != self.new
+
+    def pieces(self) -> tuple[list[tuple[str, bool]], list[tuple[str, bool]]]:
+        """Each side in pieces, with whether the other side lacks it."""
+        old, new = _PIECE.findall(self.old or ""), _PIECE.findall(self.new or "")
+        matcher = SequenceMatcher(None, old, new, autojunk=False)
+        # Marking the words of two texts that have little in common only makes them hard to read.
+        if not self.differs or max(len(old), len(new)) > _MOST_PIECES or matcher.ratio() < 0.6:
+            return [(self.old or "", self.differs)], [(self.new or "", self.differs)]
+        steps = matcher.get_opcodes()
+        return (
+            [("".join(old[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b],
+            [("".join(new[a:b]), kind != "equal") for kind, _, _, a, b in steps if a < b],
+        )
+
+
+def compare(old: Facts, new: Facts) -> dict[str, list[Line]]:
+    return {
+        title: [
+            Line(label, old[title].get(label), new[title].get(label))
+            for label in old[title] | new[title]
+        ]
+        for title in old
+        if old[title] or new[title]
+    }
