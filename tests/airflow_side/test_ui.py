@@ -12,9 +12,9 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from modelkiln.store.builds import status_key
 from modelkiln.store.index import read_index
-from modelkiln.store.records import Report, Status, now
+from modelkiln.store.records import now
+from modelkiln.store.status import Report, Status, status_key
 from support import CPU, open_store, servers, task, tool, wait_for, write_manifest
 from support.delivery import offer_library
 from support.versions import made_up, offer, published, served, uploaded

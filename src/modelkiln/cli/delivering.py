@@ -19,7 +19,7 @@ from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
     from modelkiln.pipeline.plan import Decision
-    from modelkiln.pipeline.publish import Summary
+    from modelkiln.pipeline.summary import Summary
 
 OnlyOption = Annotated[
     list[str] | None, typer.Option(metavar="MODEL_ID", help="Only this model. Can be repeated.")
@@ -54,7 +54,7 @@ def run(
     """Run the manifest's DAG to the end, on an embedded Airflow."""
     from modelkiln.airflow.local.embedded import run_dag
     from modelkiln.manifest import load_manifest
-    from modelkiln.pipeline.publish import Summary
+    from modelkiln.pipeline.summary import Summary
     from modelkiln.store import store_address
 
     loaded = load_manifest(manifest)

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
-
-from pydantic import BaseModel
 
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.plan import Decision, Plan
+from modelkiln.pipeline.summary import Outcome, Summary
 from modelkiln.store import Store, builds, releases
-from modelkiln.store.records import Entry, Index, Quality, Report, Step, Version, now
+from modelkiln.store.records import Entry, Index, Version, now
+from modelkiln.store.status import Report, read_status, status_key
 from modelkiln.store.writer import update
 
 _NOTES = {
@@ -25,54 +24,6 @@ _FAILURES = {
 _NO_TRACE = (
     "Its task committed nothing and left no cause, so it was probably killed. See the task's log."
 )
-
-
-class Outcome(BaseModel):
-    name: str
-    result: Literal["built", "reused", "failed", "would build"]
-    detail: str
-    version: str | None = None
-    size: int | None = None
-    quality: Quality | None = None
-    weights: str | None = None
-    """Plain or calibrated, in words."""
-    degraded: str | None = None
-    steps: list[Step] = []
-    warnings: list[str] = []
-
-    @property
-    def remarks(self) -> list[str]:
-        found = {"Degraded": self.degraded, "Weights": self.weights}
-        return [f"{label}: {words}" for label, words in found.items() if words]
-
-    def __str__(self) -> str:
-        notes = [
-            self.detail,
-            *self.remarks,
-            *self.warnings,
-            *map(str, self.steps),
-            *([str(self.quality)] if self.quality else []),
-        ]
-        return f"{self.name}: {self.result}. {' | '.join(notes)}"
-
-
-class Summary(BaseModel):
-    manifest: str
-    store: str
-    generation: int
-    index_changed: bool = False
-    outcomes: list[Outcome]
-    pruned: list[str] = []
-
-    @property
-    def failures(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.result == "failed"]
-
-    def __str__(self) -> str:
-        failures = self.failures
-        head = f"{self.manifest}: {len(failures)} of {len(self.outcomes)} builds failed."
-        degraded = [f"{o.name} is degraded: {o.degraded}" for o in self.outcomes if o.degraded]
-        return "\n".join([head, *(f"{o.name}: {o.detail}" for o in failures), *degraded])
 
 
 def _finished(store: Store, decision: Decision) -> Version | None:
@@ -179,7 +130,7 @@ def _report(
     store: Store, plan: Plan, outcomes: list[Outcome], specs: Mapping[str, BuildSpec], run_id: str
 ) -> None:
     """Keep the causes of failures for the Models page, apart from the index that consumers read."""
-    status = builds.read_status(store, plan.manifest)
+    status = read_status(store, plan.manifest)
     before = status.to_bytes()
     status.builds = {name: report for name, report in status.builds.items() if name in specs}
     for outcome in [outcome for outcome in outcomes if outcome.name in specs]:
@@ -190,4 +141,4 @@ def _report(
                 request=request, cause=cause, run_id=run_id, at=now()
             )
     if status.to_bytes() != before:
-        store.write(builds.status_key(plan.manifest), status.to_bytes())
+        store.write(status_key(plan.manifest), status.to_bytes())

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
 from modelkiln.store.base import Store
 from modelkiln.store.index import is_gone
-from modelkiln.store.records import Index, Part, Record, Status, Stop, Version
+from modelkiln.store.records import Index, Part, Record, Stop, Version
 
 R = TypeVar("R", bound=Record)
 _TRIES = 5
@@ -23,10 +23,6 @@ def part_key(key: str) -> str:
 
 def stop_key(name: str, key: str) -> str:
     return f"stopped/{name}/{key}.json"
-
-
-def status_key(manifest: str) -> str:
-    return f"status/{manifest}.json"
 
 
 def lease_key(prefix: str) -> str:
@@ -57,10 +53,6 @@ def find_part(store: Store, index: Index, key: str) -> Part | None:
 
 def find_stop(store: Store, name: str, key: str) -> Stop | None:
     return read_record(store, stop_key(name, key), Stop)
-
-
-def read_status(store: Store, manifest: str) -> Status:
-    return read_record(store, status_key(manifest), Status) or Status()
 
 
 def lease(store: Store, prefix: str) -> None:

@@ -337,17 +337,3 @@ class Stop(Record):
 
     cause: str
     limits: str
-
-
-class Report(Record):
-    """What the last run that covered a build found."""
-
-    request: str
-    """A digest of what the manifest asked for."""
-    cause: str | None
-    run_id: str
-    at: datetime
-
-
-class Status(Record):
-    builds: dict[str, Report] = {}

@@ -9,9 +9,10 @@ from urllib.parse import quote
 from modelkiln.errors import KilnError
 from modelkiln.manifest import BuildSpec, Manifest, load_folder
 from modelkiln.pipeline import keys
-from modelkiln.store import Store, builds
+from modelkiln.store import Store
 from modelkiln.store.index import read_index
-from modelkiln.store.records import Entry, Index, Report
+from modelkiln.store.records import Entry, Index
+from modelkiln.store.status import Report, read_status
 
 STATES = ("failed", "out of date", "never built", "published", "unknown")
 
@@ -79,7 +80,7 @@ def load_catalog(folder: Path, connect: Callable[[], Store]) -> Catalog:
         catalog.store = store = connect()
         index = read_index(store)
         reports = {
-            manifest.name: builds.read_status(store, manifest.name).builds for manifest in manifests
+            manifest.name: read_status(store, manifest.name).builds for manifest in manifests
         }
     except KilnError as error:
         catalog.problems.append(f"The store cannot be read, so no build's state is known. {error}")
