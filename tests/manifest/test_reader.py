@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkiln.errors import InputError, ManifestError
-from modelkiln.manifest import load_manifest, syntax
+from modelkiln.manifest import load_folder, load_manifest, syntax
 from support import CPU, DATA, DELIVERY, ROOT, kiln, kiln_json, task, write_manifest
 
 CLEAN = """{
@@ -148,6 +148,15 @@ def test_a_bad_task_is_refused(tmp_path, change, cause):
 def test_what_is_no_manifest_is_named_for_what_it_is(tmp_path, content, cause):
     (only,) = errors(tmp_path, content)
     assert cause in only
+
+
+def test_two_manifests_of_one_name_in_a_folder_are_both_refused(tmp_path):
+    write_manifest(tmp_path, task(), name="other")
+    original = write_manifest(tmp_path, task())
+    (tmp_path / "copy.json").write_text('{"name": "models", "tasks": []}')
+    sound, (error,) = load_folder(tmp_path)
+    assert [manifest.dag_id for manifest in sound] == ["modelkiln_other"]
+    assert f"copy.json and {original} are both called models" in str(error)
 
 
 def test_defaults_apply_as_in_mlc_llm(tmp_path):

@@ -9,11 +9,14 @@ import pytest
 from modelkiln.backends.native import installation
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError
+from modelkiln.manifest import load_manifest
+from modelkiln.pipeline import keys
 from modelkiln.pipeline.build import build
 from modelkiln.pipeline.resolve import draw_up
 from modelkiln.quantization import plain
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
+from modelkiln.store.status import read_status
 from support import CPU, OTHER_CPU, kiln, open_store, task, tool, write_manifest
 from support.delivery import deliver, finish, plan, refusal
 from support.models import edit_tensors, write_model
@@ -214,15 +217,56 @@ class TestFromOneDelivery:
         )
 
     def test_a_subset_or_a_failure_leaves_entries_alone_and_only_prune_removes_them(
-        self, run, delivered, folder_store
+        self, run, delivered, folder_store, tmp_path
     ):
         before = served(folder_store)
         assert run(task("absent")).failures
         assert not run(task("absent"), task(delivered / "source", "other"), only=["other"]).failures
         assert not run(task(delivered / "source", "other")).index_changed
         assert served(folder_store).items() > before.items()
-        assert run(task(delivered / "source", "other"), prune=True).pruned == [NAME]
+        new = [task("absent", "absent"), task(delivered / "source", "new")]
+        path = write_manifest(tmp_path, task(delivered / "source", "other"), *new)
+        dry = deliver(path, folder_store, prune=True, dry_run=True)
+        assert [line.partition(":")[0] for line in str(dry).splitlines()] == [
+            "models",
+            "Would build new-q4f16_1-MLC",
+            "Would reuse other-q4f16_1-MLC",
+            "Would refuse absent-q4f16_1-MLC",
+            f"Would prune {NAME}.",
+        ]
+        assert ("this is a dry run" in str(dry), NAME in served(folder_store)) == (True, True)
+        assert f"Pruned {NAME}." in str(run(task(delivered / "source", "other"), prune=True))
         assert list(served(folder_store)) == ["other-q4f16_1-MLC"]
+
+    @pytest.mark.usefixtures("run")
+    def test_a_name_parts_two_files_of_one_name_and_its_manifest_keeps_its_models(
+        self, delivered, tmp_path, folder_store
+    ):
+        def named(name, *tasks):
+            path = write_manifest(tmp_path / name, *tasks)
+            path.write_text(json.dumps({"name": name, "tasks": tasks}))
+            return path
+
+        before = served(folder_store)
+        assert deliver(named("theirs"), folder_store, prune=True).pruned == []
+        changed = named("ours", task(delivered / "source", conv_template="gpt2"))
+        assert 'nothing changed but its "name"' in refusal(changed, folder_store)
+        assert not deliver(named("ours", task(delivered / "source")), folder_store).failures
+        assert deliver(write_manifest(tmp_path), folder_store, prune=True).pruned == []
+        assert served(folder_store) == before
+        listing = kiln("plan", named("ours"), "--prune", "--store", folder_store.address).stdout
+        assert f"{NAME}   prune" in listing
+
+    def test_a_task_that_is_edited_or_removed_during_a_run_is_reported_as_it_was_planned(
+        self, run, delivered, tmp_path, folder_store
+    ):
+        path = write_manifest(tmp_path, task(delivered / "source"), task("absent", "absent"))
+        planned = plan(path, folder_store)
+        write_manifest(tmp_path, task(delivered / "source", conv_template="gpt2"))
+        edited, removed = finish(path, folder_store, planned).outcomes
+        assert ("edited during the run" in edited.detail, removed.result) == (True, "skipped")
+        report = read_status(folder_store, "models").builds[NAME]
+        assert report.request != keys.request(load_manifest(path).builds[0])
 
     @pytest.mark.usefixtures("run")
     def test_another_manifest_is_refused_the_name_at_planning(self, tmp_path, folder_store):

@@ -8,7 +8,7 @@ from modelkiln.store import builds, desk, gc
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
 from support import kiln, kiln_json, open_store
-from support.versions import offer, published, served, uploaded
+from support.versions import Interrupted, offer, published, served, uploaded
 
 GRACE = timedelta(hours=72)
 
@@ -57,20 +57,6 @@ def test_gc_keeps_what_was_written_reused_or_current_within_the_grace_period(sto
     builds.lease(store, reused.prefix)
     assert collect(store, since).versions.keys() == {dead.prefix}
     assert present(store) == {entry.prefix for entry in (reused, was_current, current, building)}
-
-
-class Interrupted:
-    """A store at whose nth operation something else happens first."""
-
-    def __init__(self, store, at, action):
-        self.store, self.left, self.action = store, at, action
-
-    def __getattr__(self, name):
-        if name != "address":
-            self.left -= 1
-            if self.left == 0:
-                self.action()
-        return getattr(self.store, name)
 
 
 def refused(action):

@@ -83,6 +83,20 @@ def promote(store, name="model"):
     desk.promote(store, desk.waiting(read_index(store), [name]))
 
 
+class Interrupted:
+    """A store at whose nth operation something else happens first."""
+
+    def __init__(self, store, at, action):
+        self.store, self.left, self.action = store, at, action
+
+    def __getattr__(self, name):
+        if name != "address":
+            self.left -= 1
+            if self.left == 0:
+                self.action()
+        return getattr(self.store, name)
+
+
 def key_pair(folder, name):
     private, public = folder / f"{name}.pem", folder / f"{name}.pub"
     subprocess.run(

@@ -29,6 +29,9 @@ TargetsOption = Annotated[
     typer.Option(metavar="T", help="A target in place of the manifest's. Can be repeated."),
 ]
 ForceOption = Annotated[bool, typer.Option("--force", help="Build even what is up to date.")]
+PruneOption = Annotated[
+    bool, typer.Option("--prune", help="Remove from the index what the manifest no longer has.")
+]
 
 
 def target_names(words: list[str] | None) -> list[str]:
@@ -46,9 +49,7 @@ def run(
     only: OnlyOption = None,
     target: TargetsOption = None,
     force: ForceOption = False,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Remove from the index what the manifest no longer has.")
-    ] = False,
+    prune: PruneOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run the manifest's DAG to the end, on an embedded Airflow."""
@@ -106,6 +107,7 @@ def _print_summary(summary: "Summary") -> None:
         f"\n{', '.join(counts)}. The index in {summary.store} {state} at generation "
         f"{summary.generation}."
     )
+    say(summary.times)
 
 
 def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
@@ -155,6 +157,7 @@ def plan(
     only: OnlyOption = None,
     target: TargetsOption = None,
     force: ForceOption = False,
+    prune: PruneOption = False,
     toolchain: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Plan for another builder: its `kiln toolchain --json`."),
@@ -169,7 +172,13 @@ def plan(
 
     loaded = load_manifest(manifest)
     options = Options.model_validate(
-        {"only": only or [], "targets": target_names(target), "force": force, "dry_run": True}
+        {
+            "only": only or [],
+            "targets": target_names(target),
+            "force": force,
+            "prune": prune,
+            "dry_run": True,
+        }
     )
     source, settings = connect(store)
     tools = (
@@ -181,7 +190,7 @@ def plan(
     if as_json:
         print_json(made.model_dump(mode="json"))
     else:
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (
                 d.name,
                 d.action,
@@ -192,6 +201,7 @@ def plan(
             )
             for d in decisions
         ]
+        rows += [(name, "prune", "", "the manifest no longer has it") for name in made.prunes]
         print_table(("Model", "Action", "Weights + KV cache + workspace", "Why"), rows)
     if refused := [decision for decision in decisions if decision.action == "refuse"]:
         raise typer.Exit(1 if any(decision.transient for decision in refused) else 2)

@@ -67,15 +67,24 @@ class BuildSpec(BaseModel):
         return Whereabouts(self.model, self.revision, self.adapter, self.adapter_revision)
 
 
+def dag_id(manifest: str) -> str:
+    return f"modelkiln_{manifest}"
+
+
 @dataclass(frozen=True)
 class Manifest:
     path: Path
     schedule: str | None
     builds: list[BuildSpec]
+    given_name: str | None = None
 
     @property
     def name(self) -> str:
         """What owns this manifest's entries in the index, and names its DAG."""
+        return self.given_name or self.file_name
+
+    @property
+    def file_name(self) -> str:
         plain = re.sub(r"[^\w.-]|\.(?=\.)", "_", self.path.stem, flags=re.ASCII)
         return (
             plain
@@ -85,7 +94,7 @@ class Manifest:
 
     @property
     def dag_id(self) -> str:
-        return f"modelkiln_{self.name}"
+        return dag_id(self.name)
 
     def select(self, wanted: list[str]) -> list[BuildSpec]:
         """The builds with one of these model ids or names; all of them for an empty list."""

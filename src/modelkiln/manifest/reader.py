@@ -45,7 +45,7 @@ def load_manifest(path: Path) -> Manifest:
         raise _report(path, content, [(problem.offset, str(problem))]) from None
     if problems:
         raise _report(path, content, problems)
-    return Manifest(path, file.schedule, builds)
+    return Manifest(path, file.schedule, builds, file.name)
 
 
 def _read(path: Path) -> str:
@@ -169,10 +169,21 @@ def load_folder(folder: Path) -> tuple[list[Manifest], list[ManifestError]]:
     """Every manifest in a folder, and apart from them the errors of those that are broken."""
     if not folder.is_dir():
         return [], [ManifestError(f"{folder} is not a folder of manifests. Set KILN_MANIFESTS.")]
-    manifests, errors = [], []
+    manifests: dict[str, Manifest] = {}
+    errors, twins = [], set()
     for path in sorted(folder.glob("[!.]*.json")):
         try:
-            manifests.append(load_manifest(path))
+            manifest = load_manifest(path)
         except ManifestError as error:
             errors.append(error)
-    return manifests, errors
+            continue
+        if (first := manifests.setdefault(manifest.name, manifest)) is not manifest:
+            # Neither may run: a copy that sorts first would prune all that the original has.
+            twins.add(manifest.name)
+            errors.append(
+                ManifestError(
+                    f"{first.path} and {manifest.path} are both called {manifest.name}, so each "
+                    'would prune the other\'s models. Give one another "name".'
+                )
+            )
+    return [manifest for name, manifest in manifests.items() if name not in twins], errors

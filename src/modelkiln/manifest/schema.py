@@ -314,6 +314,8 @@ class ManifestFile(Strict):
     """A list of models for modelkiln to deliver."""
 
     json_schema: str | None = Field(default=None, alias="$schema")
+    name: Annotated[str, AfterValidator(plain_name)] | None = None
+    """What owns its models in the store, and names its DAG. By default the file's name."""
     tasks: list[Task]
     default_quantization: Quantizations = []
     default_overrides: dict[Quantization, Overrides | None] = {}

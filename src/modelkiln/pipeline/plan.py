@@ -30,7 +30,7 @@ from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import is_gone, read_index
-from modelkiln.store.records import Entry, Index, Part, Version, Weights, now
+from modelkiln.store.records import Entry, Index, Part, Turn, Version, Weights, now
 from modelkiln.store.trust import read_head
 from modelkiln.targets import Target
 
@@ -62,6 +62,10 @@ class Decision(BaseModel):
     """Plain or calibrated, in words."""
     calibration_seconds: float | None = None
     """An estimate, for this builder."""
+    request: str | None = None
+    """A digest of the manifest's entry, as it was planned."""
+    turn: Turn | None = None
+    """Where it was planned again, later than the rest."""
     job: Job | None = None
 
 
@@ -72,6 +76,18 @@ class Plan(BaseModel):
     planned_at: datetime
     options: Options
     decisions: list[Decision]
+    file_name: str | None = None
+    """What the manifest would be called without a `name`."""
+    listed: list[str] = []
+    """Where it prunes, every name that the manifest had."""
+    prunes: list[str] = []
+
+    @property
+    def turn(self) -> Turn:
+        return self.generation, self.planned_at
+
+    def turn_of(self, decision: Decision) -> Turn:
+        return decision.turn or self.turn
 
 
 def make_plan(
@@ -80,9 +96,13 @@ def make_plan(
     specs = manifest.select(options.only)
     started = now()
     index = read_index(store) if options.dry_run else read_head(store).index
-    planner = _Planner(manifest.name, store, index, toolchain, options, settings)
+    planner = _Planner(manifest, store, index, toolchain, options, settings)
     with ThreadPoolExecutor(_PARALLEL) as pool:
         decisions = list(pool.map(planner.decide, specs))
+    for spec, decision in zip(specs, decisions, strict=True):
+        decision.request = keys.request(spec)
+    listed = [spec.name for spec in manifest.builds] if options.prune else []
+    unlisted = releases.prunable(index, manifest.name, set(listed), (index.generation, started))
     return Plan(
         manifest=manifest.name,
         store=store.address,
@@ -90,12 +110,15 @@ def make_plan(
         planned_at=started,
         options=options,
         decisions=decisions,
+        file_name=manifest.file_name,
+        listed=listed,
+        prunes=unlisted if options.prune else [],
     )
 
 
 @dataclass
 class _Planner:
-    manifest: str
+    manifest: Manifest
     store: Store
     index: Index
     toolchain: Toolchain
@@ -106,7 +129,7 @@ class _Planner:
 
     def decide(self, spec: BuildSpec) -> Decision:
         try:
-            return self._decide(spec)
+            return self._decide_if_ours(spec)
         except KilnError as error:
             transient = not isinstance(error, InputError)
             return Decision(name=spec.name, action="refuse", why=str(error), transient=transient)
@@ -118,12 +141,23 @@ class _Planner:
             )
             return Decision(name=spec.name, action="refuse", why=why, transient=True)
 
+    def _decide_if_ours(self, spec: BuildSpec) -> Decision:
+        owner = releases.owner(self.index, spec.name)
+        if owner in (None, self.manifest.name):
+            return self._decide(spec)
+        remedy = "remove it there and run that manifest with --prune"
+        if owner == self.manifest.file_name:
+            decision = self._decide(spec)
+            present = {entry.key for entry in self.index.entries() if entry.name == spec.name}
+            if decision.action == "reuse" and decision.key in present:
+                return decision
+            remedy = 'if this is that manifest, run it once with nothing changed but its "name"'
+        raise InputError(
+            f"The name {spec.name} belongs to the manifest {owner}. Give this build another "
+            f"destination, or {remedy}."
+        )
+
     def _decide(self, spec: BuildSpec) -> Decision:
-        if (owner := releases.owner(self.index, spec.name)) not in (None, self.manifest):
-            raise InputError(
-                f"The name {spec.name} belongs to the manifest {owner}. Give this build another "
-                "destination, or remove it there and run that manifest with --prune."
-            )
         compilers = resolve_compilers(spec, self.options.targets, self.toolchain, self.settings)
         recipe = resolve(spec, self._source(spec), compilers, self.toolchain, self.settings)
         if not spec.gen_config_only:

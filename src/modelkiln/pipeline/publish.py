@@ -1,21 +1,24 @@
 """Ends a run: publishes what the store shows to be built, and reports on everything."""
 
+import uuid
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.plan import Decision, Plan
 from modelkiln.pipeline.summary import Outcome, Summary
 from modelkiln.store import Store, builds, releases
-from modelkiln.store.records import Entry, Index, Version, now
-from modelkiln.store.status import Report, read_status, status_key
-from modelkiln.store.writer import update
+from modelkiln.store.index import read_index
+from modelkiln.store.records import Author, Entry, Index, Turn, Version, now
+from modelkiln.store.status import Pruning, Report, Status, change_status, read_status
+from modelkiln.store.writer import touch, update
 
 _NOTES = {
     "held": "waits for `kiln promote`",
     "rejected": "it was rejected, so it is not offered. Change the task, or run with force",
-    "superseded": "a newer run has published this name since, and its version stays",
+    "superseded": "a newer run has dealt with this name since, and what it decided stays",
 }
 _FAILURES = {
     "foreign": "Another manifest published this name first. Give this build another destination.",
@@ -26,9 +29,13 @@ _NO_TRACE = (
 )
 
 
-def _finished(store: Store, decision: Decision) -> Version | None:
+def _entry(store: Store, plan: Plan, decision: Decision) -> Entry | None:
     found = builds.find_build(store, decision.name, decision.key) if decision.key else None
-    return found if found and found.version != decision.replaces else None
+    if found is None or found.version == decision.replaces:
+        return None
+    generation, at = plan.turn_of(decision)
+    run = {"manifest": plan.manifest, "planned_from": generation, "planned_at": at}
+    return Entry.model_validate(found.model_dump() | run)
 
 
 def preview(plan: Plan) -> Summary:
@@ -46,8 +53,73 @@ def preview(plan: Plan) -> Summary:
         for d in plan.decisions
     ]
     return Summary(
-        manifest=plan.manifest, store=plan.store, generation=plan.generation, outcomes=outcomes
+        manifest=plan.manifest,
+        store=plan.store,
+        generation=plan.generation,
+        outcomes=outcomes,
+        dry_run=True,
+        would_prune=plan.prunes,
     )
+
+
+def is_settled(store: Store, manifest: str, spec: BuildSpec, turn: Turn) -> bool:
+    """Whether that run or a later one has delivered what the manifest now asks for."""
+    report = read_status(store, manifest).builds.get(spec.name)
+    if not report or report.cause or report.request != keys.request(spec):
+        return False
+    return report.turn == turn or report.is_after(turn)
+
+
+@dataclass
+class _Publication:
+    """A run's change to the index, which gives way to what newer runs have decided.
+
+    A run with nothing to do writes no index, so each claims its names in the manifest's status.
+    It does so after reading the index, and notes there that it may write. Either an older run then
+    sees the claim, or the newer one sees the note, and writes so that the older must read again.
+    """
+
+    store: Store
+    plan: Plan
+    entries: list[Entry]
+    keep: set[str]
+    hold: bool
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    verdicts: dict[str, releases.Verdict] = field(default_factory=dict)
+    pruned: list[str] = field(default_factory=list)
+
+    def _claim(self, status: Status, generation: int) -> None:
+        turns = [*status.claims.values(), *([status.pruning.turn] if status.pruning else [])]
+        if any(turn[0] > generation for turn in turns):
+            status.forget_after(read_index(self.store).generation)
+        for entry in self.entries:
+            status.claims[entry.name] = max(entry.turn, status.claims.get(entry.name, entry.turn))
+        if self.plan.options.prune and not (
+            status.pruning and status.pruning.turn > self.plan.turn
+        ):
+            status.pruning = Pruning(turn=self.plan.turn, keep=sorted(self.keep))
+        status.writing = {k: read for k, read in status.writing.items() if read >= generation}
+        status.writing[self.token] = generation
+
+    def change(self, index: Index) -> None:
+        plan = self.plan
+        status = change_status(
+            self.store, plan.manifest, lambda status: self._claim(status, index.generation)
+        )
+        if any(k != self.token and read == index.generation for k, read in status.writing.items()):
+            touch(index)
+        for entry in self.entries:
+            if status.is_overtaken(entry.name, entry.turn):
+                served = index.models.get(entry.name)
+                same = served and served.version == entry.version
+                self.verdicts[entry.name] = "published" if same else "superseded"
+            else:
+                releases.hand_over(index, entry, plan.file_name)
+                self.verdicts[entry.name] = releases.offer(self.store, index, entry, hold=self.hold)
+        if plan.options.prune:
+            unlisted = releases.prunable(index, plan.manifest, self.keep, plan.turn)
+            self.pruned = [n for n in unlisted if status.claims.get(n, plan.turn) <= plan.turn]
+            releases.remove(index, self.pruned)
 
 
 def publish(
@@ -58,44 +130,68 @@ def publish(
     run_id: str,
     *,
     hold: bool,
+    by: str = "Airflow",
 ) -> Summary:
     """`specs` are all of the manifest's. `causes` only explain failures: the store decides them."""
     if plan.options.dry_run:
         return preview(plan)
     with ThreadPoolExecutor(8) as pool:
-        found = pool.map(lambda decision: _finished(store, decision), plan.decisions)
-        versions = {version.name: version for version in found if version}
-    run = {
-        "manifest": plan.manifest,
-        "planned_from": plan.generation,
-        "planned_at": plan.planned_at,
-    }
-    entries = [Entry.model_validate(version.model_dump() | run) for version in versions.values()]
-    verdicts: dict[str, releases.Verdict] = {}
-    pruned: list[str] = []
-
-    def change(index: Index) -> None:
-        verdicts.update(
-            {entry.name: releases.offer(store, index, entry, hold=hold) for entry in entries}
-        )
-        if plan.options.prune:
-            pruned[:] = releases.prune(
-                index, plan.manifest, set(specs), (plan.generation, plan.planned_at)
-            )
-
-    updated = update(store, change, f"run of {plan.manifest}")
+        found = pool.map(lambda decision: _entry(store, plan, decision), plan.decisions)
+        entries = {entry.name: entry for entry in found if entry}
+    run = _Publication(store, plan, list(entries.values()), {*specs, *plan.listed}, hold)
+    updated = update(store, run.change, f"run of {plan.manifest}", Author(by=by, why=run_id))
     outcomes = [
-        _outcome(d, versions.get(d.name), verdicts.get(d.name, ""), causes) for d in plan.decisions
+        _outcome(d, entries.get(d.name), run.verdicts.get(d.name, ""), causes)
+        for d in plan.decisions
     ]
-    _report(store, plan, outcomes, specs, run_id)
+
+    def report(status: Status) -> None:
+        """The causes of failures are kept for the Models page."""
+        status.writing.pop(run.token, None)
+        for decision, outcome in zip(plan.decisions, outcomes, strict=True):
+            last, turn = status.builds.get(outcome.name), plan.turn_of(decision)
+            if outcome.name in specs and not (last and last.is_after(turn)):
+                status.builds[outcome.name] = Report(
+                    request=decision.request or keys.request(specs[outcome.name]),
+                    cause=outcome.detail if outcome.result == "failed" else None,
+                    run_id=run_id,
+                    at=now(),
+                    turn=turn,
+                    version=outcome.version,
+                )
+        status.builds = {
+            name: found
+            for name, found in status.builds.items()
+            if name in specs or found.is_after(plan.turn)
+        }
+
+    reports = change_status(store, plan.manifest, report).builds
+    for decision, outcome in zip(plan.decisions, outcomes, strict=True):
+        name, turn = outcome.name, plan.turn_of(decision)
+        held = updated.index.held.get(name)
+        outcome.waits = run.verdicts.get(name) == "held" and bool(held and held.turn == turn)
+        _in_hindsight(outcome, decision, specs.get(name), reports.get(name), turn)
     return Summary(
         manifest=plan.manifest,
         store=plan.store,
         generation=updated.index.generation,
         index_changed=updated.changed,
         outcomes=outcomes,
-        pruned=pruned,
+        pruned=run.pruned,
     )
+
+
+def _in_hindsight(
+    outcome: Outcome, decision: Decision, spec: BuildSpec | None, report: Report | None, turn: Turn
+) -> None:
+    """Says what has happened since the plan."""
+    if outcome.result != "failed":
+        if spec and decision.request not in (None, keys.request(spec)):
+            outcome.detail += "; its task was edited during the run, and the next run builds that"
+    elif spec is None:
+        outcome.result, outcome.detail = "skipped", "the manifest no longer has it"
+    elif report and not report.cause and report.is_after(turn):
+        outcome.result, outcome.detail = "skipped", "a later run has delivered it"
 
 
 def _outcome(
@@ -124,21 +220,3 @@ def _outcome(
         steps=version.steps if built else [],
         warnings=list(dict.fromkeys([*decision.warnings, *version.warnings])),
     )
-
-
-def _report(
-    store: Store, plan: Plan, outcomes: list[Outcome], specs: Mapping[str, BuildSpec], run_id: str
-) -> None:
-    """Keep the causes of failures for the Models page, apart from the index that consumers read."""
-    status = read_status(store, plan.manifest)
-    before = status.to_bytes()
-    status.builds = {name: report for name, report in status.builds.items() if name in specs}
-    for outcome in [outcome for outcome in outcomes if outcome.name in specs]:
-        cause = outcome.detail if outcome.result == "failed" else None
-        last, request = status.builds.get(outcome.name), keys.request(specs[outcome.name])
-        if cause or not last or (last.request, last.cause) != (request, None):
-            status.builds[outcome.name] = Report(
-                request=request, cause=cause, run_id=run_id, at=now()
-            )
-    if status.to_bytes() != before:
-        store.write(status_key(plan.manifest), status.to_bytes())

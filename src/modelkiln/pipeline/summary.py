@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from modelkiln._util.text import duration
 from modelkiln.store.records import Quality, Step
 
 
 class Outcome(BaseModel):
     name: str
-    result: Literal["built", "reused", "failed", "would build"]
+    result: Literal["built", "reused", "failed", "would build", "skipped"]
     detail: str
     version: str | None = None
     size: int | None = None
@@ -19,6 +20,8 @@ class Outcome(BaseModel):
     degraded: str | None = None
     steps: list[Step] = []
     warnings: list[str] = []
+    waits: bool = False
+    """Whether this run put its version on hold."""
 
     @property
     def remarks(self) -> list[str]:
@@ -43,13 +46,49 @@ class Summary(BaseModel):
     index_changed: bool = False
     outcomes: list[Outcome]
     pruned: list[str] = []
+    dry_run: bool = False
+    would_prune: list[str] = []
+    seconds: float | None = None
+    """From the run's start."""
+    gpu_seconds: float | None = None
+    """That builds held a GPU, over all their tries, times the GPUs of each."""
 
     @property
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.result == "failed"]
 
+    @property
+    def waiting(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.waits]
+
+    @property
+    def times(self) -> str:
+        if self.seconds is None:
+            return ""
+        gpu = f"{duration(self.gpu_seconds)} of" if self.gpu_seconds else "no"
+        return f"It took {duration(self.seconds)}, and {gpu} GPU time."
+
+    def _as_dry_run(self) -> list[str]:
+        lines = [f"{self.manifest}: this is a dry run, and it changed nothing."]
+        for result, verb in (("would build", "build"), ("reused", "reuse"), ("failed", "refuse")):
+            found = [outcome for outcome in self.outcomes if outcome.result == result]
+            lines += [f"Would {verb} {o.name}: {o.detail}" for o in found]
+            lines += [f"Would {verb} nothing."] * (not found)
+        return lines + [f"Would prune {name}." for name in self.would_prune or ["nothing"]]
+
     def __str__(self) -> str:
-        failures = self.failures
-        head = f"{self.manifest}: {len(failures)} of {len(self.outcomes)} builds failed."
-        degraded = [f"{o.name} is degraded: {o.degraded}" for o in self.outcomes if o.degraded]
-        return "\n".join([head, *(f"{o.name}: {o.detail}" for o in failures), *degraded])
+        if self.dry_run:
+            return "\n".join(self._as_dry_run())
+        lines = [
+            f"{self.manifest}: {len(self.failures)} of {len(self.outcomes)} builds failed.",
+            *(f"{o.name}: {o.detail}" for o in self.failures),
+            *(
+                f"{o.name} waits for approval, as {o.version}. See it on the Models page, or with "
+                f"`kiln diff {o.name}`."
+                for o in self.waiting
+            ),
+            *(f"{o.name} is degraded: {o.degraded}" for o in self.outcomes if o.degraded),
+            *(f"Pruned {name}." for name in self.pruned),
+            self.times,
+        ]
+        return "\n".join(filter(None, lines))

@@ -29,7 +29,7 @@ def lease_key(prefix: str) -> str:
     return f"leases/{prefix.removeprefix('models/').rstrip('/')}.json"
 
 
-def _parse(kind: type[R], data: bytes) -> R | None:
+def parse_record(kind: type[R], data: bytes) -> R | None:
     """These records can all be made again, so a damaged one counts as absent."""
     try:
         return kind.model_validate_json(data)
@@ -39,7 +39,7 @@ def _parse(kind: type[R], data: bytes) -> R | None:
 
 def read_record(store: Store, key: str, kind: type[R]) -> R | None:
     found = store.find(key)
-    return _parse(kind, found.data) if found else None
+    return parse_record(kind, found.data) if found else None
 
 
 def find_build(store: Store, name: str, key: str) -> Version | None:
@@ -66,7 +66,7 @@ def commit_build(store: Store, version: Version, replaces: str | None) -> Versio
     failure: StoreError | None = None
     for tries_left in range(_TRIES, -1, -1):
         found = store.find(key)
-        current = _parse(Version, found.data) if found else None
+        current = parse_record(Version, found.data) if found else None
         if current and current.version != replaces:
             return current
         if not tries_left:

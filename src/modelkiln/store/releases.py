@@ -46,14 +46,24 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
     return "published"
 
 
-def prune(index: Index, manifest: str, keep: set[str], run: Turn) -> list[str]:
-    """Remove a manifest's entries that it no longer has."""
-    gone = set()
-    for section in (index.models, index.held):
-        for name, entry in list(section.items()):
-            if entry.manifest == manifest and name not in keep and not _is_newer(entry, run):
-                del section[name]
-                gone.add(name)
-    index.pinned = [name for name in index.pinned if name not in gone]
-    index.kept = [name for name in index.kept if name not in gone]
-    return sorted(gone)
+def hand_over(index: Index, entry: Entry, former: str | None) -> None:
+    """A manifest that was given a name keeps the versions that it published under its file's."""
+    own = [found for part in (index.models, index.held) if (found := part.get(entry.name))]
+    if any((found.manifest, found.version) == (former, entry.version) for found in own):
+        for found in own:
+            found.manifest = entry.manifest
+
+
+def prunable(index: Index, manifest: str, keep: set[str], run: Turn) -> list[str]:
+    """A manifest's names that it no longer has."""
+    own = [entry for entry in index.entries() if entry.manifest == manifest]
+    newer = {entry.name for entry in own if entry.turn > run}
+    return sorted({entry.name for entry in own} - keep - newer)
+
+
+def remove(index: Index, names: list[str]) -> None:
+    for name in names:
+        for section in (index.models, index.held, index.rejected):
+            section.pop(name, None)
+    index.pinned = [name for name in index.pinned if name not in names]
+    index.kept = [name for name in index.kept if name not in names]

@@ -1,10 +1,16 @@
 """What a manifest's runs leave for each other and for the Models page. Consumers never read it."""
 
+import random
+import time
+from collections.abc import Callable
 from datetime import datetime
 
+from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
 from modelkiln.store.base import Store
-from modelkiln.store.builds import read_record
-from modelkiln.store.records import Record
+from modelkiln.store.builds import parse_record, read_record
+from modelkiln.store.records import Record, Turn
+
+_TRIES = 20
 
 
 class Report(Record):
@@ -15,10 +21,43 @@ class Report(Record):
     cause: str | None
     run_id: str
     at: datetime
+    turn: Turn | None = None
+    version: str | None = None
+    """What the run offered."""
+
+    def is_after(self, turn: Turn) -> bool:
+        return self.turn > turn if self.turn else self.at > turn[1]
+
+
+class Pruning(Record):
+    turn: Turn
+    keep: list[str]
 
 
 class Status(Record):
     builds: dict[str, Report] = {}
+    claims: dict[str, Turn] = {}
+    """The newest run that offered each name. One with nothing to do leaves no other trace."""
+    pruning: Pruning | None = None
+    """The newest run that pruned."""
+    writing: dict[str, int] = {}
+    """The runs that may be about to change the index, and the generation that each has read."""
+
+    def is_overtaken(self, name: str, turn: Turn) -> bool:
+        """Whether a newer run has said what this name is to be."""
+        pruning = self.pruning
+        return self.claims.get(name, turn) > turn or bool(
+            pruning and pruning.turn > turn and name not in pruning.keep
+        )
+
+    def forget_after(self, generation: int) -> None:
+        """A store that was begun afresh counts from 1 again, and no old claim may outrank that."""
+        self.claims = {name: turn for name, turn in self.claims.items() if turn[0] <= generation}
+        if self.pruning and self.pruning.turn[0] > generation:
+            self.pruning = None
+        for report in self.builds.values():
+            if report.turn and report.turn[0] > generation:
+                report.turn = None
 
 
 def status_key(manifest: str) -> str:
@@ -27,3 +66,20 @@ def status_key(manifest: str) -> str:
 
 def read_status(store: Store, manifest: str) -> Status:
     return read_record(store, status_key(manifest), Status) or Status()
+
+
+def change_status(store: Store, manifest: str, change: Callable[[Status], None]) -> Status:
+    """`change` may be called several times, and also on its own result."""
+    key, failure = status_key(manifest), ""
+    for attempt in range(_TRIES):
+        found = store.find(key)
+        status = (found and parse_record(Status, found.data)) or Status()
+        change(status)
+        try:
+            store.commit(key, status.to_bytes(), found.tag if found else None)
+        except (CommitConflictError, CommitUnknownError) as error:
+            failure = str(error)
+            time.sleep(random.uniform(0, 0.02 * (attempt + 1)))
+        else:
+            return status
+    raise StoreError(f"Could not record this run in {key}. {failure}")
