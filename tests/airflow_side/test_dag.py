@@ -52,7 +52,7 @@ def test_a_broken_manifest_is_an_import_error_that_leaves_the_other_dags_alone(p
     ((file, error),) = parsed["errors"].items()
     assert file.endswith("manifest_errors.py")
     assert "typo.json:6:7: tasks[0].conv_template" in error
-    assert "cron.json: schedule" in error
+    assert "cron.json:10:3: schedule" in error
 
     delivery, profiles = (parsed["dags"][name] for name in sorted(parsed["dags"]))
     tasks = tasks_of(delivery)

@@ -142,8 +142,13 @@ def test_a_bad_task_is_refused(tmp_path, change, cause):
             "more than 5,000",
         ),
         ({"tasks": [], "schedule": "nightly"}, "is not a schedule"),
+        ({"tasks": [], "schedule": "0 25 * * *"}, "names no time that comes"),
+        ({"tasks": [], "schedule": "0 0 31 2 *"}, "names no time that comes"),
+        ({"tasks": [], "schedule": "*/0 * * * *"}, "names no time that comes"),
+        ({"tasks": [], "schedule": "every day at 3 am"}, "names no time that comes"),
+        ({"tasks": [], "name": "../x"}, "is not a plain name"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_what_is_no_manifest_is_named_for_what_it_is(tmp_path, content, cause):
     (only,) = errors(tmp_path, content)
@@ -157,6 +162,11 @@ def test_two_manifests_of_one_name_in_a_folder_are_both_refused(tmp_path):
     sound, (error,) = load_folder(tmp_path)
     assert [manifest.dag_id for manifest in sound] == ["modelkiln_other"]
     assert f"copy.json and {original} are both called models" in str(error)
+
+
+@pytest.mark.parametrize("schedule", ["0 3 * * MON-fri", "0 0 29 2 *", "0 0 L * *", "5 4 * * 1#2"])
+def test_a_schedule_that_airflow_takes_is_kept(tmp_path, schedule):
+    assert load_manifest(write_manifest(tmp_path, schedule=schedule)).schedule == schedule
 
 
 def test_defaults_apply_as_in_mlc_llm(tmp_path):

@@ -22,13 +22,7 @@ def _load(manifests: Path | str) -> "tuple[dict[str, DAG], list[ManifestError]]"
 
     settings = load_settings()
     sound, errors = load_folder(settings.manifests or Path(manifests))
-    dags = {}
-    for manifest in sound:
-        try:
-            dags[manifest.dag_id] = build_dag(manifest, settings)
-        except ManifestError as error:
-            errors.append(error)
-    return dags, errors
+    return {manifest.dag_id: build_dag(manifest, settings) for manifest in sound}, errors
 
 
 def load_dags(manifests: Path | str) -> "dict[str, DAG]":

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from airflow.sdk import DAG, Asset, BaseOperator, Param
-from airflow.sdk.exceptions import AirflowTimetableInvalid
 
 from modelkiln.airflow import handover
 from modelkiln.airflow.operators import (
@@ -14,7 +13,6 @@ from modelkiln.airflow.operators import (
     PlanOperator,
     PublishOperator,
 )
-from modelkiln.errors import ManifestError
 from modelkiln.manifest import Manifest
 from modelkiln.settings import Settings
 from modelkiln.store import store_address
@@ -55,7 +53,7 @@ def build_dag(manifest: Manifest, settings: Settings) -> DAG:
         schedule=manifest.schedule,
         start_date=datetime(2026, 1, 1, tzinfo=timezone.utc),
         catchup=False,
-        auto_register=False,  # so that one which turns out invalid is not left behind
+        auto_register=False,
         max_active_runs=1,
         tags={"modelkiln"},
         default_args={
@@ -75,10 +73,6 @@ def build_dag(manifest: Manifest, settings: Settings) -> DAG:
         publish.set_downstream(announce.as_teardown())
     # Added last: each new task would copy them, and the list of models grows with the tasks.
     dag.params.update(_params(manifest))
-    try:
-        dag.timetable.validate()
-    except AirflowTimetableInvalid as error:
-        raise ManifestError(f"{manifest.path}: schedule: {error}. Correct it.") from None
     return dag
 
 

@@ -102,6 +102,15 @@ def _schedule(value: str) -> str | None:
             f"{value[:100]!r} is not a schedule. Write five cron fields, a preset such as "
             '@daily, or "manual"'
         )
+    from croniter import CroniterError, croniter
+
+    try:
+        croniter(value, 0).get_next()
+    except CroniterError as error:
+        raise ValueError(
+            f"{value[:100]!r} names no time that comes ({str(error)[:150].rstrip('.')}). "
+            "Give the minute (0-59), hour (0-23), day (1-31), month (1-12) and weekday (0-7)"
+        ) from None
     return value
 
 
