@@ -25,7 +25,8 @@ from modelkiln.settings import Settings
 
 log = logging.getLogger(__name__)
 _HOST = "127.0.0.1"
-_USER = "admin"
+_USERS = ("admin", "viewer")
+"""Each has the role of that name."""
 _START_SECONDS = 600
 _FILES = {
     "dags/deliveries.py": "globals().update(airflow.load_dags(''))  # a DAG each",
@@ -34,10 +35,11 @@ _FILES = {
 }
 
 
-def _password(file: Path) -> str:
-    if not file.exists():
-        file.write_text(json.dumps({_USER: secrets.token_urlsafe(12)}))
-    return str(json.loads(file.read_text())[_USER])
+def _passwords(file: Path) -> dict[str, str]:
+    passwords = {user: secrets.token_urlsafe(12) for user in _USERS}
+    passwords |= json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(passwords))
+    return passwords
 
 
 def _airflow_settings(home: Path, address: str) -> dict[str, str]:
@@ -46,23 +48,21 @@ def _airflow_settings(home: Path, address: str) -> dict[str, str]:
         "AIRFLOW__API__SECRET_KEY": secrets.token_hex(32),
         "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(64),
         "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{address}/execution/",
-        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": f"{_USER}:admin",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(f"{user}:{user}" for user in _USERS),
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(home / "passwords.json"),
         # A local build uses every core by itself.
         "AIRFLOW__CORE__PARALLELISM": "2",
     }
 
 
-def _is_healthy(address: str) -> bool:
+def _healthy_parts(address: str) -> set[str]:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(f"{address}/api/v2/monitor/health", timeout=5) as reply:
             parts = json.load(reply)
     except OSError:
-        return False
-    return all(
-        parts[name]["status"] == "healthy" for name in ("scheduler", "triggerer", "dag_processor")
-    )
+        return set()
+    return {name for name, part in parts.items() if part["status"] == "healthy"}
 
 
 def _stop_children() -> None:
@@ -116,7 +116,7 @@ def serve(manifests: Path, store: str, port: int, settings: Settings) -> None:
         for name, line in _FILES.items():
             (home / name).parent.mkdir(exist_ok=True)
             (home / name).write_text(f"from modelkiln import airflow\n{line}\n")
-        password = _password(home / "passwords.json")
+        passwords = _passwords(home / "passwords.json")
         variables = (
             environment(home)
             | _airflow_settings(home, address)
@@ -145,21 +145,26 @@ def serve(manifests: Path, store: str, port: int, settings: Settings) -> None:
             ).wait()
         components = [
             start("api-server", "--host", _HOST, "--port", str(port)),
-            start("scheduler", "--skip-serve-logs"),
-            start("triggerer", "--skip-serve-logs"),
             start("dag-processor"),
         ]
-        deadline: float | None = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_SECONDS
+
+        def wait_for(*parts: str) -> None:
+            while not _healthy_parts(address).issuperset(parts):
+                if time.monotonic() > deadline or any(c.poll() is not None for c in components):
+                    raise KilnError(f"Airflow did not start. See {output.name}.")
+                time.sleep(0.5)
+
+        # A task that starts before the API listens loses a try.
+        wait_for("metadatabase")
+        components += [start(name, "--skip-serve-logs") for name in ("scheduler", "triggerer")]
+        wait_for("scheduler", "triggerer", "dag_processor")
+        print(
+            f"Airflow: {address}\nModels:  {address}/plugin/models\n"
+            f"Login:   admin / {passwords['admin']}\nViewer:  viewer / {passwords['viewer']}",
+            flush=True,
+        )
+        log.info("DAGs start paused: trigger or unpause one to run it. Ctrl-C stops everything.")
         while all(component.poll() is None for component in components):
-            if deadline and _is_healthy(address):
-                print(
-                    f"Airflow: {address}\nModels:  {address}/plugin/models\nLogin:   {_USER} / "
-                    f"{password}",
-                    flush=True,
-                )
-                log.info("DAGs start paused: unpause one to run it. Ctrl-C stops everything.")
-                deadline = None
-            elif deadline and time.monotonic() > deadline:
-                break
             time.sleep(1)
-        raise KilnError(f"Airflow {'did not start' if deadline else 'stopped'}. See {output.name}.")
+        raise KilnError(f"Airflow stopped. See {output.name}.")
