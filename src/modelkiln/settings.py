@@ -79,7 +79,8 @@ class Settings(BaseSettings):
     build_timeout: PositiveInt = 4 * 3600
     """Seconds that one try of a build may run."""
     notifier: str | None = None
-    """Import path of an Airflow notifier, or of a function that makes one, for failed runs."""
+    """Import path of an Airflow notifier, or of a function that makes one, for runs that fail
+    or leave a version on hold."""
     notifier_args: dict[str, object] = {}
     """The notifier's arguments, as JSON. In its templates, `{{ summary }}` is the run's summary."""
     aws_conn_id: str = "modelkiln_s3"

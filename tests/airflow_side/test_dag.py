@@ -56,7 +56,7 @@ def test_a_broken_manifest_is_an_import_error_that_leaves_the_other_dags_alone(p
 
     delivery, profiles = (parsed["dags"][name] for name in sorted(parsed["dags"]))
     tasks = tasks_of(delivery)
-    builds = tasks.keys() - {"plan", "publish_index", "announce_index"}
+    builds = tasks.keys() - {"plan", "publish_index", "announce_index", "publish_succeeded"}
     assert (len(builds), "gemma-2-9b-it-q4f16_ft-MLC" in builds) == (13, True)
     assert set(tasks["plan"]["downstream_task_ids"]) == builds | {"publish_index"}
     assert {tuple(tasks[name]["downstream_task_ids"]) for name in builds} == {("publish_index",)}

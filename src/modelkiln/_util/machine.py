@@ -1,5 +1,6 @@
 """What this machine offers: cores, disk and packages."""
 
+import getpass
 import math
 import os
 import shutil
@@ -69,3 +70,11 @@ def installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def user_name() -> str:
+    """Who is at this shell."""
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return f"user {os.getuid()}"

@@ -1,9 +1,12 @@
 """A manifest as a DAG."""
 
+import os
 from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, Asset, BaseOperator, Param
 
 from modelkiln.airflow import handover
@@ -20,9 +23,9 @@ from modelkiln.store import store_address
 
 def index_asset(store: str) -> Asset:
     address = store_address(store)
-    return Asset(
-        f"{address if '://' in address else 'file://' + address}/index.json", group="modelkiln"
-    )
+    uri = f"{address if '://' in address else 'file://' + address}/index.json"
+    # Airflow takes only ASCII. What is ASCII stays, since other DAGs are scheduled on it.
+    return Asset(quote(os.fsencode(uri), safe=bytes(range(128))), group="modelkiln")
 
 
 def _params(manifest: Manifest) -> dict[str, Any]:
@@ -36,7 +39,9 @@ def _params(manifest: Manifest) -> dict[str, Any]:
     return {
         "models": words("Models", "Leave empty for all of them.", examples=models),
         "force": switch("Force", "Build even what is up to date."),
-        "dry_run": switch("Dry run", "Plan, and change nothing."),
+        "dry_run": switch(
+            "Dry run", "Change nothing. The log of publish_index lists what would happen."
+        ),
         "prune": switch("Prune", "Remove from the index what the manifest no longer has."),
         "targets": words(
             "Targets",
@@ -66,11 +71,14 @@ def build_dag(manifest: Manifest, settings: Settings) -> DAG:
         builds = _build_tasks(manifest, settings, plan)
         plan.set_downstream([*builds, publish])
         publish.set_upstream(builds)
-        # As a teardown, it leaves the run's state to publish_index.
+        # Not a teardown: while one is pending, Airflow lets a run that is marked failed end green.
         announce = AnnounceOperator(
-            task_id=handover.ANNOUNCE, outlets=[index_asset(settings.store)]
+            task_id=handover.ANNOUNCE,
+            outlets=[index_asset(settings.store)],
+            trigger_rule="all_done",
         )
-        publish.set_downstream(announce.as_teardown())
+        # A run takes the state of its last tasks, and through this one that of publish_index.
+        publish.set_downstream([announce, EmptyOperator(task_id=handover.SUCCEEDED)])
     # Added last: each new task would copy them, and the list of models grows with the tasks.
     dag.params.update(_params(manifest))
     return dag
@@ -83,7 +91,7 @@ def _build_tasks(manifest: Manifest, settings: Settings, plan: BaseOperator) -> 
 
         plan.set_upstream(ToolchainPodOperator(task_id=handover.TOOLCHAIN, settings=settings))
         slots = {"pool": settings.pool, "pool_slots": settings.gpus} if settings.gpus else {}
-        make = partial(BuildPodOperator, settings=settings, **slots)
+        make = partial(BuildPodOperator, manifest=manifest, settings=settings, **slots)
     else:
-        make = partial(LocalBuildOperator, settings=settings)
+        make = partial(LocalBuildOperator, manifest=manifest, settings=settings)
     return [make(task_id=build.name) for build in manifest.builds]

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
 from modelkiln._util.isolate import describe_exit
 from modelkiln.errors import InputError, KilnError
-from modelkiln.pipeline.job import Job, Reply
+from modelkiln.pipeline.job import Reply
 
 TOOLCHAIN, PLAN, PUBLISH, ANNOUNCE = "toolchain", "plan", "publish_index", "announce_index"
 CAUSE, LASTING, REPLY, SUMMARY = "cause", "lasting", "reply", "summary"
+SUCCEEDED, GPU_SECONDS = "publish_succeeded", "gpu_seconds"
 
 
 @contextmanager
@@ -37,14 +39,12 @@ def order_key(name: str) -> str:
     return f"order.{name}"
 
 
-def job_for(context: Context, name: str) -> Job:
-    """The job that `plan` left for a build task. A refusal fails the task, with its reason."""
-    order = context["ti"].xcom_pull(task_ids=PLAN, key=order_key(name))
-    if order is None:
-        raise InputError(f"This run's plan has no work for {name}. Start a new run.")
-    if order["job"] is None:
-        raise InputError(order["why"])
-    return Job.model_validate(order["job"])
+def note_gpu_time(context: Context, attempt: str, seconds: float) -> None:
+    """Each try begins by clearing its task's XComs, so the earlier ones' times are kept apart."""
+    kept = context["task_state_store"]
+    times = {**cast(dict[str, float], kept.get(GPU_SECONDS, {})), attempt: seconds}
+    kept.set(GPU_SECONDS, {**times})
+    context["ti"].xcom_push(GPU_SECONDS, sum(times.values()))
 
 
 def require_success(what: str, exit_code: int, last_words: str | None) -> None:

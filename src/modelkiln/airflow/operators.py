@@ -2,6 +2,7 @@
 
 import logging
 import subprocess
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
@@ -9,10 +10,11 @@ from typing import Any, cast
 from airflow.providers.standard.operators.branch import BaseBranchOperator
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
-from pydantic import ImportString, TypeAdapter, ValidationError
+from pydantic import ImportString, TypeAdapter
 
+from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import child_environment, module_command
-from modelkiln._util.machine import scratch_folder
+from modelkiln._util.machine import scratch_folder, user_name
 from modelkiln.airflow import handover
 from modelkiln.airflow.connections import credentials
 from modelkiln.errors import InputError, KilnError
@@ -20,6 +22,8 @@ from modelkiln.manifest import Manifest
 from modelkiln.settings import Settings
 
 log = logging.getLogger("modelkiln.progress")
+_EMBEDDED = "dag_test"
+"""Who Airflow says has triggered a `kiln run`."""
 
 
 class PlanOperator(BaseBranchOperator):
@@ -30,36 +34,21 @@ class PlanOperator(BaseBranchOperator):
         self.manifest, self.settings = manifest, settings
 
     def choose_branch(self, context: Context) -> list[str]:
-        from modelkiln.backends.choose import local_toolchain
-        from modelkiln.backends.toolchain import Toolchain
-        from modelkiln.pipeline.plan import Options, make_plan
-        from modelkiln.store import open_store
+        from modelkiln.airflow import missed, planning
 
-        ti, params = context["ti"], context["params"]
-        with handover.reporting(context), credentials(self.settings, self.manifest.builds):
-            try:
-                switches = {key: params[key] for key in ("force", "dry_run", "prune")}
-                options = Options(
-                    only=params["models"] or [], targets=params["targets"] or [], **switches
+        ti = context["ti"]
+        with handover.reporting(context):
+            if self.manifest.schedule and missed.stands_down(context):
+                log.info(
+                    "This scheduled run is late, and the DAG has been triggered since it was due. "
+                    "It does nothing, so that only what was asked for is done. Clear it to run it."
                 )
-            except ValidationError as error:
-                raise InputError(
-                    f"This run's parameters are wrong: {error.errors()[0]['msg']}."
-                ) from None
-            if handover.TOOLCHAIN in self.upstream_task_ids:
-                toolchain = Toolchain.load(
-                    ti.xcom_pull(task_ids=handover.TOOLCHAIN, key=handover.REPLY),
-                    "The worker image's reply",
-                )
-            else:
-                toolchain = local_toolchain(self.settings)
-            log.info("Planning %s", self.manifest.path.name)
-            plan = make_plan(
-                self.manifest, open_store(None, self.settings), toolchain, options, self.settings
-            )
-            passing = next((decision for decision in plan.decisions if decision.transient), None)
-            if passing and ti.try_number <= ti.max_tries:
-                raise KilnError(passing.why)
+                return []
+            options = planning.options_of(context)
+            log.info("Planning %s%s", self.manifest.path.name, ", as a dry run" * options.dry_run)
+            plan = planning.plan_run(context, self.manifest, self.settings, options)
+            if not options.dry_run:
+                planning.await_tasks(context, [d for d in plan.decisions if d.action != "reuse"])
         follow = [handover.PUBLISH]
         for decision in plan.decisions:
             log.info("%s: %s (%s)", decision.name, decision.action, decision.why.partition(". ")[0])
@@ -77,19 +66,22 @@ class LocalBuildOperator(BaseOperator):
 
     _process: "subprocess.Popen[str] | None" = None
 
-    def __init__(self, *, settings: Settings, **kwargs: Any) -> None:
+    def __init__(self, *, manifest: Manifest, settings: Settings, **kwargs: Any) -> None:
         super().__init__(execution_timeout=timedelta(seconds=settings.build_timeout), **kwargs)
-        self.settings = settings
+        self.manifest, self.settings = manifest, settings
 
     def execute(self, context: Context) -> None:
+        from modelkiln.airflow.planning import job_for
+
         with handover.reporting(context):
-            job = handover.job_for(context, self.task_id)
+            if (job := job_for(context, self.manifest, self.settings)) is None:
+                return
             # The scratch folder is this task's, because a killed build cannot remove its own.
             with (
                 credentials(self.settings, [job.spec]),
                 scratch_folder(self.settings.scratch) as scratch,
             ):
-                reply = scratch / "reply.json"
+                reply, start = scratch / "reply.json", time.monotonic()
                 try:
                     code = self._run(["build", job.encode(), "--reply", str(reply)], scratch)
                 except AirflowTaskTimeout:
@@ -97,6 +89,10 @@ class LocalBuildOperator(BaseOperator):
                         f"The build did not finish in {self.settings.build_timeout} s. If it is "
                         "only slow, raise KILN_BUILD_TIMEOUT."
                     ) from None
+                finally:
+                    if find_gpu():
+                        seconds = time.monotonic() - start
+                        handover.note_gpu_time(context, str(context["ti"].try_number), seconds)
                 handover.require_success(
                     "The build", code, reply.read_text("utf-8") if reply.exists() else None
                 )
@@ -128,34 +124,48 @@ class PublishOperator(BaseOperator):
     """Runs however the builds ended. It fails if any did, because a run takes its state."""
 
     def __init__(self, *, manifest: Manifest, settings: Settings, **kwargs: Any) -> None:
-        super().__init__(trigger_rule="all_done", on_failure_callback=notify, **kwargs)
+        super().__init__(
+            trigger_rule="all_done",
+            on_failure_callback=notify,
+            on_success_callback=notify,
+            **kwargs,
+        )
         self.manifest, self.settings = manifest, settings
 
     def execute(self, context: Context) -> None:
-        from modelkiln.pipeline.plan import Plan
+        from modelkiln.airflow.planning import current_plan
         from modelkiln.pipeline.publish import publish
         from modelkiln.store import open_store
+        from modelkiln.store.records import now
 
-        ti = context["ti"]
+        ti, run = context["ti"], context["dag_run"]
+        by = run.triggering_user_name or "Airflow"
         with handover.reporting(context), credentials(self.settings):
-            planned = ti.xcom_pull(task_ids=handover.PLAN, key=handover.PLAN)
-            if planned is None:
-                cause = handover.cause_of(context, handover.PLAN) or handover.cause_of(
-                    context, handover.TOOLCHAIN
-                )
-                raise InputError(f"Nothing was planned. {cause or 'See the log of the plan task.'}")
-            plan = Plan.model_validate(planned)
-            attempted = [decision.name for decision in plan.decisions if decision.action == "build"]
+            plan = current_plan(context)
+            attempted = [d.name for d in plan.decisions if d.action == "build" or d.turn]
             causes = {name: handover.cause_of(context, name) or "" for name in attempted}
-            log.info("Publishing the index")
-            specs = {build.name: build for build in self.manifest.builds}
-            store = open_store(plan.store, self.settings)
+            log.info(
+                "Listing what would happen" if plan.options.dry_run else "Publishing the index"
+            )
             summary = publish(
-                store, plan, specs, causes, context["run_id"], hold=self.settings.hold
+                open_store(plan.store, self.settings),
+                plan,
+                {build.name: build for build in self.manifest.builds},
+                causes,
+                run.run_id,
+                hold=self.settings.hold,
+                by=user_name() if by == _EMBEDDED else by,
+            )
+            summary.seconds = (now() - (run.start_date or plan.planned_at)).total_seconds()
+            summary.gpu_seconds = sum(
+                ti.xcom_pull(task_ids=name, key=handover.GPU_SECONDS) or 0 for name in attempted
             )
             ti.xcom_push(handover.SUMMARY, summary.model_dump(mode="json"))
-            for outcome in summary.outcomes:
-                self.log.info("%s", outcome)
+            for line in [
+                *([] if summary.dry_run else summary.outcomes),
+                *str(summary).splitlines(),
+            ]:
+                self.log.info("%s", line)
             if summary.failures:
                 raise InputError(str(summary))
 
@@ -174,7 +184,15 @@ class AnnounceOperator(BaseOperator):
 
 
 def notify(context: Context) -> None:
+    """Of a run that failed, or that left a version waiting for approval."""
+    from modelkiln.pipeline.summary import Summary
+
     settings = cast(PublishOperator, context["task"]).settings
-    if settings.notifier:
+    if not settings.notifier or context["params"].get("dry_run"):
+        return
+    left = context["ti"].xcom_pull(task_ids=handover.PUBLISH, key=handover.SUMMARY)
+    summary = Summary.model_validate(left) if left else None
+    if summary is None or summary.failures or summary.waiting:
         make: Any = TypeAdapter(ImportString).validate_python(settings.notifier)
-        make(**settings.notifier_args)({**context, "summary": str(context.get("exception"))})
+        words = str(summary or context.get("exception"))
+        make(**settings.notifier_args)({**context, "summary": words})

@@ -15,7 +15,9 @@ from kubernetes.client import models as k8s
 
 from modelkiln.airflow import handover
 from modelkiln.errors import KilnError
+from modelkiln.manifest import Manifest
 from modelkiln.settings import Settings
+from modelkiln.store.records import now
 
 GPU = "nvidia.com/gpu"
 _ARCHITECTURE = "kubernetes.io/arch"
@@ -34,6 +36,7 @@ class KilnPodOperator(KubernetesPodOperator):
 
     # No field goes through Jinja or is read as a template file, so text stays text.
     template_fields = ()
+    gpus = 0
 
     def __init__(self, *, settings: Settings, seconds: int, **kwargs: Any) -> None:
         environment = {
@@ -87,13 +90,14 @@ class KilnPodOperator(KubernetesPodOperator):
         self.settings = settings
         self._seen: k8s.V1Pod | None = None
 
-    def prepare(self, context: Context) -> None:
+    def prepare(self, context: Context) -> bool:
+        """Whether there is anything to run."""
         raise NotImplementedError
 
     def execute(self, context: Context) -> None:
         with handover.reporting(context):
-            self.prepare(context)
-            self._settle(context, lambda: KubernetesPodOperator.execute(self, context))
+            if self.prepare(context):
+                self._settle(context, lambda: KubernetesPodOperator.execute(self, context))
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
         with handover.reporting(context):
@@ -123,14 +127,19 @@ class KilnPodOperator(KubernetesPodOperator):
             self._look()
             if self.pod is not None:
                 self.process_pod_deletion(self.pod, reraise=False)
-        if self._killed:
-            raise KilnError(
-                "The task was terminated, and its pod deleted. Clear the task to try again."
-            )
         status = self._seen.status if self._seen else None
         containers = (status.container_statuses or []) if status else []
         state = next((c.state for c in containers if c.name == self.base_container_name), None)
         ended = state.terminated if state else None
+        if self._killed:
+            raise KilnError(
+                "The task was terminated, and its pod deleted. Clear the task to try again."
+            )
+        if self.gpus and self._seen and status and status.start_time:
+            # A pod holds its GPUs from the moment that it has a node, also while its image comes.
+            end = max(status.start_time, (ended and ended.finished_at) or now())
+            seconds = (end - status.start_time).total_seconds() * self.gpus
+            handover.note_gpu_time(context, self._seen.metadata.uid, seconds)
         if not (ended and ended.exit_code == 0) and (cause := self._interruption(state, failure)):
             raise KilnError(cause) from failure
         if ended is None:
@@ -182,7 +191,7 @@ class ToolchainPodOperator(KilnPodOperator):
     def __init__(self, *, settings: Settings, **kwargs: Any) -> None:
         super().__init__(settings=settings, seconds=_TOOLCHAIN_SECONDS, **kwargs)
 
-    def prepare(self, context: Context) -> None:
+    def prepare(self, context: Context) -> bool:
         self.arguments = ["toolchain", "--json", *_REPLY]
         self.node_selector = {
             k: v for k, v in self.settings.node_selector.items() if k == _ARCHITECTURE
@@ -190,14 +199,20 @@ class ToolchainPodOperator(KilnPodOperator):
         self.container_resources = k8s.V1ResourceRequirements(
             requests={"cpu": "250m", "memory": "512Mi"}, limits={"memory": "2Gi"}
         )
+        return True
 
 
 class BuildPodOperator(KilnPodOperator):
-    def __init__(self, *, settings: Settings, **kwargs: Any) -> None:
+    def __init__(self, *, manifest: Manifest, settings: Settings, **kwargs: Any) -> None:
         super().__init__(settings=settings, seconds=settings.build_timeout, **kwargs)
+        self.manifest, self.gpus = manifest, settings.gpus
 
-    def prepare(self, context: Context) -> None:
-        job, settings = handover.job_for(context, self.task_id), self.settings
+    def prepare(self, context: Context) -> bool:
+        from modelkiln.airflow.planning import job_for
+
+        settings = self.settings
+        if (job := job_for(context, self.manifest, settings)) is None:
+            return False
         self.arguments = ["build", job.encode(), *_REPLY]
         self.env_from = [
             k8s.V1EnvFromSource(
@@ -225,3 +240,4 @@ class BuildPodOperator(KilnPodOperator):
                 k8s.V1VolumeMount(name="models", mount_path="/models"),
             ]
             self.env_vars = [*self.env_vars, k8s.V1EnvVar("HF_HOME", "/models/huggingface")]
+        return True

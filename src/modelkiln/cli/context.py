@@ -1,7 +1,5 @@
 """What a command starts from. Each calls one of these once, and passes the result down."""
 
-import getpass
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,14 +15,10 @@ def read_settings() -> "Settings":
 
 
 def author(why: str = "") -> "Author":
-    """Who is at this shell."""
+    from modelkiln._util.machine import user_name
     from modelkiln.store.records import Author
 
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        user = f"user {os.getuid()}"
-    return Author.of(os.environ.get("SUDO_USER") or user, why)
+    return Author.of(user_name(), why)
 
 
 def connect(address: str | None) -> "tuple[Store, Settings]":

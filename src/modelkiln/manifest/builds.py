@@ -16,7 +16,7 @@ from modelkiln.manifest import names, schema
 from modelkiln.manifest.schema import ManifestFile, Overrides, PromptCheck, QualityLimits, Task
 from modelkiln.manifest.target_choice import TargetChoice
 
-RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index")
+RESERVED_NAMES = ("toolchain", "plan", "publish_index", "announce_index", "publish_succeeded")
 
 
 class Whereabouts(NamedTuple):
