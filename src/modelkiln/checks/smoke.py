@@ -26,6 +26,8 @@ from modelkiln.targets import Target
 from modelkiln.weights.design import Design
 
 QUESTION = "What is the capital of France?"
+_OPENING = "The capital of France is"
+"""For a model with no turns, which would go on from a question with blank lines."""
 _PASSAGE = "A kiln is an oven that is hot enough to turn clay into pottery, bricks or tiles. It"
 _PROBE, _TAIL = 32, 48
 _USUAL, _LONGEST = 256, _PROBE + 1024 + _TAIL
@@ -90,9 +92,10 @@ def run(
     """Also returns logits for devices to be held to, and the answers to `more`."""
     tokens, ends = (expected.tokens, expected.ends) if expected else _passage(folder)
     steps = [tokens[start:end] for start, end in pairwise([0, *ends])]
-    asked = [(QUESTION, ANSWER_TOKENS), *((question.text, question.limit) for question in more)]
+    prompt = QUESTION if any(Dialogue(folder).template["roles"].values()) else _OPENING
+    asked = [(prompt, ANSWER_TOKENS), *((question.text, question.limit) for question in more)]
     (answer, *answers), logits = compiler.run(folder, target, Trial(asked, steps))
-    ran = Run(target=str(target), device=device_name(target), prompt=QUESTION, answer=answer)
+    ran = Run(target=str(target), device=device_name(target), prompt=prompt, answer=answer)
     if expected:
         ran.kl, ran.positions = expected.divergence_of(logits), len(ends)
         ran.logit_error = relative_error(logits, expected.logits)
