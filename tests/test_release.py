@@ -6,17 +6,19 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from datetime import timedelta
 
 import jsonschema
 import pytest
 
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
-from modelkiln.store import desk
-from modelkiln.store.index import read_index
-from support import DATA, ROOT, open_store
-from support.versions import promote, published, served
+from modelkiln.store import desk, gc
+from modelkiln.store.index import history_key, read_index
+from support import DATA, ROOT, kiln, kiln_json, open_store
+from support.versions import key_pair, offer, promote, published, served, uploaded
 
+RELEASE = "ab88213"
 NAME = "lorem-q4f16_ft-MLC"
 
 
@@ -45,6 +47,40 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     assert read_index(store).models[NAME].conv_template == "LM"
     promote(store, NAME)
     assert served(store)[NAME] == index.held[NAME].version
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_the_released_client_lists_and_pulls_after_all_that_an_operator_can_do(
+    bucket, tmp_path, monkeypatch, signed
+):
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy lacks the commit {RELEASE}")
+    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+    released = {"PYTHONPATH": tmp_path / "src", "KILN_STORE": bucket}
+    assert "repair" not in kiln("--help", **released).stdout
+    first = published(open_store(bucket))
+    with monkeypatch.context() as patch:
+        if signed:
+            private, released["KILN_PUBLIC_KEY"] = key_pair(tmp_path, "key")
+            patch.setenv("KILN_SIGNING_KEY", str(private))
+        store = open_store(bucket)
+        good = published(store)
+        for words in ("hold model", "reject model", "promote model", "rollback model"):
+            offer(store, uploaded(store), hold=True)
+            kiln(*words.split(), "--store", bucket, "--reason", "\u00c7a va \U0001f44d")
+        for key in ("index.json", history_key(4)):
+            store.write(key, b"{")
+        kiln("repair", "--store", bucket)
+        uploaded(store)
+        assert gc.collect(store, 99, timedelta(minutes=-1), dry_run=False).versions
+
+    assert [entry["version"] for entry in kiln_json("list", **released)] == [good.version]
+    wanted = [(good, []), *([] if signed else [(first, ["--version", first.version])])]
+    for entry, words in wanted:
+        folder = tmp_path / entry.version
+        pulled = kiln_json("pull", "model", "--output", folder, *words, **released)
+        assert (pulled["version"], verify_folder(folder)) == (entry.version, (3, []))
 
 
 def test_the_generated_docs_are_current_and_the_shipped_manifests_meet_their_schema():
