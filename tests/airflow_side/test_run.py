@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from huggingface_hub import snapshot_download
 
+from modelkiln._util.machine import user_name
 from modelkiln.backends import cubin
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.model import Model
+from modelkiln.store.index import read_index
 from support import (
     CPU,
     CUDA,
@@ -87,6 +89,8 @@ def test_two_runs_at_once_deliver_real_models_that_answer_and_a_rerun_changes_no
         ).stdout
     )
 
+    base = read_index(store).models["distilgpt2-q0f16-MLC"]
+    assert all(run.answer.strip() for run in base.checks.runs)
     folder = tmp_path / "gpt2"
     kiln("pull", "--compat", "distilgpt2-1024-512-f", "--store", store.address, "--output", folder)
     prompt = Dialogue(folder).prompt("The history of the city begins with")
@@ -140,6 +144,27 @@ def test_failures_hold_nothing_back_are_retried_only_if_that_can_help_and_are_no
     for text in (notice, done.stdout):
         assert "model.norm.weight holds NaN" in text
         assert f"Cannot read the model folder {odd}/absent" in text
+
+
+def test_a_version_that_waits_notifies_and_paths_may_have_accents(tmp_path):
+    folder = tmp_path / "Jos\u00e9 \u6a21\u578b"
+    path, store = write_manifest(folder, task()), open_store(folder / "store")
+    offer_library(path, store)
+    (tmp_path / "notifiers.py").write_text(NOTIFIER)
+    done = kiln(
+        "run",
+        path,
+        KILN_STORE=store.address,
+        KILN_HOME=folder,
+        KILN_HOLD="true",
+        PYTHONPATH=tmp_path,
+        KILN_NOTIFIER="notifiers.ToFile",
+        KILN_NOTIFIER_ARGS=json.dumps({"path": str(tmp_path / "notice"), "text": "{{ summary }}"}),
+    )
+    (held,) = (index := read_index(store)).held.values()
+    assert f"waits for approval, as {held.version}" in (tmp_path / "notice").read_text()
+    assert re.search(r"It took \d+ (s|min), and no GPU time", done.stderr)
+    assert index.written_by.by == user_name()
 
 
 def test_a_run_that_cannot_plan_says_why(bucket, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 from modelkiln.backends import cubin
 from modelkiln.store.index import read_index
+from modelkiln.store.status import read_status
 from support import (
     CPU,
     CUDA,
@@ -203,6 +204,40 @@ def test_under_a_real_scheduler_a_deferred_task_keeps_its_gpu_slot_and_outlives_
                 )
         assert ui.finished_run("modelkiln_models", 1)["state"] == "success"
         assert ui.api(task_path)["task_instances"][0]["try_number"] == len(deployment.builds()) == 3
+
+
+def test_a_cleared_pod_builds_the_mended_entry_and_a_run_that_is_marked_failed_stays_so(deployment):
+    def write(model):
+        tiny = task(model, targets=CPU)
+        return write_manifest(deployment.folder / "manifests", tiny, schedule=None).parent
+
+    store = open_store(deployment.store, {"AWS_ENDPOINT_URL": deployment.hub.endpoint})
+    with servers.airflow_ui(write("HF://org/typo"), deployment.environment) as ui:
+        old, recent = (ui.trigger("modelkiln_models") for _ in range(2))
+        assert [ui.end_of(run)[1]["tiny"] for run in (old, recent)] == ["failed"] * 2
+        write("HF://org/tiny")
+        ui.clear(recent, "tiny")
+        assert ui.end_of(recent)[0] == "success"
+        summary = ui.summary(recent)
+        assert summary["outcomes"][0]["result"] == "built"
+        assert 0 < summary["gpu_seconds"] < summary["seconds"]
+        index = read_index(store)
+        ui.clear(old, "tiny")
+        assert (ui.end_of(old)[0], len(deployment.builds())) == ("success", 1)
+        assert read_status(store, "models").builds["tiny-q4f16_1-MLC"].cause is None
+
+        with deployment.stalled() as reached:
+            run = ui.trigger("modelkiln_models", force=True)
+            reached()
+            wait_for(lambda: ui.tasks(run)["tiny"]["state"] == "deferred", "the deferral")
+            ui.api(run, "PATCH", state="failed")
+            wait_for(
+                lambda: not kubectl("get", "pods", "--namespace=modelkiln", "--output=name"),
+                "the pod to go",
+                90,
+            )
+        state, states = ui.end_of(run)
+        assert (state, states["tiny"], read_index(store)) == ("failed", "failed", index)
 
 
 def test_a_terminated_task_deletes_its_pod_and_is_no_success(deployment):

@@ -60,21 +60,53 @@ class Airflow:
 
     def __init__(self, process):
         self.process, self.token = process, None
-        self.address, _, login = (
-            process.stdout.readline().split(maxsplit=1)[1].strip() for _ in range(3)
+        self.address, _, *logins = (
+            process.stdout.readline().split(maxsplit=1)[1].strip() for _ in range(4)
         )
-        self.login = dict(zip(("username", "password"), login.split(" / "), strict=True))
-        self.token = self.request("auth/token", "POST", **self.login)["access_token"]
+        self.passwords = dict(login.split(" / ") for login in logins)
+        login = {"username": "admin", "password": self.passwords["admin"]}
+        self.token = self.request("auth/token", "POST", **login)["access_token"]
 
     def request(self, path, method, **body):
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         reply = urllib3.request(
             method, f"{self.address}/{path}", headers=headers, json=body or None, timeout=120
         )
-        return reply.json() if reply.status < 300 else None
+        return reply.json() if reply.status < 300 and reply.data else None
 
     def api(self, path, method="GET", **body):
         return self.request(f"api/v2/{path}", method, **body)
+
+    def trigger(self, dag, **conf):
+        """Unpauses it too, as the form does. Returns the run's path in the API."""
+        wait_for(lambda: self.api(f"dags/{dag}", "PATCH", is_paused=False), "the DAG")
+        run = self.api(f"dags/{dag}/dagRuns", "POST", logical_date=None, conf=conf)
+        return f"dags/{dag}/dagRuns/{run['dag_run_id']}"
+
+    def tasks(self, run):
+        found = self.api(f"{run}/taskInstances")["task_instances"]
+        return {item["task_id"].removesuffix("-q4f16_1-MLC"): item for item in found}
+
+    def end_of(self, run):
+        """Its state, and those of its tasks."""
+        wait_for(lambda: self.api(run)["state"] in ("success", "failed"), run, 600)
+        return self.api(run)["state"], {name: t["state"] for name, t in self.tasks(run).items()}
+
+    def summary(self, run):
+        return self.api(f"{run}/taskInstances/publish_index/xcomEntries/summary")["value"]
+
+    def clear(self, run, model):
+        """With what follows it, as the dialog does by default."""
+        dag, _, run_id = run.partition("/dagRuns/")
+        assert self.api(
+            f"{dag}/clearTaskInstances",
+            "POST",
+            dag_run_id=run_id,
+            task_ids=[f"{model}-q4f16_1-MLC"],
+            include_downstream=True,
+            only_failed=False,
+            dry_run=False,
+        )
 
     def finished_run(self, dag, number):
         def ended():

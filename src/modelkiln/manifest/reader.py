@@ -34,6 +34,11 @@ _NESTED: dict[str | int, type[BaseModel]] = {
 Problem = tuple[int, str]
 
 
+class InvalidManifestError(ManifestError):
+    remains: Manifest
+    """What could be read all the same. It is for showing, and never for a run."""
+
+
 def load_manifest(path: Path) -> Manifest:
     path = path.absolute()
     content = _read(path)
@@ -42,10 +47,11 @@ def load_manifest(path: Path) -> Manifest:
         document = syntax.parse(content)
         file, builds = _validate(document, path.parent, problems)
     except syntax.SyntaxProblem as problem:
-        raise _report(path, content, [(problem.offset, str(problem))]) from None
+        raise _report(Manifest(path, None, []), content, [(problem.offset, str(problem))]) from None
+    manifest = Manifest(path, file.schedule, builds, file.name)
     if problems:
-        raise _report(path, content, problems)
-    return Manifest(path, file.schedule, builds, file.name)
+        raise _report(manifest, content, problems)
+    return manifest
 
 
 def _read(path: Path) -> str:
@@ -61,13 +67,15 @@ def _read(path: Path) -> str:
         raise ManifestError(f"{path} is not text. Save it as UTF-8.") from None
 
 
-def _report(path: Path, content: str, problems: list[Problem]) -> ManifestError:
+def _report(remains: Manifest, content: str, problems: list[Problem]) -> ManifestError:
     starts = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", content))]
     lines = []
     for offset, message in sorted(problems):
         line = bisect.bisect_right(starts, offset)
-        lines.append(f"{path}:{line}:{offset - starts[line - 1] + 1}: {message}")
-    return ManifestError("\n".join(lines))
+        lines.append(f"{remains.path}:{line}:{offset - starts[line - 1] + 1}: {message}")
+    error = InvalidManifestError("\n".join(lines))
+    error.remains = remains
+    return error
 
 
 def _delivery_list(value: object) -> dict[str, Any]:

@@ -42,16 +42,20 @@ def _look(index: Index, names: Iterable[str]) -> Seen:
     return {name: standing(index, name) for name in names}
 
 
+def require_as_seen(index: Index, seen: Seen) -> None:
+    for name, then in seen.items():
+        if (now := standing(index, name)) != then:
+            raise OvertakenError(
+                f"{name} has changed since you looked: it now {now}. Nothing was changed. Look at "
+                "it again."
+            )
+
+
 def _decide(
     store: Store, seen: Seen, change: Callable[[Index], None], reason: str, author: Author | None
 ) -> Updated:
     def if_as_seen(index: Index) -> None:
-        for name, then in seen.items():
-            if (now := standing(index, name)) != then:
-                raise OvertakenError(
-                    f"{name} has changed since you looked: it now {now}. Nothing was changed. "
-                    "Look at it again."
-                )
+        require_as_seen(index, seen)
         change(index)
 
     return update(store, if_as_seen, reason, author)

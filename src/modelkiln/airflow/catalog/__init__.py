@@ -1,4 +1,4 @@
-"""The Models page: read-only, rendered on the server, and behind Airflow's own login."""
+"""The Models page: rendered on the server, and behind Airflow's own login."""
 
 from pathlib import Path
 from urllib.parse import urlsplit

@@ -1,54 +1,67 @@
 """Joins the manifests with the store, into one row for each build."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from modelkiln.errors import KilnError
-from modelkiln.manifest import BuildSpec, Manifest, load_folder
+from modelkiln.manifest import BuildSpec, load_folder
+from modelkiln.manifest.reader import InvalidManifestError
 from modelkiln.pipeline import keys
 from modelkiln.store import Store
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index
+from modelkiln.store.releases import owner
 from modelkiln.store.status import Report, read_status
 
-STATES = ("failed", "out of date", "never built", "published", "unknown")
+STATES = (
+    "failed",
+    "broken manifest",
+    "held",
+    "rolled back",
+    "pinned",
+    "rejected",
+    "out of date",
+    "never built",
+    "published",
+    "degraded",
+    "warned",
+    "unknown",
+)
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     manifest: str
-    state: str
-    note: str = ""
+    states: dict[str, str]
+    """All that apply, in the order of STATES, each with what there is to say about it."""
     spec: BuildSpec | None = None
-    entry: Entry | None = None
-    log: str | None = None
-    """The failed task's log, relative to Airflow's root."""
+    served: Entry | None = None
+    held: Entry | None = None
+    report: Report | None = None
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.served or self.held
 
     def matches(self, words: str) -> bool:
-        entry = self.entry
-        known = [self.name, self.manifest, self.spec.model if self.spec else ""]
-        known += (
-            [
-                entry.source.commit,
-                entry.compat_hash or "",
-                entry.weights.kind,
-                "degraded" * bool(entry.degraded),
-                *(lib.target for lib in entry.libraries),
-            ]
-            if entry
-            else []
-        )
+        known = [self.name, self.manifest, self.spec.model if self.spec else "", *self.states]
+        if entry := self.entry:
+            known += [entry.source.commit, entry.compat_hash or "", entry.weights.kind]
+            known += [library.target for library in entry.libraries]
         haystack = " ".join(known).casefold()
         return all(word in haystack for word in words.casefold().split())
 
 
 SORTS: dict[str, Callable[[Row], Any]] = {
     "name": lambda row: row.name.casefold(),
-    "state": lambda row: STATES.index(row.state),
+    "state": lambda row: (
+        STATES.index(next(iter(row.states))),
+        *(state not in row.states for state in STATES),
+    ),
     "size": lambda row: row.entry and row.entry.size,
     "context": lambda row: row.entry and row.entry.limits.get("context_window_size"),
     "quality": lambda row: row.entry and row.entry.checks.measured and row.entry.checks.measured.kl,
@@ -72,51 +85,92 @@ class Catalog:
     index: Index | None = None
     """None where the store could not be read."""
 
+    def find(self, name: str, manifest: str = "") -> Row | None:
+        """Of several manifests that ask for one name, by default the one that owns it."""
+        rows = [row for row in self.rows if row.name == name and manifest in ("", row.manifest)]
+        return max(rows, key=lambda row: row.entry is not None, default=None)
+
 
 def load_catalog(folder: Path, connect: Callable[[], Store]) -> Catalog:
-    manifests, errors = load_folder(folder)
+    sound, errors = load_folder(folder)
+    broken = [error.remains for error in errors if isinstance(error, InvalidManifestError)]
+    specs = {m.name: {spec.name: spec for spec in m.builds} for m in (*broken, *sound)}
+    suspects = {m.name for m in broken} - {m.name for m in sound}
     catalog = Catalog(problems=[str(error) for error in errors])
     try:
         catalog.store = store = connect()
         index = read_index(store)
-        reports = {
-            manifest.name: read_status(store, manifest.name).builds for manifest in manifests
-        }
+        manifests = [
+            _Rows(name, specs.get(name, {}), index, store, broken=name in suspects)
+            for name in sorted({*specs, *(entry.manifest for entry in index.entries())})
+        ]
+        catalog.rows = [row for rows in manifests for row in rows]
+        catalog.index = index
     except KilnError as error:
         catalog.problems.append(f"The store cannot be read, so no build's state is known. {error}")
         catalog.rows = [
-            Row(spec.name, m.name, "unknown", spec=spec) for m in manifests for spec in m.builds
+            Row(name, manifest, {"unknown": ""}, spec)
+            for manifest, listed in specs.items()
+            for name, spec in listed.items()
         ]
-        return catalog
-    catalog.index = index
-    catalog.rows = [
-        _row(m, spec, index, reports[m.name].get(spec.name)) for m in manifests for spec in m.builds
-    ]
-    listed = {(row.manifest, row.name) for row in catalog.rows}
-    catalog.rows += [
-        Row(name, entry.manifest, "published", "No manifest here lists it.", entry=entry)
-        for name, entry in index.models.items()
-        if (entry.manifest, name) not in listed
-    ]
     return catalog
 
 
-def _row(manifest: Manifest, spec: BuildSpec, index: Index, report: Report | None) -> Row:
-    name, entry, log = spec.name, index.models.get(spec.name), None
-    if entry and entry.manifest != manifest.name:
-        entry = None
-    if report and report.cause:
-        state, note = "failed", report.cause
-        parts = ("dags", manifest.dag_id, "runs", report.run_id, "tasks", name)
-        log = "/".join(quote(part, safe="") for part in parts)
-    elif name in index.pinned:
-        state, note = "out of date", "It is rolled back, until kiln promote."
-    elif name in index.held:
-        state, note = "out of date", "A new version waits for kiln promote."
-    elif entry is None:
-        state, note = "never built", ""
-    elif report and report.request != keys.request(spec):
-        state, note = "out of date", "The manifest has changed since the last run."
-    else:
-        state, note = "published", ""
-    return Row(name, manifest.name, state, note, spec, entry, log)
+@dataclass
+class _Rows:
+    """Those of one manifest. What it no longer lists, or cannot be read for, the store knows."""
+
+    manifest: str
+    specs: dict[str, BuildSpec]
+    index: Index
+    store: Store
+    broken: bool
+
+    @cached_property
+    def reports(self) -> dict[str, Report]:
+        return read_status(self.store, self.manifest).builds
+
+    def __iter__(self) -> Iterator[Row]:
+        own = [entry.name for entry in self.index.entries() if entry.manifest == self.manifest]
+        for name in dict.fromkeys([*self.specs, *own, *(self.reports if self.broken else ())]):
+            ours = owner(self.index, name) in (None, self.manifest)
+            index = self.index if ours else Index(format_version=0, generation=0, models={})
+            found = dict(self._states(name, index))
+            states = {state: found[state] for state in STATES if state in found}
+            served, held = index.models.get(name), index.held.get(name)
+            spec, report = self.specs.get(name), self.reports.get(name)
+            yield Row(name, self.manifest, states, spec, served, held, report)
+
+    def _states(self, name: str, index: Index) -> Iterator[tuple[str, str]]:
+        served, held = index.models.get(name), index.held.get(name)
+        pending = list(self._pending(name, index))
+        yield from pending
+        if self.broken:
+            yield "broken manifest", ""
+        if served and not pending:
+            listed = self.broken or name in self.specs
+            yield "published", "" if listed else "No manifest here lists it."
+        elif not (served or pending):
+            yield "never built", ""
+        versions = {"": served, "The held version: ": held}
+        for state, said in (
+            ("degraded", [label + e.degraded for label, e in versions.items() if e and e.degraded]),
+            ("warned", [label + w for label, e in versions.items() if e for w in e.warnings]),
+        ):
+            if said:
+                yield state, "\n".join(said)
+
+    def _pending(self, name: str, index: Index) -> Iterator[tuple[str, str]]:
+        """Why consumers may not be getting what the manifest asks for."""
+        spec, report = self.specs.get(name), self.reports.get(name)
+        if report and report.cause:
+            yield "failed", report.cause
+        if held := index.held.get(name):
+            yield "held", f"{held.version} waits to be promoted or rejected."
+        if name in index.pinned:
+            state = "rolled back" if index.is_rolled_back(name) else "pinned"
+            yield state, "No run changes what is served, until it is promoted."
+        if report and report.version in index.rejected.get(name, []):
+            yield "rejected", f"The manifest asks for {report.version}, which was rejected."
+        if report and spec and not self.broken and report.request != keys.request(spec):
+            yield "out of date", "The manifest has changed since the last run."

@@ -1,52 +1,26 @@
 """The page's routes. Airflow leaves a plugin's routes open, so every one here demands a user."""
 
-import shlex
 from collections import Counter
-from datetime import datetime
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request
 from fastapi.responses import FileResponse, HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from modelkiln._util import text
+from modelkiln.airflow.catalog import decisions, details, server
 from modelkiln.airflow.catalog.listing import SORTS, STATES, Catalog, Row, load_catalog, ordered
-from modelkiln.client.commands import serve_commands
-from modelkiln.errors import KilnError
+from modelkiln.airflow.catalog.rendering import render
+from modelkiln.client.describe import compare, describe
+from modelkiln.errors import InputError, KilnError, OvertakenError, StoreError
 from modelkiln.settings import Settings
-from modelkiln.store import Store, history, open_store
-from modelkiln.store.records import Entry, now
+from modelkiln.store import Store, desk, open_store
+from modelkiln.store.history import find_version
+from modelkiln.store.index import read_index
+from modelkiln.store.records import Entry, Index
 
 PAGE_ROWS = 100
-_HISTORY_DEPTH = 50
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
-    "form-action 'self'; base-uri 'none'; frame-ancestors 'self'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
-
-
-def _age(moment: datetime) -> str:
-    seconds = (now() - moment).total_seconds()
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= length:
-            return f"{seconds // length:.0f} {unit}"
-    return "just now"
-
-
-_templates = Environment(
-    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-)
-_templates.filters |= {"size": text.size, "age": _age}
-
-
-def _render(template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    return HTMLResponse(_templates.get_template(template).render(values), status, _HEADERS)
 
 
 def _connect(settings: Settings) -> Store:
@@ -61,6 +35,14 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
 
     app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
     connect = partial(_connect, settings)
+    app.include_router(decisions.make_router(connect))
+
+    @app.exception_handler(KilnError)
+    def refused(request: Request, error: KilnError) -> HTMLResponse:
+        status = 409 if isinstance(error, OvertakenError) else 400
+        status = 503 if isinstance(error, StoreError) else status
+        name = request.query_params.get("name", "")
+        return render("refused.html", status, problems=[str(error)], name=name)
 
     @app.get("/")
     def models(
@@ -68,15 +50,18 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
     ) -> HTMLResponse:
         catalog = load_catalog(manifests, connect)
         query = {"q": q, "state": state, "sort": sort if sort in SORTS else "state", "order": order}
-        rows = [row for row in catalog.rows if row.matches(q) and state in ("", row.state)]
+        rows = [row for row in catalog.rows if row.matches(q) and state in ("", *row.states)]
         rows = ordered(rows, query["sort"], descending=order == "desc")
         pages = max(-(-len(rows) // PAGE_ROWS), 1)
         page = min(max(page, 1), pages)
-        counts = Counter(row.state for row in catalog.rows)
-        return _render(
+        counts = Counter(name for row in catalog.rows for name in row.states)
+        shown = rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+        return render(
             "models.html",
             catalog=catalog,
-            rows=rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS],
+            problems=catalog.problems,
+            rows=shown,
+            logs=server.log_links(shown),
             matching=len(rows),
             counts={name: counts[name] for name in STATES if counts[name] or name == state},
             query=query,
@@ -86,14 +71,31 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
         )
 
     @app.get("/model")
-    def model(name: str = "", manifest: str = "") -> HTMLResponse:
+    def model(
+        user: Annotated[Any, Depends(get_user)],
+        name: str = "",
+        manifest: str = "",
+        version: str = "",
+        before: int | None = None,
+    ) -> HTMLResponse:
         catalog = load_catalog(manifests, connect)
-        row = next(
-            (r for r in catalog.rows if r.name == name and manifest in ("", r.manifest)), None
+        if (row := catalog.find(name, manifest)) is None:
+            return render("absent.html", 404, problems=catalog.problems, name=name)
+        return render(
+            "model.html",
+            row=row,
+            logs=server.log_links([row]),
+            may_decide=server.may_decide(user, row.manifest),
+            **_details(catalog, row, version, before),
+            problems=catalog.problems,
         )
-        if row is None:
-            return _render("absent.html", 404, catalog=catalog, name=name)
-        return _render("model.html", catalog=catalog, row=row, **_details(catalog, row))
+
+    @app.get("/compare")
+    def side_by_side(name: str = "", old: str = "", new: str = "") -> HTMLResponse:
+        index = read_index(store := connect())
+        pair = [_version(store, index, name, version) for version in (old, new)]
+        compared = compare(*(describe(store, entry) for entry in pair))
+        return render("compare.html", problems=[], name=name, pair=pair, compared=compared)
 
     @app.get("/static/{name}")
     def static(name: Literal["page.css", "page.js"]) -> FileResponse:
@@ -102,46 +104,37 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
     return app
 
 
-def _details(catalog: Catalog, row: Row) -> dict[str, Any]:
-    entry, store, index = row.entry, catalog.store, catalog.index
-    details: dict[str, Any] = {"history": [], "points": [], "commands": {}, "held": None}
+def _version(store: Store, index: Index, name: str, reference: str) -> Entry:
+    """`reference` is a version, which may be followed by @ and a generation that has it."""
+    version, _, generation = reference.partition("@")
+    if generation and not (generation.isdecimal() and len(generation) <= 10):
+        raise InputError(
+            f"{reference[:100]!r} is not a version. Follow a link on the model's page."
+        )
+    start = details.starting_at(store, index, name, int(generation) if generation else None)
+    return find_version(store, start, name, version)
+
+
+def _details(catalog: Catalog, row: Row, version: str, before: int | None) -> dict[str, Any]:
+    store, index = catalog.store, catalog.index
+    shown: dict[str, Any] = {"entry": None, "history": [], "earlier": None, "seen": None}
     if store is None or index is None:
-        return details
-    details["held"] = index.held.get(row.name)
+        return shown
+    entry = _version(store, index, row.name, version) if version else row.entry
     try:
-        details["history"] = [
-            c for c in islice(history.changes(store, index, row.name), _HISTORY_DEPTH) if c.versions
-        ]
+        newest = details.starting_at(store, index, row.name, before)
+        shown["history"], shown["earlier"] = details.past(store, newest, row.name)
     except KilnError as error:
         catalog.problems.append(f"The history cannot be read. {error}")
+    if row.entry:
+        shown["seen"] = desk.standing(index, row.name)
     if entry:
-        folder = Path(entry.name)
-        pull = ["kiln", "pull", entry.name, "--store", store.address, "--output", str(folder)]
-        for library in entry.libraries:
-            fetch = {"Pull it:": shlex.join([*pull, "--target", library.target])}
-            details["commands"][library.target] = fetch | serve_commands(folder, entry, library)
-        details["points"] = _points([e for e in index.models.values() if _is_like(e, entry)])
-    return details
-
-
-def _is_like(one: Entry, other: Entry) -> bool:
-    """Whether both were measured against one source, in one way."""
-    ours, theirs = one.checks.measured, other.checks.measured
-    same = (one.source.model, one.weights.commit) == (other.source.model, other.weights.commit)
-    return same and ours is not None and theirs is not None and ours.is_like(theirs)
-
-
-def _points(entries: list[Entry]) -> list[dict[str, Any]]:
-    """Each measured quantization of one source, with its place on both axes from 0 to 1."""
-    measured = [
-        (e, quality.kl)
-        for e in sorted(entries, key=lambda e: e.size)
-        if (quality := e.checks.measured)
-    ]
-    largest, worst = (
-        max((e.size for e, _ in measured), default=1),
-        max((kl for _, kl in measured), default=1),
-    )
-    return [
-        {"entry": e, "kl": kl, "x": e.size / largest, "y": kl / (worst or 1)} for e, kl in measured
-    ]
+        served = row.served is not None and row.served.version == entry.version
+        shown |= {
+            "entry": entry,
+            "reference": version or entry.version,
+            "template": describe(store, entry)["Template"],
+            "commands": details.commands(store, entry, served=served),
+            "points": details.points(index, entry),
+        }
+    return shown

@@ -1,4 +1,5 @@
-// The page works without this. It follows Airflow's theme, copies commands and opens task logs.
+// The page works without this. It follows Airflow's theme, copies commands, and follows and
+// steers Airflow's navigation.
 "use strict";
 
 function followTheme() {
@@ -7,6 +8,17 @@ function followTheme() {
 }
 followTheme();
 addEventListener("storage", followTheme);
+
+// The sidebar's link leads to the route that Airflow is on already, so it would leave the frame be.
+function followSidebar(event) {
+  if (event.target.closest('a[href$="/plugin/models"]') && !(event.ctrlKey || event.metaKey)) {
+    location.assign("./");
+  }
+}
+if (parent !== window) {
+  parent.addEventListener("click", followSidebar, true);
+  addEventListener("pagehide", () => parent.removeEventListener("click", followSidebar, true));
+}
 
 addEventListener("click", async (event) => {
   const link = event.target.closest("a[data-airflow]");
@@ -26,5 +38,7 @@ addEventListener("click", async (event) => {
     } catch {
       button.textContent = "Press Ctrl-C";
     }
+    clearTimeout(button.reset);
+    button.reset = setTimeout(() => (button.textContent = "Copy"), 3000);
   }
 });

@@ -1,0 +1,320 @@
+"""The Models page of `kiln ui`, on MinIO, in a real browser."""
+
+import os
+import re
+import urllib.error
+import urllib.request
+from contextlib import suppress
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from modelkiln.store import desk
+from modelkiln.store.history import changes
+from modelkiln.store.index import read_index
+from modelkiln.store.records import now
+from modelkiln.store.status import Report, Status, status_key
+from support import CPU, open_store, servers, task, write_manifest
+from support.browser import chromium, log_in, models_page
+from support.versions import made_up, offer, published, served, uploaded
+
+pytestmark = pytest.mark.xdist_group("page")
+SCRIPT = "<script>window.injected = true</script>"
+NAME = "nightly-q4f16_1-MLC"
+
+
+def write_manifests(folder, **changes):
+    write_manifest(
+        folder, task(model_id="nightly", **changes), task(SCRIPT, "broken"), name="scheduled"
+    )
+    write_manifest(folder, task(model_id="chosen"), task(model_id="ignored"), name="manual")
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory, minio):
+    folder, s3 = tmp_path_factory.mktemp("page"), {"AWS_ENDPOINT_URL": minio}
+    manifests, store = folder / "manifests", open_store("s3://page/mlc", s3)
+    store.client.create_bucket(Bucket="page")
+    write_manifests(manifests)
+    environment = os.environ | s3 | {"KILN_HOME": str(folder), "KILN_STORE": store.address}
+    with chromium() as browser, servers.airflow_ui(manifests, environment) as ui:
+        ui.browser, ui.page, ui.store, ui.manifests = browser, log_in(browser, ui), store, manifests
+        yield ui
+
+
+@pytest.fixture
+def ui(airflow):
+    """With an empty store, whatever ran before."""
+    yield airflow
+    write_manifests(airflow.manifests)
+    airflow.store.delete([item.key for item in airflow.store.scan("")])
+
+
+def test_it_listens_on_loopback_only_and_the_page_needs_a_login(ui):
+    listening = set()
+    for process in psutil.Process(ui.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # those that parse a DAG file come and go
+            listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
+    for path in ("", "model?name=x", "compare", "decide", "static/page.css"):
+        with pytest.raises(urllib.error.HTTPError) as caught:
+            urllib.request.urlopen(f"{ui.address}/modelkiln/{path}")
+        with caught.value:
+            assert caught.value.code == 401
+
+
+def test_an_empty_store_shows_every_build_as_never_built(ui):
+    frame = models_page(ui)
+    expect(frame.get_by_text("has nothing published yet")).to_be_visible()
+    expect(frame.locator("tbody .state")).to_have_text(["never built"] * 4)
+
+
+def test_the_page_filters_sorts_and_opens_a_model_by_keyboard_and_text_stays_text(ui):
+    run = {"target": CPU, "device": "CPU", "prompt": "Hi", "answer": SCRIPT}
+    published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", checks={"runs": [run]})
+    offer(ui.store, uploaded(ui.store, "chosen-q4f16_1-MLC", manifest="manual"), hold=True)
+    failure = Report(request="", cause=SCRIPT, run_id="run", at=now())
+    ui.store.write(
+        status_key("scheduled"), Status(builds={"broken-q4f16_1-MLC": failure}).to_bytes()
+    )
+    frame = models_page(ui)
+    expect(frame.locator("tbody .state")).to_have_text(
+        ["failed", "out of date", "held", "never built", "published"]
+    )
+    expect(frame.locator("tbody tr").first).to_contain_text(SCRIPT)
+    assert frame.locator("body script").count() == 0
+    assert frame.get_by_role("link", name="Task log").count() == 0, "this Airflow has no such run"
+    frame.get_by_role("link", name="Model", exact=True).click()
+    expect(frame.locator("[aria-sort=ascending]")).to_have_text("Model")
+    expect(frame.locator("tbody th a")).to_contain_text(["broken", "chosen", "ignored", "nightly"])
+
+    frame.get_by_label("Filter").fill("NIGHT")
+    ui.page.keyboard.press("Enter")
+    expect(frame.locator("tbody tr")).to_have_count(1)
+    frame.get_by_role("link", name="Age").focus()
+    ui.page.keyboard.press("Tab")
+    ui.page.keyboard.press("Enter")
+    expect(frame.locator("blockquote")).to_have_text(SCRIPT)
+    assert frame.locator("body").evaluate("() => window.injected") is None
+    expect(frame.locator("pre").first).to_contain_text(
+        f"kiln pull nightly-q4f16_1-MLC --store {ui.store.address}"
+    )
+    assert ui.page.hosts == {ui.address[7:]}
+
+
+def test_a_degraded_version_shows_its_remedy_and_its_answers_beside_the_sources(ui):
+    def scored(kl, **more):
+        quality = {"text": "t", "text_sha256": "0", "tokens": 9, "top1": 1, "kl": kl} | more
+        return {"quality": quality | {"perplexity": 9, "source_perplexity": 9}}
+
+    said = {"prompt": "Who?", "max_tokens": 9, "key": "", "answer": SCRIPT, "loops": True}
+    checks = scored(0.93) | {
+        "answers": [said | {"source_answer": "Austen.", "source_loops": False}]
+    }
+    source = published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", checks=checks).source
+    published(ui.store, "alike", source=source, checks=scored(0.1))
+    published(ui.store, "unlike", source=source, checks=scored(0.1, method={"revision": 2}))
+    frame = models_page(ui)
+    frame.get_by_label("Filter").fill("degraded")
+    ui.page.keyboard.press("Enter")
+    expect(frame.locator("tbody tr")).to_have_count(1)
+    expect(frame.locator("tbody tr")).to_contain_text(re.compile('"calibrate": true.*plain', re.S))
+    frame.get_by_role("link", name="nightly").click()
+    expect(frame.locator("h1 .state")).to_have_text(["published", "degraded"])
+    expect(frame.locator(".answers td")).to_have_text([f"loops {SCRIPT}", "Austen."])
+    expect(frame.locator("svg circle")).to_have_count(2)
+
+
+def test_a_thousand_models_are_paged(ui):
+    published(ui.store, "nightly-q4f16_1-MLC", manifest="scheduled", size=2000)
+    index = read_index(ui.store)
+    index.models |= {f"m{n:04}": made_up(f"m{n:04}", {"file": b"x" * n}) for n in range(1000)}
+    ui.store.write("index.json", index.to_bytes())
+    frame = models_page(ui)
+    expect(frame.get_by_text("Page 1 of 11")).to_be_visible()
+    frame.get_by_role("link", name="Size").click()
+    expect(frame.locator("[aria-sort=ascending]")).to_have_text("Size")
+    frame.get_by_role("link", name="Next").click()
+    expect(frame.locator("tbody th a").first).to_have_text("m0100")
+
+
+def test_a_store_that_cannot_be_read_still_gives_a_page(ui):
+    ui.store.write("index.json", b"{")
+    frame = models_page(ui)
+    expect(frame.get_by_role("alert")).to_contain_text("The store cannot be read")
+    expect(frame.locator("tbody .state")).to_have_text(["unknown"] * 4)
+
+
+def version(ui, language, answer="Austen.", hold=False, **fields):
+    said = {"prompt": "Who wrote Emma?", "max_tokens": 9, "key": "", "loops": False}
+    run = {"target": CPU, "device": "CPU", "prompt": "Hi", "answer": "\n\n"}
+    fields = {"checks": {"answers": [said | {"answer": answer}], "runs": [run]}} | fields
+    message = f"Answer in {language}."
+    entry = uploaded(ui.store, NAME, manifest="scheduled", system_message=message, **fields)
+    offer(ui.store, entry, hold=hold)
+    return entry
+
+
+def model_page(ui, page=None):
+    frame = models_page(ui, page)
+    frame.get_by_role("link", name="nightly").click()
+    return frame
+
+
+def ask(frame, button):
+    frame.locator("#desk").get_by_role("button", name=button, exact=True).click()
+    expect(frame.locator("#effect")).to_be_visible()
+
+
+def confirm(frame, reason):
+    frame.get_by_label("Reason").fill(reason)
+    frame.locator("button.main").click()
+
+
+def test_a_bad_version_is_held_and_rejected_and_a_good_one_promoted_and_rolled_back(ui):
+    first = version(ui, "English")
+    ask(frame := model_page(ui), "Hold")
+    confirm(frame, "A release freeze")
+    expect(frame.locator("h1 .state")).to_have_text(["pinned"])
+
+    bad = version(ui, "Latin", SCRIPT)
+    frame = model_page(ui)
+    expect(frame.locator("h1 .state")).to_have_text(["held", "pinned"])
+    frame.locator("#desk").get_by_role("link", name=bad.version).click()
+    expect(frame.locator("#shown")).to_have_text(f"Version {bad.version}, which is held")
+    expect(frame.locator("dl")).to_contain_text("Answer in Latin.")
+    expect(frame.locator("pre").first).to_contain_text(f"--version {bad.version}")
+    frame.get_by_role("link", name="Compare with the served one").click()
+    marks = frame.locator("#differences mark")
+    expect(marks).to_contain_text(["English", "Latin", "Austen.", SCRIPT])
+    expect(frame.locator("#differences")).not_to_contain_text("Context")
+    frame.get_by_role("link", name="Back to the model").click()
+    ask(frame, "Reject")
+    confirm(frame, SCRIPT)
+    expect(frame.locator("#history tbody tr").first).to_contain_text(f"admin: {SCRIPT}")
+    assert (offer(ui.store, bad), served(ui.store)) == ("rejected", {NAME: first.version})
+
+    good = version(ui, "plain English")
+    ask(frame := model_page(ui), "Promote")
+    expect(frame.locator("#effect")).to_contain_text(f"{good.version} in place of {first.version}")
+    assert served(ui.store) == {NAME: first.version}
+    confirm(frame, "It reads well")
+    expect(frame.locator("h1 .state")).to_have_text(["published"])
+    assert served(ui.store) == {NAME: good.version}
+    ask(frame, "Roll back")
+    confirm(frame, "Too slow")
+    expect(frame.locator("h1 .state")).to_have_text(["held", "rolled back"])
+    assert served(ui.store) == {NAME: first.version}
+    authors = [c.author for c in changes(ui.store, read_index(ui.store), NAME) if c.author]
+    assert {author.by for author in authors} == {"admin"}
+    assert [a.why for a in authors] == ["Too slow", "It reads well", SCRIPT, "A release freeze"]
+
+    frame.get_by_role("combobox", name="Compare").select_option(label=bad.version)
+    frame.get_by_role("button", name="Compare").click()
+    expect(marks).to_contain_text(["Latin", "plain English"])
+    assert frame.locator("body").evaluate("() => window.injected") is None
+
+
+@pytest.mark.parametrize("when", ["before the form", "on the form"])
+def test_a_button_acts_only_on_the_version_that_was_on_the_screen(ui, when):
+    first, _ = version(ui, "English"), version(ui, "French", hold=True)
+    frame = model_page(ui)
+    expect(frame.get_by_role("button", name="Promote")).to_be_visible()
+    if when == "on the form":
+        ask(frame, "Promote")
+    unseen = version(ui, "Latin", hold=True)
+    if when == "on the form":
+        confirm(frame, "It reads well")
+    else:
+        frame.get_by_role("button", name="Promote").click()
+    expect(frame.get_by_role("alert")).to_contain_text(f"{unseen.version} waits")
+    assert served(ui.store) == {NAME: first.version}
+
+
+def test_a_viewer_decides_nothing_and_nor_does_a_form_from_elsewhere(ui):
+    _, held = version(ui, "English"), version(ui, "French", hold=True)
+    ask(frame := model_page(ui), "Promote")
+    url = f"{ui.address}/modelkiln/{frame.locator('form').get_attribute('action')}"
+    form = {"token": frame.locator("[name=token]").input_value(), "reason": "Because"}
+    before, viewer = ui.store.read("index.json"), log_in(ui.browser, ui, "viewer")
+    frame = model_page(ui, viewer)
+    expect(frame.locator("#desk")).to_contain_text("you need a role that may edit")
+    assert frame.locator("#desk button").count() == 0
+    for reply in (viewer.request.get(url), viewer.request.post(url, form=form)):
+        assert (reply.status, "needs a role" in reply.text()) == (403, True)
+    viewer.context.close()
+
+    post = ui.page.request.post
+    assert [
+        post(url, form={"reason": "Because"}).status,
+        post(url, form=form | {"token": "\u00e9"}).status,
+        post(url.replace("promote", "reject"), form=form).status,
+        post(url, form=form, headers={"Sec-Fetch-Site": "same-site"}).status,
+        post(url, form=form | {"reason": " "}).status,
+    ] == [403, 403, 403, 403, 400]
+    assert ui.store.read("index.json") == before
+    assert (post(url, form=form).ok, served(ui.store)) == (True, {NAME: held.version})
+
+
+def test_every_state_that_applies_is_shown_also_while_the_manifest_has_a_typo(ui):
+    version(ui, "English", checks={"degraded": "It loops."}, warnings=["It is cut short."])
+    version(ui, "French")
+    desk.rollback(ui.store, NAME, None)
+    failure = Report(request="", cause="No disk.", run_id="run", at=now())
+    ui.store.write(status_key("scheduled"), Status(builds={NAME: failure}).to_bytes())
+    row = models_page(ui).locator("tbody tr", has_text="nightly")
+    states = ["held", "rolled back", "out of date", "degraded", "warned"]
+    expect(row.locator(".state")).to_have_text(["failed", *states])
+    expect(row).to_contain_text(re.compile("No disk.*It loops.*It is cut short", re.S))
+
+    write_manifests(ui.manifests, quantisation="q0f16")
+    frame = models_page(ui)
+    states.remove("out of date")
+    expect(frame.get_by_role("alert")).to_contain_text("quantisation")
+    expect(row.locator(".state")).to_have_text(["failed", "broken manifest", *states])
+    expect(frame.locator("tbody tr")).to_have_count(4)
+    (ui.manifests / "scheduled.json").write_text('{"tasks": [')
+    frame = models_page(ui)
+    frame.get_by_label("State").select_option("rolled back")
+    frame.get_by_role("button", name="Apply").click()
+    expect(frame.locator("tbody .state")).to_have_text(["failed", "broken manifest", *states])
+
+
+def test_a_version_from_long_ago_opens_and_is_rolled_back_to(ui):
+    first, _ = version(ui, "English"), version(ui, "French")
+    for _ in range(50):
+        published(ui.store, "other", targets=())
+    frame = model_page(ui)
+    frame.get_by_role("link", name="Earlier generations").click()
+    frame.get_by_role("link", name=first.version).click()
+    ask(frame, "Roll back to this version")
+    confirm(frame, "It was better")
+    expect(frame.locator("#shown")).to_have_text(f"Version {first.version}, which is served")
+
+
+def test_the_sidebar_leaves_a_model_and_copied_resets_and_an_empty_answer_says_so(ui):
+    version(ui, "English")
+    frame = model_page(ui)
+    expect(frame.locator("blockquote")).to_have_text("(an empty answer)")
+    (button := frame.locator("[data-copy]").first).click()
+    expect(button).to_have_text("Copied")
+    expect(button).to_have_text("Copy")
+    ui.page.get_by_role("link", name="Models", exact=True).click()
+    expect(frame.locator("h1")).to_have_text("Models")
+
+
+def test_no_page_scrolls_sideways_on_a_phone(ui):
+    old, new = version(ui, "English"), version(ui, "x" * 200, hold=True, warnings=["y" * 200])
+    published(ui.store, "Meta-Llama-3.1-8B-Instruct_with_a_long_tail-q4f16_ft-MLC")
+    phone = ui.page.context.new_page()
+    phone.set_viewport_size({"width": 320, "height": 640})
+    for path in (
+        "?",
+        "model?",
+        f"compare?old={old.version}&new={new.version}",
+        f"decide?action=promote&served={old.version}&held={new.version}",
+    ):
+        assert phone.goto(f"{ui.address}/modelkiln/{path}&name={NAME}").ok
+        assert phone.evaluate("document.documentElement.scrollWidth") <= 320, path
+    phone.close()

@@ -1,0 +1,36 @@
+"""Chromium, logged in to a running `kiln ui`."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from support import tool
+
+expect.set_options(timeout=60_000)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
+
+
+def log_in(browser, ui, user="admin"):
+    """The page's `hosts` are all that it has asked for anything."""
+    page = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+    page.set_default_timeout(120_000)
+    page.hosts = set()
+    page.on("request", lambda r: r.url.startswith("http") and page.hosts.add(r.url.split("/")[2]))
+    page.goto(ui.address)
+    page.fill("input[name=username]", user)
+    page.fill("input[name=password]", ui.passwords[user])
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("link", name="Models")).to_be_visible()
+    return page
+
+
+def models_page(ui, page=None):
+    page = page or ui.page
+    page.goto(f"{ui.address}/plugin/models")
+    return page.frame_locator("iframe")
