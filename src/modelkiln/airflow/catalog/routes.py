@@ -117,7 +117,8 @@ def _version(store: Store, index: Index, name: str, reference: str) -> Entry:
 
 def _details(catalog: Catalog, row: Row, version: str, before: int | None) -> dict[str, Any]:
     store, index = catalog.store, catalog.index
-    shown: dict[str, Any] = {"entry": None, "history": [], "earlier": None, "seen": None}
+    shown: dict[str, Any] = dict.fromkeys(("entry", "history", "earlier", "seen"))
+    shown["reference"] = version
     if store is None or index is None:
         return shown
     entry = _version(store, index, row.name, version) if version else row.entry
@@ -132,7 +133,6 @@ def _details(catalog: Catalog, row: Row, version: str, before: int | None) -> di
         served = row.served is not None and row.served.version == entry.version
         shown |= {
             "entry": entry,
-            "reference": version or entry.version,
             "template": describe(store, entry)["Template"],
             "commands": details.commands(store, entry, served=served),
             "points": details.points(index, entry),
