@@ -119,6 +119,22 @@ def test_a_harmed_generation_costs_only_itself(store, harm):
     assert served(store) == {"model": one.version}
 
 
+def test_a_store_that_an_earlier_release_began_afresh_under_its_old_history_goes_on(store):
+    for _ in range(4):
+        published(store)
+    old = {number: store.read(history_key(number)).data for number in range(1, 5)}
+    store.delete([INDEX, *map(history_key, old)])
+    published(store)
+    for number, data in old.items():
+        store.write(history_key(number), data)
+    entry = published(store)
+    store.delete([INDEX])
+    with pytest.raises(InputError, match="4 is the highest in history/, and 2 was written later"):
+        repair(store)
+    repair(store, to=2)
+    assert served(store) == {"model": entry.version}
+
+
 def test_a_generation_that_was_not_kept_is_kept_by_the_next_run(folder_store, monkeypatch):
     entry, write = uploaded(folder_store), folder_store.write
 

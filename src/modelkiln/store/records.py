@@ -314,6 +314,10 @@ class Index(Record):
     def written_by(self) -> Author | None:
         return self.author if self.author and self.author.write_id == self.write_id else None
 
+    def was_published_after(self, other: "Index") -> bool:
+        ours, theirs = self.published_at, other.published_at
+        return ours is not None and theirs is not None and ours > theirs
+
     def is_rolled_back(self, name: str) -> bool:
         return name in self.pinned and name not in self.kept
 

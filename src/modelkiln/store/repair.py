@@ -107,6 +107,16 @@ def _restore(store: Store, fault: StoreAccessError, author: Author | None, to: i
             f"changed after generation {past.generation} ({past.reason}), run "
             f"`kiln repair --to {past.generation}`."
         )
+    if to is None:
+        latest = past
+        for other in filter(None, (_sound(store, n, signed=signed) for n in kept)):
+            latest = other if other.was_published_after(latest) else latest
+        if latest is not past:
+            raise InputError(
+                f"Generation {past.generation} is the highest in history/, and {latest.generation} "
+                "was written later, so the store may once have been begun afresh. Nothing was "
+                "changed. Choose one with `kiln repair --to GENERATION`."
+            )
     if gone := [e for e in past.entries() if is_gone(store, past, e.prefix, e.files)]:
         raise StoreAccessError(
             f"Generation {past.generation} names {gone[0].prefix}, which is no longer whole. "
