@@ -19,6 +19,8 @@ from support.models import write_model
 from support.versions import served
 
 pytestmark = pytest.mark.xdist_group("ui")
+SLOW_API = "import sys, time; time.sleep(40 * ('api-server' in sys.argv))"
+"""As on a busy machine, the API listens well after the scheduler could have started."""
 
 
 def write_paused(folder, schedule="@yearly"):
@@ -53,6 +55,7 @@ def ui(tmp_path_factory):
         def start(meanwhile=None):
             running.close()
             if meanwhile:
+                (folder / "airflow" / "plugins" / "slow.py").write_text(SLOW_API)
                 with closing(sqlite3.connect(folder / "airflow" / "airflow.db")) as database:
                     database.executescript(meanwhile)
             return running.enter_context(servers.airflow_ui(manifests, environment))
