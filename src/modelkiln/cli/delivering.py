@@ -53,6 +53,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run the manifest's DAG to the end, on an embedded Airflow."""
+    import modelkiln.pipeline.plan  # noqa: F401  # A missing extra is told before Airflow starts.
     from modelkiln.airflow.local.embedded import run_dag
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.summary import Summary

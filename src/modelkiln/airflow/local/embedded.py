@@ -63,7 +63,7 @@ def new_database(home: Path, output: IO[bytes], cache: Path) -> None:
         empty = cache / f"airflow-{metadata.version('apache-airflow-core')}.db"
     except metadata.PackageNotFoundError:
         raise InputError(
-            "This needs Airflow. Install modelkiln with its `airflow` and `build` extras."
+            "This needs Airflow. In modelkiln's folder, run `pip install '.[airflow,build]'`."
         ) from None
     if not empty.exists():
         log.info("Preparing the embedded Airflow, once")
