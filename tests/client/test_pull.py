@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-import threading
 from collections import namedtuple
 
 import pytest
@@ -11,37 +10,12 @@ from modelkiln.client.verify import verify_folder
 from modelkiln.errors import InputError, KilnError
 from support import CPU, CUDA, KILN, OTHER_CPU, kiln, open_store, servers, wait_for
 from support.versions import published
-
-SHARD = "params_shard_0.bin"
+from support.web import SHARD, Web
 
 
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
     monkeypatch.setattr("modelkiln.client.choose.find_gpu", lambda: None)
-
-
-class Web(servers.Server):
-    """Serves a folder. Until `resume` is set, a shard stops half way."""
-
-    def __init__(self, root, ranges=True):
-        super().__init__()
-        self.root, self.ranges, self.asked, self.resume = root, ranges, [], threading.Event()
-        self.resume.set()
-
-    def reply(self, request):
-        path = self.root / request.path.lstrip("/")
-        if not path.is_file():
-            return 404, {}, b""
-        self.asked.append((path.name, request.headers.get("Range")))
-        data = path.read_bytes()
-        if path.name == SHARD and not self.resume.is_set():
-            request.wfile.write(
-                b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(data)
-                + data[: len(data) // 2]
-            )
-            self.resume.wait(60)
-            return None
-        return servers.ranged(request, data, {}) if self.ranges else (200, {}, data)
 
 
 def test_pull_returns_the_folder_and_the_library_for_this_machine(store, tmp_path):

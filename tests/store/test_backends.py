@@ -39,3 +39,11 @@ def test_listings_of_over_a_thousand_objects_are_whole(store):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda key: store.write(key, b""), [*keys, "models/a/10/other"]))
     assert sorted(item.key for item in store.scan("models/a/1/")) == keys
+
+
+def test_an_object_is_read_again_only_if_it_changed(store):
+    store.write("index.json", b"")
+    first = store.read("index.json")
+    assert (first.data, store.read_if_changed("index.json", first.tag)) == (b"", None)
+    store.write("index.json", b"two")
+    assert store.read_if_changed("index.json", first.tag) == store.read("index.json")

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modelkiln._util import text
+from modelkiln._util.threads import in_threads
 from modelkiln.errors import InputError, MissingObjectError
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, File, Index, Version
@@ -61,7 +62,5 @@ def verify_store(store: Store, index: Index) -> tuple[int, list[str]]:
         return _compare(files[key], size, sha256.hexdigest())
 
     files = {entry.prefix + file.path: file for entry in index.entries() for file in entry.files}
-    with ThreadPoolExecutor(8) as pool:
-        return len(files), [
-            f"{k} {p}" for k, p in zip(files, pool.map(problem, files), strict=True) if p
-        ]
+    problems = zip(files, in_threads(problem, files, 8), strict=True)
+    return len(files), [f"{key} {found}" for key, found in problems if found]

@@ -72,6 +72,10 @@ class Store(ABC):
     def clear_unfinished(self, before: datetime, *, dry_run: bool) -> list[str]:
         """Remove the remains of writes that began before a time and never ended."""
 
+    def read_if_changed(self, key: str, tag: str) -> Snapshot | None:
+        found = self.read(key)
+        return None if found.tag == tag else found
+
     def find(self, key: str) -> Snapshot | None:
         try:
             return self.read(key)

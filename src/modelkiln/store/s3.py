@@ -4,8 +4,8 @@ import base64
 import hashlib
 import itertools
 import os
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAccessError, StoreError
-from modelkiln.store.base import CHUNK, KeyFiles, Listed, Snapshot, Store
+from modelkiln.store.base import CHUNK, KeyFiles, Listed
+from modelkiln.store.remote import RemoteStore, Reply
 
 _CLIENT_OPTIONS = {
     "AWS_ACCESS_KEY_ID": "aws_access_key_id",
@@ -78,7 +79,7 @@ def _code(error: BaseException) -> str:
     )
 
 
-class S3Store(Store):
+class S3Store(RemoteStore):
     def __init__(
         self, address: str, key_files: KeyFiles, environment: Mapping[str, str], *, anonymous: bool
     ) -> None:
@@ -137,31 +138,20 @@ class S3Store(Store):
     def _at(self, key: str) -> dict[str, Any]:
         return {"Bucket": self.bucket, "Key": self.prefix + key}
 
-    def read(self, key: str) -> Snapshot:
+    @contextmanager
+    def _open(self, key: str, offset: int, unless: str) -> Iterator[Reply | None]:
+        asked: dict[str, Any] = {"Range": f"bytes={offset}-"} if offset else {}
+        asked |= {"IfNoneMatch": unless} if unless else {}
         with self.explained(key):
-            for tries_left in (2, 1, 0):
-                reply = self.client.get_object(**self._at(key))
-                try:
-                    data = reply["Body"].read()
-                    break
-                except exceptions.BotoCoreError:  # boto3 does not retry a body that breaks off
-                    if not tries_left:
-                        raise
-        return Snapshot(data, reply["ETag"])
-
-    def stream(self, key: str, offset: int = 0) -> Generator[bytes, None, None]:
-        with self.explained(key):
-            span: dict[str, Any] = {"Range": f"bytes={offset}-"} if offset else {}
             try:
-                body = self.client.get_object(**self._at(key), **span)["Body"]
+                reply = self.client.get_object(**self._at(key), **asked)
             except exceptions.ClientError as error:
-                if _code(error) == "InvalidRange":
-                    return
-                raise
-            try:
-                yield from body.iter_chunks(CHUNK)
-            finally:
-                body.close()
+                if _code(error) not in ("InvalidRange", "304"):
+                    raise
+                yield None
+                return
+            with closing(reply["Body"]) as body:
+                yield Reply(reply["ETag"], body.iter_chunks)
 
     def _put(self, key: str, data: bytes, **condition: Any) -> None:
         # A cache in front of the bucket must not serve an old index.

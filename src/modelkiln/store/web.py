@@ -1,54 +1,91 @@
 """A store behind a web server or a CDN. It can only be read."""
 
-from collections.abc import Generator, Iterator
+import ssl
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-import urllib3
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 
 from modelkiln.errors import StoreAccessError, StoreError
-from modelkiln.store.base import CHUNK, Snapshot, Store
+from modelkiln.store.base import KeyFiles
+from modelkiln.store.remote import RemoteStore, Reply
+
+_TIMEOUTS = (10, 30)
+_NEVER_PAGES = (".json", ".bin", ".so", ".npz")
+"""A licence or a model's card may well begin with a tag."""
 
 
-class WebStore(Store):
+def _tag(reply: requests.Response) -> str:
+    """A date counts in whole seconds, so one from this very second could hide a later change."""
+    modified = reply.headers.get("Last-Modified", "")
+    return reply.headers.get("ETag") or ("" if modified == reply.headers.get("Date") else modified)
+
+
+class WebStore(RemoteStore):
     lists = False
 
-    def __init__(self, address: str) -> None:
-        self.address = address
-        retries = urllib3.Retry(5, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504))
-        self._pool = urllib3.PoolManager(
-            maxsize=16, retries=retries, timeout=urllib3.Timeout(connect=10, read=60)
+    def __init__(self, address: str, key_files: KeyFiles) -> None:
+        parts, self.key_files = urlsplit(address), key_files
+        self.address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        self._session = session = requests.Session()
+        if parts.username is not None:
+            session.auth = (
+                unquote_to_bytes(parts.username),  # type: ignore[assignment]
+                unquote_to_bytes(parts.password or ""),
+            )
+        # The system's authorities, among which a company keeps its own.
+        trusted = ssl.get_default_verify_paths()
+        session.verify = trusted.cafile or trusted.capath or True
+        session.headers["Accept-Encoding"] = "identity"  # ranges count the bytes as they are sent
+        retries = Retry(
+            5, read=2, other=0, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504)
         )
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(pool_maxsize=16, max_retries=retries))
 
     @contextmanager
-    def _get(self, key: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
-        url = f"{self.address}/{quote(key)}"
+    def _open(self, key: str, offset: int, unless: str) -> Iterator[Reply | None]:
+        url, headers = f"{self.address}/{quote(key)}", {}
+        if not key.startswith("models/"):
+            headers["Cache-Control"] = "no-cache"
+        if offset:
+            headers["Range"] = f"bytes={offset}-"
+        if unless:
+            headers["If-Modified-Since" if unless.endswith("GMT") else "If-None-Match"] = unless
         try:
-            with self._pool.request("GET", url, headers=headers, preload_content=False) as reply:
-                if reply.status == 404:
+            with self._session.get(url, headers=headers, stream=True, timeout=_TIMEOUTS) as reply:
+                if reply.status_code == 404:
                     raise self.missing(key)
-                if reply.status not in (200, 206, 416):
+                if reply.status_code not in (200, 206, 304, 416):
                     raise StoreAccessError(
-                        f"{url} answered HTTP {reply.status}. Check the address, and that it "
-                        "is public."
+                        f"{url} answered HTTP {reply.status_code}. Check the address, its "
+                        "password if it needs one, and any proxy."
                     )
-                yield reply
-        except urllib3.exceptions.HTTPError as error:
+                chunks = partial(self._chunks, reply, url, offset)
+                yield Reply(_tag(reply), chunks) if reply.status_code < 300 else None
+        except requests.RequestException as error:
             raise StoreError(
                 f"Could not read {url}: {error}. Check the network, and try again."
             ) from error
 
-    def read(self, key: str) -> Snapshot:
-        with self._get(key, {"Cache-Control": "no-cache"}) as reply:
-            return Snapshot(reply.read(), reply.headers.get("ETag", ""))
-
-    def stream(self, key: str, offset: int = 0) -> Generator[bytes, None, None]:
-        with self._get(key, {"Range": f"bytes={offset}-"} if offset else {}) as reply:
-            unwanted = offset if reply.status == 200 else 0  # the server ignored the range
-            for chunk in reply.stream(CHUNK) if reply.status != 416 else ():
-                yield chunk[unwanted:]
-                unwanted = max(unwanted - len(chunk), 0)
+    def _chunks(
+        self, reply: requests.Response, url: str, offset: int, size: int
+    ) -> Iterator[bytes]:
+        unwanted = offset if reply.status_code == 200 else 0  # the server ignored the range
+        suspect = reply.status_code == 200 and "html" in reply.headers.get("Content-Type", "")
+        for chunk in reply.iter_content(size):
+            if suspect and chunk.lstrip().startswith(b"<") and url.endswith(_NEVER_PAGES):
+                raise StoreAccessError(
+                    f"{url} answered with a web page, such as a login page. Sign in to this "
+                    "network or its proxy, or check the address."
+                )
+            yield chunk[unwanted:]
+            suspect, unwanted = False, max(unwanted - len(chunk), 0)
 
     def _read_only(self, *_: object, **__: object) -> NoReturn:
         raise StoreAccessError(
