@@ -36,6 +36,11 @@ class Target:
         cpu, cuda, sm = match.groups()
         return cls(cpu, int(cuda), int(sm)) if cuda else cls(cpu)
 
+    @classmethod
+    def find(cls, text: str) -> "Target | None":
+        """For what a store holds, which a later release may have written."""
+        return cls.parse(text) if _PATTERN.fullmatch(text.strip().lower()) else None
+
     def __str__(self) -> str:
         return f"{self.cpu}-cu{self.cuda}-sm{self.sm}" if self.cuda else f"{self.cpu}-cpu"
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -99,3 +100,16 @@ def wait_for(condition, what, seconds=300):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.2)
     return result
+
+
+def with_own_mounts(script, folder):
+    """Run a shell script, in which `kiln` works, as root of a mount namespace of its own."""
+    unshare = [tool("unshare"), "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this machine allows no mount namespace")
+    script = f'kiln() {{ {shlex.join(KILN)} "$@"; }}\n{script}'
+    done = subprocess.run(
+        [*unshare, "sh", "-ec", script], cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -11,7 +11,6 @@ import typer
 
 from modelkiln._util.text import size
 from modelkiln.cli.context import connect, read_settings
-from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
 
@@ -22,6 +21,30 @@ PublicKeyOption = Annotated[
         help="Refuse an index that this key did not sign. By default KILN_PUBLIC_KEY.",
     ),
 ]
+
+TargetsOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="T", help="A library to fetch. By default those that fit this machine."),
+]
+WeightsOnlyOption = Annotated[bool, typer.Option("--weights-only", help="Fetch no library.")]
+RuntimeOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="R",
+        help="What will serve it: kiln, mlc, jetson-containers, or the path of its Python. "
+        "A library that it cannot load is left out. By default KILN_RUNTIME, or else what is "
+        "installed beside modelkiln.",
+    ),
+]
+AllowOlderOption = Annotated[
+    bool,
+    typer.Option("--allow-older", help="Follow an index that is older than the last one seen."),
+]
+
+
+def published_targets(words: list[str] | None) -> list[str]:
+    """The store knows which there are, and may know more than this release."""
+    return [word.strip().lower() for word in words or []]
 
 
 def _own_name() -> str:
@@ -83,27 +106,15 @@ def pull(
         str | None, typer.Argument(metavar="[NAME]", help="As `kiln list` shows it.")
     ] = None,
     store: StoreOption = None,
-    target: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="T", help="A library to fetch. By default those that fit this machine."
-        ),
-    ] = None,
-    weights_only: Annotated[bool, typer.Option("--weights-only", help="Fetch no library.")] = False,
-    runtime: Annotated[
-        str | None,
-        typer.Option(
-            metavar="R",
-            help="What will serve it: kiln, mlc, jetson-containers, or the path of its Python. "
-            "A library that it cannot load is left out. By default KILN_RUNTIME, or else what is "
-            "installed beside modelkiln.",
-        ),
-    ] = None,
+    target: TargetsOption = None,
+    weights_only: WeightsOnlyOption = False,
+    runtime: RuntimeOption = None,
     version: Annotated[str | None, typer.Option(help="A version from `kiln history`.")] = None,
     compat: Annotated[
         str | None, typer.Option(metavar="HASH", help="The model with this compat hash.")
     ] = None,
     public_key: PublicKeyOption = None,
+    allow_older: AllowOlderOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Fetch a model, checking every file's SHA-256. An interrupted pull resumes."""
@@ -129,19 +140,23 @@ def pull(
             name,
             store=store,
             output=output,
-            targets=target_names(target),
+            targets=published_targets(target),
             weights_only=weights_only,
             runtime=runtime,
             version=version,
             compat_hash=compat,
             public_key=public_key,
+            allow_older=allow_older,
             progress=lambda count, total: bar.update(task, advance=count, total=total),
         )
     receipt = read_receipt(pulled.folder)
-    say(
-        f"Pulled {pulled.name} {pulled.version} ({size(receipt.size)}) into "
-        f"{shlex.quote(str(pulled.folder))}. Its weights are {receipt.weights}."
-    )
+    what, where = f"{pulled.name} {pulled.version}", shlex.quote(str(pulled.folder))
+    if pulled.changed:
+        say(
+            f"Pulled {what} ({size(receipt.size)}) into {where}. Its weights are {receipt.weights}."
+        )
+    else:
+        say(f"{where} is up to date, with {what}.")
     if as_json:
         libraries = [str(path) for path in pulled.libraries]
         print_json(
@@ -150,6 +165,7 @@ def pull(
                 "version": pulled.version,
                 "folder": str(pulled.folder),
                 "libraries": libraries,
+                "changed": pulled.changed,
                 "calibrated": receipt.weights.calibrated,
                 "degraded": receipt.degraded,
             }
@@ -162,18 +178,36 @@ def pull(
         print(f"# {purpose}\n{command}")
 
 
+def _check_signature(folder: Path, given: Path | None) -> None:
+    from modelkiln.client.ledger import SIGNED_INDEX
+    from modelkiln.client.verify import read_receipt, require_vouched
+
+    key, kept = given or read_settings().public_key, (folder / SIGNED_INDEX).exists()
+    if key and (kept or given):
+        require_vouched(folder, key)
+        say(f"{key} vouches for the hashes.")
+    elif key and read_receipt(folder):  # as one that an earlier release pulled
+        say(f"Warning: {folder} keeps no signed index, so no signature was checked. Pull it again.")
+    elif kept:
+        say("The signature was not checked. To check it, give --public-key.")
+
+
 def verify(
     folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A pulled folder.")] = None,
     store: StoreOption = None,
     public_key: PublicKeyOption = None,
 ) -> None:
-    """Check every file of a pulled folder, or with --store of a whole store, against its hash."""
+    """Check every file of a pulled folder, or with --store of a whole store, against its hash.
+
+    With a public key, the index that gave the hashes must be signed by it.
+    """
     from modelkiln.client.choose import published_index
     from modelkiln.client.verify import verify_folder, verify_store
 
-    if folder and (store or public_key):
-        raise InputError("Give a folder, or a store and its key, not both.")
+    if folder and store:
+        raise InputError("Give a folder or a store, not both.")
     if folder:
+        _check_signature(folder, public_key)
         (count, problems), remedy = verify_folder(folder), "Pull the model again to mend them."
     else:
         source, settings = connect(store)

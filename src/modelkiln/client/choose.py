@@ -1,28 +1,41 @@
 """Picks the version that a consumer asked for, and the libraries that this machine can run."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln._util import spelling
 from modelkiln._util.gpu import find_gpu, misfit
 from modelkiln.client.runtimes import Server, cannot_load, installed_server
 from modelkiln.errors import InputError
-from modelkiln.store.base import Store
-from modelkiln.store.history import find_version
-from modelkiln.store.index import read_index
+from modelkiln.store.base import Snapshot, Store
+from modelkiln.store.history import locate_version
+from modelkiln.store.index import INDEX, find_index, history_key, parse
 from modelkiln.store.records import Entry, Index, Library, Version
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
+_UNKNOWN = "this release of modelkiln does not know that target, and a later one may"
 
 
-def published_index(store: Store, public_key: Path | None) -> Index:
-    index = read_index(store, public_key)
-    if not index.generation:
+@dataclass(frozen=True)
+class Chosen:
+    index: Index
+    entry: Entry
+    signed_index: bytes | None
+    """The generation that names the entry, if it is signed."""
+
+
+def published_bytes(store: Store) -> Snapshot:
+    if (found := find_index(store)) is None:
         raise InputError(
             f"{store.address} has no index.json. Check --store, or publish with `kiln run`."
         )
-    return index
+    return found
+
+
+def published_index(store: Store, public_key: Path | None) -> Index:
+    return parse(store, INDEX, published_bytes(store).data, public_key)
 
 
 def choose_entry(
@@ -31,8 +44,9 @@ def choose_entry(
     compat_hash: str | None,
     version: str | None,
     public_key: Path | None,
-) -> Entry:
-    index = published_index(store, public_key)
+) -> Chosen:
+    data = published_bytes(store).data
+    index = parse(store, INDEX, data, public_key)
     if compat_hash:
         matches = [
             e.name
@@ -52,8 +66,15 @@ def choose_entry(
         name = matches[0]
     if name is None:
         raise InputError("Give a model's name or a compat hash. `kiln list` shows both.")
-    if version:
-        return find_version(store, index, name, version, public_key)
+    if not version:
+        return Chosen(index, served_entry(store, index, name), data if index.signature else None)
+    past, entry = locate_version(store, index, name, version, public_key)
+    if past.signature and past is not index:
+        data = store.read(history_key(past.generation)).data
+    return Chosen(index, entry, data if past.signature else None)
+
+
+def served_entry(store: Store, index: Index, name: str) -> Entry:
     if name in index.models:
         return index.models[name]
     if name in index.held:
@@ -82,7 +103,8 @@ def choose_libraries(version: Version, targets: list[str], told: Server | None) 
     server, gpu = (told, None) if targets else (told or installed_server(), find_gpu())
     reasons = {}
     for target in targets or by_target:
-        reasons[target] = None if targets else misfit(Target.parse(target), gpu)
+        known = Target.find(target)
+        reasons[target] = None if targets else misfit(known, gpu) if known else _UNKNOWN
         if not reasons[target] and server and (why := cannot_load(server, by_target[target])):
             reasons[target] = why
             log.warning("Left out %s: %s.", target, why)

@@ -21,7 +21,9 @@ def serve_commands(
         if only_our_libraries(version.source.model_type, version.quantization):
             return {}
         return {"Serve it. mlc-llm first compiles a library on this device:": shlex.join(mlc)}
-    device = "cuda" if Target.parse(library.target).sm else "cpu"
+    if (target := Target.find(library.target)) is None:
+        return {}
+    device = "cuda" if target.sm else "cpu"
     mlc += ["--model-lib", str(folder / library.path), "--device", device]
     if library.compiler != "tvm":
         return {f"Serve it with {library.runtime}:": shlex.join(mlc)}

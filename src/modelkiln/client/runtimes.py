@@ -77,7 +77,8 @@ def needs_of(library: Library) -> list[str]:
     """The first release recorded none, and its CUDA libraries left two pointers to the runtime."""
     if library.needs or library.compiler != "tvm":
         return library.needs
-    on_gpu = [offers.CUDA, offers.POINTERS] if Target.parse(library.target).sm else []
+    target = Target.find(library.target)
+    on_gpu = [offers.CUDA, offers.POINTERS] if target and target.sm else []
     return [offers.FFI, offers.VM, *on_gpu]
 
 

@@ -1,6 +1,7 @@
 """Checks a folder, or a whole store, against the published hashes."""
 
 import hashlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from pydantic import ValidationError
 
 from modelkiln._util import text
 from modelkiln._util.threads import in_threads
+from modelkiln.client.ledger import SIGNED_INDEX, distrust
 from modelkiln.errors import InputError, MissingObjectError
+from modelkiln.store import signing
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, File, Index, Version
 
@@ -47,7 +50,37 @@ def verify_folder(folder: Path) -> tuple[int, list[str]]:
     files = read_receipt(folder).files
     with ThreadPoolExecutor() as pool:
         problems = pool.map(lambda file: file_problem(folder, file), files)
-        return len(files), [f"{f.path} {p}" for f, p in zip(files, problems, strict=True) if p]
+        found = [f"{f.path} {p}" for f, p in zip(files, problems, strict=True) if p]
+    if found:
+        distrust(folder)
+    return len(files), found
+
+
+def require_vouched(folder: Path, public_key: Path) -> None:
+    """That an index which this key signed gives the hashes that the folder is checked against."""
+    receipt, key = read_receipt(folder), signing.public_key(public_key)
+    try:
+        raw = json.loads((folder / SIGNED_INDEX).read_bytes())
+        entries = Index.model_validate(raw).entries()
+    except (OSError, ValueError, RecursionError):
+        raise InputError(
+            f"{folder} keeps no signed index. Pull the model again, from a signed store."
+        ) from None
+    if not signing.is_signed_by(raw, key):
+        cause = "its index was altered, or signed with another key"
+    elif not any(_is_part_of(entry, receipt) for entry in entries):
+        cause = "its files are not those that the signed index lists"
+    else:
+        return
+    raise InputError(f"{public_key} does not vouch for {folder}: {cause}. Pull the model again.")
+
+
+def _is_part_of(entry: Version, receipt: Version) -> bool:
+    """Only libraries may be left out."""
+    listed = {file.path for file in receipt.files}
+    absent = {library.path for library in entry.libraries} - listed
+    named = (entry.name, entry.version) == (receipt.name, receipt.version)
+    return named and receipt.files == [file for file in entry.files if file.path not in absent]
 
 
 def verify_store(store: Store, index: Index) -> tuple[int, list[str]]:

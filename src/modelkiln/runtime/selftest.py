@@ -11,6 +11,7 @@ import numpy as np
 from modelkiln._util.gpu import device_name
 from modelkiln._util.isolate import isolated, peak_memory
 from modelkiln._util.text import some
+from modelkiln.client.ledger import distrust
 from modelkiln.client.verify import file_problem, read_receipt
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.runtime.dialogue import Dialogue
@@ -53,6 +54,7 @@ def _damage(folder: Path, version: Version, *, every_file: bool) -> Iterator[str
     for file in version.files:
         wanted = every_file or is_weight_file(file.path) or file.path == PROBE_FILE
         if wanted and (problem := file_problem(folder, file)):
+            distrust(folder)
             yield f"{file.path} {problem}"
 
 

@@ -11,18 +11,11 @@ from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
+from modelkiln._util import disk
 from modelkiln.errors import CommitConflictError, StoreAccessError, StoreError
 from modelkiln.store.base import CHUNK, KeyFiles, Listed, Snapshot, Store
 
 _UNFINISHED = ".unfinished"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class FolderStore(Store):
@@ -47,10 +40,10 @@ class FolderStore(Store):
         fresh.parent.mkdir(parents=True, exist_ok=True)
         try:
             fill(fresh)
-            _sync(fresh)
+            disk.flush(fresh)
             path.parent.mkdir(parents=True, exist_ok=True)
             fresh.replace(path)
-            _sync(path.parent)
+            disk.flush(path.parent)
         finally:
             fresh.unlink(missing_ok=True)
 

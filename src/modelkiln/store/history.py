@@ -82,8 +82,15 @@ def find_version(
     store: Store, newest: Index, name: str, version: str, public_key: Path | None = None
 ) -> Entry:
     """One that is served or held, or ever was."""
+    return locate_version(store, newest, name, version, public_key)[1]
+
+
+def locate_version(
+    store: Store, newest: Index, name: str, version: str, public_key: Path | None
+) -> tuple[Index, Entry]:
+    """With the last generation that has it."""
     for past in generations(store, newest, public_key, only=name):
-        for entry in (past.models.get(name), past.held.get(name)):
-            if entry and entry.version == version:
-                return entry
+        for entry in past.entries():
+            if (entry.name, entry.version) == (name, version):
+                return past, entry
     raise InputError(f"{name} has no version {version!r}. `kiln history {name}` lists them.")

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from modelkiln.errors import DamagedIndexError, StoreAccessError
 from modelkiln.store import signing
-from modelkiln.store.base import Store
+from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.records import FORMAT_VERSION, File, Index
 
 INDEX = "index.json"
@@ -72,12 +72,18 @@ def lost_index(store: Store) -> DamagedIndexError:
     return DamagedIndexError(f"{store.address} has a history, and no {INDEX}. {REPAIR}")
 
 
-def read_index(store: Store, public_key: Path | None = None) -> Index:
-    """The current index. That of a new store is empty, with the generation 0."""
+def find_index(store: Store) -> Snapshot | None:
+    """None for a new store."""
     found = store.find(INDEX)
     # The first index may have been written in between, so it is looked for again.
     if not found and store.lists and kept_generations(store) and not (found := store.find(INDEX)):
         raise lost_index(store)
+    return found
+
+
+def read_index(store: Store, public_key: Path | None = None) -> Index:
+    """The current index. That of a new store is empty, with the generation 0."""
+    found = find_index(store)
     return parse(store, INDEX, found.data, public_key) if found else empty()
 
 

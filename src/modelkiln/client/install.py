@@ -1,0 +1,207 @@
+"""Makes a folder hold one version. It fetches what is lacking, and loses nothing of the user's."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from modelkiln._util import disk
+from modelkiln._util.machine import require_disk
+from modelkiln.client import swap
+from modelkiln.client.ledger import LEDGER, SIGNED_INDEX, Ledger, Seen
+from modelkiln.client.verify import RECEIPT, file_problem, read_receipt
+from modelkiln.errors import InputError, KilnError
+from modelkiln.store.base import Store
+from modelkiln.store.records import PROVENANCE, Entry, File, Library, Version
+from modelkiln.store.transfer import Progress, download_all
+
+log = logging.getLogger(__name__)
+
+
+def with_libraries(entry: Entry, libraries: list[Library]) -> Entry:
+    unwanted = {library.path for library in entry.libraries if library not in libraries}
+    files = [file for file in entry.files if file.path not in unwanted]
+    return entry.model_copy(update={"files": files, "libraries": libraries})
+
+
+def partial_folder(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def refuse_older(store: Store, seen: Seen, known: Seen | None, folder: Path) -> None:
+    if known and seen.is_before(known):
+        raise InputError(
+            f"{store.address} is at generation {seen.generation}, and {folder} has seen "
+            f"{known.generation}, so it may be a stale mirror. Nothing was changed. To follow it "
+            "all the same, add --allow-older."
+        )
+
+
+@dataclass
+class Installation:
+    store: Store
+    receipt: Version
+    seen: Seen
+    signed_index: bytes | None = None
+    allow_older: bool = False
+    donors: Sequence[Path] = ()
+    """Folders with which files of the same content are shared."""
+    progress: Progress = lambda _: None
+
+    def into(self, folder: Path) -> bool:
+        """Whether any of the model's files changed."""
+        try:
+            with ExitStack() as locks:
+                # A folder's own lock does not reach other machines, as a file's does over NFS.
+                beside = folder.with_name(f".{folder.name}.lock")
+                if not folder.exists() or os.access(beside, os.W_OK):
+                    folder.parent.mkdir(parents=True, exist_ok=True)
+                    locks.enter_context(disk.locked(beside))
+                if not folder.exists():
+                    self._create(folder)
+                    return True
+                locks.enter_context(disk.locked(folder))
+                return self._update(folder)
+        except OSError as error:
+            raise KilnError(
+                f"Cannot write {error.filename or folder}: {error.strerror}. Check its "
+                "permissions and free space, or choose another output."
+            ) from error
+
+    def _create(self, folder: Path) -> None:
+        staging, ledger = partial_folder(folder), Ledger(seen=self.seen)
+        self._fetch(self.receipt.files, staging, ledger)
+        _write(staging, self._records(ledger))
+        staging.rename(folder)
+        disk.flush(folder.parent)
+
+    def _update(self, folder: Path) -> bool:
+        swap.settle(folder)
+        previous, ledger = _previous(folder), Ledger.read(folder)
+        moves = previous is None or previous.prefix != self.receipt.prefix
+        known = ledger.seen or _seen_by(previous)
+        if moves and previous and previous.name == self.receipt.name and not self.allow_older:
+            refuse_older(self.store, self.seen, known, folder)
+        ledger.seen = known if self.seen.is_before(known) and not moves else self.seen
+        wanted = {file.path: file.sha256 for file in self.receipt.files}
+        ours = {file.path: file.sha256 for file in previous.files} if previous else {}
+        names = list(wanted | ours)
+        with ThreadPoolExecutor() as pool:
+            digests = pool.map(lambda name: ledger.sha256(folder / name), names)
+            found = dict(zip(names, digests, strict=True))
+        lacking = [file for file in self.receipt.files if found[file.path] != file.sha256]
+        # A file that is no longer as it was pulled has become the user's. Weights are just damaged.
+        unaltered = {n for n in ours if found[n] == ours[n] or (found[n] and _is_weights(n))}
+        leaving = sorted(unaltered - wanted.keys())
+        self.progress(self.receipt.size - sum(file.size for file in lacking))
+        ledger.hashed = {name: known for name, known in ledger.hashed.items() if name in wanted}
+        if not (moves or lacking or leaving):
+            with suppress(OSError):  # a folder that is up to date need not be writable
+                self._tidy(folder, self._records(ledger))
+            return False
+        staging = swap.incoming(folder)
+        self._fetch(lacking, staging, ledger)
+        _write(staging, records := self._records(ledger))
+        for file in lacking:
+            own_record = file.path == PROVENANCE
+            if os.path.lexists(folder / file.path) and not (own_record or file.path in unaltered):
+                _set_aside(folder / file.path)
+        if SIGNED_INDEX not in records and (folder / SIGNED_INDEX).exists():
+            leaving.append(SIGNED_INDEX)
+        swap.swap(folder, [*(file.path for file in lacking), *records], leaving)
+        self._tidy(folder, {})
+        return True
+
+    def _records(self, ledger: Ledger) -> dict[str, bytes]:
+        """The receipt comes last, since it says what the folder is."""
+        return {
+            **({SIGNED_INDEX: self.signed_index} if self.signed_index else {}),
+            LEDGER: ledger.model_dump_json().encode(),
+            RECEIPT: self.receipt.to_bytes(),
+        }
+
+    def _tidy(self, folder: Path, records: dict[str, bytes]) -> None:
+        """Also clears what an earlier release, killed after its swap, left of the old model."""
+        shutil.rmtree(folder / swap.WORK, ignore_errors=True)
+        for name, data in records.items():
+            if not (folder / name).exists() or (folder / name).read_bytes() != data:
+                disk.write_whole(folder / name, data)
+        with suppress(OSError):
+            _clear(partial_folder(folder), keep=set())
+            partial_folder(folder).rmdir()
+
+    def _fetch(self, files: list[File], staging: Path, ledger: Ledger) -> None:
+        staging.mkdir(parents=True, exist_ok=True)
+        _clear(staging, keep={file.path for file in files})
+        absent = [file for file in files if not self._share(file, staging)]
+        begun = sum(path.stat().st_size for f in absent if (path := staging / f.path).exists())
+        needed = sum(file.size for file in absent) - begun
+        require_disk(staging, needed, "Free some, or choose another output.")
+        download_all(self.store, self.receipt.prefix, absent, staging, self.progress)
+        past = time.time() - 2  # so that any later write, however soon, gives another date
+        for file in absent:
+            os.utime(staging / file.path, (past, past))
+        for file in files:
+            disk.flush(staging / file.path)
+            ledger.note(staging / file.path, file.sha256)
+
+    def _share(self, file: File, staging: Path) -> bool:
+        for donor in self.donors:
+            if not file_problem(donor, file):
+                (staging / file.path).unlink(missing_ok=True)
+                (staging / file.path).hardlink_to(donor / file.path)
+                self.progress(file.size)
+                return True
+        return False
+
+
+def _is_weights(name: str) -> bool:
+    return name.startswith("params_shard_")
+
+
+def _previous(folder: Path) -> Version | None:
+    """The model that `folder` holds now. Anything else in it is the user's."""
+    names = {path.name for path in folder.iterdir()} - {swap.WORK, "lost+found"}
+    if names and not names & {RECEIPT, PROVENANCE}:
+        raise InputError(
+            f"{folder} holds other files than a pulled model. Choose a new or empty folder."
+        )
+    return read_receipt(folder) if names else None
+
+
+def _seen_by(receipt: Version | None) -> Seen | None:
+    """Earlier releases kept no ledger. A version is published after the generation of its plan."""
+    try:
+        entry = Entry.model_validate(receipt.model_dump() if receipt else None)
+    except ValidationError:
+        return None
+    return Seen(generation=entry.planned_from + 1, at=entry.planned_at)
+
+
+def _clear(staging: Path, keep: set[str]) -> None:
+    """Nothing may be appended to a link. A folder in here may be a volume of the user's."""
+    for path in list(staging.iterdir()):
+        if path.is_symlink() or (
+            path.is_file() and (path.name not in keep or path.stat().st_nlink > 1)
+        ):
+            path.unlink()
+
+
+def _write(staging: Path, records: dict[str, bytes]) -> None:
+    for name, data in records.items():
+        (staging / name).write_bytes(data)
+    disk.flush(*(staging / name for name in records), staging)
+
+
+def _set_aside(path: Path) -> None:
+    names = (f"{path.name}.local{f'.{number}' * (number > 1)}" for number in count(1))
+    kept = path.rename(next(p for p in map(path.with_name, names) if not os.path.lexists(p)))
+    log.warning("%s was not as published, so it is kept as %s.", path, kept.name)

@@ -1,0 +1,64 @@
+"""What a pulled folder remembers beside its receipt. Losing it costs only time."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from modelkiln._util import disk, text
+from modelkiln.store.records import Index
+
+LEDGER = ".kiln-ledger.json"
+SIGNED_INDEX = ".kiln-index.json"
+"""The generation that the folder came from, byte for byte, if it was signed."""
+
+
+class Seen(BaseModel):
+    """How far a store had come."""
+
+    generation: int
+    at: datetime | None
+
+    @classmethod
+    def of(cls, index: Index) -> "Seen":
+        return cls(generation=index.generation, at=index.published_at)
+
+    def is_before(self, other: "Seen | None") -> bool:
+        """A store that was begun afresh has a lower generation too, but a later date."""
+        if other is None or self.generation >= other.generation:
+            return False
+        return not (self.at and other.at and self.at > other.at)
+
+
+class Ledger(BaseModel):
+    seen: Seen | None = None
+    hashed: dict[str, tuple[int, int, str]] = {}
+    """Each file's size, time of change and SHA-256, when it was last read."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Ledger":
+        try:
+            return cls.model_validate_json((folder / LEDGER).read_bytes())
+        except (OSError, ValidationError):
+            return cls()
+
+    def note(self, path: Path, sha256: str) -> None:
+        stat = path.stat()
+        self.hashed[path.name] = (stat.st_size, stat.st_mtime_ns, sha256)
+
+    def sha256(self, path: Path) -> str | None:
+        """The file is read only if it has been written to since it was noted."""
+        if not path.is_file():
+            return None
+        stat, known = path.stat(), self.hashed.get(path.name)
+        if not known or known[:2] != (stat.st_size, stat.st_mtime_ns):
+            known = self.hashed[path.name] = stat.st_size, stat.st_mtime_ns, text.file_sha256(path)
+        return known[2]
+
+
+def distrust(folder: Path) -> None:
+    """Have the next pull read every file, since a failing disk changes no date."""
+    if (ledger := Ledger.read(folder)).hashed:
+        with suppress(OSError):
+            disk.write_whole(folder / LEDGER, Ledger(seen=ledger.seen).model_dump_json().encode())

@@ -1,0 +1,66 @@
+"""Changes several files of a folder in one step, and leaves the folder itself in place.
+
+Exchanging the folder would empty it for a server that has it open or mounted. So each file that
+changes first becomes a link, through `now`, to its old content. Then `now` moves to the new
+content, and the links become files again. At every moment the folder holds one whole version.
+"""
+
+import shutil
+from pathlib import Path
+
+from modelkiln._util import disk
+
+WORK = ".kiln-update"
+_NOW = Path(WORK, "now")
+
+
+def incoming(folder: Path) -> Path:
+    """Where the new files wait."""
+    return folder / WORK / "new"
+
+
+def _replace(path: Path, kind: str, source: Path) -> None:
+    fresh = path.parent / WORK / "next"
+    fresh.unlink(missing_ok=True)
+    (fresh.symlink_to if kind == "link" else fresh.hardlink_to)(source)
+    fresh.replace(path)
+
+
+def settle(folder: Path) -> None:
+    """Turn the links back into files, of whichever version `now` has. It also ends a cut swap."""
+    if not (folder / WORK).is_dir():
+        return
+    for path in list(folder.iterdir()):
+        if path.is_symlink() and path.readlink() == _NOW / path.name:
+            if path.exists():
+                _replace(path, "file", folder / _NOW / path.name)
+            else:
+                path.unlink()
+    disk.flush(folder)
+    (folder / _NOW).unlink(missing_ok=True)
+    shutil.rmtree(folder / WORK / "old", ignore_errors=True)
+
+
+def swap(folder: Path, arriving: list[str], leaving: list[str]) -> None:
+    """`arriving` wait in `incoming`. Where there are no links, as on FAT, they move in order."""
+    old, names = folder / WORK / "old", [*arriving, *leaving]
+    try:
+        old.mkdir()
+        for name in names:
+            if (folder / name).exists():
+                (old / name).hardlink_to((folder / name).resolve())
+        disk.flush(old)
+        disk.point(folder / _NOW, old.name)
+    except OSError:
+        for name in arriving:
+            (incoming(folder) / name).replace(folder / name)
+        for name in leaving:
+            (folder / name).unlink()
+        disk.flush(folder)
+    else:
+        for name in names:
+            _replace(folder / name, "link", _NOW / name)
+        disk.flush(folder)
+        disk.point(folder / _NOW, incoming(folder).name)
+        settle(folder)
+    shutil.rmtree(folder / WORK)
