@@ -11,6 +11,7 @@ import typer
 
 from modelkiln._util.text import size
 from modelkiln.cli.context import connect, read_settings
+from modelkiln.cli.inspecting import rollout_json
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
 from modelkiln.errors import InputError, KilnError
 
@@ -62,12 +63,14 @@ def list_(
     source, settings = connect(store)
     index = read_index(source, public_key or settings.public_key)
     entries = [index.models[name] for name in sorted(index.models)]
+    rollouts = index.live_rollouts
     if as_json:
         held = {name: entry.version for name, entry in index.held.items()}
         print_json(
             [
                 e.model_dump(mode="json")
                 | {"held": held.get(e.name), "pinned": e.name in index.pinned}
+                | {"rollout": rollout_json(rollouts.get(e.name))}
                 for e in entries
             ]
         )
@@ -98,6 +101,9 @@ def list_(
             states.append(f"has {waits.version}{' (degraded)' * bool(waits.degraded)} on hold")
             promote += f" --version {waits.version}"
         say(f"{name} {' and '.join(states)}, until `{promote}`.")
+        if rollout := rollouts.get(name):
+            how = "has stopped at" if rollout.stopped else "is rolling out to"
+            say(f"{name} {rollout.entry.version} {how} {rollout}. See `kiln fleet {name}`.")
 
 
 def pull(

@@ -12,9 +12,15 @@ from modelkiln.errors import InputError
 if TYPE_CHECKING:
     from modelkiln.store import Store
     from modelkiln.store.history import Change
-    from modelkiln.store.records import Entry
+    from modelkiln.store.records import Entry, Rollout
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="As `kiln list` shows it.")]
+
+
+def rollout_json(rollout: "Rollout | None") -> dict[str, Any] | None:
+    if rollout is None:
+        return None
+    return {"version": rollout.entry.version} | rollout.model_dump(mode="json", exclude={"entry"})
 
 
 def _as_json(change: "Change") -> dict[str, Any]:
@@ -31,6 +37,7 @@ def _as_json(change: "Change") -> dict[str, Any]:
         "held": versions(change.held),
         "rejected": versions(change.rejected),
         "pinned": change.pinned,
+        "rollouts": {name: rollout_json(r) for name, r in change.rollouts.items()},
     }
 
 

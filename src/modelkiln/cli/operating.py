@@ -24,6 +24,10 @@ def _report(updated: "Updated", shown: list[str]) -> None:
     for name in shown:
         entry = updated.index.models.get(name)
         print(f"{name} serves {entry.version if entry else 'nothing'}.")
+        if rollout := updated.index.live_rollouts.get(name):
+            print(f"{rollout.entry.version} is rolling out to {rollout}.")
+            if rollout.entry.degraded:
+                say(f"Warning: it is degraded: {rollout.entry.degraded}")
     print(
         f"The index {'is now' if updated.changed else 'stays'} at generation "
         f"{updated.index.generation}."
@@ -39,23 +43,48 @@ def promote(
     version: Annotated[
         str | None, typer.Option(help="Release this version, and refuse if another waits.")
     ] = None,
+    percent: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="Give it only to this share of the devices that run `kiln sync`."
+        ),
+    ] = None,
+    canary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="A device that gets it in any case. Can be repeated."),
+    ] = None,
+    max_failures: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="Stop when more than this percentage of them fail. By default 10."
+        ),
+    ] = None,
     reason: ReasonOption = "",
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
 ) -> None:
-    """Release a held version to consumers, and end a hold or a rollback."""
-    from modelkiln.store import desk
+    """Release a held version, to all or to some devices, and end a hold or a rollback."""
+    from modelkiln.store import desk, rollouts
     from modelkiln.store.trust import read_head
 
     if bool(names) == everything:
         raise InputError("Name the models to release, or give --all. `kiln list` shows what waits.")
     if version is not None and not (version and len(names or []) == 1):
         raise InputError("--version needs a version and one name. `kiln list` shows both.")
+    staged = percent is not None or canary is not None or max_failures is not None
+    if staged and not version:
+        raise InputError("A rollout needs one name and its --version. `kiln list` shows both.")
+    reach = rollouts.Reach.of(percent, canary or [], max_failures)
     (source, _), who = connect(store), author(reason)
     index = read_head(source).index
     seen = desk.waiting(index, names or [], version)
+    if names and version and (staged or version == seen[names[0]].rolling):
+        name, reach = names[0], reach if staged else rollouts.Reach(percent=100)
+        _report(rollouts.roll_out(source, name, seen[name], version, reach, who), [name])
+        return
     asks = bool(seen) and not (yes or version) and sys.stdin.isatty() and sys.stderr.isatty()
     for name, now in seen.items():
-        if not (held := index.held.get(name)):
+        rollout = index.live_rollouts.get(name)
+        if not (held := index.held.get(name, rollout.entry if rollout else None)):
             say(f"{name}: nothing waits. This lets runs replace {now.served}.")
             continue
         say(f"{name}: this releases {held.version}, in place of {now.served or 'nothing'}.")
@@ -66,7 +95,7 @@ def promote(
                 print_differences(source, index.models[name], held)
     if asks:
         typer.confirm("Go on?", abort=True, err=True)
-    _report(desk.promote(source, seen, who), list(seen))
+    _report(rollouts.promote(source, seen, who), list(seen))
 
 
 def reject(
@@ -115,7 +144,7 @@ def rollback(
     ] = None,
     reason: ReasonOption = "",
 ) -> None:
-    """Serve an earlier version, through later runs too, until `kiln promote`."""
+    """Recall a rollout, or else serve an earlier version. It lasts until `kiln promote`."""
     from modelkiln.store import desk
 
     if bool(name) == everything:

@@ -77,10 +77,9 @@ def choose_entry(
 def served_entry(store: Store, index: Index, name: str) -> Entry:
     if name in index.models:
         return index.models[name]
-    if name in index.held:
+    if waits := next((entry for entry in index.entries() if entry.name == name), None):
         raise InputError(
-            f"{name} waits for `kiln promote`. To try it, ask for the version "
-            f"{index.held[name].version}."
+            f"{name} waits for `kiln promote`. To try it, ask for the version {waits.version}."
         )
     raise InputError(
         f"{store.address} has no model {name!r}.{spelling.nearest(name, index.models)}"

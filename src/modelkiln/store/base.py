@@ -16,6 +16,8 @@ class Listed:
     key: str
     size: int
     modified: datetime
+    tag: str
+    """Changes when the content does."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from modelkiln._util import spelling
+from modelkiln._util.text import some
 from modelkiln.errors import InputError, OvertakenError
 from modelkiln.store.base import Store
 from modelkiln.store.index import generations, read_generation
@@ -22,9 +23,16 @@ class Standing(NamedTuple):
     served: str | None
     held: str | None
     pinned: bool
+    rolling: str | None = None
+
+    @property
+    def waiting(self) -> str | None:
+        """What promoting releases."""
+        return self.held or self.rolling
 
     def __str__(self) -> str:
         waits = f", and {self.held} waits" if self.held else ""
+        waits += f", and {self.rolling} is rolling out" if self.rolling else ""
         return f"serves {self.served or 'nothing'}{' (pinned)' * self.pinned}{waits}"
 
 
@@ -33,8 +41,12 @@ Seen = Mapping[str, Standing]
 
 def standing(index: Index, name: str) -> Standing:
     served, held = index.models.get(name), index.held.get(name)
+    rollout = index.live_rollouts.get(name)
     return Standing(
-        served.version if served else None, held.version if held else None, name in index.pinned
+        served.version if served else None,
+        held.version if held else None,
+        name in index.pinned,
+        rollout.entry.version if rollout else None,
     )
 
 
@@ -51,7 +63,7 @@ def require_as_seen(index: Index, seen: Seen) -> None:
             )
 
 
-def _decide(
+def decide(
     store: Store, seen: Seen, change: Callable[[Index], None], reason: str, author: Author | None
 ) -> Updated:
     def if_as_seen(index: Index) -> None:
@@ -61,7 +73,7 @@ def _decide(
     return update(store, if_as_seen, reason, author)
 
 
-def _pin(index: Index, name: str, *, rolled_back: bool) -> None:
+def pin(index: Index, name: str, *, rolled_back: bool) -> None:
     if rolled_back:
         index.kept = [other for other in index.kept if other != name]
     elif name not in index.pinned:
@@ -77,7 +89,7 @@ def waiting(index: Index, wanted: list[str], version: str | None = None) -> Seen
             hint = spelling.nearest(name, known) or " `kiln list` shows what is."
             raise InputError(f"{name} is neither held nor rolled back.{hint}")
         now = standing(index, name)
-        if version and version != (now.held or now.served):
+        if version and version not in (now.waiting or now.served, now.rolling):
             raise InputError(
                 f"{version} is not the version that waits: {name} {now}. Nothing was changed. "
                 f"`kiln diff {name}` shows that one. To serve {version} all the same, run `kiln "
@@ -86,17 +98,26 @@ def waiting(index: Index, wanted: list[str], version: str | None = None) -> Seen
     return _look(index, wanted or known)
 
 
+def release(index: Index, name: str, version: str | None) -> None:
+    """Serve the version that is held or rolling out, and let runs change the name again."""
+    held, rollout = index.held.get(name), index.rollouts.pop(name, None)
+    if held and held.version == version:
+        index.models[name] = index.held.pop(name)
+    elif rollout and rollout.entry.version == version:
+        index.models[name] = rollout.entry
+    index.pinned = [other for other in index.pinned if other != name]
+    index.kept = [other for other in index.kept if other != name]
+
+
 def promote(store: Store, seen: Seen, author: Author | None = None) -> Updated:
     """Release what waits, and let runs change these names again."""
 
     def change(index: Index) -> None:
-        for name in seen.keys() & index.held.keys():
-            index.models[name] = index.held.pop(name)
-        index.pinned = [name for name in index.pinned if name not in seen]
-        index.kept = [name for name in index.kept if name not in seen]
+        for name, then in seen.items():
+            release(index, name, then.waiting)
 
     names = ", ".join(seen) if len(seen) <= 10 else f"{len(seen)} models"
-    return _decide(store, seen, change, f"promote {names or 'all'}", author)
+    return decide(store, seen, change, f"promote {names or 'all'}", author)
 
 
 def reject(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
@@ -106,16 +127,18 @@ def reject(store: Store, name: str, seen: Standing, author: Author | None = None
 
     def change(index: Index) -> None:
         index.rejected.setdefault(name, []).append(index.held.pop(name).version)
+        if seen.rolling == seen.held:
+            del index.rollouts[name]
 
-    return _decide(store, {name: seen}, change, f"reject {name} {seen.held}", author)
+    return decide(store, {name: seen}, change, f"reject {name} {seen.held}", author)
 
 
 def hold(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
     """Go on serving what is served. New versions wait, until `promote`."""
     if not seen.served:
         raise InputError(f"{name} is not served. `kiln list` shows what is.")
-    return _decide(
-        store, {name: seen}, lambda i: _pin(i, name, rolled_back=False), f"hold {name}", author
+    return decide(
+        store, {name: seen}, lambda i: pin(i, name, rolled_back=False), f"hold {name}", author
     )
 
 
@@ -164,8 +187,13 @@ def rollback(
     author: Author | None = None,
     seen: Standing | None = None,
 ) -> Updated:
-    """Serve an earlier version of one model, or of them all, until `promote`."""
+    """Serve an earlier version of one model, or of them all, until `promote`.
+
+    Where a version is rolling out, the one that is served is the earlier one.
+    """
     head = read_head(store)
+    if to is None and (rolling := [key for key in head.index.live_rollouts if name in (None, key)]):
+        return _recall(store, {name: seen} if name and seen else _look(head.index, rolling), author)
     past = read_trusted(store, head, earlier(store, head.index, name, to))
     returning = _returning(past, name, to)
     names = [name] if name else sorted({*head.index.models, *returning})
@@ -176,16 +204,26 @@ def rollback(
 
     looked = {name: seen} if name and seen else _look(head.index, names)
     reason = f"roll back {name or 'all'} to generation {past.generation}"
-    return _decide(store, looked, change, reason, author)
+    return decide(store, looked, change, reason, author)
+
+
+def _recall(store: Store, seen: Seen, author: Author | None) -> Updated:
+    def change(index: Index) -> None:
+        for name in seen:
+            _serve(index, name, index.models.get(name))
+
+    return decide(store, seen, change, f"recall the rollout of {some(list(seen))}", author)
 
 
 def _serve(index: Index, name: str, entry: Entry | None) -> None:
     before, manifest = standing(index, name), owner(index, name)
     version = entry.version if entry else None
-    _pin(index, name, rolled_back=before.served != version)
+    pin(index, name, rolled_back=before.served != version or bool(before.rolling))
+    if rollout := index.rollouts.pop(name, None):
+        index.held.setdefault(name, rollout.entry)
     if before.served == version:
         return
-    if before.held and before.held == version:
+    if before.waiting and before.waiting == version:
         del index.held[name]
     if leaving := index.models.pop(name, None):
         index.held.setdefault(name, leaving)

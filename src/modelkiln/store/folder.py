@@ -86,7 +86,8 @@ class FolderStore(Store):
                 with suppress(FileNotFoundError):
                     stat = path.stat()
                     modified = datetime.fromtimestamp(stat.st_mtime, timezone.utc)
-                    yield Listed(path.relative_to(self.root).as_posix(), stat.st_size, modified)
+                    key = path.relative_to(self.root).as_posix()
+                    yield Listed(key, stat.st_size, modified, f"{stat.st_ino}-{stat.st_mtime_ns}")
 
     def delete(self, keys: list[str]) -> None:
         for key in keys:

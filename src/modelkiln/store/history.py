@@ -9,7 +9,7 @@ from pathlib import Path
 from modelkiln.errors import InputError
 from modelkiln.store.base import Store
 from modelkiln.store.index import empty, generations
-from modelkiln.store.records import Author, Entry, Index
+from modelkiln.store.records import Author, Entry, Index, Rollout
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,24 @@ class Change:
     """The versions that began to wait."""
     rejected: dict[str, Entry]
     pinned: dict[str, bool]
+    rollouts: dict[str, Rollout | None]
+    """Those that began, changed or, with None, ended."""
 
     @property
     def names(self) -> list[str]:
-        return sorted({*self.versions, *self.held, *self.rejected, *self.pinned})
+        return sorted({*self.versions, *self.held, *self.rejected, *self.pinned, *self.rollouts})
 
     def events(self, name: str) -> Iterator[tuple[str, Entry | None]]:
-        """What happened to a name, each in a word, and to which version."""
+        """What happened to a name, each in a word or two, and to which version."""
         if name in self.versions:
             yield "served" if self.versions[name] else "removed", self.versions[name]
         for word, entries in (("held", self.held), ("rejected", self.rejected)):
             if name in entries:
                 yield word, entries[name]
+        if rollout := self.rollouts.get(name):
+            yield f"{'stopped at' if rollout.stopped else 'rolled out to'} {rollout}", rollout.entry
+        elif name in self.rollouts:
+            yield "rollout ended", None
         if name in self.pinned:
             yield "pinned" if self.pinned[name] else "unpinned", None
 
@@ -49,6 +55,7 @@ def changes(store: Store, newest: Index, name: str | None = None) -> Iterator[Ch
     for index, before in pairwise(chain(generations(store, newest, only=name), [empty()])):
         named = {*index.models, *index.held, *index.pinned, *before.models, *before.held}
         names = [name] if name else sorted({*named, *before.pinned})
+        rolling, rolled = index.live_rollouts, before.live_rollouts
         yield Change(
             index.generation,
             index.published_at,
@@ -74,6 +81,9 @@ def changes(store: Store, newest: Index, name: str | None = None) -> Iterator[Ch
                 key: key in index.pinned
                 for key in names
                 if (key in index.pinned) != (key in before.pinned)
+            },
+            rollouts={
+                key: rolling.get(key) for key in names if rolling.get(key) != rolled.get(key)
             },
         )
 

@@ -41,7 +41,7 @@ def parse(
             )
         narrowed = {
             section: {only: raw[section][only]} if only in raw[section] else {}
-            for section in ("models", "held")
+            for section in ("models", "held", "rollouts")
             if only and section in raw
         }
         index = Index.model_validate(raw | narrowed)

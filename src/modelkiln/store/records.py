@@ -1,5 +1,6 @@
 """The store's wire format. Keys that this release does not know are kept, for later releases."""
 
+import hashlib
 import secrets
 from datetime import datetime, timezone
 from typing import Annotated, Literal
@@ -264,6 +265,32 @@ class Entry(Version):
         return self.planned_from, self.planned_at
 
 
+class Rollout(Record):
+    """A version that some devices get, while the rest get the one in `models`."""
+
+    entry: Entry
+    base: Name | None
+    """What was served when it began. It is void if that has changed, as earlier releases can."""
+    percent: float = Field(default=0, ge=0, le=100)
+    canaries: list[str] = []
+    """Devices that get it whatever the share."""
+    max_failures: float = Field(default=10, ge=0, le=100)
+    """The percentage of its devices that may fail."""
+    started_at: datetime
+    stopped: str | None = None
+    """Why no more devices get it. Those that run it go on doing so."""
+
+    def reaches(self, device: str) -> bool:
+        digest = hashlib.sha256(f"{self.entry.name}/{device}".encode()).digest()
+        place = 100 * int.from_bytes(digest[:4], "big") / 2**32
+        return place < self.percent or device in self.canaries
+
+    def __str__(self) -> str:
+        named = f"{len(self.canaries)} canar{'y' if len(self.canaries) == 1 else 'ies'}"
+        parts = [f"{self.percent:g}%"] * bool(self.percent) + [named] * bool(self.canaries)
+        return " and ".join(parts)
+
+
 class Signature(Record):
     algorithm: Literal["ed25519"] = "ed25519"
     value: str
@@ -304,6 +331,8 @@ class Index(Record):
     """Those of `pinned` that were held as they are, and not rolled back."""
     rejected: dict[Name, list[Name]] = {}
     """For each name, the versions that runs may not offer again."""
+    rollouts: dict[Name, Rollout] = {}
+    """Only `kiln sync` follows these."""
     retired: list[Prefix] = []
     """Versions that `kiln gc` is deleting. They can never be published again."""
     before_signing: dict[str, str] | None = None
@@ -321,8 +350,28 @@ class Index(Record):
     def is_rolled_back(self, name: str) -> bool:
         return name in self.pinned and name not in self.kept
 
+    @property
+    def live_rollouts(self) -> dict[str, Rollout]:
+        return {
+            name: rollout
+            for name, rollout in self.rollouts.items()
+            if rollout.base == (self.models[name].version if name in self.models else None)
+            and rollout.entry.prefix not in self.retired
+        }
+
+    def due_to(self, device: str, name: str, running: str | None) -> list[Entry]:
+        """What a device should run, and then what it should fall back on."""
+        due = [self.models[name]] if name in self.models else []
+        rollout = self.live_rollouts.get(name)
+        if rollout and rollout.reaches(device):
+            keeps = running == rollout.entry.version
+            return [rollout.entry, *due] if keeps or not rollout.stopped else due
+        return due
+
     def entries(self) -> list[Entry]:
-        return [*self.models.values(), *self.held.values()]
+        rolling = [r.entry for r in self.live_rollouts.values()]
+        held = {entry.prefix: entry for entry in (*rolling, *self.held.values())}
+        return [*self.models.values(), *held.values()]
 
 
 class Part(Record):

@@ -10,8 +10,12 @@ Verdict = Literal["published", "held", "rejected", "superseded", "foreign", "gon
 
 
 def owner(index: Index, name: str) -> str | None:
-    entry = index.models.get(name) or index.held.get(name)
+    entry = index.models.get(name) or index.held.get(name) or _rolling(index, name)
     return entry.manifest if entry else None
+
+
+def _rolling(index: Index, name: str) -> Entry | None:
+    return index.rollouts[name].entry if name in index.rollouts else None
 
 
 def _is_newer(entry: Entry | None, run: Turn) -> bool:
@@ -48,7 +52,8 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
 
 def hand_over(index: Index, entry: Entry, former: str | None) -> None:
     """A manifest that was given a name keeps the versions that it published under its file's."""
-    own = [found for part in (index.models, index.held) if (found := part.get(entry.name))]
+    known = index.models.get(entry.name), index.held.get(entry.name), _rolling(index, entry.name)
+    own = [found for found in known if found]
     if any((found.manifest, found.version) == (former, entry.version) for found in own):
         for found in own:
             found.manifest = entry.manifest
@@ -63,7 +68,7 @@ def prunable(index: Index, manifest: str, keep: set[str], run: Turn) -> list[str
 
 def remove(index: Index, names: list[str]) -> None:
     for name in names:
-        for section in (index.models, index.held, index.rejected):
+        for section in (index.models, index.held, index.rejected, index.rollouts):
             section.pop(name, None)
     index.pinned = [name for name in index.pinned if name not in names]
     index.kept = [name for name in index.kept if name not in names]

@@ -191,9 +191,8 @@ class S3Store(RemoteStore):
             pages = self.client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self.bucket, Prefix=self.prefix + prefix):
                 for item in page.get("Contents", []):
-                    yield Listed(
-                        item["Key"].removeprefix(self.prefix), item["Size"], item["LastModified"]
-                    )
+                    key = item["Key"].removeprefix(self.prefix)
+                    yield Listed(key, item["Size"], item["LastModified"], item["ETag"])
 
     def delete(self, keys: list[str]) -> None:
         for key in keys:

@@ -39,6 +39,10 @@ def seal(store: Store, index: Index, generation: int, reason: str, author: Autho
     touch(index)
     index.generation, index.published_at, index.reason = generation, now(), reason
     index.author = author and author.model_copy(update={"write_id": index.write_id})
+    return signed_bytes(store, index)
+
+
+def signed_bytes(store: Store, index: Index) -> bytes:
     if path := store.key_files.signing:
         value = signing.sign(json.loads(index.to_bytes()), signing.private_key(path))
         index.signature = Signature(value=value)
@@ -69,6 +73,7 @@ def update(
         head = trust.read_head(store)
         found, old = head.found, head.index
         new = old.model_copy(deep=True)
+        new.rollouts = new.live_rollouts
         change(new)
         same = new == old and not _needs_signing(store, found)
         lost = _first_lost(store, old, new)
@@ -117,4 +122,5 @@ def _first_lost(store: Store, old: Index, new: Index) -> Entry | None:
     named = {entry.prefix for entry in old.entries()}
     arriving = [entry for entry in new.models.values() if entry.prefix not in served]
     arriving += [entry for entry in new.held.values() if entry.prefix not in named]
+    arriving += [r.entry for name, r in new.rollouts.items() if name not in old.rollouts]
     return next((e for e in arriving if is_gone(store, old, e.prefix, e.files)), None)
