@@ -16,6 +16,7 @@ from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.store import desk, gc
 from modelkiln.store.index import history_key, read_index
 from support import DATA, ROOT, kiln, kiln_json, open_store
+from support.devices import held, roll_out
 from support.versions import key_pair, offer, promote, published, served, uploaded
 
 RELEASE = "ab88213"
@@ -72,6 +73,8 @@ def test_the_released_client_lists_and_pulls_after_all_that_an_operator_can_do(
         for key in ("index.json", history_key(4)):
             store.write(key, b"{")
         kiln("repair", "--store", bucket)
+        rolling = held(store)
+        roll_out(store, rolling, 99.9)
         uploaded(store)
         assert gc.collect(store, 99, timedelta(minutes=-1), dry_run=False).versions
 
@@ -81,6 +84,14 @@ def test_the_released_client_lists_and_pulls_after_all_that_an_operator_can_do(
         folder = tmp_path / entry.version
         pulled = kiln_json("pull", "model", "--output", folder, *words, **released)
         assert (pulled["version"], verify_folder(folder)) == (entry.version, (3, []))
+
+    folder = tmp_path / good.version
+    assert kiln_json("pull", "model", "--output", folder, KILN_STORE=bucket)["changed"] is False
+    signing = {"KILN_SIGNING_KEY": private} if signed else {}
+    kiln("export", "model", "--output", tmp_path / "stick", KILN_STORE=bucket, **signing)
+    assert "All 3 files" in kiln("verify", "--store", tmp_path / "stick", **released).stdout
+    kiln("rollback", "model", **released | signing | {"KILN_PUBLIC_KEY": ""})
+    assert not read_index(store).live_rollouts, "which that release did not know of"
 
 
 def test_the_generated_docs_are_current_and_the_shipped_manifests_meet_their_schema():

@@ -39,6 +39,11 @@ class Settings(BaseSettings):
     """An Ed25519 public key (PEM). An index that it did not sign is refused."""
     runtime: str | None = None
     """What will serve the models that are pulled, as `kiln pull --runtime` takes it."""
+    device: str | None = None
+    """This device's id, for `kiln sync`."""
+    reports: bool = False
+    """On a device, `kiln sync` reports to the store. In Airflow, a DAG reads the reports and stops
+    rollouts that fail."""
     api_key: SecretStr | None = None
     """`kiln serve` refuses requests without it."""
 
@@ -65,7 +70,7 @@ class Settings(BaseSettings):
     require_run: bool = False
     """Refuse to publish a library that the builder could not run."""
     check_timeout: PositiveInt = 1800
-    """Seconds that running one library may take."""
+    """Seconds that running one library, or the command of `kiln sync`, may take."""
     quality: bool = True
     """Measure quality, and calibrate by default, where the `quality` extra is installed."""
     calibration: Literal["auto", "full", "light", "off"] = "auto"
@@ -80,7 +85,7 @@ class Settings(BaseSettings):
     """Seconds that one try of a build may run."""
     notifier: str | None = None
     """Import path of an Airflow notifier, or of a function that makes one, for runs that fail
-    or leave a version on hold."""
+    or leave a version on hold, and for rollouts that stop."""
     notifier_args: dict[str, object] = {}
     """The notifier's arguments, as JSON. In its templates, `{{ summary }}` is the run's summary."""
     aws_conn_id: str = "modelkiln_s3"

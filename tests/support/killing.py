@@ -11,7 +11,7 @@ _CHANGES = {
     "subprocess.Popen",
 }
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["modelkiln.client.pull", "modelkiln.store.s3", "pytest"])
+_CONTEXT.set_forkserver_preload(["modelkiln.client.pull", "modelkiln.client.sync.device", "pytest"])
 
 
 def _run(call, step, environment):

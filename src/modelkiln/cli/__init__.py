@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 from modelkiln import __version__
-from modelkiln.cli import consuming, delivering, inspecting, kit, operating, pieces, serving
+from modelkiln.cli import (
+    consuming,
+    delivering,
+    fleet,
+    inspecting,
+    kit,
+    operating,
+    pieces,
+    serving,
+    syncing,
+)
 from modelkiln.cli.output import say
 from modelkiln.errors import InputError, KilnError
 
@@ -23,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for module in (delivering, pieces, consuming, serving, inspecting, operating, kit):
+for module in (delivering, pieces, consuming, syncing, serving, inspecting, operating, fleet, kit):
     for command in module.COMMANDS:
         app.command(command.__name__.removesuffix("_"))(command)
 

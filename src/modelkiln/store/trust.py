@@ -76,7 +76,7 @@ def require_signed(store: Store, key: str, data: bytes) -> None:
     raw, files = json.loads(data), store.key_files
     if raw.get("signature") and not files.signing:
         raise StoreAccessError(
-            f"{store.address}/{key} is signed. Set KILN_SIGNING_KEY to change it."
+            f"{store.address}/{key} is signed. Set KILN_SIGNING_KEY to change or export it."
         )
     keys = [signing.private_key(files.signing).public_key()] if files.signing else []
     keys += [signing.public_key(files.public)] if files.public else []

@@ -1,0 +1,198 @@
+"""The command that keeps a device up to date."""
+
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelkiln.cli.consuming import (
+    AllowOlderOption,
+    PublicKeyOption,
+    RuntimeOption,
+    TargetsOption,
+    WeightsOnlyOption,
+    published_targets,
+)
+from modelkiln.cli.context import read_settings
+from modelkiln.cli.output import JsonOption, StoreOption, print_json, printable, say
+from modelkiln.errors import CheckError, InputError, KilnError
+
+if TYPE_CHECKING:
+    from modelkiln.client.sync.device import Device, Synced
+    from modelkiln.settings import Settings
+
+
+def self_test(settings: "Settings") -> Callable[[Path], float | None]:
+    def test(folder: Path) -> float | None:
+        from modelkiln._util.machine import installed_version
+        from modelkiln.client.sync.follow import UnfitError
+        from modelkiln.client.verify import read_receipt
+
+        receipt = read_receipt(folder)
+        what = f"{receipt.name} {receipt.version}"
+        if not all(map(installed_version, ("apache-tvm", "numpy", "tokenizers"))):
+            say(f"{what} is not self-tested, since the `serve` extra is not installed.")
+        elif not receipt.libraries or any(lib.compiler != "tvm" for lib in receipt.libraries):
+            say(f"{what} is not self-tested, since only MLC's engine can run it.")
+        else:
+            from modelkiln.runtime.selftest import selftest
+
+            try:
+                report = selftest(folder, None, settings.thread_count, settings.check_timeout)
+            except KilnError as error:
+                ran = isinstance(error, CheckError) or not isinstance(error, InputError)
+                raise (CheckError if ran else UnfitError)(f"Self-test: {error}") from None
+            return round(report.decode_tokens_per_second, 1)
+        return None
+
+    return test
+
+
+def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
+    for name, said in synced.models.items():
+        if said.result == "failed":
+            say(f"error: {name} {said.wanted} failed here. {said.cause} --retry tries it again.")
+        if not as_json:
+            fresh = said.result == "ok" and name not in synced.changed
+            state = f"is {'up to date, ' * fresh}at {said.version}"
+            print(
+                printable(f"{name} {state if said.version else 'has no version yet'}."), flush=True
+            )
+    for trouble in synced.troubles:
+        say(f"error: {trouble}")
+    if as_json:
+        models = {
+            name: said.model_dump() | {"changed": name in synced.changed}
+            for name, said in synced.models.items()
+        }
+        print_json({"device": device.id, "models": models})
+
+
+def _names(given: list[str]) -> list[str]:
+    from pydantic import TypeAdapter, ValidationError
+
+    from modelkiln.store.reports import MAX_MODELS, ShortName
+
+    names = list(dict.fromkeys(name.strip() for name in given))
+    if len(names) > MAX_MODELS:
+        raise InputError(f"A device can follow {MAX_MODELS} models. Name fewer.")
+    try:
+        return TypeAdapter(list[ShortName]).validate_python(names)
+    except ValidationError as error:
+        wrong = error.errors()[0]["input"]
+        raise InputError(
+            f"{wrong[:100]!r} is not a model's name. `kiln list` shows them."
+        ) from None
+
+
+def sync(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The models to follow.")],
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="Each model is at `DIR/NAME/current`.")
+    ],
+    store: StoreOption = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID",
+            help="By default KILN_DEVICE, or else the board's serial number, or the host's name.",
+        ),
+    ] = None,
+    watch: Annotated[
+        int | None,
+        typer.Option(metavar="SECONDS", min=1, max=10**7, help="Go on, about this often."),
+    ] = None,
+    on_change: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="A shell command for when `current` has moved. It gets MODEL_NAME, MODEL_VERSION "
+            "and MODEL_DIR. If it fails, the version is refused.",
+        ),
+    ] = None,
+    no_selftest: Annotated[
+        bool, typer.Option("--no-selftest", help="For a device with no memory for a second copy.")
+    ] = False,
+    report_to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STORE", help="Report to this store. With KILN_REPORTS, by default --store."
+        ),
+    ] = None,
+    back: Annotated[
+        bool,
+        typer.Option("--back", help="Refuse the current version, and return to the previous one."),
+    ] = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Try refused versions again.")] = False,
+    target: TargetsOption = None,
+    weights_only: WeightsOnlyOption = False,
+    runtime: RuntimeOption = None,
+    public_key: PublicKeyOption = None,
+    allow_older: AllowOlderOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Keep this device on the versions that are due to it, or else on the last good ones."""
+    from modelkiln.client.sync import watch as watching
+    from modelkiln.client.sync.device import Device, own_id
+    from modelkiln.client.sync.follow import Wishes
+    from modelkiln.store import open_store, signing, store_address
+    from modelkiln.store.reports import device_id
+
+    settings = read_settings()
+    if weights_only and target:
+        raise InputError("Ask for targets or for the weights only, not both.")
+    if (back and (retry or watch)) or (as_json and (back or watch)):
+        raise InputError("--back goes alone, and --json is for a single sync. Leave one out.")
+    address = store_address(store or settings.store)
+    reports = store_address(report_to) if report_to else address if settings.reports else None
+    if reports and reports.startswith("http"):
+        raise InputError("A web server takes no reports. Give --report-to s3://bucket/prefix.")
+    if key := public_key or settings.public_key:
+        signing.public_key(key)
+    wishes = Wishes(
+        published_targets(target),
+        weights_only,
+        runtime or settings.runtime,
+        (lambda _: None) if no_selftest else self_test(settings),
+        on_change,
+        settings.check_timeout,
+    )
+    who, root = device_id(device or settings.device or own_id()), output.expanduser().absolute()
+    this = Device(who, root, _names(names), wishes, key, allow_older)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if back:
+        this.go_back()
+        return
+    if retry:
+        this.forgive()
+
+    def once() -> "Synced":
+        # Opened anew each time, since credentials may come late or be renewed.
+        signed = settings.model_copy(update={"anonymous": False})
+        source = open_store(address, settings)
+        return this.sync(source, open_store(reports, signed) if reports else None)
+
+    if not watch:
+        _tell(this, synced := once(), as_json=as_json)
+        codes = [trouble.exit_code for trouble in synced.troubles]
+        codes += [CheckError.exit_code for s in synced.models.values() if s.result == "failed"]
+        raise typer.Exit(min(codes, default=0))
+    last = None
+
+    def quietly() -> bool:
+        nonlocal last
+        synced = once()
+        if synced.troubles or synced.models != last:
+            _tell(this, synced, as_json=False)
+        last = synced.models
+        return not synced.troubles
+
+    say(f"Watching as the device {who}.")
+    with suppress(KeyboardInterrupt):
+        watching.watch(quietly, watch)
+
+
+COMMANDS = (sync,)

@@ -1,0 +1,1 @@
+"""Keeps a device on the versions that are due to it."""
