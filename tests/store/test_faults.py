@@ -14,9 +14,11 @@ from modelkiln.client.verify import verify_folder
 from modelkiln.errors import StoreAccessError, StoreError
 from modelkiln.store import builds, desk, gc, releases
 from modelkiln.store.index import read_index
+from modelkiln.store.reports import DIGEST, read_reports, report_key
 from modelkiln.store.writer import update
 from support import ROOT, find_tool, kiln, open_store, servers, task, write_manifest
 from support.delivery import finish, plan
+from support.devices import device
 from support.versions import offer, published, served, uploaded
 
 
@@ -188,7 +190,15 @@ def test_each_shipped_policy_allows_its_work_and_no_more(bucket, minio, tmp_path
         assert [outcome.result for outcome in finish(path, airflow, planned).outcomes] == ["built"]
     consumer = become("consumer")
     modelkiln.pull("tiny-q4f16_1-MLC", store=bucket, output=tmp_path / "out")
+    own = become("device")
+    one = device(tmp_path / "models", f"device-{admin.bucket}", "tiny-q4f16_1-MLC")
+    assert (one.sync(own, own).troubles, list(read_reports(airflow).devices)) == ([], [one.id])
+    with pytest.raises(StoreAccessError, match="AccessDenied"):
+        own.read(report_key(one.id))
     for store, key in (
+        (own, "reports/another.json"),
+        (own, "fleet.json"),
+        (consumer, f"reports/consumer-{admin.bucket}.json"),
         (builder, "index.json"),
         (airflow, "models/a/1/x.so"),
         (consumer, "builds/a/b.json"),
@@ -196,6 +206,9 @@ def test_each_shipped_policy_allows_its_work_and_no_more(bucket, minio, tmp_path
         with pytest.raises(StoreAccessError, match="AccessDenied"):
             store.write(key, b"{}")
     operator = become("operator")
+    for store in (airflow, operator):
+        store.write(DIGEST, b"{}")
+    kiln("fleet", "--store", bucket, "--forget", one.id)
     desk.rollback(operator, "tiny-q4f16_1-MLC", None)
     abandoned = uploaded(admin)
     assert (

@@ -19,7 +19,15 @@ from modelkiln.errors import InputError
 if TYPE_CHECKING:
     from modelkiln.runtime.chat import Conversation
 
-FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A pulled folder.")]
+
+def _as_of_now(folder: Path) -> Path:
+    """`kiln sync` may move its link while a model loads."""
+    return folder.resolve() if folder.is_symlink() and folder.exists() else folder
+
+
+FolderArgument = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A pulled folder.", callback=_as_of_now)
+]
 LibraryOption = Annotated[
     str | None, typer.Option(metavar="T", help="The library to run. By default the best that fits.")
 ]

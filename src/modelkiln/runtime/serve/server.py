@@ -3,6 +3,8 @@
 import asyncio
 import ipaddress
 import logging
+import os
+import re
 import signal
 import socket
 from collections.abc import Callable
@@ -44,6 +46,13 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def _tell_systemd() -> None:
+    """So that `systemctl restart` ends once the model answers, and fails if it cannot load."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", re.sub("^@", "\0", address))
+
+
 def serve(folder: Path, options: Options, ready: Callable[[str], object]) -> None:
     """Until SIGINT or SIGTERM. `ready` is given the API's address once it answers."""
     dialogue, target = Dialogue(folder), choose_target(folder, options.target)
@@ -81,6 +90,7 @@ async def _run(
     try:
         await web.SockSite(runner, listener).start()
         ready()
+        _tell_systemd()
         with suppress(asyncio.CancelledError):
             await working
     finally:
