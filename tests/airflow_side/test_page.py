@@ -16,7 +16,8 @@ from modelkiln.store.index import read_index
 from modelkiln.store.records import now
 from modelkiln.store.status import Report, Status, status_key
 from support import CPU, open_store, servers, task, write_manifest
-from support.browser import chromium, log_in, models_page
+from support.browser import ask, chromium, confirm, log_in, models_page
+from support.devices import report, roll_out
 from support.versions import made_up, offer, published, served, uploaded
 
 pytestmark = pytest.mark.xdist_group("page")
@@ -57,7 +58,7 @@ def test_it_listens_on_loopback_only_and_the_page_needs_a_login(ui):
         with suppress(psutil.NoSuchProcess):  # those that parse a DAG file come and go
             listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
     assert listening == {"127.0.0.1"}
-    for path in ("", "model?name=x", "compare", "decide", "static/page.css"):
+    for path in ("", "model?name=x", "compare", "decide", "fleet", "static/page.css"):
         with pytest.raises(urllib.error.HTTPError) as caught:
             urllib.request.urlopen(f"{ui.address}/modelkiln/{path}")
         with caught.value:
@@ -160,16 +161,6 @@ def model_page(ui, page=None):
     frame = models_page(ui, page)
     frame.get_by_role("link", name="nightly").click()
     return frame
-
-
-def ask(frame, button):
-    frame.locator("#desk").get_by_role("button", name=button, exact=True).click()
-    expect(frame.locator("#effect")).to_be_visible()
-
-
-def confirm(frame, reason):
-    frame.get_by_label("Reason").fill(reason)
-    frame.locator("button.main").click()
 
 
 def test_a_bad_version_is_held_and_rejected_and_a_good_one_promoted_and_rolled_back(ui):
@@ -307,13 +298,17 @@ def test_the_sidebar_leaves_a_model_and_copied_resets_and_an_empty_answer_says_s
 def test_no_page_scrolls_sideways_on_a_phone(ui):
     old, new = version(ui, "English"), version(ui, "x" * 200, hold=True, warnings=["y" * 200])
     published(ui.store, "Meta-Llama-3.1-8B-Instruct_with_a_long_tail-q4f16_ft-MLC")
+    report(ui.store, "d" * 128, old, failed=new, cause="z" * 300)
+    roll_out(ui.store, new, 5)
     phone = ui.page.context.new_page()
     phone.set_viewport_size({"width": 320, "height": 640})
     for path in (
         "?",
         "model?",
         f"compare?old={old.version}&new={new.version}",
-        f"decide?action=promote&served={old.version}&held={new.version}",
+        f"decide?action=rollout&served={old.version}&held={new.version}&pinned=1"
+        f"&rolling={new.version}&to={new.version}",
+        "fleet?",
     ):
         assert phone.goto(f"{ui.address}/modelkiln/{path}&name={NAME}").ok
         assert phone.evaluate("document.documentElement.scrollWidth") <= 320, path

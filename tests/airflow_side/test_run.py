@@ -28,23 +28,10 @@ from support import (
 )
 from support.delivery import offer_library
 from support.models import edit_tensors, write_model
+from support.notifying import NOTIFIER
 from support.versions import served
 
 PROFILES = ROOT / "include" / "manifests" / "open-assistant.json"
-NOTIFIER = """
-import pathlib
-from airflow.sdk import BaseNotifier
-
-class ToFile(BaseNotifier):
-    template_fields = ("text",)
-
-    def __init__(self, path, text):
-        super().__init__()
-        self.path, self.text = path, text
-
-    def notify(self, context):
-        pathlib.Path(self.path).write_text(self.text)
-"""
 
 
 def test_two_runs_at_once_deliver_real_models_that_answer_and_a_rerun_changes_nothing(

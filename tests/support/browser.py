@@ -34,3 +34,13 @@ def models_page(ui, page=None):
     page = page or ui.page
     page.goto(f"{ui.address}/plugin/models")
     return page.frame_locator("iframe")
+
+
+def ask(frame, button):
+    frame.locator("#desk").get_by_role("button", name=button, exact=True).click()
+    expect(frame.locator("#effect")).to_be_visible()
+
+
+def confirm(frame, reason):
+    frame.get_by_label("Reason").fill(reason)
+    frame.locator("button.main").click()

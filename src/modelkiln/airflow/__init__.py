@@ -19,14 +19,20 @@ __all__ = ["check_manifests", "load_dags", "plugin"]
 
 def _load(manifests: Path | str) -> "tuple[dict[str, DAG], list[ManifestError]]":
     from modelkiln.airflow.dag import build_dag
+    from modelkiln.airflow.guard import guard_dag
 
     settings = load_settings()
     sound, errors = load_folder(settings.manifests or Path(manifests))
-    return {manifest.dag_id: build_dag(manifest, settings) for manifest in sound}, errors
+    dags = [build_dag(manifest, settings) for manifest in sound]
+    dags += [guard_dag(settings)] if settings.reports else []
+    return {dag.dag_id: dag for dag in dags}, errors
 
 
 def load_dags(manifests: Path | str) -> "dict[str, DAG]":
-    """A DAG for each sound manifest, by its id. It reads those files and the settings, no more."""
+    """A DAG for each sound manifest, by its id. It reads those files and the settings, no more.
+
+    With KILN_REPORTS, one more stops the rollouts that fail.
+    """
     return _load(manifests)[0]
 
 

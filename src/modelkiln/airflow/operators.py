@@ -193,6 +193,9 @@ def notify(context: Context) -> None:
     left = context["ti"].xcom_pull(task_ids=handover.PUBLISH, key=handover.SUMMARY)
     summary = Summary.model_validate(left) if left else None
     if summary is None or summary.failures or summary.waiting:
-        make: Any = TypeAdapter(ImportString).validate_python(settings.notifier)
-        words = str(summary or context.get("exception"))
-        make(**settings.notifier_args)({**context, "summary": words})
+        send(context, settings, str(summary or context.get("exception")))
+
+
+def send(context: Context, settings: Settings, summary: str) -> None:
+    make: Any = TypeAdapter(ImportString).validate_python(settings.notifier)
+    make(**settings.notifier_args)({**context, "summary": summary})

@@ -13,7 +13,7 @@ from modelkiln.airflow.catalog import server
 from modelkiln.airflow.catalog.rendering import render
 from modelkiln.client.describe import compare, describe
 from modelkiln.errors import InputError
-from modelkiln.store import Store, desk
+from modelkiln.store import Store, desk, rollouts
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_generation, read_index
 from modelkiln.store.records import MAX_REASON, Author, Entry, Index
@@ -21,18 +21,21 @@ from modelkiln.store.releases import owner
 
 
 class Decision(BaseModel):
-    action: Literal["promote", "reject", "hold", "rollback"]
+    action: Literal["promote", "reject", "hold", "rollback", "rollout", "recall"]
     name: str
     served: str = ""
     held: str = ""
     pinned: bool = False
+    rolling: str = ""
     to: str = ""
-    """The version that a rollback serves. The form fills it in."""
+    """The version that a rollout gives out, or that a rollback serves. The form fills it in."""
 
     @property
     def seen(self) -> desk.Standing:
         """What was on the screen."""
-        return desk.Standing(self.served or None, self.held or None, self.pinned)
+        return desk.Standing(
+            self.served or None, self.held or None, self.pinned, self.rolling or None
+        )
 
 
 def _forbidden(why: str, decision: Decision) -> HTMLResponse:
@@ -51,24 +54,33 @@ def _other(store: Store, index: Index, decision: Decision) -> Entry | None:
     """The version that the decision is about, beside the served one."""
     name = decision.name
     if decision.action != "rollback":
-        return None if decision.action == "hold" else index.held.get(name)
+        version = {
+            "hold": None,
+            "rollout": decision.to,
+            "recall": decision.rolling,
+        }.get(decision.action, decision.seen.waiting)
+        return find_version(store, index, name, version) if version else None
     if decision.to:
         return find_version(store, index, name, decision.to)
     past = read_generation(store, desk.earlier(store, index, name, None), only=name)
     return past.models[name] if past else None
 
 
-def _carry_out(store: Store, decision: Decision, author: Author) -> None:
+def _carry_out(store: Store, decision: Decision, reach: rollouts.Reach, author: Author) -> None:
     name, seen = decision.name, decision.seen
     if decision.action == "promote":
-        desk.promote(store, {name: seen}, author)
+        rollouts.promote(store, {name: seen}, author)
+    elif decision.action == "rollout":
+        rollouts.roll_out(store, name, seen, decision.to, reach, author)
+    elif decision.action == "recall":
+        desk.rollback(store, name, None, author, seen)
     elif decision.action == "rollback":
         desk.rollback(store, name, decision.to, author, seen)
     else:
         {"reject": desk.reject, "hold": desk.hold}[decision.action](store, name, seen, author)
 
 
-def make_router(connect: Callable[[], Store]) -> APIRouter:
+def make_router(connect: Callable[[], Store], *, guarded: bool) -> APIRouter:
     from airflow.api_fastapi.core_api.security import get_user
 
     router = APIRouter()
@@ -82,7 +94,9 @@ def make_router(connect: Callable[[], Store]) -> APIRouter:
             return refusal
         desk.require_as_seen(index, {decision.name: decision.seen})
         served, other = index.models.get(decision.name), _other(store, index, decision)
-        decision.to = other.version if other and decision.action == "rollback" else ""
+        if other is None and decision.action in ("rollout", "recall"):
+            raise InputError(f"No version of {decision.name} waits or is rolling out.")
+        decision.to = other.version if other and decision.action in ("rollback", "rollout") else ""
         pair = [entry for entry in (served, other) if entry]
         return render(
             "decide.html",
@@ -93,6 +107,8 @@ def make_router(connect: Callable[[], Store]) -> APIRouter:
             compared=compare(*(describe(store, e) for e in pair)) if len(pair) == 2 else None,
             token=server.form_token(user, decision.model_dump()),
             max_reason=MAX_REASON,
+            rollout=index.live_rollouts.get(decision.name),
+            guarded=guarded,
         )
 
     @router.post("/decide")
@@ -101,6 +117,9 @@ def make_router(connect: Callable[[], Store]) -> APIRouter:
         decision: Annotated[Decision, Query()],
         token: Annotated[str, Form()] = "",
         reason: Annotated[str, Form()] = "",
+        percent: Annotated[str, Form()] = "",
+        canaries: Annotated[str, Form()] = "",
+        max_failures: Annotated[str, Form()] = "",
         sec_fetch_site: Annotated[str, Header()] = "same-origin",
     ) -> Response:
         store = connect()
@@ -114,7 +133,8 @@ def make_router(connect: Callable[[], Store]) -> APIRouter:
         author = Author.of(str(user.get_name()), reason)
         if not author.why:
             raise InputError("Give a reason, for the history. Nothing was changed.")
-        _carry_out(store, decision, author)
+        reach = rollouts.Reach.of(percent or None, [canaries], max_failures or None)
+        _carry_out(store, decision, reach, author)
         return RedirectResponse("model?" + urlencode({"name": decision.name}), 303)
 
     return router

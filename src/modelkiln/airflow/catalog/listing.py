@@ -12,13 +12,15 @@ from modelkiln.manifest.reader import InvalidManifestError
 from modelkiln.pipeline import keys
 from modelkiln.store import Store
 from modelkiln.store.index import read_index
-from modelkiln.store.records import Entry, Index
+from modelkiln.store.records import Entry, Index, Rollout
 from modelkiln.store.releases import owner
 from modelkiln.store.status import Report, read_status
 
 STATES = (
     "failed",
     "broken manifest",
+    "rollout stopped",
+    "rolling out",
     "held",
     "rolled back",
     "pinned",
@@ -42,10 +44,11 @@ class Row:
     served: Entry | None = None
     held: Entry | None = None
     report: Report | None = None
+    rollout: Rollout | None = None
 
     @property
     def entry(self) -> Entry | None:
-        return self.served or self.held
+        return self.served or self.held or (self.rollout.entry if self.rollout else None)
 
     def matches(self, words: str) -> bool:
         known = [self.name, self.manifest, self.spec.model if self.spec else "", *self.states]
@@ -139,7 +142,16 @@ class _Rows:
             states = {state: found[state] for state in STATES if state in found}
             served, held = index.models.get(name), index.held.get(name)
             spec, report = self.specs.get(name), self.reports.get(name)
-            yield Row(name, self.manifest, states, spec, served, held, report)
+            yield Row(
+                name,
+                self.manifest,
+                states,
+                spec,
+                served,
+                held,
+                report,
+                index.live_rollouts.get(name),
+            )
 
     def _states(self, name: str, index: Index) -> Iterator[tuple[str, str]]:
         served, held = index.models.get(name), index.held.get(name)
@@ -165,9 +177,13 @@ class _Rows:
         spec, report = self.specs.get(name), self.reports.get(name)
         if report and report.cause:
             yield "failed", report.cause
-        if held := index.held.get(name):
+        if rollout := index.live_rollouts.get(name):
+            state = "rollout stopped" if rollout.stopped else "rolling out"
+            yield state, rollout.stopped or f"{rollout.entry.version} reaches {rollout}."
+        held = index.held.get(name)
+        if held and not (rollout and rollout.entry.version == held.version):
             yield "held", f"{held.version} waits to be promoted or rejected."
-        if name in index.pinned:
+        if name in index.pinned and not rollout:
             state = "rolled back" if index.is_rolled_back(name) else "pinned"
             yield state, "No run changes what is served, until it is promoted."
         if report and report.version in index.rejected.get(name, []):

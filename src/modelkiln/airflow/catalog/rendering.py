@@ -10,6 +10,7 @@ from modelkiln._util import text
 from modelkiln.client.describe import shown_answer
 from modelkiln.store.records import now
 
+PAGE_ROWS = 100
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
     "form-action 'self'; base-uri 'none'; frame-ancestors 'self'",
@@ -30,6 +31,13 @@ _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
 _templates.filters |= {"size": text.size, "age": _age, "answer": shown_answer}
+
+
+def paged(rows: list[Any], page: int) -> dict[str, Any]:
+    pages = max(-(-len(rows) // PAGE_ROWS), 1)
+    page = min(max(page, 1), pages)
+    shown = rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+    return {"rows": shown, "matching": len(rows), "page": page, "pages": pages}
 
 
 def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:

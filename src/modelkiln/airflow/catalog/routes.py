@@ -9,9 +9,9 @@ from urllib.parse import urlencode
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import FileResponse, HTMLResponse
 
-from modelkiln.airflow.catalog import decisions, details, server
+from modelkiln.airflow.catalog import decisions, details, devices, server
 from modelkiln.airflow.catalog.listing import SORTS, STATES, Catalog, Row, load_catalog, ordered
-from modelkiln.airflow.catalog.rendering import render
+from modelkiln.airflow.catalog.rendering import paged, render
 from modelkiln.client.describe import compare, describe
 from modelkiln.errors import InputError, KilnError, OvertakenError, StoreError
 from modelkiln.settings import Settings
@@ -19,8 +19,6 @@ from modelkiln.store import Store, desk, open_store
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index
-
-PAGE_ROWS = 100
 
 
 def _connect(settings: Settings) -> Store:
@@ -35,7 +33,7 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
 
     app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
     connect = partial(_connect, settings)
-    app.include_router(decisions.make_router(connect))
+    app.include_router(decisions.make_router(connect, guarded=settings.reports))
 
     @app.exception_handler(KilnError)
     def refused(request: Request, error: KilnError) -> HTMLResponse:
@@ -52,21 +50,16 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
         query = {"q": q, "state": state, "sort": sort if sort in SORTS else "state", "order": order}
         rows = [row for row in catalog.rows if row.matches(q) and state in ("", *row.states)]
         rows = ordered(rows, query["sort"], descending=order == "desc")
-        pages = max(-(-len(rows) // PAGE_ROWS), 1)
-        page = min(max(page, 1), pages)
         counts = Counter(name for row in catalog.rows for name in row.states)
-        shown = rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+        shown = paged(rows, page)
         return render(
             "models.html",
             catalog=catalog,
             problems=catalog.problems,
-            rows=shown,
-            logs=server.log_links(shown),
-            matching=len(rows),
+            **shown,
+            logs=server.log_links(shown["rows"]),
             counts={name: counts[name] for name in STATES if counts[name] or name == state},
             query=query,
-            page=page,
-            pages=pages,
             link=lambda **changes: "?" + urlencode(query | changes),
         )
 
@@ -89,6 +82,10 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
             **_details(catalog, row, version, before),
             problems=catalog.problems,
         )
+
+    @app.get("/fleet")
+    def fleet(name: str = "", q: str = "", state: str = "", page: int = 1) -> HTMLResponse:
+        return devices.fleet_page(connect(), {"name": name, "q": q, "state": state}, page)
 
     @app.get("/compare")
     def side_by_side(name: str = "", old: str = "", new: str = "") -> HTMLResponse:

@@ -1,0 +1,35 @@
+"""The page of devices: who runs what, who failed and why, and who has gone silent."""
+
+from collections import Counter
+from urllib.parse import urlencode
+
+from fastapi.responses import HTMLResponse
+
+from modelkiln.airflow.catalog.rendering import paged, render
+from modelkiln.store import Store, fleet
+from modelkiln.store.index import read_index
+from modelkiln.store.reports import read_reports
+
+_READING_SECONDS = 2
+"""For the reports that the digest lacks. Each visit adds those that it read to the digest."""
+
+
+def fleet_page(store: Store, query: dict[str, str], page: int) -> HTMLResponse:
+    index, reports = read_index(store), read_reports(store, _READING_SECONDS)
+    found = [row for row in fleet.rows(index, reports) if query["name"] in ("", row.name)]
+    counts = Counter(state for row in found for state in row.states)
+    rows = [row for row in found if query["state"] in ("", *row.states) and row.matches(query["q"])]
+    rollouts = [r for name, r in index.live_rollouts.items() if query["name"] in ("", name)]
+    tallies = sorted(fleet.tallies(index, found), key=lambda tally: not tally.role)
+    return render(
+        "fleet.html",
+        problems=[],
+        unread=reports.unread,
+        rollouts=[(rollout, fleet.progress(rollout, found)) for rollout in rollouts],
+        tallies=tallies[:100],
+        total=len(found),
+        counts={s: counts[s] for s in fleet.STATES if counts[s] or s == query["state"]},
+        query=query,
+        link=lambda **changes: "?" + urlencode(query | changes),
+        **paged(rows, page),
+    )
