@@ -28,7 +28,7 @@ class Cost:
     cpu_seconds: float = 0
 
     def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.memory / 1e6:.0f} MB"
+        return f"{self.seconds:.2f} s" + f", {self.memory / 1e6:.0f} MB" * bool(self.memory)
 
 
 def smollm(size: str) -> str:
