@@ -65,7 +65,7 @@ def test_a_rollout_is_started_stopped_by_its_failures_recalled_and_another_finis
     for number in range(120):
         report(ui.store, f"orin-{number:03}", old)
     frame.get_by_role("link", name="Devices").click()
-    expect(frame.locator(".rollout")).to_contain_text("of 2 devices, 1 run it and 1 failed")
+    expect(frame.locator(".rollout")).to_contain_text("1 running and 1 failed, of 2")
     expect(frame.locator("#versions")).to_contain_text("41.5")
     expect(frame.locator("#devices tbody tr").first).to_contain_text(cause)
     expect(frame.get_by_text("Page 1 of 2")).to_be_visible()

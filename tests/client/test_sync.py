@@ -103,6 +103,17 @@ def test_a_rollback_fetches_and_tests_nothing_and_back_needs_no_store(folder_sto
     assert running(one) == new.version
 
 
+def test_the_watcher_restarts_the_server_after_a_move_by_hand(folder_store, root):
+    watcher, versions = device(root, command=command(root), runtime=None), []
+    for _ in range(2):
+        versions.append(published(folder_store).version)
+        watcher.sync(folder_store)
+    assert f"is back at {versions[0]}" in cli(root, "--back").stdout
+    for _ in range(2):
+        watcher.sync(folder_store)
+    assert told(root) == [*versions, versions[0]]
+
+
 @pytest.mark.parametrize("how", ["self-test", "command", "slow command"])
 def test_a_version_that_fails_is_left_and_not_tried_again(folder_store, root, how):
     good, tested = published(folder_store), []

@@ -143,7 +143,7 @@ def test_a_rollout_that_passes_its_share_of_failures_stops_where_it_is(folder_st
     for device in (*DEVICES[:2], *DEVICES[10:20]):  # the last ten were never given it
         report(folder_store, device, old, failed=new)
     report(folder_store, DEVICES[3], old, failed=new, result="stuck")
-    assert "of 10 devices, 1 run it and 2 failed" in kiln("fleet", "--guard").stdout
+    assert "1 running and 2 failed, of 10" in kiln("fleet", "--guard").stdout
 
     report(folder_store, DEVICES[2], old, failed=new)
     for words in (["--version", new.version, "--percent", "50"], []):

@@ -56,8 +56,8 @@ def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
         if said.result == "failed":
             say(f"error: {name} {said.wanted} failed here. {said.cause} --retry tries it again.")
         if not as_json:
-            fresh = said.result == "ok" and name not in synced.changed
-            state = f"is {'up to date, ' * fresh}at {said.version}"
+            how = "now" if name in synced.changed else "up to date,"
+            state = f"is {how if said.result == 'ok' else 'still'} at {said.version}"
             print(
                 printable(f"{name} {state if said.version else 'has no version yet'}."), flush=True
             )
@@ -164,7 +164,8 @@ def sync(
     this = Device(who, root, _names(names), wishes, key, allow_older)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if back:
-        this.go_back()
+        for name, version in this.go_back().items():
+            print(f"{name} is back at {version}.")
         return
     if retry:
         this.forgive()

@@ -65,7 +65,7 @@ class Progress:
         return 100 * self.failed > max_failures * self.devices
 
     def __str__(self) -> str:
-        return f"of {self.devices:,} devices, {self.running:,} run it and {self.failed:,} failed"
+        return f"{self.running:,} running and {self.failed:,} failed, of {self.devices:,}"
 
 
 def failures(rollout: Rollout, found: list[Row]) -> list[Row]:

@@ -238,8 +238,9 @@ class Device:
                     slot.state.refused = {}
                     slot.save()
 
-    def go_back(self) -> None:
+    def go_back(self) -> dict[str, str]:
         """Return to the previous version and refuse the present one, without the store."""
+        versions = {}
         with self.claimed():
             for name in self.names:
                 follower = Follower(slot := Slot.open(self.root / name), self.wishes)
@@ -256,3 +257,5 @@ class Device:
                 if leaving.version != previous.version:
                     follower.refuse(leaving.version, "Someone ran `kiln sync --back` on it.")
                 follower.settle()
+                versions[name] = previous.version
+        return versions

@@ -92,7 +92,6 @@ class Follower:
         finally:
             state.tries = {}
             self.slot.save()
-        log.info("%s is now at %s.", self.slot.root.name, version)
 
     def refuse(self, version: str, cause: str) -> None:
         self.slot.state.refused[version] = cause[:1000]
@@ -109,6 +108,8 @@ class Follower:
                 log.warning("%s is back at %s.", self.slot.root.name, state.good.version)
                 self._announce(state.good)
             state.moving = False
+        elif state.good and state.announced not in (None, good):
+            self._announce(state.good)
         if state.good or state.refused:
             self.slot.point("previous", state.previous.folder if state.previous else None)
             self.slot.save()
@@ -156,6 +157,7 @@ class Follower:
                 ) from None
         if code:
             raise CheckError(f"The --on-change command exited with {code}. See the device's log.")
+        self.slot.state.announced = passed.folder
 
     def _install(self, store: Store, due: Chosen, name: str) -> None:
         state, folder = self.slot.state, self.slot.folder(name)

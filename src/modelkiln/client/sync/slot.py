@@ -28,6 +28,8 @@ class State(BaseModel):
     previous: Passed | None = None
     moving: bool = False
     """Set before `current` moves, and until its command has succeeded."""
+    announced: str | None = None
+    """The folder for which a command last succeeded. A sync by hand may have had no command."""
     tries: dict[str, int] = {}
     """How often a version's trial began and never ended."""
     refused: dict[str, str] = {}
