@@ -170,7 +170,8 @@ def test_a_kill_at_any_step_leaves_current_whole_and_the_next_sync_finishes(
             assert told(root)[-1] == running(one) in (old.version, final), step
         assert not one.sync(folder_store).troubles
         assert told(root)[-1] == running(one) == final, step
-        assert (len(kept(root)), list(root.glob("model/versions/.*/"))) == (2, []), step
+        hidden = [path for path in root.glob("model/versions/.*") if path.is_dir()]
+        assert (len(kept(root)), hidden) == (2, []), step
     assert seen == {old.version, new.version}
 
 

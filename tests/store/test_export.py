@@ -29,10 +29,11 @@ def test_a_site_follows_its_exports_and_refuses_an_old_one(public, tmp_path):
     assert running(one) == first.version
 
     old = shutil.copytree(stick, tmp_path / "old")
+    (stick / "models" / "model" / ".DS_Store").touch()
     second, third = published(store), held(store)
     roll_out(store, third, canaries=["canary"])
     kiln("export", "model", "--output", stick)
-    assert {path.name for path in stick.glob("models/*/*")} == {second.version, third.version}
+    assert {path.name for path in stick.glob("models/*/2*")} == {second.version, third.version}
     for each in (one, canary):
         each.sync(open_store(stick))
         assert "stale mirror" in str(each.sync(open_store(old)).troubles)

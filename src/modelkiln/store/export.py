@@ -58,6 +58,7 @@ def export(store: Store, names: list[str], folder: Path) -> Index:
             download_all(store, entry.prefix, entry.files, folder / entry.prefix)
         disk.flush(*files, *{p for path in files for p in path.parents[:3]})
         disk.write_whole(folder / INDEX, data)
-        for old in set(folder.glob("models/*/*/")) - {path.parent for path in files}:
-            shutil.rmtree(old)
+        for old in set(folder.glob("models/*/*")) - {path.parent for path in files}:
+            if old.is_dir():  # a desktop leaves its own files on a stick
+                shutil.rmtree(old)
     return index
