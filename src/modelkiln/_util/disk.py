@@ -50,6 +50,11 @@ def write_whole(path: Path, data: bytes) -> None:
         flush(fresh)
 
 
+def write_if_changed(path: Path, data: bytes) -> None:
+    if not path.exists() or path.read_bytes() != data:
+        write_whole(path, data)
+
+
 def point(link: Path, target: str | Path) -> None:
     with replacing(link) as fresh:
         fresh.symlink_to(target)

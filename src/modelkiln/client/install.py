@@ -132,8 +132,7 @@ class Installation:
         """Also clears what an earlier release, killed after its swap, left of the old model."""
         shutil.rmtree(folder / swap.WORK, ignore_errors=True)
         for name, data in records.items():
-            if not (folder / name).exists() or (folder / name).read_bytes() != data:
-                disk.write_whole(folder / name, data)
+            disk.write_if_changed(folder / name, data)
         with suppress(OSError):
             _clear(partial_folder(folder), keep=set())
             partial_folder(folder).rmdir()

@@ -1,7 +1,6 @@
 """A store in a folder. Renames make writes atomic, and a file lock makes commits conditional."""
 
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
@@ -64,8 +63,7 @@ class FolderStore(Store):
     def commit(self, key: str, data: bytes, expected: str | None) -> None:
         with self._explained(key):
             self.root.mkdir(parents=True, exist_ok=True)
-            with (self.root / ".lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with disk.locked(self.root / ".lock"):
                 current = self.find(key)
                 if (current.tag if current else None) != expected:
                     raise CommitConflictError(f"Another writer changed {key}. Try again.")

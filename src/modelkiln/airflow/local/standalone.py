@@ -4,7 +4,6 @@
 """
 
 import ctypes
-import fcntl
 import json
 import logging
 import os
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from modelkiln._util import disk
 from modelkiln.airflow.local.embedded import AIRFLOW, environment, migrate, new_database
 from modelkiln.errors import InputError, KilnError
 from modelkiln.settings import Settings
@@ -82,7 +82,7 @@ def _claim(home: Path, port: int, stack: ExitStack) -> None:
     home.mkdir(parents=True, exist_ok=True)
     home.chmod(0o700)
     try:
-        fcntl.flock(stack.enter_context((home / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.enter_context(disk.locked(home / ".lock", wait=False))
     except BlockingIOError:
         raise InputError(f"Another `kiln ui` is using {home}. Stop it, or set KILN_HOME.") from None
     try:

@@ -160,8 +160,7 @@ class Follower:
         self.slot.state.announced = passed.folder
 
     def _install(self, store: Store, due: Chosen, name: str) -> None:
-        state, folder = self.slot.state, self.slot.folder(name)
-        passed = [found.folder for found in (state.good, state.previous) if found]
+        passed, folder = self.slot.state.passed, self.slot.folder(name)
         # A version keeps the libraries with which it passed, whatever the device seems to have now.
         had = self._libraries_in(name) if name in passed else None
         libraries = [lib for lib in due.entry.libraries if lib.target in (had or ())]

@@ -36,6 +36,11 @@ class State(BaseModel):
     """The versions that are not tried again, each with the cause."""
     said: ModelReport = ModelReport()
 
+    @property
+    def passed(self) -> list[str]:
+        """The folders of the last two good versions."""
+        return [found.folder for found in (self.good, self.previous) if found]
+
 
 @dataclass
 class Slot:
@@ -69,15 +74,12 @@ class Slot:
             (self.root / link).unlink()
 
     def save(self) -> None:
-        path, data = self.root / STATE, self.state.model_dump_json(indent=2).encode()
-        if not path.exists() or path.read_bytes() != data:
-            self.root.mkdir(exist_ok=True)
-            disk.write_whole(path, data)
+        self.root.mkdir(exist_ok=True)
+        disk.write_if_changed(self.root / STATE, self.state.model_dump_json(indent=2).encode())
 
     def prune(self, coming: list[str]) -> None:
         """Keep the last two good versions, and those that are `coming`, with their downloads."""
-        passed = [found.folder for found in (self.state.good, self.state.previous) if found]
-        names = [*passed, *coming, self.linked("current")]
+        names = [*self.state.passed, *coming, self.linked("current")]
         kept = {form.format(name) for name in names for form in ("{}", ".{}.partial", ".{}.lock")}
         for path in list((self.root / "versions").glob("*")):
             if path.name in kept:
