@@ -172,8 +172,10 @@ def sync(
 
     def once() -> "Synced":
         # Opened anew each time, since credentials may come late or be renewed.
-        signed = settings.model_copy(update={"anonymous": False})
         source = open_store(address, settings)
+        if reports == address and not settings.anonymous:
+            return this.sync(source, source)
+        signed = settings.model_copy(update={"anonymous": False})
         return this.sync(source, open_store(reports, signed) if reports else None)
 
     if not watch:

@@ -88,15 +88,18 @@ def _verdict(rollout: Rollout, found: list[fleet.Row], max_failures: float) -> s
     )
 
 
-def require_healthy(store: Store, index: Index, name: str, max_failures: float | None) -> None:
-    """Before a rollout goes further. Its failures would be lost among the devices that it adds."""
-    rollout = index.live_rollouts[name]
-    limit = rollout.max_failures if max_failures is None else max_failures
-    if verdict := _verdict(rollout, fleet.rows(index, read_reports(store)), limit):
-        raise InputError(
-            f"{rollout.entry.version} goes no further. {verdict}\nNothing was changed. Recall it "
-            f"with `kiln rollback {name}`, or allow more with --max-failures."
-        )
+def _require_healthy(store: Store, seen: desk.Seen, max_failures: float | None) -> None:
+    """Before rollouts go further. Their failures would be lost among the devices that are added."""
+    desk.require_as_seen(index := read_index(store), seen)
+    found = fleet.rows(index, read_reports(store))
+    for name in seen:
+        rollout = index.live_rollouts[name]
+        limit = rollout.max_failures if max_failures is None else max_failures
+        if verdict := _verdict(rollout, found, limit):
+            raise InputError(
+                f"{rollout.entry.version} goes no further. {verdict}\nNothing was changed. Recall "
+                f"it with `kiln rollback {name}`, or allow more with --max-failures."
+            )
 
 
 def roll_out(
@@ -108,11 +111,10 @@ def roll_out(
     author: Author | None = None,
 ) -> Updated:
     """Start, widen or resume a rollout. At 100% the version is served, and the rollout is over."""
-    desk.require_as_seen(index := read_index(store), {name: seen})
     if reach.percent == 100 and version not in (seen.held, seen.rolling):
         raise InputError(f"{version} neither waits nor is rolling out: {name} {seen}.")
     if seen.rolling == version:
-        require_healthy(store, index, name, reach.max_failures)
+        _require_healthy(store, {name: seen}, reach.max_failures)
 
     def change(index: Index) -> None:
         if reach.percent == 100:
@@ -126,10 +128,8 @@ def roll_out(
 
 def promote(store: Store, seen: desk.Seen, author: Author | None = None) -> Updated:
     """As the desk's, after a look at what the devices say of any version that is rolling out."""
-    desk.require_as_seen(index := read_index(store), seen)
-    for name, standing in seen.items():
-        if standing.rolling and standing.rolling == standing.waiting:
-            require_healthy(store, index, name, None)
+    if rolling := {name: s for name, s in seen.items() if s.rolling and s.rolling == s.waiting}:
+        _require_healthy(store, rolling, None)
     return desk.promote(store, seen, author)
 
 
