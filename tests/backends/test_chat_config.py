@@ -6,14 +6,16 @@ from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.weights.design import own_design
 from support.models import CASES, SMOLLM, case
 
+CONTEXTS = {"phi3": 128, "gemma2": 512}
+"""By default, LongRoPE stays within its short factors, and a window does not end the context."""
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_chat_config_is_what_mlc_llm_writes(name):
     config, expected = case(name)["config"], case(name)["chat_config"]
-    if name == "phi3":
-        # The one deliberate difference: by default, LongRoPE stays within its short factors.
+    if name in CONTEXTS:
         for section in (expected, expected["model_config"]):
-            section |= {"context_window_size": 128, "prefill_chunk_size": 128}
+            section |= dict.fromkeys(["context_window_size", "prefill_chunk_size"], CONTEXTS[name])
     made = own_chat_config(own_design(config, "q0f16", {}, None), {}, config)
     assert made == expected | {"quantization": "q0f16"}
 

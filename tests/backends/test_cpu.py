@@ -76,9 +76,9 @@ def test_layers_that_differ_are_each_converted_and_computed_as_they_are(tmp_path
     shared_library(design, Target.parse(CPU), tmp_path / "cpu.so")
     assert error(load(tmp_path), expected) < TOLERANCE["float32"]
 
-    layers = (first, replace(second, attention=replace(attention, rope=None)))
-    with pytest.raises(InputError, match="the same rope in every layer"):
-        cached_attention(replace(design.decoder, layers=layers))
+    layers = (first, replace(second, attention=replace(attention, cap=9.0)))
+    with pytest.raises(InputError, match="one cap for all layers"):
+        cached_attention(replace(design, decoder=replace(design.decoder, layers=layers)))
 
 
 def planned_bytes(design):

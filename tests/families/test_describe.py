@@ -23,8 +23,12 @@ def test_gemma_2s_layers_have_the_windows_and_the_cap_that_transformers_gives_th
         (theirs.sliding_window if "sliding" in kind else None, theirs.attn_logit_softcapping)
         for kind in theirs.layer_types
     ]
-    with pytest.raises(InputError, match="more than this model's 256: its sliding window"):
-        decoder.limits(257)
+    assert decoder.limits().context == theirs.max_position_embeddings
+
+
+def test_a_llama_with_a_window_ends_where_transformers_would_stop_following_it():
+    with pytest.raises(InputError, match=r"more than this model's 64: .* has a sliding_window"):
+        families.describe(case("llama2")["config"] | {"sliding_window": 64}).limits(65)
 
 
 @pytest.mark.parametrize("context", [128, 512])

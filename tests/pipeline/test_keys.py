@@ -57,7 +57,7 @@ REQUESTS = {
     "a quantization of mlc-llm's": ("llama2", {}, {"quantization": "q4f16_2", "targets": THEIRS}),
     "a family of mlc-llm's": (
         "llama2",
-        {"model_type": "mistral", "transformers_version": "4.0"},
+        {"model_type": "olmo", "transformers_version": "4.0"},
         {"targets": THEIRS},
     ),
 }
@@ -97,7 +97,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.load(BUILDER, "").model_copy(
-        update={"compiler_revision": 2, "revisions": {"source": 2, "calibrated": 2}}
+        update={"compiler_revision": 3, "revisions": {"source": 2, "calibrated": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
@@ -152,7 +152,7 @@ def variations(value):
                 yield name, tuple(whole.values()) if isinstance(value, tuple) else whole
     for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
         inner = list(variations(getattr(value, field.name)))
-        for name, other in inner or [(f"{type(value).__name__}.{field.name}", "changed")]:
+        for name, other in inner or [(f"{type(value).__name__}.{field.name}", 7)]:
             changed = copy.copy(value)
             object.__setattr__(changed, field.name, other)
             yield name, changed
@@ -164,4 +164,4 @@ def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies():
     shape, varied = keys.shape_of_design(design, {}), list(variations(design))
     assert {"Rope.theta", "Part.wide", "Mlp.gated", "Limits.context"} < dict(varied).keys()
     unseen = {name for name, other in varied if keys.shape_of_design(other, {}) == shape}
-    assert unseen == {"Attention.window", "Attention.cap"}
+    assert unseen == set()

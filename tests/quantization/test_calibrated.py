@@ -58,8 +58,7 @@ def test_the_change_of_basis_leaves_the_logits_of_transformers(tmp_path, name):
     head = basis.table(tables[forward.head.role], is_head=True)
     ours = forward.capped(forward.norm(basis.final, "final_norm", x[0]) @ head.T)
     theirs = logits(source_model(source), SEQUENCES[0])
-    # Gemma's cap on attention scores is applied by no library.
-    assert np.abs(ours.numpy() - theirs).max() < (0.05 if name == "gemma2" else 1e-3)
+    assert np.abs(ours.numpy() - theirs).max() < 1e-3
 
 
 @pytest.mark.parametrize(("gain", "rotated"), [(1.2, True), (0.02, False), (0, False)])

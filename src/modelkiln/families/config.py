@@ -1,6 +1,6 @@
 """The keys of config.json that several families share, as transformers 4 and 5 write them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import cycle, islice
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -122,6 +122,8 @@ class RotaryConfig(Config):
             raise ValueError("this family turns whole heads, so partial_rotary_factor must be 1")
         if not self.head_dim:
             raise ValueError("num_attention_heads is more than hidden_size")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types does not have an entry for each of num_hidden_layers")
         return self
 
     def attention(self, **more: Any) -> Attention:
@@ -134,23 +136,26 @@ class RotaryConfig(Config):
             **more,
         )
 
+    def windows(self, window: int | None, slides: Callable[[int], object]) -> list[int | None]:
+        """Each layer's. `slides` says which have one where config.json does not list that."""
+        numbers, kinds = range(self.num_hidden_layers), self.layer_types
+        return [
+            window if (kinds[n] == "sliding_attention" if kinds else slides(n)) else None
+            for n in numbers
+        ]
+
     def mlp(self, *, gated: bool = True) -> Mlp:
         return Mlp(intermediate=self.intermediate_size, activation=self.hidden_act, gated=gated)
 
     def sizes(self, *pattern: Layer, **replaced: Any) -> dict[str, Any]:
         """The Decoder fields that these keys give, with `pattern` repeated through the layers."""
         layers = tuple(islice(cycle(pattern), self.num_hidden_layers))
-        windows = [w for layer in layers if (w := layer.attention.window) is not None]
-        # Inside its sliding window, a model attends to everything, as our libraries do.
-        context = min([self.max_position_embeddings, *windows])
         cap = "dynamic rope is not implemented past it" if self.dynamic_rope else None
-        if context < self.max_position_embeddings:
-            cap = "its sliding window is not implemented"
         return {
             "vocab_size": self.vocab_size,
             "hidden": self.hidden_size,
             "layers": layers,
-            "context": context,
+            "context": self.max_position_embeddings,
             "context_cap": cap,
             "norm_epsilon": self.rms_norm_eps,
         } | replaced

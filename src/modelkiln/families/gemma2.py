@@ -51,13 +51,13 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
     }
     mlp = Mlp(intermediate=config.intermediate_size, activation=config.hidden_activation)
     scores = {"scale": config.query_pre_attn_scalar**-0.5, "cap": config.attn_logit_softcapping}
-    sliding, full = (
+    layers = (
         Layer(config.attention(window=window, **scores), mlp, _plus_one(parts))
-        for window in (config.sliding_window, None)
+        for window in config.windows(config.sliding_window, lambda number: number % 2 == 0)
     )
     return Decoder(
         model_type="gemma2",
-        **config.sizes(sliding, full),
+        **config.sizes(*layers),
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
         parts=_plus_one(llama.outer_parts(tied=True)),

@@ -52,9 +52,9 @@ class Attention:
     """What multiplies the scores. None is 1 / sqrt(head_dim)."""
     scale_by_layer: bool = False
     window: int | None = None
-    """How many tokens a query sees. Our libraries have no window, so it ends their context."""
+    """How many tokens a query sees, its own among them."""
     cap: float | None = None
-    """The source's soft limit on the scores. Our libraries do not apply it."""
+    """A soft limit on the scores."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

@@ -1,4 +1,4 @@
-"""Llama 1, 2 and 3.x, and SmolLM2."""
+"""Llama 1, 2 and 3.x, their R1 distills, and SmolLM2."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,11 +43,14 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
             "config.json gives this Llama biases, which MLC's Llama has no place for. Use a "
             "model without attention_bias and mlp_bias."
         )
+    sizes = config.sizes(Layer(config.attention(), config.mlp(), LAYER_PARTS))
+    if config.sliding_window and config.sliding_window < config.max_position_embeddings:
+        # Such a model was trained with it, and transformers runs it without. They agree inside it.
+        cap = "its config.json has a sliding_window, which a llama does not apply"
+        sizes |= {"context": config.sliding_window, "context_cap": cap}
     return Decoder(
         model_type="llama",
-        **config.sizes(
-            Layer(config.attention(window=config.sliding_window), config.mlp(), LAYER_PARTS)
-        ),
+        **sizes,
         parts=outer_parts(tied=config.tie_word_embeddings),
         mlc_config={
             **config.mlc_config("rms_norm_eps tie_word_embeddings num_key_value_heads"),

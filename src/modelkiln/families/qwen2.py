@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: a Llama whose queries, keys and values have biases."""
+"""Qwen2, Qwen2.5 and their R1 distills: a Llama whose queries, keys and values have biases."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.families import llama
 from modelkiln.families.config import Positions, RotaryConfig
 from modelkiln.families.decoder import Decoder
-from modelkiln.families.layer import Layer, Part
+from modelkiln.families.layer import Layer, Part, Role
 
 REVISION = 1
 
@@ -14,9 +14,12 @@ REVISION = 1
 class Qwen2Config(RotaryConfig):
     use_sliding_window: bool = False
     sliding_window: Positions | None = 4096
+    max_window_layers: int = 28
 
-    # A window in any layer ends the context, so it does not matter which layers have one.
-    ALSO_READ = (*RotaryConfig.ALSO_READ, "max_window_layers")
+    def layers(self, parts: Mapping[Role, Part]) -> list[Layer]:
+        window = self.sliding_window if self.use_sliding_window else None
+        windows = self.windows(window, lambda number: number >= self.max_window_layers)
+        return [Layer(self.attention(window=window), self.mlp(), parts) for window in windows]
 
 
 CONFIG = Qwen2Config
@@ -24,13 +27,10 @@ CONFIG = Qwen2Config
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
     config = CONFIG.read(raw)
-    attention = config.attention(
-        window=config.sliding_window if config.use_sliding_window else None
-    )
     qkv = Part(f"{llama.LAYER}.self_attn.c_attn", llama.QKV, bias=True)
     return Decoder(
         model_type="qwen2",
-        **config.sizes(Layer(attention, config.mlp(), {**llama.LAYER_PARTS, "qkv": qkv})),
+        **config.sizes(*config.layers({**llama.LAYER_PARTS, "qkv": qkv})),
         parts=llama.outer_parts(tied=config.tie_word_embeddings),
         mlc_config={
             **config.mlc_config(

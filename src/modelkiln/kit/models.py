@@ -52,9 +52,9 @@ _QWEN = {"vocab_size": 2509, "rope_scaling": _YARN, "tie_word_embeddings": True}
 _GEMMA = {
     "head_dim": 256,
     "query_pre_attn_scalar": 96,
-    "attn_logit_softcapping": None,
+    "attn_logit_softcapping": 2.0,
     "final_logit_softcapping": 30.0,
-    "sliding_window": 256,
+    "sliding_window": 20,
 }
 _GPT2 = {"n_embd": 128, "n_inner": 200, "n_head": 2, "n_layer": 2, "n_positions": 512}
 _PHI = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 128}

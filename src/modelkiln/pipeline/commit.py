@@ -42,7 +42,7 @@ def commit(
         checks=checks,
         tools=blueprint.toolchain.versions,
         warnings=blueprint.warnings,
-        notes=blueprint.prompt.notes,
+        notes=blueprint.notes,
         steps=attempt.steps,
         files=files,
     )

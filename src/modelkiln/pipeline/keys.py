@@ -13,7 +13,7 @@ from modelkiln.reference import texts
 from modelkiln.targets import Target
 
 if TYPE_CHECKING:  # the Models page needs only `request`
-    from modelkiln.families.layer import Layer, Part, Role
+    from modelkiln.families.layer import Layer
     from modelkiln.weights.design import Design
 
 _DECODER = """
@@ -68,7 +68,7 @@ def library(
 def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
     """The first layer stands for all of them, and any that differs is listed after it."""
     decoder = design.decoder
-    first, *others = (_layer(layer, decoder.parts) for layer in decoder.layers)
+    first, *others = (_layer(layer, design) for layer in decoder.layers)
     differing = {str(number): other for number, other in enumerate(others, 1) if other != first}
     return {
         "decoder": {
@@ -85,10 +85,11 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
     }
 
 
-def _layer(layer: "Layer", outer: "Mapping[Role, Part]") -> dict[str, object]:
-    """Attention's `window` and `cap` are left out, since no library applies them."""
-    attention = layer.attention
+def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
+    attention, outer = layer.attention, design.decoder.parts
+    later = {"window": design.window(layer), "cap": attention.cap}
     return {
+        **{name: value for name, value in later.items() if value},
         **_pick(attention, _ATTENTION),
         "attention_scale": attention.scale,
         "rope": attention.rope and _pick(attention.rope, _ROPE),

@@ -156,7 +156,7 @@ class _Planner:
             key=key,
             replaces=jobs[-1].replaces,
             warnings=[*spec.warnings, *blueprint.warnings],
-            notes=blueprint.prompt.notes,
+            notes=blueprint.notes,
             memory=blueprint.serving_memory,
             weights=str(weights),
             calibration_seconds=None if jobs[0].reuse_weights else recipe.choice.seconds,

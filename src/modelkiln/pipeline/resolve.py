@@ -15,6 +15,7 @@ from modelkiln.backends.choose import (
     choose_converter,
     design_compiler,
 )
+from modelkiln.backends.mlc import departures
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import answers
 from modelkiln.client.runtimes import only_our_libraries
@@ -128,8 +129,23 @@ class Blueprint(Recipe):
             *self.prompt.warnings,
             families.warning(self.source.config),
             only_our_libraries(self.model_type, self.spec.quantization),
+            self._departure if self._compiles_with_mlc else None,
         )
         return list(filter(None, found))
+
+    @property
+    def notes(self) -> list[str]:
+        """A device may compile with mlc-llm, even if no builder does."""
+        departure = None if self._compiles_with_mlc else self._departure
+        return [*self.prompt.notes, *filter(None, [departure])]
+
+    @property
+    def _compiles_with_mlc(self) -> bool:
+        return any(compiler.name == "mlc" for compiler in self.compilers.values())
+
+    @property
+    def _departure(self) -> str | None:
+        return self.design and departures.of_context(self.design, self.overrides)
 
     @property
     def measurable(self) -> bool:

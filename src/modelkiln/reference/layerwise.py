@@ -105,7 +105,7 @@ class Network:
         device: torch.device,
         context: int | None = None,
     ) -> None:
-        """Given a library's `context`, it departs from the source where libraries are known to."""
+        """Given a library's `context`, it has the one table of LongRoPE that the library has."""
         self.decoder, self.device = decoder, device
         self.params = decoder.params()
         dropped = ("quantization_config", "auto_map", "torch_dtype", "dtype")
@@ -118,8 +118,6 @@ class Network:
             and (context or 0) > scaling["original_max_position_embeddings"]
         ):
             scaling["short_factor"] = scaling["long_factor"]
-        if context and getattr(settings, "attn_logit_softcapping", None):
-            settings.attn_logit_softcapping = None
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(_without_data)
         try:
             self.model = transformers.AutoModel.from_config(

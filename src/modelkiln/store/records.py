@@ -243,7 +243,7 @@ class Version(Record):
     tools: dict[str, str]
     warnings: list[str] = []
     notes: list[str] = []
-    """Where MLC's engine departs from the model's prompts, within their format."""
+    """Where MLC's engine, or a library that a device compiles, departs from the model."""
     steps: list[Step] = []
     files: list[File]
 

@@ -6,6 +6,7 @@ from typing import Any
 from modelkiln import families
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Limits
+from modelkiln.families.layer import Layer
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
 
 
@@ -29,6 +30,11 @@ class Design:
                     f"The tvm compiler needs sizes that are multiples of 8, and this model's "
                     f"{name} is {value}. Use the mlc compiler."
                 )
+
+    def window(self, layer: Layer) -> int | None:
+        """A layer's sliding window, unless the context ends inside it."""
+        window = layer.attention.window
+        return window if window and window < self.limits.context else None
 
 
 def can_design(config: dict[str, Any], quantization: str) -> bool:

@@ -10,16 +10,14 @@ from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
-from modelkiln.backends.mlc import commands, externals, installation
+from modelkiln.backends.mlc import commands, departures, externals, installation
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError
-from modelkiln.families import Decoder
 from modelkiln.libtvm import offers
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 
 _FT_GPUS = range(80, 101)
-_ROPES = {"llama": "llama3", "phi3": "longrope"}
 _SPANS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 
 
@@ -56,7 +54,7 @@ class MlcCompiler(Compiler):
         if quantization == "q4f16_ft" and self._mlc.lacks:
             raise InputError(self._cannot_load(target, self._mlc.lacks))
         if families.covers(config):
-            _require_decoder(families.describe(config), overrides)
+            departures.require_decoder(families.describe(config), overrides)
 
     def _cannot_load(self, target: Target, lacking: list[str]) -> str:
         return (
@@ -70,7 +68,9 @@ class MlcCompiler(Compiler):
         return [self.name, found.identity, *filter(None, [found.sources, found.options])]
 
     def _compile(self, order: Order, target: Target, output: Path) -> None:
-        commands.compile_library(self.settings, order.chat_config, order.overrides, target, output)
+        lower = departures.limits(order.design, order.overrides) if order.design else {}
+        overrides = order.overrides | lower
+        commands.compile_library(self.settings, order.chat_config, overrides, target, output)
         called = externals.called_by(output.read_bytes()) if output.exists() else []
         if lacking := commands.lacking(self.settings, called):
             raise CheckError(self._cannot_load(target, lacking))
@@ -102,21 +102,3 @@ class MlcCompiler(Compiler):
                 f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."
             )
         return ask("answer", questions=trial.questions), logits
-
-
-def _require_decoder(decoder: Decoder, overrides: dict[str, int]) -> None:
-    """Refuse what our family knows of the model and mlc-llm cannot follow."""
-    model_type = decoder.model_type
-    if (
-        "positions" in decoder.parts
-        and overrides.get("context_window_size", decoder.context) != decoder.context
-    ):
-        raise InputError(
-            f"mlc-llm sizes this model's position table by its context, which must stay "
-            f"{decoder.context}. Remove the limit, or use the tvm compiler."
-        )
-    ropes = {layer.attention.rope.kind for layer in decoder.layers if layer.attention.rope}
-    if lacking := ropes - {"default", _ROPES.get(model_type)}:
-        raise InputError(
-            f"mlc-llm has no {min(lacking)} rope scaling for {model_type}. Use the tvm compiler."
-        )

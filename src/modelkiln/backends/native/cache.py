@@ -1,34 +1,53 @@
-"""Creates TVM's paged KV cache, with mostly TVM's attention kernels, and our own rotary one.
+"""Creates TVM's paged KV cache, with our own kernels where TVM's are slow or cannot serve.
 
 TIRPagedKVCache would also compile kernels for sliding windows, token trees and latent attention,
 which these libraries never call, and its rotary kernel cannot do every model's scaling.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from modelkiln.backends.native import attention_cpu
+from modelkiln.backends.native import attention_cpu, attention_cuda
+from modelkiln.backends.native.attention import NO_SCORE, PAGE, Kind
+from modelkiln.backends.native.heads import turn
 from modelkiln.backends.native.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder
 from modelkiln.families.layer import Attention
+from modelkiln.weights.design import Design
 from modelkiln.weights.ir import Expr, Kernel, T, argument, put, relax, size, tirx
 
-PAGE = 16
 _TVM_NO_SCORE = -5e4
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
-def cached_attention(decoder: Decoder) -> Attention:
-    """One cache serves every layer, with one set of kernels and one table of angles."""
-    first, *others = (layer.attention for layer in decoder.layers)
-    for name in ("heads", "kv_heads", "head_dim", "rope"):
-        if any(getattr(other, name) != getattr(first, name) for other in others):
-            raise InputError(
-                f"The tvm compiler needs the same {name} in every layer. Use the mlc compiler."
-            )
-    return first
+def cached_attention(design: Design) -> Attention:
+    """What one set of kernels does for every layer. Its window is for the layers that ask."""
+    layers = design.decoder.layers
+    first, *others = (layer.attention for layer in layers)
+    windows = {design.window(layer) for layer in layers} - {None}
+    unlike = [
+        name
+        for name in ("heads", "kv_heads", "head_dim", "cap")
+        if any(getattr(other, name) != getattr(first, name) for other in others)
+    ] + ["window"] * (len(windows) > 1)
+    if unlike:
+        raise InputError(
+            f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
+        )
+    rope = first.rope if turns_in_cache(design.decoder) else None
+    return replace(first, rope=rope, window=min(filter(None, windows), default=None))
+
+
+def turns_in_cache(decoder: Decoder) -> bool:
+    """The cache has one table of angles, and takes one tensor that needs no norm."""
+    rope = decoder.layers[0].attention.rope
+    return all(
+        layer.attention.rope == rope and "qkv" in layer.parts and "query_norm" not in layer.parts
+        for layer in decoder.layers
+    )
 
 
 def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
@@ -43,12 +62,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
         angles = argument("angles", (max(pairs, 1),), "float32")
         with each(tokens * width, gpu=gpu) as index:
             token, i = index // width, index % width
-            turns = i < 2 * pairs
-            angle = T.Bind(positions[token].astype("float32") * angles[i % max(pairs, 1)])
-            cos = T.Bind(tirx.Select(turns, tirx.cos(angle) * gain, T.float32(1)))
-            sin = tirx.Select(i < pairs, T.float32(-gain), T.float32(gain)) * tirx.sin(angle)
-            sin = T.Bind(tirx.Select(turns, sin, T.float32(0)))
-            partner = T.Bind(tirx.Select(i < pairs, i + pairs, i - pairs))
+            cos, sin, partner = turn(angles, positions[token], i, pairs, gain)
 
             def value(head: Expr, rotated: bool) -> Expr:
                 if not rotated:
@@ -95,22 +109,20 @@ def _with_lower_floor(kernel: Any) -> Any:
 
     def lowered(constant: Any) -> Any:
         is_floor = constant.value <= _TVM_NO_SCORE
-        return tirx.const(attention_cpu.NO_SCORE, "float32") if is_floor else None
+        return tirx.const(NO_SCORE, "float32") if is_floor else None
 
     return kernel.with_body(
         tirx.stmt_functor.ir_transform(kernel.body, None, lowered, ["ir.FloatImm"])
     )
 
 
-def add_cache_creator(
-    builder: Any, decoder: Decoder, context: int, dtype: str, target: Any
-) -> None:
+def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> None:
     from tvm.relax.frontend.nn.llm import kv_cache as stock
 
     gpu = target.kind.name == "cuda"
-    attention, layers = cached_attention(decoder), len(decoder.layers)
+    attention, layers = cached_attention(design), len(design.decoder.layers)
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
-    angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
+    angles, gain = attention.rope.table(design.limits.context) if attention.rope else ([], 1.0)
 
     def kernel(name: str, *arguments: object) -> Any:
         made = (
@@ -120,16 +132,14 @@ def add_cache_creator(
         )
         return builder.add_func(_with_lower_floor(made), name.strip("_"))
 
-    def attending(name: str, *arguments: object) -> Any:
-        return relax.Tuple(
-            [relax.StringImm("tirx"), kernel(name, kv_heads, heads, width, *arguments, {})]
-        )
+    def attending(kind: Kind, name: str, *arguments: object) -> Any:
+        if gpu and not (attention.window or attention.cap):
+            added = kernel(name, kv_heads, heads, width, *arguments, {})
+        else:
+            own = (attention_cuda if gpu else attention_cpu).kernel(attention, dtype, kind)
+            added = builder.add_func(own, f"attention_{kind}")
+        return relax.Tuple([relax.StringImm("tirx"), added])
 
-    if gpu:
-        decoding = attending("_attention_decode", dtype, False)
-    else:
-        own = builder.add_func(attention_cpu.decode(attention, dtype, PAGE), "attention_decode")
-        decoding = relax.Tuple([relax.StringImm("tirx"), own])
     rotate = _split_and_rotate(attention, dtype, len(angles), gain, gpu)
     sizes, unused = [size(name) for name in _SIZES], relax.Tuple([])
     params = [relax.Var(f"{s.name}_", relax.ShapeType([s])) for s in sizes]
@@ -148,9 +158,9 @@ def add_cache_creator(
             relax.const(np.zeros((), dtype)),
             builder.add_func(stock._kv_cache_transpose_append(kv_heads, width, dtype), "append"),
             unused,
-            attending("_attention_prefill_ragged", width, dtype),
-            attending("_attention_prefill", dtype, False),
-            decoding,
+            attending("fresh", "_attention_prefill_ragged", width, dtype),
+            attending("prefill", "_attention_prefill", dtype, False),
+            attending("decode", "_attention_decode", dtype, False),
             *[unused] * 5,
             relax.Tuple([builder.add_func(_merge(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),

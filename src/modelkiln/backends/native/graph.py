@@ -63,16 +63,14 @@ class Graph:
         return self.builder.finalize()
 
     def add_cache(self) -> None:
-        add_cache_creator(
-            self.builder, self.decoder, self.design.limits.context, self.dtype, self.target
-        )
+        add_cache_creator(self.builder, self.design, self.dtype, self.target)
 
     def linear_kernel(self, layer: Linear) -> Any:
         return (linear_cuda if self.gpu else linear_cpu).kernel(layer)
 
     def _metadata(self) -> dict[str, object]:
         decoder, limits = self.decoder, self.design.limits
-        attention = cached_attention(decoder)
+        attention = cached_attention(self.design)
         return {
             "model_type": decoder.model_type,
             "quantization": self.design.quantization,
@@ -204,12 +202,14 @@ class Graph:
 
     def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
         attention, tokens = self.decoder.layers[layer].attention, qkv.ty.shape[0]
+        scale = attention.score_scale(layer)
+        scale *= -1 if self.design.window(self.decoder.layers[layer]) else 1  # see `attention`
         fused = self._reshape(
             qkv, (tokens, attention.heads + 2 * attention.kv_heads, attention.head_dim)
         )
         mixed = relax.call_dps_packed(
             "vm.builtin.attention_kv_cache_attention_with_fused_qkv",
-            [cache, relax.prim_value(layer), relax.prim_value(attention.score_scale(layer)), fused],
+            [cache, relax.prim_value(layer), relax.prim_value(scale), fused],
             relax.TensorType((tokens, attention.heads, attention.head_dim), self.dtype),
         )
         return self._reshape(self.builder.emit(mixed), (tokens, attention.query_width))

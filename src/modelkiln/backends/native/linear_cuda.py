@@ -7,11 +7,10 @@ longer than compiling all of this.
 from typing import Any
 
 from modelkiln.backends.native.linear import Linear, Operands
-from modelkiln.backends.native.threads import barrier, launch, strided, total
+from modelkiln.backends.native.threads import WARP, barrier, launch, strided, total
 from modelkiln.weights.formats import WORDS
 from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, splat, tirx, when, wide
 
-_WARP = 32
 _FEW_TOKENS = 8
 _TILE = 64
 """A block of the tensor core kernel makes this many tokens by this many rows."""
@@ -67,12 +66,12 @@ def _dot_products(on: Operands, tokens: int) -> None:
     """Several threads share each row, arranged so that a warp reads neighbouring words."""
     layer = on.layer
     by_lane = layer.form.layout == "columns"
-    rows, shares = (_WARP, 8) if by_lane else (4, _WARP)
+    rows, shares = (WARP, 8) if by_lane else (4, WARP)
     with (
         launch("blockIdx.x", -(-layer.rows // rows)) as block,
         launch("blockIdx.y", (on.tokens + tokens - 1) // tokens if tokens > 1 else 1) as group,
         launch("threadIdx.y", shares if by_lane else rows) as y,
-        launch("threadIdx.x", _WARP) as x,
+        launch("threadIdx.x", WARP) as x,
     ):
         row, share = (block * rows + x, y) if by_lane else (block * rows + y, x)
         safe_row = T.min(row, layer.rows - 1)
@@ -113,9 +112,9 @@ def _tensor_cores(on: Operands) -> None:
         launch("blockIdx.x", (on.tokens + _TILE - 1) // _TILE) as token_tile,
         launch("blockIdx.y", -(-layer.rows // _TILE)) as row_tile,
         launch("threadIdx.y", 4) as warp,
-        launch("threadIdx.x", _WARP) as lane,
+        launch("threadIdx.x", WARP) as lane,
     ):
-        thread, token, row = warp * _WARP + lane, token_tile * _TILE, row_tile * _TILE
+        thread, token, row = warp * WARP + lane, token_tile * _TILE, row_tile * _TILE
         inputs, weights = (
             T.alloc_buffer((_TILE * pitch,), "float16", scope="shared") for _ in "ab"
         )
@@ -151,7 +150,7 @@ def _tensor_cores(on: Operands) -> None:
             at = results.access_ptr("w", offset=corner, extent=16 * _TILE)
             T.evaluate(T.tvm_store_matrix_sync(sums.data, *_FRAGMENT, i, at, _TILE, "row_major"))
         barrier()
-        with strided(_TILE * _TILE, thread, 4 * _WARP) as i:
+        with strided(_TILE * _TILE, thread, 4 * WARP) as i:
             t, r = token + i // _TILE, row + i % _TILE
             with when(tirx.all(t < on.tokens, r < layer.rows)):
                 on.finish(t, r, results[i])
@@ -162,7 +161,7 @@ def _stage_inputs(
 ) -> None:
     """Past the last column the tile is zero, which cancels whatever the weights' tile has there."""
     eights, columns = depth // 8, on.layer.columns
-    with strided(_TILE * eights, thread, 4 * _WARP) as i:
+    with strided(_TILE * eights, thread, 4 * WARP) as i:
         at, column = i // eights * (depth + 8) + i % eights * 8, first + i % eights * 8
         with when(column < columns):
             start = T.min(wide(token + i // eights), on.tokens - 1) * columns + column
@@ -176,7 +175,7 @@ def _stage_weights(
 ) -> None:
     layer = on.layer
     runs, staged = depth // layer.run, local(8, "float16")
-    with strided(_TILE * runs, thread, 4 * _WARP) as i:
+    with strided(_TILE * runs, thread, 4 * WARP) as i:
         safe_row = T.min(row + i // runs, layer.rows - 1)
         run = T.min(first + i % runs, layer.runs - 1)
         weights = _unscaled(on, safe_row, run)

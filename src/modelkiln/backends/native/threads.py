@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from modelkiln.weights.ir import Expr, T, local, tirx, when, wide
+from modelkiln.weights.ir import Expr, T, local, put, tirx, when, wide
 
 BLOCK = 256
+WARP = 32
 
 
 def launch(axis: str, extent: Expr) -> Expr:
@@ -45,6 +46,13 @@ def total(value: Expr, thread: Expr) -> Expr:
     with T.attr(T.comm_reducer(add, [tirx.const(0, "float32")]), "reduce_scope", T.int32(0)):
         T.evaluate(T.tvm_thread_allreduce(T.uint32(1), value, True, result[0], thread))
     return result[0]
+
+
+def held(value: Expr) -> Expr:
+    """An int32 in a register. TVM would take hours to simplify it wherever it is used."""
+    register = local(1, "int32")
+    put(register, 0, value.astype("int32"))
+    return register[0]
 
 
 def barrier() -> None:

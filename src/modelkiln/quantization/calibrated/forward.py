@@ -1,5 +1,6 @@
 """A decoder's arithmetic in torch, in the steps between which calibration rounds a matrix."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from modelkiln.families import Decoder, Param
+from modelkiln.families.layer import Attention
 from modelkiln.reference.layerwise import times
 
 Tensors = dict[str, Any]
@@ -53,6 +55,19 @@ class Cache:
 
     keys_and_values: torch.Tensor
     position: int
+
+
+def _limited(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, of: Attention, scale: float, *, causal: bool
+) -> torch.Tensor:
+    """Attention with a window or a cap. Unless it is `causal`, every query is the last token's."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores, positions = q @ k.mT * scale, torch.arange(k.shape[2], device=k.device)
+    if of.cap:
+        scores = torch.tanh(scores / of.cap) * of.cap
+    ages = (positions[:, None] if causal else positions[-1]) - positions
+    hidden = (ages < 0) | (ages >= (of.window or len(positions)))
+    return scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ v
 
 
 class Forward:
@@ -117,7 +132,7 @@ class Forward:
     def attend(
         self, number: int, tensors: Tensors, x: torch.Tensor, cache: Cache | None = None
     ) -> torch.Tensor:
-        """The input of `out`. As in a library, there is no window and no cap."""
+        """The input of `out`."""
         shape = self.decoder.layers[number].attention
         qkv = self.linear(tensors, "qkv", self.norm(tensors, "attention_norm", x))
         heads = qkv.unflatten(-1, (-1, shape.head_dim)).transpose(1, 2)
@@ -127,9 +142,13 @@ class Forward:
             cache.keys_and_values[:, :, :, cache.position] = torch.stack([k, v])[:, :, :, 0]
             k, v = cache.keys_and_values[:, :, :, : cache.position + 1]
             q = q.reshape(len(q), shape.kv_heads, -1, shape.head_dim)
-        mixed = functional.scaled_dot_product_attention(
-            q, k, v, is_causal=not cache, scale=shape.score_scale(number), enable_gqa=True
-        )
+        scale = shape.score_scale(number)
+        if shape.cap or (shape.window or math.inf) < k.shape[2]:
+            mixed = _limited(q, k, v, shape, scale, causal=not cache)
+        else:
+            mixed = functional.scaled_dot_product_attention(
+                q, k, v, is_causal=not cache, scale=scale, enable_gqa=True
+            )
         return mixed.reshape(len(x), 1, -1) if cache else mixed.transpose(1, 2).flatten(2)
 
     def mlp_input(self, number: int, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
