@@ -15,7 +15,7 @@ from modelkiln.targets import Target
 from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
 from support.delivery import blueprint, deliver
 from support.libraries import shared_library
-from support.models import CASES, write_model, write_tokenizer
+from support.models import MLC_CASES, write_model, write_tokenizer
 
 QUESTION, TOKENS = "Name three colours.", 6
 
@@ -65,7 +65,7 @@ def visible(answer):
     return "".join(letter for letter in answer if "!" <= letter <= "~")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", MLC_CASES)
 def test_the_engine_answers_as_kiln_chat_does(tmp_path, folder_store, name):
     source, folder = write_model(tmp_path / "source", name), tmp_path / "pulled"
     write_tokenizer(source, size=open_source(str(source)).config["vocab_size"] - 8)

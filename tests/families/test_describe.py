@@ -80,9 +80,18 @@ def test_dynamic_rope_ends_the_context_where_it_stops_being_plain():
 def test_every_key_that_transformers_writes_is_known_and_a_strange_one_is_warned_of(name):
     config = case(name)["config"]
     saved = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_diff_dict()
-    assert families.describe(saved).params() == families.describe(config).params()
+    ours, theirs = families.describe(config), families.describe(saved)
+    assert ours.params() == theirs.params()
+    for one, other in zip(ours.layers, theirs.layers, strict=True):
+        ropes = [a.rope and a.rope.table(512) for a in (one.attention, other.attention)]
+        assert (one.attention.window, one.mlp, ropes[0]) == (
+            other.attention.window,
+            other.mlp,
+            ropes[1],
+        )
     assert families.warning(saved | {"switched_off": False}) is None
-    assert "here: my_gain." in families.warning(saved | {"my_gain": 2})
+    saved.get("text_config", saved)["my_gain"] = 2
+    assert "here: my_gain." in families.warning(saved)
 
 
 def test_configs_of_transformers_4_and_5_describe_the_same_model():

@@ -64,7 +64,7 @@ def run(tmp_path_factory):
 
 def test_it_has_every_family_and_every_format():
     assert {quantization for _, quantization in MODELS.values()} == QUANTIZATIONS.keys()
-    assert {config["model_type"] for config, _ in MODELS.values()} == FAMILIES.keys()
+    assert {FAMILIES[config["model_type"]] for config, _ in MODELS.values()} == {*FAMILIES.values()}
 
 
 def test_it_passes_and_times_every_format(kit, run, tmp_path):

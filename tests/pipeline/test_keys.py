@@ -12,6 +12,7 @@ import re
 import pytest
 
 from modelkiln.backends.toolchain import Toolchain
+from modelkiln.families.layer import Experts
 from modelkiln.pipeline import keys
 from modelkiln.weights.design import own_design
 from support import DATA, task, write_manifest
@@ -152,16 +153,21 @@ def variations(value):
                 yield name, tuple(whole.values()) if isinstance(value, tuple) else whole
     for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
         inner = list(variations(getattr(value, field.name)))
-        for name, other in inner or [(f"{type(value).__name__}.{field.name}", 7)]:
+        changed = Experts(count=7, chosen=7, renormalized=True) if field.name == "experts" else 7
+        for name, other in inner or [(f"{type(value).__name__}.{field.name}", changed)]:
             changed = copy.copy(value)
             object.__setattr__(changed, field.name, other)
             yield name, changed
 
 
-def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies():
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe"])
+def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(name):
     """A new field fails here until it is in the key, or is named as one that may stay out."""
-    design = own_design(case("gemma2")["config"], "q4f16_1", {}, None)
+    design = own_design(case(name)["config"], "q4f16_1", {}, None)
     shape, varied = keys.shape_of_design(design, {}), list(variations(design))
     assert {"Rope.theta", "Part.wide", "Mlp.gated", "Limits.context"} < dict(varied).keys()
     unseen = {name for name, other in varied if keys.shape_of_design(other, {}) == shape}
-    assert unseen == set()
+    assert unseen == {
+        "Part.fused",
+        *(f"Decoder.{f}" for f in ("default_chunk", "only_ours", "left_out")),
+    }

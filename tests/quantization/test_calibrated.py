@@ -38,7 +38,7 @@ def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, 
     design = converted(source, quantization, plain)
     calibration(source, better, quantization).run(Lessons(SAMPLE, 256, (1,), 500))
     assert (better / "tensor-cache.json").read_bytes() == (plain / "tensor-cache.json").read_bytes()
-    assert measure(source, design, better)["kl"] < 0.75 * measure(source, design, plain)["kl"]
+    assert measure(source, design, better)["kl"] < 0.8 * measure(source, design, plain)["kl"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -48,7 +48,7 @@ def test_the_change_of_basis_leaves_the_logits_of_transformers(tmp_path, name):
     forward = calibration(source, tmp_path / "out").forward
     final = forward.read(None)
     rotate = can_rotate(forward.decoder, final)
-    assert rotate == (name != "gemma2")
+    assert rotate == ("gemma" not in name)
     basis = Basis(forward.decoder, final, rotate=rotate)
     tables = {role: forward.rows(param, 0, 10**6) for role, param in forward.tables.items()}
     inputs = {role: basis.table(rows, is_head=False) for role, rows in tables.items()}

@@ -6,7 +6,15 @@ import pytest
 
 from modelkiln.weights.shards import SHARD_BYTES
 from support import kiln
-from support.models import CASES, SMOLLM, case, converted, edit_tensors, shard_bytes, write_model
+from support.models import (
+    MLC_CASES,
+    SMOLLM,
+    case,
+    converted,
+    edit_tensors,
+    shard_bytes,
+    write_model,
+)
 
 
 def digests(folder):
@@ -25,7 +33,7 @@ def digests(folder):
     return found
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", MLC_CASES)
 @pytest.mark.parametrize("threads", [1, 5])
 def test_every_tensor_is_what_mlc_llm_writes(tmp_path, monkeypatch, name, threads):
     monkeypatch.setenv("KILN_THREADS", str(threads))

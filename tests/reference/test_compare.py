@@ -51,7 +51,7 @@ def test_unquantized_weights_give_the_recorded_logits_of_their_source(tmp_path, 
     stored = reference.stored(tmp_path / "source", design, tmp_path)
     (logits,), _ = compare.trial_logits(stored, ids, [len(ids)])
     # Gemma's norms are stored with 1 added, and so rounded again, as in mlc-llm.
-    tolerance = 0.01 if name == "gemma2" else 0.0001
+    tolerance = 0.01 if "gemma" in name else 0.0001
     assert relative_error(logits, np.array(expected["last_logits"])) < tolerance
 
 

@@ -19,12 +19,16 @@ from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.weights.design import own_design
 from support import DATA, open_store
 
-CASES = ("llama2", "llama3", "qwen2", "gemma2", "phi3", "gpt_neox", "gpt2")
+CASES = sorted(path.stem for path in DATA.glob("conformance/[a-z]*.json"))
 SMOLLM = "HF://HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def case(name):
     return json.loads((DATA / "conformance" / f"{name}.json").read_text())
+
+
+MLC_CASES = [name for name in CASES if "weights" in case(name)]
+"""Those whose family mlc-llm has."""
 
 
 def case_tensors(name):

@@ -31,6 +31,7 @@ def source_model(folder):
 def dequantized_model(source, output, design):
     """The source model, with the weights that are stored in `output`."""
     model, shards, decoder = source_model(source), read_shards(output), design.decoder
+    body = getattr(model.base_model, "language_model", model.base_model)
     for param in decoder.params():
         form = format_of(param, design.quantization)
         values = torch.from_numpy(read_rows(shards, param, form, 0, param.shape[0])) - int(
@@ -41,13 +42,14 @@ def dequantized_model(source, output, design):
             values = torch.stack([v.chunk(heads)[h] for h in range(heads) for v in values.chunk(3)])
             values = values.reshape(param.shape)
         for name, piece in zip(
-            param.sources, values.split(list(param.sources.values())), strict=True
+            param.loaded, values.split(list(param.loaded.values())), strict=True
         ):
             if param.role == "head":
                 model.get_output_embeddings().weight = torch.nn.Parameter(piece)
             else:
-                target = model.base_model.get_parameter(bare(name))
-                target.data = piece.t().contiguous() if param.part.transposed else piece
+                target = body.get_parameter(bare(name))
+                turned = piece.t().contiguous() if param.part.transposed else piece
+                target.data = turned.view_as(target)
     return model
 
 

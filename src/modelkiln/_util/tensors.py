@@ -71,6 +71,13 @@ class FileTensor:
     def transposed(self) -> "FileTensor":
         return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
 
+    def as_matrix(self) -> "FileTensor":
+        """A stack of matrices, as their rows one after another."""
+        if len(self.shape) > 2 and self.steps != self._row_major:
+            raise InputError(f"{self.path} has experts out of order. Save it as safetensors.")
+        rows = (math.prod(self.shape[:-1]), self.shape[-1])
+        return replace(self, shape=rows, strides=None) if len(self.shape) > 2 else self
+
     def whole(self) -> Array:
         return self.rows(0, self.shape[0])
 

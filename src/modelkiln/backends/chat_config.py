@@ -50,7 +50,8 @@ def own_chat_config(
         "model_config": model | {key: value for key, value in overrides.items() if key in model},
         "vocab_size": decoder.vocab_size,
         "active_vocab_size": design.active_vocab_size,
-        **(limits | NEUTRAL | overrides),
+        # mlc-llm compiles with these in place of the model's own, and its Mistral needs a sink.
+        **(limits | {key: model.get(key, value) for key, value in NEUTRAL.items()} | overrides),
         **{
             key: next((c[key] for c in configs if c.get(key) is not None), default)
             for key, default in _GENERATION.items()

@@ -9,6 +9,7 @@ from modelkiln._util.text import size
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Limits
 from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.families.layer import Layer
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import main_format, stored_tensors
 
@@ -29,17 +30,18 @@ class Memory(BaseModel):
         return self.weights + self.kv_cache + self.workspace
 
 
+def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
+    """Of one token's activations."""
+    attention, mlp = layer.attention, layer.mlp
+    heads = 2 * (attention.query_width + attention.key_width)
+    inner = (2 + mlp.gated) * mlp.intermediate * mlp.copies
+    routed = mlp.copies * hidden * (narrow + 4) if mlp.experts else 0
+    return (max(heads, inner) + 2 * hidden) * narrow + 4 * 4 * hidden + routed
+
+
 def scratch(decoder: Decoder, dtype: str, limits: Limits) -> int:
     """A bound on the activations that are alive at once in a full chunk, and a batch's logits."""
-    widest = max(
-        max(
-            2 * (layer.attention.query_width + layer.attention.key_width),
-            (2 + layer.mlp.gated) * layer.mlp.intermediate,
-        )
-        for layer in decoder.layers
-    )
-    narrow = widest + 2 * decoder.hidden
-    token = narrow * width(dtype) + 4 * 4 * decoder.hidden
+    token = max(_layer_bytes(layer, decoder.hidden, width(dtype)) for layer in decoder.layers)
     return max(limits.prefill_chunk, MAX_BATCH) * token + 2 * 4 * MAX_BATCH * decoder.vocab_size
 
 

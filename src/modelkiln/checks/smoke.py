@@ -1,6 +1,5 @@
 """Loads an artifact as a consumer would, has it answer a question, and judges its logits."""
 
-import math
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -76,7 +75,7 @@ def _ends(length: int, chunk: int) -> list[int]:
 def trial_ends(design: Design) -> list[int]:
     """They go past the prefill chunk, where the context and the time allow."""
     context, chunk = design.limits.context, design.limits.prefill_chunk
-    weights = sum(math.prod(param.shape) for param in design.decoder.params())
+    weights = sum(map(design.decoder.used_weights, design.decoder.params()))
     affordable = min(max(int(_WORK / weights), _PROBE + _TAIL), _LONGEST)
     past = _PROBE + chunk + _TAIL
     wanted = max(past, _USUAL) if chunk < context and past <= affordable else _USUAL

@@ -5,7 +5,20 @@ from typing import Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
-from modelkiln.families import config_keys, gemma2, gpt2, gpt_neox, llama, phi3, qwen2
+from modelkiln.families import (
+    config_keys,
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_neox,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
 from modelkiln.families.decoder import Decoder, Family, Limits, Param
 
 __all__ = [
@@ -21,8 +34,14 @@ __all__ = [
 
 FAMILIES: dict[str, Family] = {
     "llama": llama,
+    "mistral": mistral,
+    "smollm3": smollm3,
     "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
     "gemma2": gemma2,
+    "gemma3": gemma3,
+    "gemma3_text": gemma3,
     "phi3": phi3,
     "gpt_neox": gpt_neox,
     "gpt2": gpt2,
@@ -47,7 +66,8 @@ def warning(config: Mapping[str, Any]) -> str | None:
     """About the keys that only the model's own code could give a meaning."""
     if not covers(config):
         return None
-    unknown = config_keys.unknown(config, FAMILIES[config["model_type"]].CONFIG.known_keys())
+    reader = FAMILIES[config["model_type"]].CONFIG
+    unknown = config_keys.unknown(reader.text_part(config), reader.known_keys())
     return (
         f"config.json has keys that mean nothing to {config['model_type']} here: "
         f"{text.some(unknown)}. If the model's own code reads them, this build is another model."

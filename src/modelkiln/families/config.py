@@ -53,6 +53,11 @@ class Config(BaseModel):
         return {*cls.model_fields, *cls.ALSO_READ}
 
     @classmethod
+    def text_part(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+        """All of config.json, unless the model also takes images."""
+        return raw
+
+    @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
         config_keys.refuse_unapplied(raw, cls.known_keys())
         given = {
@@ -126,13 +131,13 @@ class RotaryConfig(Config):
             raise ValueError("layer_types does not have an entry for each of num_hidden_layers")
         return self
 
-    def attention(self, **more: Any) -> Attention:
+    def attention(self, *, turns: bool = True, **more: Any) -> Attention:
         rotary = int(self.head_dim * self.partial_rotary_factor)
         return Attention(
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads,
             head_dim=self.head_dim,
-            rope=Rope(self.rope_theta, rotary, self.rope_scaling),
+            rope=Rope(self.rope_theta, rotary, self.rope_scaling) if turns else None,
             **more,
         )
 

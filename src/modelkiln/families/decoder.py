@@ -10,7 +10,6 @@ from modelkiln.families.config import Config
 from modelkiln.families.layer import Layer, Part, Role
 
 MAX_BATCH = 128
-MAX_DEFAULT_CHUNK = 8192
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,22 @@ class Param:
     sources: Mapping[str, int]
     """The source tensors, and how many rows each gives."""
     part: Part
+    experts: int = 0
+    """How many matrices its rows are, if it is the experts'."""
 
     @property
     def name(self) -> str:
         return f"{self.module}.{self.kind}"
+
+    @property
+    def fused(self) -> str | None:
+        """The one tensor in which transformers has all its sources, if they are experts'."""
+        return self.part.fused and self.part.fused.format(self.layer)
+
+    @property
+    def loaded(self) -> Mapping[str, int]:
+        """Its `sources`, as transformers has them once they are loaded."""
+        return {self.fused: self.shape[0]} if self.fused else self.sources
 
 
 @dataclass(frozen=True)
@@ -54,8 +65,16 @@ class Decoder:
     """Those outside the layers. Without a head, the embedding is the output layer too."""
     mlc_config: Mapping[str, Any] = field(default_factory=dict)
     """`model_config` in mlc-chat-config.json, less the limits."""
+    default_chunk: int = 8192
+    """The most tokens that mlc-llm prefills at once in this family, unless it is told."""
+    only_ours: str | None = None
+    """What it has that mlc-llm's model of that type has no place for."""
+    left_out: tuple[str, ...] = ()
+    """The modules of the checkpoint that text does not go through."""
 
     def limits(self, context: int | None = None, prefill_chunk: int | None = None) -> Limits:
+        if context == -1 and "sliding_window_size" in self.mlc_config:
+            context = None  # mlc-llm's own window slides for ever
         if context == -1:
             raise InputError(
                 "context_window_size -1 needs a sliding window, which this architecture lacks. "
@@ -72,7 +91,7 @@ class Decoder:
                 f"prefill_chunk_size {prefill_chunk} is more than the context of {context}. "
                 "Lower it."
             )
-        return Limits(context, prefill_chunk or min(context, MAX_DEFAULT_CHUNK))
+        return Limits(context, prefill_chunk or min(context, self.default_chunk))
 
     def params(self) -> list[Param]:
         """Every parameter, in the order that a forward pass meets them."""
@@ -85,6 +104,11 @@ class Decoder:
             for role in layer.parts
         ]
         return [param for params in (*places, *outer.values()) for param in params]
+
+    def used_weights(self, param: Param) -> int:
+        """How many of its weights one token meets."""
+        copies = self.layers[param.layer or 0].mlp.copies if param.experts else 1
+        return math.prod(param.shape) // (param.experts or 1) * copies
 
     @property
     def largest_layer(self) -> int:
@@ -102,27 +126,36 @@ class Decoder:
     def _inner(self, role: Role, number: int) -> Iterator[Param]:
         layer = self.layers[number]
         attention, mlp = layer.attention, layer.mlp
-        matrices = {
+        experts = mlp.experts.count if mlp.experts else 0
+        matrices: dict[str, tuple[Any, ...]] = {
             "qkv": ([attention.query_width, *[attention.key_width] * 2], self.hidden),
+            "query": ([attention.query_width], self.hidden),
+            "key": ([attention.key_width], self.hidden),
+            "value": ([attention.key_width], self.hidden),
+            "query_norm": ([attention.head_dim],),
+            "key_norm": ([attention.head_dim],),
+            "router": ([experts], self.hidden),
             "out": ([self.hidden], attention.query_width),
             "up": ([mlp.intermediate] * (1 + mlp.gated), self.hidden),
             "down": ([self.hidden], mlp.intermediate),
         }
-        return _params(layer.parts[role], role, number, *matrices.get(role, ([self.hidden],)))
+        part, sizes = layer.parts[role], matrices.get(role, ([self.hidden],))
+        return _params(part, role, number, *sizes, experts=experts if part.fused else 0)
 
 
 def _params(
-    part: Part, role: Role, layer: int | None, rows: list[int], *columns: int
+    part: Part, role: Role, layer: int | None, rows: list[int], *columns: int, experts: int = 0
 ) -> Iterator[Param]:
     """A module's weight and bias. `rows` are those of each source module that it may stack."""
-    modules = [name.format(layer) for name in part.sources or (part.name,)]
-    counts = rows if len(modules) > 1 else [sum(rows)]
+    names, copies = part.sources or (part.name,), experts or 1
+    modules = [name.format(layer, expert=n) for n in range(copies) for name in names]
+    counts = (rows if len(names) > 1 else [sum(rows)]) * copies
 
     def sources(kind: str) -> dict[str, int]:
         return {f"{name}.{kind}": n for name, n in zip(modules, counts, strict=True)}
 
-    shape = (sum(rows), *columns)
-    weight = Param(part.name.format(layer), "weight", role, layer, shape, sources("weight"), part)
+    name, shape = part.name.format(layer), (sum(counts), *columns)
+    weight = Param(name, "weight", role, layer, shape, sources("weight"), part, experts)
     yield weight
     if part.bias:
         yield replace(weight, kind="bias", shape=shape[:1], sources=sources("bias"))

@@ -31,8 +31,18 @@ class Gemma2Config(RotaryConfig):
 CONFIG = Gemma2Config
 
 
-def _plus_one(parts: dict[Role, Part]) -> dict[Role, Part]:
+def plus_one(parts: dict[Role, Part]) -> dict[Role, Part]:
     return {role: replace(part, plus_one=role.endswith("norm")) for role, part in parts.items()}
+
+
+LAYER_PARTS = plus_one(
+    {
+        **llama.LAYER_PARTS,
+        "attention_post_norm": Part(f"{llama.LAYER}.post_attention_layernorm"),
+        "mlp_norm": Part(f"{llama.LAYER}.pre_feedforward_layernorm"),
+        "mlp_post_norm": Part(f"{llama.LAYER}.post_feedforward_layernorm"),
+    }
+)
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
@@ -43,16 +53,10 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
             "MLC's Gemma 2 has no attention biases and no output layer of its own, and "
             "config.json asks for one of them. Use a model without."
         )
-    parts: dict[Role, Part] = {
-        **llama.LAYER_PARTS,
-        "attention_post_norm": Part(f"{llama.LAYER}.post_attention_layernorm"),
-        "mlp_norm": Part(f"{llama.LAYER}.pre_feedforward_layernorm"),
-        "mlp_post_norm": Part(f"{llama.LAYER}.post_feedforward_layernorm"),
-    }
     mlp = Mlp(intermediate=config.intermediate_size, activation=config.hidden_activation)
     scores = {"scale": config.query_pre_attn_scalar**-0.5, "cap": config.attn_logit_softcapping}
     layers = (
-        Layer(config.attention(window=window, **scores), mlp, _plus_one(parts))
+        Layer(config.attention(window=window, **scores), mlp, LAYER_PARTS)
         for window in config.windows(config.sliding_window, lambda number: number % 2 == 0)
     )
     return Decoder(
@@ -60,7 +64,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         **config.sizes(*layers),
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
-        parts=_plus_one(llama.outer_parts(tied=True)),
+        parts=plus_one(llama.outer_parts(tied=True)),
         mlc_config={
             **config.mlc_config(
                 "attention_bias num_key_value_heads rms_norm_eps attn_logit_softcapping "

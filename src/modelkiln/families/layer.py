@@ -13,15 +13,23 @@ Role = Literal[
     "positions",
     "attention_norm",
     "qkv",
+    "query",
+    "key",
+    "value",
+    "query_norm",
+    "key_norm",
     "out",
     "attention_post_norm",
     "mlp_norm",
+    "router",
     "up",
     "down",
     "mlp_post_norm",
     "final_norm",
     "head",
 ]
+SPLIT: tuple[Role, ...] = ("query", "key", "value")
+"""What some families store in place of `qkv`."""
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
@@ -40,6 +48,8 @@ class Part:
     """The source stores a norm's weights less one."""
     wide: bool = False
     """mlc-llm gives this layer float32 output, which decides how it is stored."""
+    fused: str | None = None
+    """Experts' `sources` have `{expert}`. This is the one tensor in which transformers has them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +87,32 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    chosen: int
+    """How many each token goes to."""
+    renormalized: bool
+    """Whether the weights of those add up to 1."""
+
+    def __post_init__(self) -> None:
+        if self.chosen > self.count:
+            raise InputError(
+                f"config.json sends each token to {self.chosen} of {self.count} experts. Check it."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mlp:
     intermediate: int
+    """Of each expert, if there are any."""
     activation: Activation
     gated: bool = True
+    experts: Experts | None = None
+
+    @property
+    def copies(self) -> int:
+        """How many MLPs a token goes through."""
+        return self.experts.chosen if self.experts else 1
 
 
 @dataclass(frozen=True)

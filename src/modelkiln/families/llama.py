@@ -20,11 +20,20 @@ LAYER_PARTS: dict[Role, Part] = {
     "up": Part(f"{LAYER}.mlp.gate_up_proj", GATE_UP),
     "down": Part(f"{LAYER}.mlp.down_proj"),
 }
+HEAD_NORMS: dict[Role, Part] = {
+    "query_norm": Part(f"{LAYER}.self_attn.q_norm"),
+    "key_norm": Part(f"{LAYER}.self_attn.k_norm"),
+}
 
 
 def outer_parts(*, tied: bool) -> dict[Role, Part]:
     body: dict[Role, Part] = {"embed": Part("model.embed_tokens"), "final_norm": Part("model.norm")}
     return body if tied else {**body, "head": Part("lm_head")}
+
+
+def with_head(*, tied: bool) -> dict[Role, Part]:
+    """For a family in which MLC always stores an output layer."""
+    return {**outer_parts(tied=True), "head": Part("lm_head", ("model.embed_tokens",) * tied)}
 
 
 class LlamaConfig(RotaryConfig):

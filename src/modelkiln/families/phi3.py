@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-3.5: a Llama with fused projections, other names in MLC, and LongRoPE."""
+"""Phi-3 to Phi-4-mini: a Llama with fused projections, other names in MLC, and LongRoPE."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +18,8 @@ class Phi3Config(RotaryConfig):
     sliding_window: Positions | None = None
 
     TURNS_PART = True
+    # Phi-4-mini has these, and its own code reads neither.
+    ALSO_READ = (*RotaryConfig.ALSO_READ, "full_attn_mod", "interpolate_factor")
 
 
 CONFIG = Phi3Config

@@ -13,6 +13,7 @@ from modelkiln._util.tensors import Array, numpy_dtype
 
 LIMITS = {"context_window_size": 256, "prefill_chunk_size": 128}
 """Past 128 tokens, Phi-3 takes its long factors."""
+WINDOW = 50
 
 
 def _config(model_type: str, **own: object) -> dict[str, Any]:
@@ -54,7 +55,21 @@ _GEMMA = {
     "query_pre_attn_scalar": 96,
     "attn_logit_softcapping": 2.0,
     "final_logit_softcapping": 30.0,
-    "sliding_window": 20,
+    "sliding_window": WINDOW,
+}
+_GEMMA3 = {
+    "head_dim": 64,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_MOE = {
+    "moe_intermediate_size": 72,
+    "num_experts": 5,
+    "num_experts_per_tok": 3,
+    "norm_topk_prob": True,
 }
 _GPT2 = {"n_embd": 128, "n_inner": 200, "n_head": 2, "n_layer": 2, "n_positions": 512}
 _PHI = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 128}
@@ -69,6 +84,11 @@ MODELS = {
         ("q4f32_1", _sized("gpt_neox", 64, 200, 1, 2, vocab_size=509, rotary_pct=0.25)),
         ("q0f16", _sized("phi3", 96, 72, heads=1, layers=2, **_PHI)),
         ("q0f32", _sized("llama", 64, 72, heads=1, layers=1)),
+        ("q0f16", _sized("mistral", 64, 72, heads=2, layers=1, head_dim=40, sliding_window=WINDOW)),
+        ("q0f16", _sized("smollm3", 64, 72, heads=1, layers=2, no_rope_layer_interval=2)),
+        ("q0f16", _sized("qwen3", 64, 72, heads=2, layers=1, head_dim=64, rope_scaling=_YARN)),
+        ("q0f16", _sized("gemma3_text", 64, 72, heads=2, layers=2, **_GEMMA3)),
+        ("q4f16_1", _sized("qwen3_moe", 64, 72, heads=1, layers=1, **_MOE)),
     )
 }
 """Each one's config.json and quantization."""

@@ -22,6 +22,7 @@ _DECODER = """
 """
 _ATTENTION = "heads kv_heads head_dim scale_by_layer"
 _MLP = "intermediate activation gated"
+_EXPERTS = "count chosen renormalized"
 _ROPE = "theta dim scaling"
 _PART = "name sources bias transposed by_head plus_one wide"
 _IF_GIVEN = {"adapter", "license", "force_conv_template", "system_message"}
@@ -86,8 +87,12 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
 
 
 def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
-    attention, outer = layer.attention, design.decoder.parts
-    later = {"window": design.window(layer), "cap": attention.cap}
+    attention, experts, outer = layer.attention, layer.mlp.experts, design.decoder.parts
+    later = {
+        "window": design.window(layer),
+        "cap": attention.cap,
+        "experts": experts and _pick(experts, _EXPERTS),
+    }
     return {
         **{name: value for name, value in later.items() if value},
         **_pick(attention, _ATTENTION),

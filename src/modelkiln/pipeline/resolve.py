@@ -1,5 +1,6 @@
 """What a build will be, and who will make it, worked out before any weight is fetched."""
 
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -145,7 +146,7 @@ class Blueprint(Recipe):
 
     @property
     def _departure(self) -> str | None:
-        return self.design and departures.of_context(self.design, self.overrides)
+        return departures.of_context(self.design, self.overrides) if self.design else None
 
     @property
     def measurable(self) -> bool:
@@ -202,7 +203,9 @@ class Blueprint(Recipe):
             return 2 * _GIB + compiling + self.source.weight_bytes * 3 // 2
         decoder = self.design.decoder
         running = memory.estimate(self.design).weights * 5 // 4 + _GIB
-        measuring = 16 * decoder.largest_layer + 2 * _GIB if measure else 0
+        # transformers copies experts as it loads them, and leaves other weights in their files.
+        experts = sum(2 * math.prod(param.shape) for param in decoder.params() if param.experts)
+        measuring = 16 * decoder.largest_layer + experts + 2 * _GIB if measure else 0
         # A pod that has fitted a node so far must still fit it, so it asks for no more than that.
         on_gpu = self.choice.on_gpu and not self.spec.calibrate
         converting = measuring if on_gpu else self.choice.method.memory(decoder)

@@ -39,10 +39,10 @@ def require_settings(network: Network, context: int) -> None:
     if len(decoder.layers) != len(network.layers):
         raise disagreement(f"it has {len(decoder.layers)} layers, not {len(network.layers)}")
     assigned = {
-        (id(module), param.kind)
+        (id(module), name.rpartition(".")[2])
         for param in network.params
         if param.role != "head"
-        for module in network.modules(param)
+        for name, module in zip(param.loaded, network.modules(param), strict=True)
     }
     for name, module in model.named_modules():
         for kind, _ in module.named_parameters(recurse=False):
@@ -51,14 +51,29 @@ def require_settings(network: Network, context: int) -> None:
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if epsilon and not math.isclose(epsilon, decoder.norm_epsilon):
             raise disagreement(f"its norms' epsilon is {decoder.norm_epsilon:g}, not {epsilon:g}")
-    rotary: Any = getattr(model, "rotary_emb", None)
-    for rope in filter(None, (layer.attention.rope for layer in decoder.layers if rotary)):
-        angles, gain = rope.table(context)
-        ours, theirs = [*angles, gain], [*rotary.inv_freq.tolist(), rotary.attention_scaling]
-        if len(ours) != len(theirs) or not all(
-            math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True)
-        ):
-            raise disagreement("its rotary frequencies differ")
+    for number in range(len(decoder.layers)):
+        _require_attention(network, number, context)
+
+
+def _require_attention(network: Network, number: int, context: int) -> None:
+    ours, config = network.decoder.layers[number].attention, network.model.config
+    kinds = getattr(config, "layer_types", None)
+    kind = kinds[number] if kinds else "sliding_attention"
+    window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+    if min(ours.window or context, context) != min(window or context, context):
+        raise disagreement(f"layer {number}'s sliding window is {ours.window}, not {window}")
+    rotary: Any = getattr(network.model, "rotary_emb", None)
+    theirs = []
+    if rotary and getattr(getattr(network.layers[number], "self_attn", None), "use_rope", True):
+        own = f"{kind}_" * hasattr(rotary, f"{kind}_inv_freq")
+        steps, gain = (getattr(rotary, own + name) for name in ("inv_freq", "attention_scaling"))
+        theirs = [*steps.tolist(), gain]
+    angles, gain = ours.rope.table(context) if ours.rope else ([], 1.0)
+    table = [*angles, gain] * bool(angles)
+    if len(table) != len(theirs) or not all(
+        math.isclose(a, b, rel_tol=1e-4) for a, b in zip(table, theirs, strict=True)
+    ):
+        raise disagreement("its rotary frequencies differ")
 
 
 def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: Param) -> bool:
@@ -81,6 +96,8 @@ class Tensors:
         theirs, form = theirs.to(ours.device, torch.float32), format_of(param, self.quantization)
         if ours.shape != theirs.shape:
             raise disagreement(f"{name} is {tuple(ours.shape)}, not {tuple(theirs.shape)}")
+        if param.experts:
+            ours, theirs = ours.flatten(0, 1), theirs.flatten(0, 1)
         if param.part.transposed:
             ours, theirs = ours.t(), theirs.t()
         blocks = zip(ours.split(_ROWS), theirs.split(_ROWS), strict=True)
@@ -106,8 +123,9 @@ class Tensors:
         network = self.stored.network
         with self.original.widened(self.original.layers[number]):
             for param in (param for param in network.params if param.layer == number):
-                for name, module in zip(param.sources, network.modules(param), strict=True):
-                    self._require(param, name, getattr(module, param.kind), self._theirs(name))
+                for name, module in zip(param.loaded, network.modules(param), strict=True):
+                    ours = getattr(module, name.rpartition(".")[2])
+                    self._require(param, name, ours, self._theirs(name))
 
     def require_all(self) -> None:
         network = self.stored.network

@@ -111,7 +111,7 @@ class Network:
         dropped = ("quantization_config", "auto_map", "torch_dtype", "dtype")
         settings = transformers.AutoConfig.for_model(
             **{k: deepcopy(v) for k, v in config.items() if k not in dropped}
-        )
+        ).get_text_config()
         scaling = getattr(settings, "rope_parameters", None) or {}
         if (
             "long_factor" in scaling
@@ -137,7 +137,7 @@ class Network:
 
     def modules(self, param: Param) -> list[Any]:
         """The source's modules that a parameter stacks."""
-        names = [name.rpartition(".")[0] for name in param.sources]
+        names = [name.rpartition(".")[0] for name in param.loaded]
         return [
             self.model.get_submodule(name.removeprefix(f"{self.model.base_model_prefix}."))
             for name in names
@@ -157,11 +157,11 @@ class Network:
         if param.part.by_head:
             heads = self.decoder.layers[param.layer or 0].attention.heads
             values = values.reshape(3, heads, -1).transpose(0, 1).reshape(values.shape)
-        for module, piece in zip(
-            self.modules(param), values.split(list(param.sources.values())), strict=True
-        ):
-            module._parameters[param.kind] = torch.nn.Parameter(
-                piece.t() if param.part.transposed else piece, False
+        pieces = values.split(list(param.loaded.values()))
+        for name, module, piece in zip(param.loaded, self.modules(param), pieces, strict=True):
+            shaped = piece.unflatten(0, (param.experts, -1)) if param.experts else piece
+            module._parameters[name.rpartition(".")[2]] = torch.nn.Parameter(
+                shaped.t() if param.part.transposed else shaped, False
             )
 
     def load(self, reader: Reader, layer: int) -> None:

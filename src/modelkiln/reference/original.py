@@ -52,7 +52,7 @@ def _load(view: View, vocab_size: int) -> Any:
     if view.adapter:
         import peft
 
-        if vocab_size != model.config.vocab_size:
+        if vocab_size != model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         model = peft.PeftModel.from_pretrained(model, view.adapter, torch_device="cpu")
         model = model.get_base_model()
@@ -63,7 +63,8 @@ class Original:
     def __init__(self, view: View, vocab_size: int, device: torch.device) -> None:
         with _explained():
             whole = _load(view, vocab_size)
-        self.device, self.model = device, whole.base_model
+        self.device = device
+        self.model = getattr(whole.base_model, "language_model", whole.base_model)
         self.layers = layers_of(self.model)
         prepare(self.model, device)
         self.head, embedding = whole.get_output_embeddings(), whole.get_input_embeddings()

@@ -14,7 +14,7 @@ from modelkiln.source import checkpoint, lora
 from modelkiln.source.base import ADAPTER_FILES, TEMPLATE_FILES, TOKENIZER_FILES, Pins, Source
 from modelkiln.source.vocabulary import has_tokenizer
 
-_TIED_BY_DEFAULT = ("gpt2", "gemma2")
+_TIED_BY_DEFAULT = ("gpt2", "gemma2", "gemma3", "gemma3_text", "smollm3")
 
 
 def read_adapter(adapter: Source) -> lora.LoraConfig:

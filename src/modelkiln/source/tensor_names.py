@@ -12,7 +12,7 @@ _WRAPPERS = re.compile(
     r"^(module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\."
 )
 """What DDP, PEFT, TRL, torch.compile and FSDP put into names."""
-_BODY = re.compile(r"^(?:model|transformer|gpt_neox)\.")
+_BODY = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?|^(?:model|transformer|gpt_neox)\.")
 
 
 def unwrapped(name: str) -> str:

@@ -81,9 +81,13 @@ class Format:
         return (rows, runs * WORDS), (rows, runs)
 
     def stored(self, param: Param) -> list[Stored]:
+        def stacked(rows: int, *columns: int) -> tuple[int, ...]:
+            matrices = (param.experts, rows // param.experts) if param.experts else (rows,)
+            return *matrices, *columns
+
         if not self.bits:
-            return [Stored(param.name, self.dtype, param.shape)]
-        codes, scales = self.shapes(*param.shape)
+            return [Stored(param.name, self.dtype, stacked(*param.shape))]
+        codes, scales = (stacked(*shape) for shape in self.shapes(*param.shape))
         return [
             Stored(f"{param.module}.q_weight", self.code_dtype, codes),
             Stored(f"{param.module}.q_scale", self.dtype, scales),
@@ -112,10 +116,14 @@ def main_format(quantization: str) -> Format:
 
 def format_of(param: Param, quantization: str) -> Format:
     main = main_format(quantization)
-    if len(param.shape) == 1:
+    if len(param.shape) == 1 or param.role == "router":
         return Format("float32" if param.part.wide else main.dtype)
     is_table = param.role in ("embed", "positions")
-    if is_table or (main.layout == "ft" and (param.role == "head" or param.part.wide)):
+    if (
+        is_table
+        or param.experts
+        or (main.layout == "ft" and (param.role == "head" or param.part.wide))
+    ):
         return Format(main.dtype, main.bits)
     if main.layout == "ft" and any(size % 64 for size in param.shape):
         raise InputError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln._util import text
-from modelkiln._util.tensors import FLOATS, Array, Tensor, numpy_dtype
+from modelkiln._util.tensors import FLOATS, Array, FileTensor, Tensor, numpy_dtype
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
 from modelkiln.source.tensor_names import HEAD, bare, by_bare_name
@@ -85,7 +85,11 @@ def _account(
     decoder: Decoder, tensors: Mapping[str, Tensor], mapped: list[Mapped], *, values: bool
 ) -> bool:
     used = {piece.name for item in mapped for piece in item.pieces}
-    spare = {name: tensor for name, tensor in tensors.items() if name not in used}
+    spare = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in used and bare(name).partition(".")[0] not in decoder.left_out
+    }
     tables = {item.param.role: item.pieces[0] for item in mapped if item.param.layer is None}
     embedding = tables["embed"]
     tied = tables.get("head", embedding).name == embedding.name
@@ -115,6 +119,14 @@ def _pieces(
     saved_as: Mapping[str, str],
     problems: list[str],
 ) -> Iterator[Piece]:
+    if fused := saved_as.get(bare(param.fused or "")):
+        tensor, rows = tensors[fused], param.shape[0]
+        expected: tuple[int, ...] = (param.experts, rows // param.experts, param.shape[1])
+        if isinstance(tensor, FileTensor) and tensor.shape == expected and tensor.dtype in FLOATS:
+            yield Piece(fused, tensor.as_matrix(), 0, rows)
+        else:
+            problems.append(f"{fused} is {tensor.dtype} {tensor.shape}, not floats of {expected}")
+        return
     for wanted, count in param.sources.items():
         if (name := saved_as.get(bare(wanted))) is None:
             problems.append(f"{wanted} is missing")

@@ -17,7 +17,6 @@ from modelkiln.weights.ir import (
     splat,
     tirx,
     when,
-    wide,
 )
 
 _ROWS_A_TASK = 16
@@ -45,15 +44,22 @@ class _Body:
 
     def emit(self) -> None:
         inputs = self._arranged_inputs()
-        tokens = self.on.tokens
         with T.parallel(-(-self.layer.rows // _ROWS_A_TASK)) as task:
-            done = 0
-            for rows, count, fewest in _TILES:
-                tiles = T.Bind(T.max(tokens - done + count - fewest, 0) // count)
-                with T.serial(tiles) as tile, T.serial(_ROWS_A_TASK // rows) as step:
-                    row = task * _ROWS_A_TASK + step * rows
-                    self._tile(inputs, row, rows, done + tile * count, count)
-                done = T.Bind(done + tiles * count)
+            if not self.layer.experts:
+                self._task(inputs, task)
+                return
+            with T.serial(self.layer.experts) as expert:
+                first, stop = self.on.starts[expert], self.on.starts[expert + 1]
+                _Body(self.on.of_expert(expert, first, stop - first))._task(inputs, task)
+
+    def _task(self, inputs: Buffer, task: Expr) -> None:
+        done = 0
+        for rows, count, fewest in _TILES:
+            tiles = T.Bind(T.max(self.on.tokens - done + count - fewest, 0) // count)
+            with T.serial(tiles) as tile, T.serial(_ROWS_A_TASK // rows) as step:
+                row = task * _ROWS_A_TASK + step * rows
+                self._tile(inputs, row, rows, done + tile * count, count)
+            done = T.Bind(done + tiles * count)
 
     def _arranged_inputs(self) -> Buffer:
         """x in float32, each value moved to the lane in which its weight will be unpacked."""
@@ -72,7 +78,7 @@ class _Body:
     def _weights(self, row: Expr, run: Expr) -> list[Expr]:
         form, width = self.form, self.width
         if not form.bits:
-            start = wide(row) * self.layer.columns + run * width
+            start = self.on.row(row) * self.layer.columns + run * width
             return [self.on.weights[lanes(start, width)].astype(f"float32x{width}")]
         scale = T.Bind(self.on.scale(row, run))
         offset = T.Bind(scale * -form.zero)
@@ -91,7 +97,7 @@ class _Body:
         sums, results = on_stack(count * width), on_stack(count * width)
         starts = on_stack(tokens, "int64")
         with T.unroll(tokens) as t:
-            put(starts, t, T.min(token + t, self.on.tokens - 1) * self.stride)
+            put(starts, t, self.on.token(token + t) * self.stride)
         with T.unroll(count) as i:
             put(sums, lanes(i * width, width), splat(0, width, "float32"))
         with T.serial(self.layer.runs) as run:

@@ -7,7 +7,7 @@ longer than compiling all of this.
 from typing import Any
 
 from modelkiln.backends.native.linear import Linear, Operands
-from modelkiln.backends.native.threads import WARP, barrier, launch, strided, total
+from modelkiln.backends.native.threads import WARP, barrier, held, launch, strided, total
 from modelkiln.weights.formats import WORDS
 from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, splat, tirx, when, wide
 
@@ -21,14 +21,16 @@ def kernel(layer: Linear) -> Any:
     with Kernel() as built:
         on = Operands(layer)
         has_tensor_cores = layer.form.dtype == "float16"
-        with when(tirx.EQ(on.tokens, wide(1))):
+        few = (2 * layer.experts or _FEW_TOKENS) if has_tensor_cores else 2**31
+        # Tokens that go to different experts have no weights to share.
+        alone = few if layer.experts else 1
+        with when(on.tokens <= few if layer.experts else tirx.EQ(on.tokens, wide(1))):
             _dot_products(on, 1)
-        with when(
-            tirx.all(on.tokens > 1, on.tokens <= (_FEW_TOKENS if has_tensor_cores else 2**31))
-        ):
-            _dot_products(on, 4)
+        if alone < few:
+            with when(tirx.all(on.tokens > alone, on.tokens <= few)):
+                _dot_products(on, 4)
         if has_tensor_cores:
-            with when(on.tokens > _FEW_TOKENS):
+            with when(on.tokens > few):
                 _tensor_cores(on)
     return built.function
 
@@ -44,7 +46,7 @@ def _unscaled(on: Operands, row: Expr, run: Expr) -> list[Expr]:
     form = on.layer.form
     if not form.bits:
         values = local(8, form.dtype)
-        _load_eight(values, 0, on.weights, wide(row) * on.layer.columns + run * 8)
+        _load_eight(values, 0, on.weights, on.row(row) * on.layer.columns + run * 8)
         return [values[i].astype("float32") for i in range(8)]
     words = local(WORDS, "uint32")
     if form.layout == "columns":
@@ -67,12 +69,17 @@ def _dot_products(on: Operands, tokens: int) -> None:
     layer = on.layer
     by_lane = layer.form.layout == "columns"
     rows, shares = (WARP, 8) if by_lane else (4, WARP)
+    groups = (on.tokens + tokens - 1) // tokens if tokens > 1 or layer.experts else 1
+    across, down = "yx" if layer.experts else "xy"  # only x may have more than 65,535 blocks
     with (
-        launch("blockIdx.x", -(-layer.rows // rows)) as block,
-        launch("blockIdx.y", (on.tokens + tokens - 1) // tokens if tokens > 1 else 1) as group,
+        launch(f"blockIdx.{across}", -(-layer.rows // rows)) as block,
+        launch(f"blockIdx.{down}", groups) as group,
         launch("threadIdx.y", shares if by_lane else rows) as y,
         launch("threadIdx.x", WARP) as x,
     ):
+        first = group * tokens
+        if layer.experts:
+            on, first = on.of_expert(held(on.chosen[group]), group, 1), T.int32(0)
         row, share = (block * rows + x, y) if by_lane else (block * rows + y, x)
         safe_row = T.min(row, layer.rows - 1)
         sums, part = local(tokens, "float32"), local(1, "float32")
@@ -84,7 +91,7 @@ def _dot_products(on: Operands, tokens: int) -> None:
                 put(weights, i, weight)
             scale = T.Bind(on.scale(safe_row, run)) if layer.form.bits else T.float32(1)
             with T.unroll(tokens) as t:
-                start = T.min(wide(group * tokens + t), on.tokens - 1) * layer.columns
+                start = on.token(first + t) * layer.columns
                 put(part, 0, T.float32(0))
                 with T.unroll(layer.run // 8) as eight:
                     column = run * layer.run + eight * 8
@@ -98,62 +105,71 @@ def _dot_products(on: Operands, tokens: int) -> None:
                             )
                 put(sums, t, sums[t] + part[0] * scale)
         for t in range(tokens):
-            whole, token = total(sums[t], share), group * tokens + t
+            whole, token = total(sums[t], share), first + t
             with when(tirx.all(tirx.EQ(share, 0), row < layer.rows, token < on.tokens)):
                 on.finish(token, row, whole)
 
 
 def _tensor_cores(on: Operands) -> None:
-    """Four warps unpack a tile of weights into shared memory, and each multiplies a quarter."""
+    """A block takes one tile of tokens, or in turn all those of one expert."""
     layer = on.layer
-    depth = 2 * layer.run if layer.form.bits else _TILE
-    pitch = depth + 8  # keeps a fragment's rows in different memory banks
     with (
-        launch("blockIdx.x", (on.tokens + _TILE - 1) // _TILE) as token_tile,
+        launch("blockIdx.x", layer.experts or (on.tokens + _TILE - 1) // _TILE) as block,
         launch("blockIdx.y", -(-layer.rows // _TILE)) as row_tile,
         launch("threadIdx.y", 4) as warp,
         launch("threadIdx.x", WARP) as lane,
     ):
-        thread, token, row = warp * WARP + lane, token_tile * _TILE, row_tile * _TILE
-        inputs, weights = (
-            T.alloc_buffer((_TILE * pitch,), "float16", scope="shared") for _ in "ab"
-        )
-        results = T.alloc_buffer((_TILE * _TILE,), "float32", scope="shared")
-        left = T.alloc_buffer((2 * 256,), "float16", scope="wmma.matrix_a")
-        right = T.alloc_buffer((2 * 256,), "float16", scope="wmma.matrix_b")
-        sums = T.alloc_buffer((4 * 256,), "float32", scope="wmma.accumulator")
-        top, side = warp // 2 * 32, warp % 2 * 32
-        for i in range(4):
-            T.evaluate(T.tvm_fill_fragment(sums.data, *_FRAGMENT, i, T.float32(0)))
-        with T.serial(-(-layer.columns // depth)) as step:
-            barrier()
-            _stage_inputs(on, inputs, thread, token, step * depth, depth)
-            _stage_weights(on, weights, thread, row, step * (depth // layer.run), depth)
-            barrier()
-            with T.unroll(depth // 16) as k:
-                for i in range(2):
-                    for fragment, tile, first, order in (
-                        (left, inputs, top, "row_major"),
-                        (right, weights, side, "col_major"),
-                    ):
-                        at = tile.access_ptr(
-                            "r", offset=(first + i * 16) * pitch + k * 16, extent=16 * pitch
-                        )
-                        T.evaluate(
-                            T.tvm_load_matrix_sync(fragment.data, *_FRAGMENT, i, at, pitch, order)
-                        )
-                for i in range(4):
-                    operands = (left.data, i // 2, right.data, i % 2, sums.data, i)
-                    T.evaluate(T.tvm_mma_sync(sums.data, i, *operands))
-        for i in range(4):
-            corner = (top + i // 2 * 16) * _TILE + side + i % 2 * 16
-            at = results.access_ptr("w", offset=corner, extent=16 * _TILE)
-            T.evaluate(T.tvm_store_matrix_sync(sums.data, *_FRAGMENT, i, at, _TILE, "row_major"))
+        if not layer.experts:
+            _tile(on, block * _TILE, row_tile * _TILE, warp, lane)
+            return
+        first = held(on.starts[block])
+        count = held(on.starts[block + 1] - first)
+        with T.serial((count + _TILE - 1) // _TILE) as tile:
+            _tile(on.of_expert(block, first, count), tile * _TILE, row_tile * _TILE, warp, lane)
+
+
+def _tile(on: Operands, token: Expr, row: Expr, warp: Expr, lane: Expr) -> None:
+    """Four warps unpack a tile of weights into shared memory, and each multiplies a quarter."""
+    layer, thread = on.layer, warp * WARP + lane
+    depth = 2 * layer.run if layer.form.bits else _TILE
+    pitch = depth + 8  # keeps a fragment's rows in different memory banks
+    inputs, weights = (T.alloc_buffer((_TILE * pitch,), "float16", scope="shared") for _ in "ab")
+    results = T.alloc_buffer((_TILE * _TILE,), "float32", scope="shared")
+    left = T.alloc_buffer((2 * 256,), "float16", scope="wmma.matrix_a")
+    right = T.alloc_buffer((2 * 256,), "float16", scope="wmma.matrix_b")
+    sums = T.alloc_buffer((4 * 256,), "float32", scope="wmma.accumulator")
+    top, side = warp // 2 * 32, warp % 2 * 32
+    for i in range(4):
+        T.evaluate(T.tvm_fill_fragment(sums.data, *_FRAGMENT, i, T.float32(0)))
+    with T.serial(-(-layer.columns // depth)) as step:
         barrier()
-        with strided(_TILE * _TILE, thread, 4 * WARP) as i:
-            t, r = token + i // _TILE, row + i % _TILE
-            with when(tirx.all(t < on.tokens, r < layer.rows)):
-                on.finish(t, r, results[i])
+        _stage_inputs(on, inputs, thread, token, step * depth, depth)
+        _stage_weights(on, weights, thread, row, step * (depth // layer.run), depth)
+        barrier()
+        with T.unroll(depth // 16) as k:
+            for i in range(2):
+                for fragment, tile, first, order in (
+                    (left, inputs, top, "row_major"),
+                    (right, weights, side, "col_major"),
+                ):
+                    at = tile.access_ptr(
+                        "r", offset=(first + i * 16) * pitch + k * 16, extent=16 * pitch
+                    )
+                    T.evaluate(
+                        T.tvm_load_matrix_sync(fragment.data, *_FRAGMENT, i, at, pitch, order)
+                    )
+            for i in range(4):
+                operands = (left.data, i // 2, right.data, i % 2, sums.data, i)
+                T.evaluate(T.tvm_mma_sync(sums.data, i, *operands))
+    for i in range(4):
+        corner = (top + i // 2 * 16) * _TILE + side + i % 2 * 16
+        at = results.access_ptr("w", offset=corner, extent=16 * _TILE)
+        T.evaluate(T.tvm_store_matrix_sync(sums.data, *_FRAGMENT, i, at, _TILE, "row_major"))
+    barrier()
+    with strided(_TILE * _TILE, thread, 4 * WARP) as i:
+        t, r = token + i // _TILE, row + i % _TILE
+        with when(tirx.all(t < on.tokens, r < layer.rows)):
+            on.finish(t, r, results[i])
 
 
 def _stage_inputs(
@@ -164,7 +180,7 @@ def _stage_inputs(
     with strided(_TILE * eights, thread, 4 * WARP) as i:
         at, column = i // eights * (depth + 8) + i % eights * 8, first + i % eights * 8
         with when(column < columns):
-            start = T.min(wide(token + i // eights), on.tokens - 1) * columns + column
+            start = on.token(token + i // eights) * columns + column
             _load_eight(tile, at, on.x, start)
         with when(column >= columns):
             put(tile, lanes(at, 8), splat(0, 8, "float16"))

@@ -97,9 +97,12 @@ class Basis:
                 tensors[f"{role}.bias"] += tensors[role] @ tensors[f"{norm}.bias"]
                 tensors[f"{norm}.bias"].zero_()
             tensors[role] = self.states(tensors[role] * tensors[norm])
+            if role == "up" and "router" in tensors:
+                tensors["router"] = self.states(tensors["router"] * tensors[norm])
             tensors[norm].fill_(1)
         for role in POST_NORMS:
-            tensors[role] = times(self._turn, tensors[role].T)
+            each = tensors[role].split(self._decoder.hidden)  # one, or one for each expert
+            tensors[role] = torch.cat([times(self._turn, matrix.T) for matrix in each])
             if f"{role}.bias" in tensors:
                 tensors[f"{role}.bias"] = self.states(tensors[f"{role}.bias"])
         return tensors

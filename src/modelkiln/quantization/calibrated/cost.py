@@ -2,7 +2,7 @@
 
 import math
 
-from modelkiln.families import Decoder
+from modelkiln.families import Decoder, Param
 
 WRITTEN_LENGTH = 128
 CORE_SPEED = 20e9
@@ -15,8 +15,8 @@ _CACHE_BYTES = 2**31
 _TORCH_BYTES = 2 * 2**30
 
 
-def _matrices(decoder: Decoder) -> list[tuple[int, ...]]:
-    return [p.shape for p in decoder.params() if p.layer is not None and len(p.shape) == 2]
+def _matrices(decoder: Decoder) -> list[Param]:
+    return [p for p in decoder.params() if p.layer is not None and len(p.shape) == 2]
 
 
 def _tables(decoder: Decoder) -> int:
@@ -30,14 +30,16 @@ def surveyed(tokens: int) -> int:
 
 def work(decoder: Decoder, given: int, written: int) -> dict[str, float]:
     """The operations of each phase, for so many tokens of text and of the model's own writing."""
-    shapes, tokens, hidden = _matrices(decoder), given + written, decoder.hidden
+    matrices, tokens, hidden = _matrices(decoder), given + written, decoder.hidden
+    shapes = [param.shape for param in matrices]
     body, tables = sum(map(math.prod, shapes)), _tables(decoder)
+    used = sum(map(decoder.used_weights, matrices))
     solving = sum((4 * rows + columns / 2) * columns**2 for rows, columns in shapes)
     return {
-        "writing": 3 * written * (body + decoder.vocab_size * hidden),
-        "survey": 0 if "head" in decoder.parts else body * (2 * (surveyed(tokens) + 1024) + 200),
+        "writing": 3 * written * (used + decoder.vocab_size * hidden),
+        "survey": 0 if "head" in decoder.parts else used * (2 * (surveyed(tokens) + 1024) + 200),
         "tables": tables * (4 * hidden + _PER_WEIGHT),
-        "layers": body * (7 * tokens + 2 * hidden + _PER_WEIGHT) + solving,
+        "layers": used * 7 * tokens + body * (2 * hidden + _PER_WEIGHT) + solving,
     }
 
 
@@ -54,7 +56,7 @@ def memory(decoder: Decoder, given: int, written: int) -> int:
     widest = max(layer.mlp.intermediate for layer in decoder.layers)
     states = 4 * (given + written) * (9 * decoder.hidden + widest)
     rounding = 24 * decoder.largest_layer + 24 * widest**2 + states
-    whole = sum(map(math.prod, _matrices(decoder))) + 2 * _tables(decoder)
+    whole = sum(math.prod(param.shape) for param in _matrices(decoder)) + 2 * _tables(decoder)
     caches = min(written // WRITTEN_LENGTH, writing_batch(decoder)) * _cache_bytes(decoder)
     return _TORCH_BYTES + max(
         rounding, whole + caches + 8 * decoder.largest_layer if written else 0

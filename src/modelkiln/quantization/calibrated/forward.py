@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from modelkiln.families import Decoder, Param
-from modelkiln.families.layer import Attention
+from modelkiln.families.layer import SPLIT, Attention
 from modelkiln.reference.layerwise import times
 
 Tensors = dict[str, Any]
@@ -44,6 +44,9 @@ class Narrow:
 
     def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
         return self.codes[ids] * self.scales[ids][..., None]
+
+    def rows(self, rows: slice) -> "Narrow":
+        return Narrow(self.codes[rows], self.scales[rows])
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([times(x, rows.float()) for rows in blocks(self.codes)], -1) * self.scales
@@ -88,9 +91,12 @@ class Forward:
         return torch.cat([piece.to(self.device) for piece in pieces])
 
     def read(self, layer: int | None) -> Tensors:
-        """The source's tensors, less the tables."""
+        """The source's tensors, less the tables. Queries, keys and values are one matrix."""
         params = (p for p in self.params if p.layer == layer and p.role not in TABLES)
-        return {key(param): self.rows(param, 0, param.shape[0]) for param in params}
+        tensors = {key(param): self.rows(param, 0, param.shape[0]) for param in params}
+        if SPLIT[0] in tensors:
+            tensors["qkv"] = torch.cat([tensors.pop(role) for role in SPLIT])
+        return tensors
 
     def embed(self, tables: Tensors, ids: torch.Tensor, start: int = 0) -> torch.Tensor:
         states: torch.Tensor = tables["embed"][ids] * self.decoder.embedding_scale
@@ -136,7 +142,11 @@ class Forward:
         shape = self.decoder.layers[number].attention
         qkv = self.linear(tensors, "qkv", self.norm(tensors, "attention_norm", x))
         heads = qkv.unflatten(-1, (-1, shape.head_dim)).transpose(1, 2)
-        turned = self._turned(number, heads[:, : -shape.kv_heads], cache.position if cache else 0)
+        turned = heads[:, : -shape.kv_heads]
+        if "query_norm" in tensors:
+            both = zip(("query_norm", "key_norm"), turned.split(shape.heads, 1), strict=True)
+            turned = torch.cat([self.norm(tensors, role, part) for role, part in both], 1)
+        turned = self._turned(number, turned, cache.position if cache else 0)
         q, k, v = turned[:, : shape.heads], turned[:, shape.heads :], heads[:, -shape.kv_heads :]
         if cache:
             cache.keys_and_values[:, :, :, cache.position] = torch.stack([k, v])[:, :, :, 0]
@@ -156,9 +166,9 @@ class Forward:
         return before if self.decoder.layers[number].parallel_residual else after
 
     def activate(self, number: int, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
-        """The input of `down`."""
+        """The input of `down`, from that of `up`."""
         mlp = self.decoder.layers[number].mlp
-        y = self.linear(tensors, "up", self.norm(tensors, "mlp_norm", x))
+        y = self.linear(tensors, "up", x)
         gate = y[..., : mlp.intermediate]
         if mlp.activation == "silu":
             gate = functional.silu(gate)
@@ -166,12 +176,47 @@ class Forward:
             gate = functional.gelu(gate, approximate="none" if mlp.activation == "gelu" else "tanh")
         return gate.mul_(y[..., mlp.intermediate :]) if mlp.gated else gate
 
+    def routes(
+        self, number: int, tensors: Tensors, x: torch.Tensor
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each expert, the rows of `x` that go to it, and its share in each one's output."""
+        experts = self.decoder.layers[number].mlp.experts
+        assert experts
+        shares, ids = times(x, tensors["router"]).softmax(1).topk(experts.chosen)
+        if experts.renormalized:
+            shares /= shares.sum(1, keepdim=True)
+        places = (torch.where(ids == expert) for expert in range(experts.count))
+        return [(rows, shares[rows, choices][:, None]) for rows, choices in places]
+
+    def expert(self, number: int, tensors: Tensors, expert: int) -> Tensors:
+        mlp, own = self.decoder.layers[number].mlp, {}
+        for role, count in (
+            ("up", mlp.intermediate * (1 + mlp.gated)),
+            ("down", self.decoder.hidden),
+        ):
+            stack, rows = tensors[role], slice(expert * count, (expert + 1) * count)
+            own[role] = stack.rows(rows) if isinstance(stack, Narrow) else stack[rows]
+        return own
+
+    def mlp(self, number: int, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
+        """The output of `down`."""
+        x = self.norm(tensors, "mlp_norm", x)
+        if "router" not in tensors:
+            return self.linear(tensors, "down", self.activate(number, tensors, x))
+        flat = x.flatten(0, 1)
+        mixed = torch.zeros_like(flat)
+        for expert, (rows, shares) in enumerate(self.routes(number, tensors, flat)):
+            if len(rows):
+                own = self.expert(number, tensors, expert)
+                active = self.activate(number, own, flat[rows])
+                mixed[rows] += self.linear(own, "down", active) * shares
+        return mixed.view_as(x)
+
     def steps(
         self, number: int, tensors: Tensors, x: torch.Tensor, cache: Cache | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """The output of `out`, the state after it, that of `down`, and the state after that."""
         out = self.linear(tensors, "out", self.attend(number, tensors, x, cache))
         middle = x + self.added(tensors, "out", out)
-        active = self.activate(number, tensors, self.mlp_input(number, x, middle))
-        down = self.linear(tensors, "down", active)
+        down = self.mlp(number, tensors, self.mlp_input(number, x, middle))
         return out, middle, down, middle + self.added(tensors, "down", down)

@@ -19,6 +19,8 @@ from modelkiln.weights.formats import Format
 
 States = list[torch.Tensor]
 """Batches of sequences."""
+Both = tuple[States, States]
+"""The exact ones and the rough ones."""
 _DAMPING = 0.5
 """Times the root of columns over tokens. GPTQ's usual 0.01 overfits a few thousand tokens."""
 _CORRECTION = 0.5
@@ -55,13 +57,20 @@ class LayerRounding:
         self._reading("qkv", exact, rough)
         inputs = [forward.attend(number, tensors, x) for x in rough]
         after = self._writing("out", inputs, outs, exact, rough, sizes)
-        read = (exact, rough) if self.shape.parallel_residual else (middles, after)
-        self._reading("up", *read)
-        inputs = [forward.activate(number, tensors, x) for x in read[1]]
-        after = self._writing("down", inputs, downs, middles, after, sizes)
+        after = self._mlp(middles, after, (exact, rough), downs, sizes)
         self._hand_back_factors()
         vectors = {name: tensor for name, tensor in tensors.items() if name not in self.matrices}
         return Quantized(vectors, self.matrices, ends, after)
+
+    def _mlp(
+        self, exact: States, rough: States, before: Both, downs: States, sizes: States
+    ) -> States:
+        """`before` are the states to which attention had not been added."""
+        read = before if self.shape.parallel_residual else (exact, rough)
+        self._reading("up", *read)
+        normed = (self.forward.norm(self.tensors, "mlp_norm", x) for x in read[1])
+        inputs = [self.forward.activate(self.number, self.tensors, x) for x in normed]
+        return self._writing("down", inputs, downs, exact, rough, sizes)
 
     def _reading(self, role: str, exact: States, rough: States) -> None:
         """A matrix that reads the residual stream."""
@@ -97,9 +106,17 @@ class LayerRounding:
         return heads.mean(1, keepdim=True).expand_as(heads).flatten()
 
     def _round(self, role: str, moments: Moments, products: torch.Tensor) -> None:
-        weights, form, second = self.tensors[role], self.forms[role], moments.second()
+        rounded, factors = self._rounded(role, self.tensors[role], moments, products)
+        self.matrices[role], self.factors[role] = rounded, factors
+        self.tensors[role] = rounded.values().mul_(factors)
+
+    def _rounded(
+        self, role: str, weights: torch.Tensor, moments: Moments, products: torch.Tensor
+    ) -> tuple[Rounded, torch.Tensor]:
+        """Also returns what its columns were divided by."""
+        form, second = self.forms[role], moments.second()
         energies = second.diagonal()
-        damping = _DAMPING * math.sqrt(len(second) / moments.count)
+        damping = _DAMPING * math.sqrt(len(second) / max(moments.count, 1))
         energies += damping * (energies + energies.median()) + 1e-6 * energies.mean() + 1e-20
         factors = torch.ones_like(energies)
         if role != "down" or self.shape.mlp.gated:  # no factor passes through an activation
@@ -108,8 +125,7 @@ class LayerRounding:
         rounder = Rounder(second.mul_(factors).mul_(factors[:, None]))
         del second, energies
         aim = rounder.solve(products * factors).mul_(_CORRECTION).addcdiv_(weights, factors)
-        self.matrices[role], self.factors[role] = rounder.round(aim, form), factors
-        self.tensors[role] = self.matrices[role].values().mul_(factors)
+        return rounder.round(aim, form), factors
 
     def _hand_back_factors(self) -> None:
         """Multiply whatever gives a matrix its inputs by what its columns were divided by."""
@@ -118,7 +134,9 @@ class LayerRounding:
         givers["up"] = self.factors["down"]
         for role, factors in givers.items():
             if role in self.matrices:
-                self.matrices[role].scales[-len(factors) :] *= factors[:, None]
+                # They are for the last rows of the matrix, or of each expert's.
+                scales = self.matrices[role].scales.unflatten(0, (*factors.shape[:-1], -1))
+                scales[..., -factors.shape[-1] :, :] *= factors[..., None]
             else:
                 self.tensors[role] *= factors
             if f"{role}.bias" in self.tensors:

@@ -12,8 +12,10 @@ from modelkiln._util.tensors import Tensor
 from modelkiln._util.text import size
 from modelkiln.errors import KilnError
 from modelkiln.families import Decoder, Param
+from modelkiln.families.layer import SPLIT
 from modelkiln.quantization.calibrated import cost, writing
 from modelkiln.quantization.calibrated.basis import Basis, can_rotate
+from modelkiln.quantization.calibrated.experts import ExpertRounding
 from modelkiln.quantization.calibrated.forward import MATRICES, Forward, Tensors, key
 from modelkiln.quantization.calibrated.layers import LayerRounding, States
 from modelkiln.quantization.calibrated.progress import Progress
@@ -167,12 +169,19 @@ class Calibration:
         self, number: int, basis: Basis, exact: States, rough: States
     ) -> tuple[States, States]:
         params = {key(p): p for p in self.forward.params if p.layer == number}
-        forms = {role: format_of(params[role], self.quantization) for role in MATRICES}
+        stored = {
+            role: [params[r] for r in ((role,) if role in params else SPLIT)] for role in MATRICES
+        }
+        forms = {role: format_of(parts[0], self.quantization) for role, parts in stored.items()}
         tensors = basis.layer(number, self.forward.read(number))
-        done = LayerRounding(self.forward, number, tensors, forms).run(exact, rough)
+        rounding = ExpertRounding if "router" in tensors else LayerRounding
+        done = rounding(self.forward, number, tensors, forms).run(exact, rough)
         self._write_vectors(number, done.vectors)
         for role, rounded in done.matrices.items():
-            self._write_matrix(params[role], 0, rounded)
+            counts = [param.shape[0] for param in stored[role]]
+            pieces = (rounded.codes.split(counts), rounded.scales.split(counts))
+            for param, codes, scales in zip(stored[role], *pieces, strict=True):
+                self._write_matrix(param, 0, Rounded(codes, scales, rounded.form))
         return done.exact, done.rough
 
     def _write_vectors(self, layer: int | None, vectors: Tensors) -> None:
