@@ -18,7 +18,12 @@ _DEFAULT_TOKENS = {
     "GPTNeoX": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
     "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
 }
-_KIND_OF_MODEL = {"gemma2": "Gemma", "gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
+_KIND_OF_MODEL = {
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma"),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2"),
+    "gpt2": "GPT2",
+    "gpt_neox": "GPTNeoX",
+}
 _OVERRULED = {"qwen2": "Qwen2", "phi3": "", "mistral": ""}
 """For these, transformers disregards the class that the files name."""
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
