@@ -148,7 +148,7 @@ def test_prompts_have_the_ids_of_the_models_own_template(tmp_path, kind, spm):
     assert any("writes an empty one" in note for note in prompt.notes) == (
         exact_in_engine == WITH or kind == "mistral 0.3"
     )
-    for messages in (["Hi ", "Hello.\n", " Bye "], ["Hi", "<think>Hm</think>Hello.", "Bye"]):
+    for messages in (["Hi ", "Hello.\n", " Bye "], ["Hi", "<think>Hm</think>\n\nHello.", "Bye"]):
         if "<think>" not in messages[1] or kind == "r1":
             assert ours.prompt_of(turns_of(messages)) == own_ids(theirs, (None, messages))
     assert ours.bare_prompt("Once") == theirs("Once").input_ids or ours.prefix

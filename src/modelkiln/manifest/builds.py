@@ -43,6 +43,7 @@ class BuildSpec(BaseModel):
     conv_template: str | None = None
     force_conv_template: bool = False
     system_message: str | None = None
+    thinking: bool | None = None
     quantization: str
     overrides: Overrides = Overrides()
     targets: list[TargetChoice] | None = None
@@ -192,6 +193,7 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         conv_template=task.conv_template,
         force_conv_template=task.force_conv_template,
         system_message=task.system_message,
+        thinking=task.thinking,
         quantization=quantization,
         overrides=overrides,
         targets=task.targets or file.default_targets,

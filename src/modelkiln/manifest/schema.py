@@ -249,6 +249,8 @@ class Task(Strict):
     """Use the named format as it is, whatever the model's own template says."""
     system_message: Annotated[str, Field(max_length=20_000)] | None = None
     """For requests that have none. By default the model's own, or none."""
+    thinking: bool | None = None
+    """false has a reasoning model answer at once, where its chat template has that switch."""
     quantization: Quantizations = []
     """One quantization or several. `default_quantization` adds to them."""
     quantized: bool | None = None

@@ -25,7 +25,7 @@ _MLP = "intermediate activation gated"
 _EXPERTS = "count chosen renormalized"
 _ROPE = "theta dim scaling"
 _PART = "name sources bias transposed by_head plus_one wide"
-_IF_GIVEN = {"adapter", "license", "force_conv_template", "system_message"}
+_IF_GIVEN = {"adapter", "license", "force_conv_template", "system_message", "thinking"}
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 

@@ -11,7 +11,7 @@ from modelkiln.reference.view import View
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import Settings
-from modelkiln.source.prompts.derive import Conversation
+from modelkiln.source.prompts.proof import Proven
 from modelkiln.weights.design import Design
 from modelkiln.weights.kernels import Kernels
 
@@ -40,7 +40,7 @@ class Hearing:
     folder: Path
     content: str
     settings: Settings
-    conversations: list[Conversation]
+    proven: Proven
     ends: list[int]
     """The numbers of tokens after which a library will be asked for its logits."""
     asked: list[tuple[list[int], int]]
@@ -56,7 +56,7 @@ class Hearing:
         device = layerwise.start_torch(self.settings.thread_count)
         dialogue = Dialogue(self.folder)
         tokenizer = wording.matching_tokenizer(self.view, dialogue, self.content)
-        wording.require_prompts(tokenizer, dialogue, self.conversations)
+        wording.require_prompts(tokenizer, dialogue, self.proven)
         tokens = tokenizer(self.content, add_special_tokens=False).input_ids
         prefix = [n for n in tokenizer("").input_ids[:1] if n == tokenizer.bos_token_id]
 

@@ -9,7 +9,8 @@ import transformers
 from modelkiln.reference.agreement import disagreement
 from modelkiln.reference.view import View
 from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.source.prompts.derive import Conversation, shared_length, turns_of, variables
+from modelkiln.source.prompts.derive import shared_length, turns_of, variables
+from modelkiln.source.prompts.proof import Proven
 
 
 def _readings(view: View) -> Iterator[Any]:
@@ -22,8 +23,12 @@ def _readings(view: View) -> Iterator[Any]:
         own = transformers.AutoTokenizer.from_pretrained(view.model, trust_remote_code=False)
     if own is not None:
         yield own
-    if (view.model / "tokenizer.json").exists() and type(own).__name__ != "LlamaTokenizer":
-        yield transformers.PreTrainedTokenizerFast.from_pretrained(view.model)
+    if (view.model / "tokenizer.json").exists():
+        plain = transformers.PreTrainedTokenizerFast.from_pretrained(view.model)
+        # The R1 distills of Llama 3 name Llama 2's class, which cannot read their file at all.
+        by_bytes = type(plain.backend_tokenizer.decoder).__name__ == "ByteLevel"
+        if by_bytes or type(own).__name__ != "LlamaTokenizer":
+            yield plain
 
 
 def _difference(tokenizer: Any, ours: list[int], theirs: list[int]) -> str:
@@ -45,11 +50,14 @@ def matching_tokenizer(view: View, dialogue: Dialogue, content: str) -> Any:
     raise disagreement(f"its tokenizer {cause}")
 
 
-def require_prompts(tokenizer: Any, dialogue: Dialogue, conversations: list[Conversation]) -> None:
-    for system, messages in conversations:
+def require_prompts(tokenizer: Any, dialogue: Dialogue, proven: Proven) -> None:
+    for system, messages in proven.conversations:
         ours = dialogue.prompt_of(turns_of(messages), system)
         theirs = tokenizer.apply_chat_template(
-            variables((system, messages))["messages"], add_generation_prompt=True, return_dict=False
+            variables((system, messages))["messages"],
+            add_generation_prompt=True,
+            return_dict=False,
+            **proven.switches,
         )
         if ours != theirs:
             raise disagreement(f"its prompt {_difference(tokenizer, ours, theirs)}")

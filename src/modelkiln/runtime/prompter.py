@@ -74,7 +74,8 @@ class Prompter:
                 and template.get("strip_reasoning_in_history")
                 and "</think>" in content
             ):
-                content = content.rpartition("</think>")[2].lstrip("\n")
+                content = content.rpartition("</think>")[2]
+                content = content if self._extras.get("keeps_gap") else content.lstrip("\n")
             yield from self._filled(template["role_templates"][turn.role], turn.role, content)
             yield template["seps"][-1 if turn.role == "assistant" else 0], False
         yield roles["assistant"] + template["role_empty_sep"], False

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +41,8 @@ class Vocabulary:
     settings: TokenizerSettings
     dropped: list[str]
     """Tokens past the embedding, which nothing needs. Text that spells one stays text."""
+    switches: dict[str, bool] = field(default_factory=dict)
+    """What its chat template is told, beside a conversation."""
 
     @cached_property
     def loaded(self) -> "Tokenizer":

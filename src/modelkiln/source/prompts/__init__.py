@@ -8,7 +8,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
 from modelkiln.runtime.prompter import SYSTEM
 from modelkiln.source.prompts import named, proof
-from modelkiln.source.prompts.derive import Conversation, UnfitTemplateError, derive
+from modelkiln.source.prompts.derive import UnfitTemplateError, derive, with_thinking
 from modelkiln.source.prompts.form import Form, conv_template, with_own_ids
 from modelkiln.source.vocabulary import Vocabulary
 
@@ -21,11 +21,12 @@ class Prompt:
     template: dict[str, Any] | None
     """None where mlc-llm must give it."""
     system_message: str | None = None
-    proven: list[Conversation] = field(default_factory=list)
-    """Those for which our runtime gives the ids of the model's own template."""
+    proven: proof.Proven = field(default_factory=proof.Proven)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Where MLC's engine departs from it in a way that leaves the format whole."""
+    is_own: bool = False
+    """Whether it follows the model's own template."""
 
     def from_mlc(self, lent: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
         system = {} if self.system_message is None else {"system_message": self.system_message}
@@ -33,6 +34,18 @@ class Prompt:
 
 
 def choose_prompt(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
+    if spec.thinking is None:
+        return _chosen(spec, vocabulary)
+    prompt = _chosen(spec, with_thinking(vocabulary, thinking=spec.thinking))
+    if not prompt.is_own:
+        raise InputError(
+            f'"thinking" is a switch of the model\'s own template, and the format {prompt.name} '
+            'takes its place. Remove "thinking" or conv_template.'
+        )
+    return prompt
+
+
+def _chosen(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
     name = spec.conv_template
     if not vocabulary.settings.chat_template:
         return _named(name or "LM", spec, vocabulary)
@@ -82,14 +95,18 @@ def _followed(name: str, form: Form, spec: BuildSpec, vocabulary: Vocabulary) ->
     message = prompt.template["system_message"]
     empty_turn = _has_system_turn(form, spec, turn=turn)
     engine_default = message or ("" if empty_turn else None)
-    proven, warnings = proof.prove(prompt.template, vocabulary, engine_default=engine_default)
+    proven, warnings = proof.prove(
+        prompt.template, vocabulary, engine_default=engine_default, own_default=form.default_system
+    )
     for fixed in form.dates:
         warnings.append(f"In MLC's engine, prompts have {fixed!r} where the model's own has today.")
     trims = [
         "MLC's engine keeps the white space around a message, which the model's template trims."
     ]
     notes = prompt.notes + trims * bool(form.trimmed)
-    return replace(prompt, proven=proven, warnings=warnings, notes=notes)
+    if form.keeps_gap:
+        notes.append("MLC's engine also drops the line breaks after an earlier turn's thinking.")
+    return replace(prompt, proven=proven, warnings=warnings, notes=notes, is_own=True)
 
 
 def _has_system_turn(form: Form, spec: BuildSpec, *, turn: bool) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from modelkiln._util import sandbox
+from modelkiln.errors import InputError
 from modelkiln.runtime.prompter import SYSTEM, Turn
 from modelkiln.source.prompts.form import Form
 from modelkiln.source.vocabulary import Vocabulary
@@ -15,6 +16,7 @@ Conversation = tuple[str | None, Sequence[str]]
 """A system message, and the messages of user and assistant by turns."""
 
 _S, _U, _A, _V = "Zq0system", "Zq1user", "Zq2answer", "Zq3user"
+_SWITCH = "enable_thinking"
 _PROBES: dict[str, Conversation] = {
     "one": (None, [_U]),
     "two": (None, [_U, _A, _V]),
@@ -23,6 +25,7 @@ _PROBES: dict[str, Conversation] = {
     "spaced": (None, [f"{_U}\t", f"{_A}\t", f"{_V}\t"]),
     "spaced system": (f"{_S}\t", [_U]),
     "reasoning": (None, [_U, f"<think>{_S}</think>{_A}", _V]),
+    "spaced reasoning": (None, [_U, f"<think>{_S}</think>\n\n{_A}", _V]),
 }
 _UNANSWERED: dict[str, Conversation] = {"asked": (None, [_U]), "answered": (None, [_U, _A])}
 
@@ -47,8 +50,22 @@ def variables(conversation: Conversation, *, answer: bool = True) -> dict[str, o
 def render(vocabulary: Vocabulary, cases: list[dict[str, object]]) -> list[sandbox.Rendering]:
     settings = vocabulary.settings
     given = {f"{role}_token": token for role, token in settings.named.items()}
-    given_to_all = {**given, "tools": None, "documents": None}
+    given_to_all = {**given, "tools": None, "documents": None, **vocabulary.switches}
     return sandbox.render(settings.chat_template, [given_to_all | case for case in cases])
+
+
+def with_thinking(vocabulary: Vocabulary, *, thinking: bool) -> Vocabulary:
+    """Refuses what the model's template has no switch for."""
+    case = variables(_PROBES["one"])
+    on, off = render(vocabulary, [case | {_SWITCH: value} for value in (True, False)])
+    if on.text != off.text:
+        return replace(vocabulary, switches={_SWITCH: thinking})
+    if thinking != ("think>" in vocabulary.settings.chat_template):
+        raise InputError(
+            f"This model's chat template has no switch that turns thinking "
+            f'{"on" if thinking else "off"}. Remove "thinking", or choose a model that has one.'
+        )
+    return vocabulary
 
 
 def _around(text: str | None, *words: str) -> list[str] | None:
@@ -107,6 +124,7 @@ def derive(vocabulary: Vocabulary) -> Form:
         ),
         dates={text: form for text, form in dates.items() if text and text in opening},
         drops_reasoning=texts["reasoning"] == texts["two"],
+        keeps_gap=texts["spaced reasoning"] == (texts["two"] or "").replace(_A, f"\n\n{_A}"),
     )
     return _with_bos_as_id(form, vocabulary)
 

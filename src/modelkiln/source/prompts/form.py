@@ -32,6 +32,8 @@ class Form:
     dates: dict[str, str] = field(default_factory=dict)
     """Text that stands for today, and its format."""
     drops_reasoning: bool = False
+    keeps_gap: bool = False
+    """Whether the line breaks between the reasoning that it drops and the answer stay."""
 
 
 def conv_template(
@@ -53,6 +55,7 @@ def conv_template(
         "trimmed": list(form.trimmed),
         "dates": form.dates,
         "bos": vocabulary.bos if vocabulary.adds_bos and not form.bos else None,
+        **({"keeps_gap": True} if form.keeps_gap else {}),
     }
     template = {
         "name": name,
