@@ -15,8 +15,7 @@ from modelkiln.pipeline.resolve import draw_up, resolve
 from modelkiln.reference import process
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
-from modelkiln.store.builds import part_key
-from modelkiln.store.records import Part
+from modelkiln.store.builds import Part, part_key
 from modelkiln.targets import Target
 from support import CPU
 from support.libraries import in_this_process, shared_library

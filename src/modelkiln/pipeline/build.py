@@ -14,7 +14,8 @@ from modelkiln.pipeline.resolve import resolve_job
 from modelkiln.pipeline.upload import new_attempt
 from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
-from modelkiln.store.records import Part, Version
+from modelkiln.store.builds import Part
+from modelkiln.store.records import Version
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,8 @@ from modelkiln.pipeline.upload import Attempt
 from modelkiln.reference import texts
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.store import Store, builds
-from modelkiln.store.records import NOT_MEASURED, Checks, Part, Quality, Stop
+from modelkiln.store.builds import Part, Stop
+from modelkiln.store.records import NOT_MEASURED, Checks, Quality
 from modelkiln.targets import Target
 
 

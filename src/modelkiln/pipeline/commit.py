@@ -11,7 +11,8 @@ from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.store import Store, builds
-from modelkiln.store.records import PROVENANCE, Checks, Library, Part, Version, now
+from modelkiln.store.builds import Part
+from modelkiln.store.records import PROVENANCE, Checks, Library, Version, now
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import new_attempt
 from modelkiln.runtime.probe import PROBE_FILE
 from modelkiln.store import Store, builds
-from modelkiln.store.records import PROVENANCE, Part, Version, now
+from modelkiln.store.builds import Part
+from modelkiln.store.records import PROVENANCE, Version, now
 
 
 def extend(job: Job, blueprint: Blueprint, store: Store) -> Version:

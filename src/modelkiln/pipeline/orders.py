@@ -13,7 +13,8 @@ from modelkiln.pipeline.stages import Stage
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.store import Store, builds
-from modelkiln.store.records import Entry, Index, Part, Weights
+from modelkiln.store.builds import Part
+from modelkiln.store.records import Entry, Index, Weights
 from modelkiln.targets import Target
 
 

@@ -12,8 +12,9 @@ from modelkiln.pipeline.upload import Attempt
 from modelkiln.quantization import Calibrated, Method
 from modelkiln.runtime.shards import is_weight_file, weight_files
 from modelkiln.store import builds
+from modelkiln.store.builds import Part
 from modelkiln.store.index import read_index
-from modelkiln.store.records import Part, Version
+from modelkiln.store.records import Version
 
 log = logging.getLogger(__name__)
 

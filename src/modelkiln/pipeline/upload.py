@@ -12,7 +12,8 @@ from modelkiln._util.isolate import peak_memory, take_child_peak
 from modelkiln._util.machine import scratch_folder
 from modelkiln.errors import MissingObjectError
 from modelkiln.store import Store
-from modelkiln.store.records import File, Part, Step, new_version
+from modelkiln.store.builds import Part
+from modelkiln.store.records import File, Step, new_version
 from modelkiln.store.transfer import DamagedObjectError, download_all
 
 log = logging.getLogger(__name__)

@@ -2,15 +2,33 @@
 
 from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
 from modelkiln.store.base import Store
 from modelkiln.store.index import is_gone
-from modelkiln.store.records import Index, Part, Record, Stop, Version
+from modelkiln.store.records import File, Index, Prefix, Quality, Record, Version
 
 R = TypeVar("R", bound=Record)
 _TRIES = 5
+
+
+class Part(Record):
+    """Where some weights or a library can be copied from."""
+
+    prefix: Prefix
+    files: list[File]
+    quality: Quality | None = None
+    source_answers: dict[str, str] = Field(default_factory=dict)
+    """By the key of their sample."""
+    source_revision: int = 1
+
+
+class Stop(Record):
+    """A build that failed its checks. It is not tried again under the same limits and text."""
+
+    cause: str
+    limits: str
 
 
 def build_key(name: str, key: str) -> str:

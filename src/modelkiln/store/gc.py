@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from modelkiln.errors import DamagedIndexError, StoreAccessError
 from modelkiln.store import builds
 from modelkiln.store.base import Listed, Store
+from modelkiln.store.builds import Part
 from modelkiln.store.index import (
     INDEX,
     REPAIR,
@@ -20,7 +21,7 @@ from modelkiln.store.index import (
     kept_generations,
     read_index,
 )
-from modelkiln.store.records import Author, Index, Part, now
+from modelkiln.store.records import Author, Index, now
 from modelkiln.store.writer import update
 
 

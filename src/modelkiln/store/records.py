@@ -376,21 +376,3 @@ class Index(Record):
         rolling = [r.entry for r in self.live_rollouts.values()]
         held = {entry.prefix: entry for entry in (*rolling, *self.held.values())}
         return [*self.models.values(), *held.values()]
-
-
-class Part(Record):
-    """Where some weights or a library can be copied from."""
-
-    prefix: Prefix
-    files: list[File]
-    quality: Quality | None = None
-    source_answers: dict[str, str] = {}
-    """By the key of their sample."""
-    source_revision: int = 1
-
-
-class Stop(Record):
-    """A build that failed its checks. It is not tried again under the same limits and text."""
-
-    cause: str
-    limits: str
