@@ -8,6 +8,7 @@ from importlib import metadata
 import pytest
 
 import modelkiln
+from modelkiln import families
 from modelkiln.backends.mlc import commands as mlc
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -68,7 +69,7 @@ def visible(answer):
 @pytest.mark.parametrize("name", MLC_CASES)
 def test_the_engine_answers_as_kiln_chat_does(tmp_path, folder_store, name):
     source, folder = write_model(tmp_path / "source", name), tmp_path / "pulled"
-    write_tokenizer(source, size=open_source(str(source)).config["vocab_size"] - 8)
+    write_tokenizer(source, size=families.embedding_rows(open_source(str(source)).config) - 8)
     delivered(source, "q4f16_1", 16, folder_store, folder)
     ours = visible(kiln("chat", folder, QUESTION, "--max-tokens", 24).stdout)
     ((theirs,),) = serve(folder, f"{CPU}.so", "cpu", {"max_tokens": 24})

@@ -132,7 +132,7 @@ def test_a_bad_model_on_the_hub_is_refused_before_its_weights_are_fetched(
     ("config", "added", "cause"),
     [
         ({}, "model.layers.0.q_norm.weight", "no place to"),
-        ({"model_type": "mistral"}, "model.norm.weight.absmax", "packed by bitsandbytes"),
+        ({"model_type": "olmo"}, "model.norm.weight.absmax", "packed by bitsandbytes"),
         ({"quantization": {"bits": 4}}, "model.norm.biases", "already quantized with MLX"),
     ],
 )
@@ -200,15 +200,6 @@ def test_threads_follow_the_containers_cpu_limit(tmp_path, files, cores):
     for name, content in files.items():
         (tmp_path / name).write_text(content + "\n")
     assert cpu_quota(tmp_path) == cores
-
-
-def test_gemma_2_in_q4f16_ft_is_planned_with_a_warning_that_devices_cannot_compile_it(
-    tmp_path, folder_store
-):
-    source = write_model(tmp_path / "source", "gemma2")
-    path = write_manifest(tmp_path, task(source, quantization=["q4f16_ft", "q4f16_1"]))
-    (warning,), none = (decision.warnings for decision in plan(path, folder_store).decisions)
-    assert (warning.startswith("No stock mlc-llm compiles Gemma 2"), none) == (True, [])
 
 
 @pytest.mark.parametrize(

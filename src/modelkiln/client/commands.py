@@ -18,7 +18,7 @@ def serve_commands(
     """Each command, by what it is for. The last one serves."""
     mlc = ["mlc_llm", "serve", str(folder)]
     if library is None:
-        if only_our_libraries(version.source.model_type, version.quantization):
+        if only_our_libraries(version):
             return {}
         return {"Serve it. mlc-llm first compiles a library on this device:": shlex.join(mlc)}
     if (target := Target.find(library.target)) is None:

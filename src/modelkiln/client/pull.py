@@ -61,7 +61,7 @@ def pull(
     runtime = runtime or settings.runtime
     told = named_server(os.fspath(runtime)) if runtime else None
     libraries = [] if weights_only else choose_libraries(entry, wanted, told)
-    if not libraries and (why := only_our_libraries(entry.source.model_type, entry.quantization)):
+    if not libraries and (why := only_our_libraries(entry)):
         log.warning("%s", why)
     receipt = with_libraries(entry, libraries)
     folder = Path(output or settings.cache / "models" / entry.name).expanduser().resolve()

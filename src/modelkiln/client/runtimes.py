@@ -11,7 +11,7 @@ from pathlib import Path
 from modelkiln._util import spelling
 from modelkiln.errors import InputError
 from modelkiln.libtvm import offers
-from modelkiln.store.records import Library
+from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
@@ -105,11 +105,17 @@ def cannot_load(server: Server, library: Library) -> str | None:
     return None if server.engine and same else f"it needs {named}, and here is {server.label}"
 
 
-def only_our_libraries(model_type: str, quantization: str) -> str | None:
-    """A warning, for weights from which a device's own mlc-llm cannot compile."""
-    if (model_type, quantization) != ("gemma2", "q4f16_ft"):
-        return None
+def not_in_mlc(model: str, quantization: str | None = None) -> str:
+    """Given a quantization, it is only that which mlc-llm lacks."""
+    what = f"{model} in {quantization}" if quantization else model
     return (
-        "No stock mlc-llm compiles Gemma 2 in q4f16_ft, so only the libraries that are published "
-        "with these weights serve them. For devices that compile their own, use q4f16_1."
-    )
+        f"No stock mlc-llm compiles {what}, so only the libraries that are published with these "
+        "weights serve them."
+    ) + " For devices that compile their own, use q4f16_1." * bool(quantization)
+
+
+def only_our_libraries(version: Version) -> str | None:
+    """Also for a version whose release did not record it."""
+    if (version.source.model_type, version.quantization) == ("gemma2", "q4f16_ft"):
+        return not_in_mlc("Gemma 2", version.quantization)
+    return version.only_our_libraries

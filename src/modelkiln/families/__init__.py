@@ -20,12 +20,14 @@ from modelkiln.families import (
     smollm3,
 )
 from modelkiln.families.decoder import Decoder, Family, Limits, Param
+from modelkiln.manifest.names import OWN_QUANTIZATIONS
 
 __all__ = [
     "FAMILIES",
     "Decoder",
     "Limits",
     "Param",
+    "beyond_ours",
     "covers",
     "describe",
     "embedding_rows",
@@ -50,6 +52,14 @@ FAMILIES: dict[str, Family] = {
 
 def covers(config: Mapping[str, Any]) -> bool:
     return str(config.get("model_type")) in FAMILIES
+
+
+def beyond_ours(config: Mapping[str, Any] | None, quantization: str) -> str:
+    """What modelkiln builds by itself, and then the part of this build that is outside it."""
+    if config is None or covers(config):
+        return f"modelkiln itself builds {', '.join(OWN_QUANTIZATIONS)}. The format {quantization}"
+    ours = f"modelkiln itself builds {', '.join(FAMILIES)}"
+    return f"{ours}. The model_type {config.get('model_type')!r}"
 
 
 def describe(config: Mapping[str, Any]) -> Decoder:

@@ -102,5 +102,5 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         },
         default_chunk=2048,
         only_ours=None if config.tie_word_embeddings else "Gemma 3 with an output layer of its own",
-        left_out=("vision_tower", "multi_modal_projector"),
+        left_out=("vision_tower", "multi_modal_projector") * (raw["model_type"] == "gemma3"),
     )

@@ -44,6 +44,7 @@ def commit(
         tools=blueprint.toolchain.versions,
         warnings=blueprint.warnings,
         notes=blueprint.notes,
+        only_our_libraries=blueprint.only_our_libraries,
         steps=attempt.steps,
         files=files,
     )

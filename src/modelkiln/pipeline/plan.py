@@ -242,7 +242,7 @@ class _Planner:
         if not current and not self.options.dry_run:
             builds.lease(self.store, found.prefix)
         why = "up to date" if current else f"already built, as {found.version}"
-        unrecorded = only_our_libraries(found.source.model_type, found.quantization)
+        unrecorded = only_our_libraries(found)
         return Decision(
             name=spec.name,
             action="reuse",

@@ -19,7 +19,6 @@ from modelkiln.backends.choose import (
 from modelkiln.backends.mlc import departures
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import answers
-from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import HUB_PREFIX
@@ -129,7 +128,7 @@ class Blueprint(Recipe):
         found = (
             *self.prompt.warnings,
             families.warning(self.source.config),
-            only_our_libraries(self.model_type, self.spec.quantization),
+            self.only_our_libraries,
             self._departure if self._compiles_with_mlc else None,
         )
         return list(filter(None, found))
@@ -138,7 +137,13 @@ class Blueprint(Recipe):
     def notes(self) -> list[str]:
         """A device may compile with mlc-llm, even if no builder does."""
         departure = None if self._compiles_with_mlc else self._departure
-        return [*self.prompt.notes, *filter(None, [departure])]
+        left_out = self.design and " and ".join(self.design.decoder.left_out)
+        text_only = left_out and f"It is the text model alone, without the source's {left_out}."
+        return [*self.prompt.notes, *filter(None, [text_only, departure])]
+
+    @property
+    def only_our_libraries(self) -> str | None:
+        return departures.only_ours(self.design) if self.design else None
 
     @property
     def _compiles_with_mlc(self) -> bool:
@@ -146,7 +151,7 @@ class Blueprint(Recipe):
 
     @property
     def _departure(self) -> str | None:
-        return departures.of_context(self.design, self.overrides) if self.design else None
+        return departures.of_library(self.design, self.overrides) if self.design else None
 
     @property
     def measurable(self) -> bool:

@@ -9,6 +9,8 @@ from modelkiln.runtime.answer import Answer
 from modelkiln.runtime.prompter import Prompter, load_tokenizer
 
 CHAT_CONFIG = "mlc-chat-config.json"
+_ENDLESS = 2**31
+"""The context of mlc-llm's recurrent models, and of its window that slides for ever."""
 
 
 class Dialogue(Prompter):
@@ -18,7 +20,8 @@ class Dialogue(Prompter):
         self.config = text.read_json(folder / CHAT_CONFIG)
         tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
         super().__init__(self.config["conv_template"], tokenizer)
-        self.context: int = self.config["context_window_size"]
+        context: int = self.config["context_window_size"]
+        self.context = _ENDLESS if context == -1 else context
         self.stop_ids: list[int] = self.template["stop_token_ids"]
 
     def answer(self, stops: Iterable[str] = ()) -> Answer:

@@ -244,6 +244,8 @@ class Version(Record):
     warnings: list[str] = []
     notes: list[str] = []
     """Where MLC's engine, or a library that a device compiles, departs from the model."""
+    only_our_libraries: str | None = None
+    """Why no device can compile its own library from these weights, if none can."""
     steps: list[Step] = []
     files: list[File]
 

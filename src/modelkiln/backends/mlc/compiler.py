@@ -43,6 +43,8 @@ class MlcCompiler(Compiler):
     def require_model(
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
+        if families.covers(config):
+            departures.require_decoder(families.describe(config), quantization, overrides)
         installation.require_model(
             self._mlc, str(config.get("model_type")), quantization, overrides
         )
@@ -53,8 +55,6 @@ class MlcCompiler(Compiler):
             )
         if quantization == "q4f16_ft" and self._mlc.lacks:
             raise InputError(self._cannot_load(target, self._mlc.lacks))
-        if families.covers(config):
-            departures.require_decoder(families.describe(config), overrides)
 
     def _cannot_load(self, target: Target, lacking: list[str]) -> str:
         return (

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from modelkiln import families
 from modelkiln.backends.base import Converter
 from modelkiln.backends.mlc import commands, installation
 from modelkiln.backends.toolchain import Mlc, Toolchain
@@ -21,7 +22,7 @@ class MlcConverter(Converter):
 
     def _installed(self, found: Mlc | None) -> Mlc:
         return installation.require_mlc(
-            found, f"{self.quantization} for a {self._model_type} model"
+            found, families.beyond_ours(self.source.config, self.quantization)
         )
 
     def _require_model(self, found: Mlc | None) -> None:

@@ -62,7 +62,8 @@ class NativeCompiler(Compiler):
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
         own_design(config, quantization, {}, None)
-        if others := sorted(overrides.keys() & NEUTRAL.keys()):
+        endless = ["context_window_size -1"] * (overrides.get("context_window_size") == -1)
+        if others := sorted(overrides.keys() & NEUTRAL.keys()) + endless:
             raise InputError(
                 f"The tvm compiler, chosen for {target}, cannot honour {', '.join(others)}. "
                 "Remove that override, or use the mlc compiler."
