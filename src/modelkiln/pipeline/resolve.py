@@ -137,7 +137,7 @@ class Blueprint(Recipe):
     def notes(self) -> list[str]:
         """A device may compile with mlc-llm, even if no builder does."""
         departure = None if self._compiles_with_mlc else self._departure
-        left_out = self.design and " and ".join(self.design.decoder.left_out)
+        left_out = " and ".join(self.design.decoder.left_out if self.design else ())
         text_only = left_out and f"It is the text model alone, without the source's {left_out}."
         return [*self.prompt.notes, *filter(None, [text_only, departure])]
 
