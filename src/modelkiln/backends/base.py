@@ -22,14 +22,6 @@ from modelkiln.weights import leftovers
 from modelkiln.weights.design import Design
 from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
 
-NEUTRAL = {
-    "sliding_window_size": -1,
-    "attention_sink_size": -1,
-    "tensor_parallel_shards": 1,
-    "pipeline_parallel_stages": 1,
-}
-"""The overrides that not every compiler can honour, each with the value that asks for nothing."""
-
 
 class Converter(ABC):
     """Turns one source into the weights of one quantization."""

@@ -2,7 +2,7 @@
 
 from modelkiln import __version__
 from modelkiln._util.machine import installed_version
-from modelkiln.backends import mlc, native
+from modelkiln.backends import mlc, native, reach
 from modelkiln.backends.base import Compiler, Converter
 from modelkiln.backends.mlc.converter import READS
 from modelkiln.backends.toolchain import Toolchain
@@ -54,11 +54,8 @@ def design_compiler(toolchain: Toolchain, settings: Settings) -> Compiler:
 def choose_converter(source: Source, quantization: str, settings: Settings) -> Converter:
     candidates = (backend.converter(source, quantization, settings) for backend in BACKENDS)
     chosen = next(converter for converter in candidates if converter.claims())
-    if isinstance(source, AdaptedSource) and not chosen.merges:
-        raise InputError(
-            f"Only modelkiln's own converter merges an adapter, and it does not cover this model "
-            f"in {quantization}. Merge it with PEFT's merge_and_unload(), and give the result."
-        )
+    if not chosen.merges:
+        reach.require_no_adapter(quantization, adapted=isinstance(source, AdaptedSource))
     if (earlier := gptq.method(source.config)) and not chosen.reads(earlier):
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(

@@ -47,6 +47,13 @@ class Limits:
     context: int
     prefill_chunk: int
 
+    def __post_init__(self) -> None:
+        if self.prefill_chunk > self.context:
+            raise InputError(
+                f"prefill_chunk_size {self.prefill_chunk} is more than the context of "
+                f"{self.context}. Lower it."
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
@@ -86,11 +93,6 @@ class Decoder:
                 f"{self.context_cap}. Lower context_window_size or max_total_length."
             )
         context = context or self.context
-        if prefill_chunk and prefill_chunk > context:
-            raise InputError(
-                f"prefill_chunk_size {prefill_chunk} is more than the context of {context}. "
-                "Lower it."
-            )
         return Limits(context, prefill_chunk or min(context, self.default_chunk))
 
     def params(self) -> list[Param]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from modelkiln import families
 from modelkiln._util import text
-from modelkiln.backends import memory
-from modelkiln.backends.base import NEUTRAL, Compiler, Converter, Order
+from modelkiln.backends import memory, reach
+from modelkiln.backends.base import Compiler, Converter, Order
 from modelkiln.backends.chat_config import ChatConfig, require_template, template_lender
 from modelkiln.backends.choose import (
     all_compilers,
@@ -111,8 +111,7 @@ class Blueprint(Recipe):
 
     @property
     def overrides(self) -> dict[str, int]:
-        given = self.spec.overrides.given()
-        return {key: value for key, value in given.items() if NEUTRAL.get(key) != value}
+        return reach.overrides_of(self.spec)
 
     @property
     def limits(self) -> dict[str, int]:

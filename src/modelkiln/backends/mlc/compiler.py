@@ -9,6 +9,7 @@ from modelkiln import families
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
+from modelkiln.backends import reach
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
 from modelkiln.backends.mlc import commands, departures, externals, installation
 from modelkiln.backends.toolchain import Mlc
@@ -17,7 +18,6 @@ from modelkiln.libtvm import offers
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 
-_FT_GPUS = range(80, 101)
 _SPANS = ("tensor_parallel_shards", "pipeline_parallel_stages")
 
 
@@ -48,11 +48,7 @@ class MlcCompiler(Compiler):
         installation.require_model(
             self._mlc, str(config.get("model_type")), quantization, overrides
         )
-        if quantization == "q4f16_ft" and target.sm not in _FT_GPUS:
-            raise InputError(
-                f"mlc-llm's q4f16_ft runs only on GPUs from sm80 to sm100, not on {target}. Use "
-                "q4f16_1, or the tvm compiler for this target."
-            )
+        reach.require_of_mlc(quantization, target)
         if quantization == "q4f16_ft" and self._mlc.lacks:
             raise InputError(self._cannot_load(target, self._mlc.lacks))
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from modelkiln import families
+from modelkiln.backends import reach
 from modelkiln.backends.base import Converter
 from modelkiln.backends.mlc import commands, installation
 from modelkiln.backends.toolchain import Mlc, Toolchain
-from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.quantization.plain import Plain
@@ -39,11 +39,7 @@ class MlcConverter(Converter):
 
     def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
         self._require_model(toolchain.mlc_llm)
-        if spec.calibrate or spec.gpu_memory:
-            raise InputError(
-                "calibrate and gpu_memory need modelkiln's own converter, which does not cover "
-                f"{self.quantization} for {self._model_type}. Remove them."
-            )
+        reach.require_of_mlc_converter(spec, self._model_type)
 
     def require_here(self, output: Path) -> None:
         self._require_model(installation.find(self.settings))

@@ -10,7 +10,8 @@ from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.isolate import isolated
 from modelkiln._util.linker import no_linker
 from modelkiln._util.tensors import Array
-from modelkiln.backends.base import NEUTRAL, Compiler, Order, Trial, targets_of
+from modelkiln.backends import reach
+from modelkiln.backends.base import Compiler, Order, Trial, targets_of
 from modelkiln.backends.native.installation import BUILD_EXTRA, require_tvm
 from modelkiln.errors import InputError
 from modelkiln.libtvm import offers
@@ -62,12 +63,7 @@ class NativeCompiler(Compiler):
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
         own_design(config, quantization, {}, None)
-        endless = ["context_window_size -1"] * (overrides.get("context_window_size") == -1)
-        if others := sorted(overrides.keys() & NEUTRAL.keys()) + endless:
-            raise InputError(
-                f"The tvm compiler, chosen for {target}, cannot honour {', '.join(others)}. "
-                "Remove that override, or use the mlc compiler."
-            )
+        reach.require_of_tvm(overrides, target)
 
     def identity(self, target: Target) -> list[object]:
         tools = self.toolchain
