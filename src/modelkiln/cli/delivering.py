@@ -112,11 +112,13 @@ def _print_summary(summary: "Summary") -> None:
 
 
 def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
-    """Validate a manifest, offline."""
+    """Validate a manifest offline, and warn of what `plan` is bound to refuse."""
     from modelkiln.manifest import load_manifest
+    from modelkiln.pipeline.foresight import refusals
     from modelkiln.targets import default_targets, host_cpu
 
-    defaults = read_settings().targets or default_targets(host_cpu())
+    settings = read_settings()
+    defaults = settings.targets or default_targets(host_cpu())
     builds = [
         {
             **build.model_dump(
@@ -134,7 +136,7 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
             "targets": list(dict.fromkeys(choice.target for choice in build.targets or []))
             or defaults,
             "compat_hash": build.compat_hash,
-            "warnings": build.warnings,
+            "warnings": [*build.warnings, *refusals(build, settings)],
         }
         for build in load_manifest(manifest).builds
     ]

@@ -1,0 +1,98 @@
+"""What `plan` will refuse, as far as a manifest, the settings and this machine's files show."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from modelkiln import families
+from modelkiln._util import text
+from modelkiln.backends import reach
+from modelkiln.errors import InputError
+from modelkiln.manifest import BuildSpec, names
+from modelkiln.manifest.target_choice import TargetChoice
+from modelkiln.reference import texts
+from modelkiln.settings import Settings
+from modelkiln.targets import Target
+
+_Config = dict[str, Any] | None
+"""None for a model that only the network could tell of."""
+
+
+def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
+    found: list[str] = []
+
+    def attempt(rule: Callable[[], Any]) -> Any:
+        try:
+            return rule()
+        except InputError as error:
+            found.append(f"With these settings, it will be refused. {error}")
+            return None
+
+    config = attempt(partial(_local_config, spec.model))
+    attempt(partial(_require_folder, spec.adapter or names.LOREM))
+    attempt(partial(_require_converter, spec, config, settings))
+    for choice in spec.targets or [TargetChoice(target=t) for t in settings.targets or []]:
+        attempt(partial(_require_compiler, spec, config, choice, settings))
+    if spec.evaluation_text:
+        attempt(partial(texts.evaluation, spec.evaluation_text))
+    if spec.calibrate:
+        attempt(partial(texts.calibration, spec.calibration_text))
+    return list(dict.fromkeys(found))
+
+
+def _require_folder(place: str) -> Path | None:
+    if place == names.LOREM or place.startswith((names.HUB_PREFIX, names.S3_PREFIX)):
+        return None
+    if not Path(place).is_dir():
+        raise InputError(
+            f"There is no folder {place}. Check the path, or write HF://org/name for a model on "
+            "the Hub."
+        )
+    return Path(place)
+
+
+def _local_config(model: str) -> _Config:
+    """An adapter's folder has none."""
+    folder = _require_folder(model)
+    path = folder and folder / "config.json"
+    return text.read_json(path) if path and path.is_file() else None
+
+
+def _is_ours(spec: BuildSpec, config: _Config) -> bool:
+    return spec.quantization in names.OWN_QUANTIZATIONS and (not config or families.covers(config))
+
+
+def _require_mlc(what: str, settings: Settings) -> None:
+    """What an image has is not known here."""
+    if not (settings.mlc_python or settings.worker_image):
+        raise InputError(f"{what} needs mlc-llm. Set KILN_MLC_PYTHON, or KILN_WORKER_IMAGE.")
+
+
+def _require_converter(spec: BuildSpec, config: _Config, settings: Settings) -> None:
+    context, chunk = spec.overrides.context_window_size, spec.overrides.prefill_chunk_size
+    if not _is_ours(spec, config):
+        reach.require_no_adapter(spec.quantization, adapted=bool(spec.adapter))
+        _require_mlc(families.beyond_ours(config, spec.quantization), settings)
+        reach.require_of_mlc_converter(spec, (config or {}).get("model_type", spec.model_id))
+    elif config:
+        families.describe(config).limits(context, chunk)
+    elif chunk and context and context > 0:
+        families.Limits(context, chunk)
+
+
+def _require_compiler(
+    spec: BuildSpec, config: _Config, choice: TargetChoice, settings: Settings
+) -> None:
+    there, target = settings.of_builder(choice.builder), Target.parse(choice.target)
+    name = choice.compiler or settings.compiler
+    if name == "auto" and there.worker_image:
+        return  # its image decides
+    if name == "mlc" or (name == "auto" and target.cuda and there.mlc_python):
+        _require_mlc(f"The mlc compiler, for {target},", there)
+        reach.require_of_mlc(spec.quantization, target)
+        return
+    reach.require_of_tvm(reach.overrides_of(spec), target)
+    if not _is_ours(spec, config) and (there.mlc_python or there.worker_image):
+        beyond = families.beyond_ours(config, spec.quantization)
+        raise InputError(f"{beyond} needs the mlc compiler, and {target} has tvm. Choose mlc.")

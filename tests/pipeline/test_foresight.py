@@ -1,0 +1,95 @@
+"""`kiln check` warns of a refusal only where `plan` does refuse."""
+
+import pytest
+
+from modelkiln.backends.toolchain import Toolchain
+from modelkiln.manifest import load_manifest
+from modelkiln.pipeline.foresight import refusals
+from modelkiln.settings import load_settings
+from support import CPU, CUDA, DATA, ROOT, kiln, kiln_json, task, write_manifest
+from support.delivery import plan, refusal, this_toolchain
+from support.models import edit_json, write_model
+
+MLC = {"target": CUDA, "compiler": "mlc"}
+SHARDED = {"overrides": {"q4f16_1": {"tensor_parallel_shards": 2}}}
+
+
+def foreseen(path):
+    return " ".join(refusals(load_manifest(path).builds[0], load_settings()))
+
+
+@pytest.mark.parametrize(
+    ("keys", "config", "cause"),
+    [
+        ({"quantization": "q4f16_2"}, {}, "q0f32. The format q4f16_2 needs mlc-llm"),
+        ({}, {"model_type": "olmo"}, "gpt2. The model_type 'olmo' needs mlc-llm"),
+        ({"targets": MLC}, {}, f"The mlc compiler, for {CUDA}, needs mlc-llm"),
+        (SHARDED, {}, "cannot honour tensor_parallel_shards"),
+        ({"targets": {"target": CPU, "builder": "orin"}}, {}, "has no builder 'orin'"),
+        ({"model": "absent"}, {}, "Check the path"),
+        ({"adapter": "absent"}, {}, "Check the path"),
+        ({"evaluation_text": "absent.txt"}, {}, "Cannot read the evaluation text"),
+        ({"calibrate": True, "calibration_text": "absent.txt"}, {}, "Cannot read the calibration"),
+        ({"overrides": {"q4f16_1": {"prefill_chunk_size": 10**6}}}, {}, "more than the context"),
+        ({}, {"rope_scaling": {"rope_type": "spiral", "factor": 2}}, "spiral"),
+        (
+            {
+                "model": "_lorem",
+                "overrides": {"q4f16_1": {"prefill_chunk_size": 64, "context_window_size": 32}},
+            },
+            {},
+            "64 is more than the context of 32",
+        ),
+    ],
+)
+def test_both_name_the_same_cause(tmp_path, folder_store, monkeypatch, keys, config, cause):
+    monkeypatch.setenv("KILN_QUALITY", "true")
+    source = write_model(tmp_path / "source", "llama2")
+    edit_json(source / "config.json", **config)
+    path = write_manifest(tmp_path, task(**{"model": source, "targets": CPU} | keys))
+    assert cause in foreseen(path)
+    assert cause in refusal(path, folder_store)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"quantization": "q4f16_2", "targets": MLC}, None),
+        ({"targets": CUDA} | SHARDED, None),
+        ({"targets": CPU} | SHARDED, "cannot honour tensor_parallel_shards"),
+        ({"quantization": "q4f16_2", "targets": CPU}, "q4f16_2"),
+        ({"quantization": "q4f16_2", "targets": MLC, "gpu_memory": "8GB"}, "gpu_memory need"),
+        ({"quantization": "q4f16_ft", "targets": MLC | {"target": CPU}}, "from sm80 to sm100"),
+    ],
+)
+def test_with_mlc_llm_they_agree_too(tmp_path, folder_store, monkeypatch, keys, cause):
+    found = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+    tools = this_toolchain().model_copy(update={"mlc_llm": found.model_copy(update={"cuda": 126})})
+    monkeypatch.setenv("KILN_MLC_PYTHON", "/nowhere/python")
+    path = write_manifest(tmp_path, task(write_model(tmp_path / "source", "llama2"), **keys))
+    (decision,) = plan(path, folder_store, tools).decisions
+    if cause:
+        assert decision.action == "refuse"
+        assert cause in foreseen(path)
+        assert cause in decision.why
+    else:
+        assert (decision.action, foreseen(path)) == ("build", ""), decision.why
+
+
+def test_an_image_may_have_mlc_llm(tmp_path, monkeypatch):
+    path = write_manifest(tmp_path, task(quantization="q4f16_2", targets=CUDA))
+    assert "needs mlc-llm" in foreseen(path)
+    monkeypatch.setenv("KILN_WORKER_IMAGE", "builder")
+    assert foreseen(path) == ""
+
+
+def test_a_warning_leaves_the_manifest_valid(tmp_path):
+    path = write_manifest(tmp_path, task(quantization="q4f16_2"))
+    (warning,) = kiln_json("check", path)[0]["warnings"]
+    assert warning.startswith("With these settings, it will be refused.")
+    assert "is valid" in kiln("check", path).stderr
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("include/manifests/*")), ids=lambda p: p.stem)
+def test_the_shipped_manifests_give_no_warning(path):
+    assert not any(build["warnings"] for build in kiln_json("check", path))
