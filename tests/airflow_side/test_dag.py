@@ -49,7 +49,7 @@ def test_a_broken_manifest_is_an_import_error_that_leaves_the_other_dags_alone(p
     write_manifest(manifests, task(), name="cron", schedule="61 * * * *")
     parsed = parse(project)
     assert (sorted(parsed["dags"]), parsed["heavy"]) == (
-        ["modelkiln_delivery", "modelkiln_open-assistant"],
+        ["modelkiln_current", "modelkiln_delivery", "modelkiln_open-assistant"],
         [],
     )
     ((file, error),) = parsed["errors"].items()
@@ -57,7 +57,8 @@ def test_a_broken_manifest_is_an_import_error_that_leaves_the_other_dags_alone(p
     assert "typo.json:6:7: tasks[0].conv_template" in error
     assert "cron.json:10:3: schedule" in error
 
-    delivery, profiles = (parsed["dags"][name] for name in sorted(parsed["dags"]))
+    current, delivery, profiles = (parsed["dags"][name] for name in sorted(parsed["dags"]))
+    assert current["timetable"] == profiles["timetable"] != delivery["timetable"]
     tasks = tasks_of(delivery)
     builds = tasks.keys() - {"plan", "publish_index", "announce_index", "publish_succeeded"}
     assert (len(builds), "gemma-2-9b-it-q4f16_ft-MLC" in builds) == (13, True)

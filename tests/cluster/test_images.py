@@ -49,5 +49,5 @@ def test_the_airflow_image_imports_its_dags_and_plugin(image, home, dags):
     output = images.buildah("run", *options, container, "python", "-c", script)
     assert output.splitlines()[-2:] == [
         f"{home} {image == cluster.ON_APACHE}",
-        "{} ['modelkiln_delivery', 'modelkiln_open-assistant'] ['Models']",
+        "{} ['modelkiln_current', 'modelkiln_delivery', 'modelkiln_open-assistant'] ['Models']",
     ]
