@@ -57,7 +57,7 @@ class StockGraph(Graph):
 
         sizes = [size(f"size{n}") for n in range(5)]
         params = [relax.Var(f"shape{n}", relax.ShapeType([s])) for n, s in enumerate(sizes)]
-        attention, layers = cached_attention(self.decoder), len(self.decoder.layers)
+        attention, layers = cached_attention(self.design), len(self.decoder.layers)
         width = attention.head_dim
         shapes = (layers, attention.heads, attention.kv_heads, width, width, 0, 0)
         rope = (RopeMode.NORMAL, 1, attention.rope.theta, {}, relax.prim_value(0), width)
