@@ -174,7 +174,8 @@ def compile_(
         int | None, typer.Option(min=1, help="By default the model's own.")
     ] = None,
     prefill_chunk_size: Annotated[
-        int | None, typer.Option(min=1, help="By default the context, up to 8192.")
+        int | None,
+        typer.Option(min=1, help="By default the context, up to 8192 or, in some families, 2048."),
     ] = None,
     adapter: AdapterOption = None,
 ) -> None:
