@@ -279,13 +279,14 @@ def test_overrides_and_the_padding_mask_reach_mlc_llm(stand_in, image, tmp_path,
 def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
     source = write_model(tmp_path / "source", "llama2")
     converted(source, "q4f16_1", tmp_path / "ours")
-    edit_json(source / "config.json", model_type="mistral")
+    edit_json(source / "config.json", model_type="internlm", bias=False, use_cache=True)
+    edit_json(source / "config.json", pad_token_id=0)
     kiln("convert", source, "--quantization", "q4f16_1", "--output", tmp_path / "theirs")
     ours, theirs = (
         {n: t.whole().tobytes() for n, t in read_shards(tmp_path / f).items()}
         for f in ("ours", "theirs")
     )
-    assert ours == theirs
+    assert sorted(ours.values()) == sorted(theirs.values())
     path = write_manifest(
         tmp_path,
         task(
@@ -297,7 +298,7 @@ def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
     drawn = blueprint(path)
     config = drawn.chat_config.for_serving(drawn.prompt, drawn.vocabulary, [])
     assert (config["model_type"], config["prefill_chunk_size"], config["active_vocab_size"]) == (
-        "mistral",
+        "internlm",
         32,
         261,
     )

@@ -38,7 +38,8 @@ def require_quality(quality: Quality, limits: QualityLimits, published: Quality 
             f"{published.kl:.3f}, beyond max_regression {factor:g}"
         )
     if problems:
+        remedy = "Choose" if quality.library else 'Set "calibrate": true, choose'
         raise CheckError(
-            f'The quality gate stopped this build: {"; ".join(problems)}. Set "calibrate": true, '
-            'choose a finer quantization, or change the limit under "quality" in the manifest.'
+            f"The quality gate stopped this build: {'; '.join(problems)}. {remedy} a finer "
+            'quantization, or change the limit under "quality" in the manifest.'
         )

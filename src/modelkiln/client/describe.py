@@ -63,6 +63,7 @@ def _quality(version: Version) -> Iterator[tuple[str, object]]:
         yield "Perplexity", f"{quality.perplexity:.1f} (source {quality.source_perplexity:.1f})"
         yield "Same top token", f"{quality.top1:.0%}"
         method = f"{quality.text_sha256[:8]}, method {quality.method.revision}"
+        method += f", by its {quality.library} library" * bool(quality.library)
         yield "Measured on", f"{quality.tokens:,} tokens of {quality.text} ({method})"
     yield "Degraded", version.degraded
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from modelkiln.backends.base import Compiler
-from modelkiln.checks import answers, gate, scoring, smoke
+from modelkiln.checks import answers, by_library, gate, scoring, smoke
 from modelkiln.errors import CheckError
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.job import Job
+from modelkiln.pipeline.orders import must_measure
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.reference import texts
@@ -53,12 +54,13 @@ def check(
             )
         quality, expected = scored.quality or quality, scored.expected
         sources |= scored.source_answers
+    elif job.measure and job.weights.commit == job.commit:
+        quality = _by_library(job, blueprint, attempt, libraries, quality)
     _require_quality(job, quality)
 
     runs, given, samples = [], {}, []
-    answering = max(libraries, key=lambda target: bool(target.sm), default=None)
     for target, compiler in libraries.items():
-        asked = questions if target == answering else []
+        asked = questions if target == _fastest(libraries) else []
         with attempt.step(f"check {target}"):
             ran, given[target], said = smoke.run(compiler, attempt.folder, target, expected, asked)
         runs.append(ran)
@@ -74,6 +76,39 @@ def check(
     )
     checks.degraded = checks.degradation(job.weights, job.spec.quantization)
     return checks
+
+
+def _by_library(
+    job: Job,
+    blueprint: Blueprint,
+    attempt: Attempt,
+    libraries: dict[Target, Compiler],
+    before: Quality | None,
+) -> Quality | None:
+    sample, folder = texts.evaluation(job.spec.evaluation_text), attempt.folder
+    if before and before.text_sha256 != sample.sha256:
+        before = None
+    found: Quality | str = before or "none of its libraries can run on the default builder"
+    if target := _fastest(libraries):
+        if before and before.method == by_library.method(target, Dialogue(folder).context):
+            return before
+        with attempt.step("measure quality"):
+            found = by_library.score(
+                blueprint.source, blueprint.vocabulary, libraries[target], target, folder, sample
+            )
+    if isinstance(found, Quality):
+        return found
+    if must_measure(job.spec):
+        raise CheckError(
+            f"The manifest asks for quality figures, and {found}. Only mlc-llm reads these "
+            'weights, so there is no other way. Mend that, or remove "quality" and evaluation_text.'
+        )
+    attempt.warnings.append(f"Its quality is not measured, since {found}.")
+    return None
+
+
+def _fastest(libraries: dict[Target, Compiler]) -> Target | None:
+    return max(libraries, key=lambda target: bool(target.sm), default=None)
 
 
 def _require_quality(job: Job, quality: Quality | None) -> None:

@@ -42,7 +42,7 @@ def commit(
         libraries=libraries,
         checks=checks,
         tools=blueprint.toolchain.versions,
-        warnings=blueprint.warnings,
+        warnings=[*blueprint.warnings, *attempt.warnings],
         notes=blueprint.notes,
         only_our_libraries=blueprint.only_our_libraries,
         steps=attempt.steps,

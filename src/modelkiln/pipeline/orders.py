@@ -51,8 +51,8 @@ class Orders:
         if must_measure(blueprint.spec) and not measure:
             raise InputError(
                 "The manifest asks for quality figures, and this build cannot be measured. "
-                "That needs the `quality` extra where builds run, KILN_QUALITY on, and a model "
-                "that modelkiln's own converter covers."
+                "That needs the `quality` extra where builds run, KILN_QUALITY on and, if only "
+                "mlc-llm converts it, a source that is not quantized."
             )
         if measure:
             texts.evaluation(blueprint.spec.evaluation_text)

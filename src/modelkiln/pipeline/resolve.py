@@ -154,7 +154,8 @@ class Blueprint(Recipe):
 
     @property
     def measurable(self) -> bool:
-        return self.toolchain.quality and self.design is not None
+        """Without a design, transformers must read the source by itself."""
+        return self.toolchain.quality and bool(self.design or not gptq.method(self.source.config))
 
     @property
     def serving_memory(self) -> dict[str, int] | None:

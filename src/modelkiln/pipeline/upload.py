@@ -29,6 +29,7 @@ class Attempt:
         self.version = new_version()
         self.prefix = f"models/{name}/{self.version}/"
         self.steps: list[Step] = []
+        self.warnings: list[str] = []
         self._uploader = uploader
         self._sent: list[Future[File]] = []
 

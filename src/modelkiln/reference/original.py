@@ -38,7 +38,7 @@ def read_config(view: View) -> Any:
         return transformers.AutoConfig.from_pretrained(view.model, trust_remote_code=False)
 
 
-def _load(view: View, vocab_size: int) -> Any:
+def _load(view: View, vocab_size: int | None) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         view.model,
         dtype=getattr(torch, str(view.dtype)),
@@ -52,7 +52,7 @@ def _load(view: View, vocab_size: int) -> Any:
     if view.adapter:
         import peft
 
-        if vocab_size != model.config.get_text_config().vocab_size:
+        if vocab_size and vocab_size != model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         model = peft.PeftModel.from_pretrained(model, view.adapter, torch_device="cpu")
         model = model.get_base_model()
@@ -60,10 +60,10 @@ def _load(view: View, vocab_size: int) -> Any:
 
 
 class Original:
-    def __init__(self, view: View, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, view: View, vocab_size: int | None, device: torch.device) -> None:
         with _explained():
             whole = _load(view, vocab_size)
-        self.device = device
+        self.device, self._whole = device, whole
         self.model = getattr(whole.base_model, "language_model", whole.base_model)
         self.layers = layers_of(self.model)
         prepare(self.model, device)
@@ -105,13 +105,23 @@ class Original:
         finally:
             embedding.weight = whole
 
-    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
+    def _widen_in_turn(self) -> None:
         def run(layer: Any, *arguments: Any, **options: Any) -> Any:
             with self.widened(layer):
                 return type(layer).forward(layer, *arguments, **options)
 
         for layer in self.layers:
             layer.forward = partial(run, layer)
+
+    def own_logits(self, ids: torch.Tensor) -> torch.Tensor:
+        """With whatever its family does to them. This widens the whole output layer."""
+        self._widen_in_turn()
+        with self.widened(self.head):
+            logits: torch.Tensor = self._whole(input_ids=ids, use_cache=False).logits
+        return logits
+
+    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
+        self._widen_in_turn()
         states: torch.Tensor = self.model(
             input_ids=ids, use_cache=bool(past), **past
         ).last_hidden_state

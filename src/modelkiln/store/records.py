@@ -164,6 +164,8 @@ class Quality(Record):
     source_read_by: str = "modelkiln"
     """Whose loader gave the source's weights: `transformers`, or ours, as for GPTQ."""
     method: Measuring = Measuring()
+    library: str | None = None
+    """The target whose library was scored, for weights that only mlc-llm reads."""
 
     def is_like(self, other: "Quality") -> bool:
         """Whether their figures can be compared."""
@@ -174,7 +176,7 @@ class Quality(Record):
             f"KL {self.kl:.3f}, perplexity {self.perplexity:.1f} (source "
             f"{self.source_perplexity:.1f}), "
             f"same top token {self.top1:.0%}, over {self.tokens:,} tokens of {self.text}"
-        )
+        ) + f", by its {self.library} library" * bool(self.library)
 
 
 class Checks(Record):
@@ -206,7 +208,8 @@ class Checks(Record):
             "Build it in",
         ]
         finer = "q4f16_1" if quantization in ("q4f16_ft", "q3f16_1") else "q0f16"
-        remedy = f"{remedies[weights.rank]} {finer}" if quantization[1] != "0" else "Try q0f32"
+        rank = -1 if self.measured and self.measured.library else weights.rank
+        remedy = f"{remedies[rank]} {finer}" if quantization[1] != "0" else "Try q0f32"
         return f"{'; '.join(causes)}. {remedy}."
 
 

@@ -97,4 +97,4 @@ class MlcCompiler(Compiler):
             raise CheckError(
                 f"The {target} library gave logits that are not finite. Try q4f32_1 or q0f32."
             )
-        return ask("answer", questions=trial.questions), logits
+        return ask("answer", questions=trial.questions) if trial.questions else [], logits
