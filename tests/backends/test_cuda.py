@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sys
 import sysconfig
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -37,11 +38,14 @@ print(Path("/proc/self/maps").read_text())
 
 
 @pytest.mark.parametrize(
-    ("tvm", "cuda"),
-    [(tvm, cuda) for tvm in ("0.25.0.post1", "0.26.0", "0.27.0.post1") for cuda in (126, 130)],
+    ("shape", "tvm", "cuda"),
+    [
+        *product(["llama-q0f32"], ["0.25.0.post1", "0.26.0", "0.27.0.post1"], [126, 130]),
+        *product(["qwen3_moe-q4f16_1"], ["0.25.0.post1", "0.27.0.post1"], [126]),
+    ],
 )
-def test_one_library_runs_on_each_tvm_with_a_driver_of_either_cuda(tmp_path, tvm, cuda):
-    shared_library(prepare(tmp_path, "llama-q0f32"), Target.parse(CUDA), tmp_path / "cuda.so")
+def test_one_library_runs_on_each_tvm_with_a_driver_of_either_cuda(tmp_path, shape, tvm, cuda):
+    shared_library(prepare(tmp_path, shape), Target.parse(CUDA), tmp_path / "cuda.so")
     environment = cuda_emulator.build_driver(tmp_path / "driver", cuda) | with_tvm(tvm)
     command = [sys.executable, "-c", CHECK, tmp_path]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -57,8 +61,10 @@ def our_compiler():
 
 
 def test_a_runtime_is_asked_for_every_function_that_a_library_calls(tmp_path):
-    design = prepare(tmp_path, "gpt2-q3f16_1")
-    data = shared_library(design, Target.parse(CUDA), tmp_path / "cuda.so").read_bytes()
+    data = b""
+    for shape in ("gpt2-q3f16_1", "gemma3_text-q0f16", "qwen3_moe-q4f16_1"):
+        design = prepare(tmp_path / shape, shape)
+        data += shared_library(design, Target.parse(CUDA), tmp_path / "cuda.so").read_bytes()
     called = set(map(bytes.decode, re.findall(rb"vm\.builtin\.(\w+)", data)))
     assert called == set(offers.VM_FUNCTIONS)
 
