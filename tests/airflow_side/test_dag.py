@@ -109,7 +109,7 @@ def test_the_dags_find_their_manifests_on_mwaa_and_after_a_dag_only_deploy(proje
     (project / place).parent.mkdir(parents=True, exist_ok=True)
     (project / "include" / "manifests").rename(project / place)
     parsed = parse(project, AIRFLOW_HOME=str(project / "image"))
-    assert (len(parsed["dags"]), parsed["errors"]) == (2, {})
+    assert (len(parsed["dags"]), parsed["errors"]) == (3, {})
 
 
 def test_the_deployment_files_agree_with_the_code():

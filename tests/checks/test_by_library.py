@@ -74,7 +74,8 @@ def test_the_figures_are_those_of_transformers_and_are_kept_with_the_weights(mad
     }
     figures = quality.model_dump(include=set(expected))
     assert figures == pytest.approx({k: float(v) for k, v in expected.items()}, rel=0.01)
-    assert quality.top1 == pytest.approx((p.argmax(1) == q.argmax(1)).sum() / 63, abs=0.02)
+    same = int((p.argmax(1) == q.argmax(1)).sum())
+    assert quality.top1 == pytest.approx(same / 63, abs=0.02)
     assert str(quality).endswith(f"by its {CPU} library")
 
     again = build(source, folder_store, system_message="Be brief.")
