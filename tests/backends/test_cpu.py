@@ -97,6 +97,13 @@ def planned_bytes(design):
     return sum(map(int, sizes))
 
 
+@pytest.mark.parametrize("shape", ["llama3-q4f16_1", "gemma3_text-q0f16", "qwen3_moe-q4f16_1"])
+def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(tmp_path, shape):
+    design = prepare(tmp_path, shape)
+    declared = load(tmp_path).metadata["memory_usage"]["batch_prefill"]
+    assert declared / 2 < planned_bytes(design) <= declared
+
+
 class TestEngineContract:
     @pytest.fixture
     def made(self, tmp_path):
@@ -129,11 +136,6 @@ class TestEngineContract:
         first, second = (model.vm["alloc_embedding_tensor"]() for _ in range(2))
         assert shape_of(first) == (metadata["prefill_chunk_size"], 128)
         assert first.fields("P") != second.fields("P")
-
-    def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(self, made):
-        design, model = made
-        declared = model.metadata["memory_usage"]["batch_prefill"]
-        assert declared / 2 < planned_bytes(design) <= declared
 
     def test_logits_that_are_not_finite_are_an_error(self, made):
         with pytest.raises(CheckError, match="not finite"):

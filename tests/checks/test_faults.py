@@ -39,6 +39,11 @@ def attention_scale(layer):
     return replace(layer, attention=replace(layer.attention, scale=scale))
 
 
+@in_layers
+def window(layer):
+    return replace(layer, attention=replace(layer.attention, window=250))
+
+
 def norm_epsilon(decoder):
     return replace(decoder, norm_epsilon=1e-3)
 
@@ -133,6 +138,7 @@ NORMS = {"attention_norm": "mlp_norm", "mlp_norm": "attention_norm"}
 LIBRARY, ROUNDS = "library's logits differ", "differs by more than q4f16_1 rounds"
 FAULTS = {
     "rotary base": (misread(rotary_base), "rotary frequencies differ"),
+    "window": (misread(window), "sliding window is 250, not None"),
     "norm epsilon": (misread(norm_epsilon), "epsilon is 0.001"),
     "attention scale": (misread(attention_scale), LIBRARY),
     "rotary base in the library": (miscompiled(rotary_base), LIBRARY),
