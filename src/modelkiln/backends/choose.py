@@ -54,8 +54,8 @@ def design_compiler(toolchain: Toolchain, settings: Settings) -> Compiler:
 def choose_converter(source: Source, quantization: str, settings: Settings) -> Converter:
     candidates = (backend.converter(source, quantization, settings) for backend in BACKENDS)
     chosen = next(converter for converter in candidates if converter.claims())
-    if not chosen.merges:
-        reach.require_no_adapter(quantization, adapted=isinstance(source, AdaptedSource))
+    if isinstance(source, AdaptedSource) and not chosen.merges:
+        raise reach.cannot_merge(quantization)
     if (earlier := gptq.method(source.config)) and not chosen.reads(earlier):
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(

@@ -45,9 +45,8 @@ def require_of_mlc_converter(spec: BuildSpec, model_type: str) -> None:
         )
 
 
-def require_no_adapter(quantization: str, *, adapted: bool) -> None:
-    if adapted:
-        raise InputError(
-            f"Only modelkiln's own converter merges an adapter, and it does not cover this model "
-            f"in {quantization}. Merge it with PEFT's merge_and_unload(), and give the result."
-        )
+def cannot_merge(quantization: str) -> InputError:
+    return InputError(
+        f"Only modelkiln's own converter merges an adapter, and it does not cover this model "
+        f"in {quantization}. Merge it with PEFT's merge_and_unload(), and give the result."
+    )

@@ -59,8 +59,9 @@ def check(
     _require_quality(job, quality)
 
     runs, given, samples = [], {}, []
+    answering = _fastest(libraries)
     for target, compiler in libraries.items():
-        asked = questions if target == _fastest(libraries) else []
+        asked = questions if target == answering else []
         with attempt.step(f"check {target}"):
             ran, given[target], said = smoke.run(compiler, attempt.folder, target, expected, asked)
         runs.append(ran)

@@ -30,7 +30,8 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
             return None
 
     config = attempt(partial(_local_config, spec.model))
-    attempt(partial(_require_folder, spec.adapter or names.LOREM))
+    if spec.adapter:
+        attempt(partial(_require_folder, spec.adapter))
     attempt(partial(_require_converter, spec, config, settings))
     for choice in spec.targets or [TargetChoice(target=t) for t in settings.targets or []]:
         attempt(partial(_require_compiler, spec, config, choice, settings))
@@ -72,7 +73,8 @@ def _require_mlc(what: str, settings: Settings) -> None:
 def _require_converter(spec: BuildSpec, config: _Config, settings: Settings) -> None:
     context, chunk = spec.overrides.context_window_size, spec.overrides.prefill_chunk_size
     if not _is_ours(spec, config):
-        reach.require_no_adapter(spec.quantization, adapted=bool(spec.adapter))
+        if spec.adapter:
+            raise reach.cannot_merge(spec.quantization)
         _require_mlc(families.beyond_ours(config, spec.quantization), settings)
         reach.require_of_mlc_converter(spec, (config or {}).get("model_type", spec.model_id))
     elif config:
