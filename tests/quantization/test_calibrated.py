@@ -38,7 +38,8 @@ def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, 
     design = converted(source, quantization, plain)
     calibration(source, better, quantization).run(Lessons(SAMPLE, 256, (1,), 500))
     assert (better / "tensor-cache.json").read_bytes() == (plain / "tensor-cache.json").read_bytes()
-    assert measure(source, design, better)["kl"] < 0.8 * measure(source, design, plain)["kl"]
+    share = measure(source, design, better)["kl"] / measure(source, design, plain)["kl"]
+    assert share < (0.8 if name == "qwen3" else 0.75)
 
 
 @pytest.mark.parametrize("name", CASES)
