@@ -75,7 +75,8 @@ def emulating():
 
 
 def _for_the_host(source):
-    text = source[KERNEL.search(source).start() :]
+    ours = re.findall(r"__device__ inline half2 kiln_.*\n", source)
+    text = "".join(ours) + source[KERNEL.search(source).start() :]
     text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", text)
     entries = {f"ENTRY({name}, {threads or 1024})\n" for threads, name in KERNEL.findall(text)}
     return f'#include "device.h"\n{text}\n{"".join(sorted(entries))}'

@@ -45,6 +45,10 @@ inline uint __pack_half2(half x, half y) {
   memcpy(&bits, &pair, 4);
   return bits;
 }
+inline half2 __hfma2(half2 a, half2 b, half2 c) {
+  return {(half)((double)a.x * b.x + c.x), (half)((double)a.y * b.y + c.y)};
+}
+inline half2 __hmul2(half2 a, half2 b) { return __hfma2(a, b, {0, 0}); }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -99,15 +103,16 @@ template <class C, class A, class B> void mma_sync(C& d, A& a, B& b, C& c) {
 }
 }  // namespace nvcuda::wmma
 
+// A launch copies its arguments, so that a graph can make it again.
 template <class... A, size_t... I>
-void call(void (*kernel)(A...), void** arguments, std::index_sequence<I...>) {
-  kernel(*(A*)arguments[I]...);
+Call bind(void (*kernel)(A...), void** arguments, std::index_sequence<I...>) {
+  return [=](A... copies) -> Call { return [=] { kernel(copies...); }; }(*(A*)arguments[I]...);
 }
-template <class... A> void call(void (*kernel)(A...), void** arguments) {
-  call(kernel, arguments, std::index_sequence_for<A...>{});
+template <class... A> Call bind(void (*kernel)(A...), void** arguments) {
+  return ::bind(kernel, arguments, std::index_sequence_for<A...>{});
 }
 #define ENTRY(name, threads)                                                \
-  extern "C" void run_##name(void** arguments) {                            \
-    if (blockDim.x * blockDim.y * blockDim.z > threads) fail("too many threads for " #name); \
-    call(name, arguments);                                                  \
+  extern "C" void bind_##name(void** arguments, Dim block, Call* call) {    \
+    if (block.x * block.y * block.z > threads) fail("too many threads for " #name); \
+    *call = ::bind(name, arguments);                                        \
   }

@@ -4,6 +4,7 @@
 // Device memory starts as NaN and ends at a guard page, and alternate blocks run their threads in
 // opposite orders, so that reading past the end, reading before writing and a missing barrier all
 // show. CUDA_VERSION and SM, which the build defines, are what the driver says of itself.
+// If EMULATED_LOG names a file, each launch adds a line to it.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -15,6 +16,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <vector>
 
 #include "scheduler.h"
 
@@ -30,8 +32,19 @@ struct Thread {
 jmp_buf scheduler;
 int current;
 size_t allocated;
-void (*kernel)(void**);
-void** arguments;
+struct Function {
+  std::string name;
+  void (*bind)(void**, Dim, Call*);
+};
+struct Launch {
+  Function* function;
+  Dim grid, block;
+  Call call;
+};
+typedef std::vector<Launch> Graph;
+const Launch* running;
+Graph* capturing;
+char capture_stream;
 
 void pause_at(State state) {
   threads[current].state = state;
@@ -40,7 +53,7 @@ void pause_at(State state) {
 
 void serve() {
   for (;;) {
-    kernel(arguments);
+    running->call();
     pause_at(DONE);
   }
 }
@@ -87,6 +100,29 @@ void run_block(int count, bool backwards) {
   for (int i = 0; i < count; i++)
     if (threads[i].state != DONE) fail("threads wait at different barriers");
 }
+
+void note(const char* what, const char* name = "", Dim grid = {}, Dim block = {}) {
+  static FILE* log = getenv("EMULATED_LOG") ? fopen(getenv("EMULATED_LOG"), "a") : nullptr;
+  if (!log) return;
+  fprintf(log, "%s,%s,%u,%u\n", what, name, grid.x * grid.y * grid.z, block.x * block.y * block.z);
+  fflush(log);
+}
+
+void run(const Launch& launch, const char* how) {
+  static unsigned blocks;
+  Dim grid = launch.grid;
+  note(how, launch.function->name.c_str(), grid, blockDim = launch.block);
+  running = &launch;
+  for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
+    for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
+      for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++)
+        run_block(blockDim.x * blockDim.y * blockDim.z, blocks++ % 2);
+}
+
+int outside_capture() {
+  if (capturing) fail("only launches can be captured in a graph");
+  return 0;
+}
 }  // namespace
 
 extern "C" {
@@ -100,27 +136,35 @@ void fail(const char* why) {
   abort();
 }
 
-struct Launch { Dim grid, block; };
-int cuLaunchKernelEx(const Launch* launch, void* function, void** parameters, void**) {
-  static unsigned blocks;
-  Dim grid = launch->grid;
-  blockDim = launch->block;
-  int count = blockDim.x * blockDim.y * blockDim.z;
+struct Config { Dim grid, block; unsigned shared; void* stream; };
+int cuLaunchKernelEx(const Config* config, Function* function, void** parameters, void**) {
+  Launch launch{function, config->grid, config->block};
+  Dim grid = launch.grid;
+  int count = launch.block.x * launch.block.y * launch.block.z;
   if (count < 1 || count > 1024 || !grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535)
     fail("a launch has an invalid shape");
-  kernel = (void (*)(void**))function;
-  arguments = parameters;
-  for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
-    for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
-      for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) run_block(count, blocks++ % 2);
+  function->bind(parameters, launch.block, &launch.call);
+  if (!!capturing != (config->stream == &capture_stream)) fail("a launch is on the wrong stream");
+  capturing ? capturing->push_back(launch) : run(launch, "launch");
   return 0;
+}
+int cudaStreamCreate(void** stream) { return *stream = &capture_stream, 0; }
+int cudaStreamBeginCapture(void*, int) { return outside_capture(), capturing = new Graph, 0; }
+int cudaStreamEndCapture(void*, Graph** graph) { return *graph = capturing, capturing = nullptr, 0; }
+int cudaGraphInstantiate(Graph** made, Graph* graph, uint64_t) { return *made = new Graph(*graph), 0; }
+int cudaGraphDestroy(Graph* graph) { return delete graph, 0; }
+int cudaGraphExecDestroy(Graph* graph) { return delete graph, 0; }
+int cudaGraphLaunch(Graph* graph, void*) {
+  note("graph");
+  for (const Launch& launch : *graph) run(launch, "replay");
+  return outside_capture();
 }
 int cuModuleLoadData(const void** module, const char* image) {
   if (memcmp(image, "\177ELF", 4)) fail("a module is not a cubin");
   *module = image;
   return 0;
 }
-int cuModuleGetFunction(void** function, const char* image, const char* name) {
+int cuModuleGetFunction(Function** function, const char* image, const char* name) {
   uint64_t sections;
   memcpy(&sections, image + 40, 8);
   std::string code = std::string(".text.") + name;
@@ -130,8 +174,9 @@ int cuModuleGetFunction(void** function, const char* image, const char* name) {
   std::string path = getenv("EMULATED_KERNELS") + ("/" + std::to_string(high << 16 | low)) + ".so";
   dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);  // for the scheduler's functions
   void* kernels = dlopen(path.c_str(), RTLD_NOW);
-  *function = kernels ? dlsym(kernels, (std::string("run_") + name).c_str()) : nullptr;
-  if (!*function) fail(dlerror());
+  void* bind = kernels ? dlsym(kernels, (std::string("bind_") + name).c_str()) : nullptr;
+  if (!bind) fail(dlerror());
+  *function = new Function{name, (decltype(Function::bind))bind};
   return 0;
 }
 
@@ -141,12 +186,12 @@ int cudaMalloc(void** data, size_t bytes) {
   mprotect(base + whole, page, PROT_NONE);
   *data = memset(base + whole - used, 0xff, used);
   allocated += used;
-  return 0;
+  return outside_capture();
 }
 int cudaMallocHost(void** data, size_t bytes) { return cudaMalloc(data, bytes); }
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) {
   memmove(to, from, bytes);
-  return 0;
+  return outside_capture();
 }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   *value = attribute == 75 ? SM / 10 : attribute == 76 ? SM % 10 : 1024;
@@ -163,17 +208,16 @@ int cudaGetDeviceProperties(char* properties, int) {
   return cudaMemGetInfo(&free, total_memory);
 }
 int cudaStreamCreateWithFlags(void** stream, unsigned) { return *stream = threads, 0; }
+int cudaStreamSynchronize(void*) { return outside_capture(); }
 
 #define NOTHING(name) int name() { return 0; }
 NOTHING(cuInit) NOTHING(cuModuleUnload) NOTHING(cuFuncSetAttribute) NOTHING(cudaSetDevice)
 NOTHING(cudaFree) NOTHING(cudaFreeHost) NOTHING(cudaGetLastError) NOTHING(cudaPeekAtLastError)
 NOTHING(cudaEventCreate) NOTHING(cudaEventDestroy) NOTHING(cudaEventRecord)
-NOTHING(cudaStreamDestroy) NOTHING(cudaStreamSynchronize) NOTHING(cudaStreamWaitEvent)
+NOTHING(cudaStreamDestroy) NOTHING(cudaStreamWaitEvent)
 
 #define ABSENT(name) int name() { fail(#name " is not emulated"); }
 ABSENT(cuDeviceGetName) ABSENT(cuGetErrorName) ABSENT(cuGetErrorString) ABSENT(cuTensorMapEncodeTiled)
 ABSENT(cudaEventElapsedTime) ABSENT(cudaEventSynchronize)
-ABSENT(cudaGetErrorName) ABSENT(cudaGetErrorString) ABSENT(cudaGraphDestroy) ABSENT(cudaGraphLaunch)
-ABSENT(cudaGraphExecDestroy) ABSENT(cudaGraphInstantiate) ABSENT(cudaStreamCreate)
-ABSENT(cudaMemcpyPeerAsync) ABSENT(cudaStreamBeginCapture) ABSENT(cudaStreamEndCapture)
+ABSENT(cudaGetErrorName) ABSENT(cudaGetErrorString) ABSENT(cudaMemcpyPeerAsync)
 }

@@ -1,5 +1,7 @@
 // What a running kernel may ask of the emulated device.
 #pragma once
+#include <functional>
+typedef std::function<void()> Call;
 struct Dim { unsigned x, y, z; };
 extern "C" {
 extern Dim threadIdx, blockIdx, blockDim;
