@@ -1,6 +1,7 @@
 """NVIDIA's run-time compilers, from their wheels. They need no driver, toolkit or GPU."""
 
 import ctypes
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -12,6 +13,18 @@ from modelkiln.targets import Target
 
 OLDEST_GPU = 75
 """Our tensor core kernel and the q4f16_ft layout both start with Turing."""
+_USAGE = re.compile(
+    r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers"
+    r"(?:.* (\d+) bytes smem)?"
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    registers: int
+    """Of each thread."""
+    shared_bytes: int
+    spilled_bytes: int
 
 
 def _path(wheel: str, inside: str) -> Path:
@@ -52,17 +65,24 @@ class Nvrtc:
         getattr(self._api, f"nvrtcGet{what}")(program, data)
         return data.raw
 
-    def compile_cubin(self, source: bytes, sm: int) -> bytes:
+    def compile(self, source: bytes, sm: int) -> tuple[bytes, dict[str, Usage]]:
+        """The cubin, and what each of its kernels uses."""
         api, program = self._api, ctypes.c_void_p()
         includes = [f"-I{_path(wheel, inside)}" for wheel, inside in self.headers.items()]
         options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "-default-device", *includes]
+        options += ["--disable-warnings", "--ptxas-options=--verbose"]
         array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         api.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
         try:
-            if api.nvrtcCompileProgram(program, len(options), array):
-                log = self._fetch(program, "ProgramLog").decode(errors="replace")
+            failed = api.nvrtcCompileProgram(program, len(options), array)
+            log = self._fetch(program, "ProgramLog").decode(errors="replace")
+            if failed:
                 raise KilnError(f"NVRTC could not compile for sm_{sm}: {log[:1500]}")
-            return self._fetch(program, "CUBIN")
+            usages = {
+                name: Usage(int(registers), int(shared or 0), int(spilled))
+                for name, spilled, registers, shared in _USAGE.findall(log)
+            }
+            return self._fetch(program, "CUBIN"), usages
         finally:
             api.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -88,5 +108,24 @@ BY_MAJOR = {
 }
 
 
+def _spilling(usages: dict[str, Usage]) -> dict[str, int]:
+    return {name: usage.spilled_bytes for name, usage in usages.items() if usage.spilled_bytes}
+
+
+def compile_unspilled(source: bytes, target: Target) -> tuple[bytes, dict[str, Usage]]:
+    """NVRTC may spill a few registers to fit more blocks on a core. It is then told not to."""
+    nvrtc, sm = BY_MAJOR[(target.cuda or 0) // 10], target.sm or 0
+    cubin, usages = nvrtc.compile(source, sm)
+    if names := "|".join(_spilling(usages)).encode():
+        bounds = rb"(__launch_bounds__\(\d+)(?=\) (?:%s)\()" % names
+        cubin, usages = nvrtc.compile(re.sub(bounds, rb"\1, 1", source), sm)
+    for name, spilled in _spilling(usages).items():
+        raise KilnError(
+            f"On {target}, {name} would spill {spilled} bytes of registers to memory, which is "
+            "slow. Report this model's config.json, and use the mlc compiler."
+        )
+    return cubin, usages
+
+
 def compile_cubin(source: bytes, target: Target) -> bytes:
-    return BY_MAJOR[(target.cuda or 0) // 10].compile_cubin(source, target.sm or 0)
+    return compile_unspilled(source, target)[0]
