@@ -93,7 +93,7 @@ def local(count: int, dtype: str) -> Buffer:
 
 def on_stack(count: int, dtype: str = "float32") -> Buffer:
     """Some values on a CPU, where TVM would take `local` ones from the heap."""
-    return T.alloc_buffer((count,), dtype)
+    return T.alloc_buffer((count,), dtype, annotations={"disable_lower_builtin": True})
 
 
 def lanes(start: Expr, count: int) -> Expr:

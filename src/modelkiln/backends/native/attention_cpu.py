@@ -1,15 +1,14 @@
-"""Attention on the CPU, a query at a time. TVM's kernels use one core and no vectors."""
+"""Attention on the CPU, a query and eight keys at a time. TVM's uses one core and no vectors."""
 
 from functools import reduce
 from operator import add
 from typing import Any
 
 from modelkiln.backends.native.attention import NO_SCORE, Kind, Operands
+from modelkiln.backends.native.threads import held
+from modelkiln.backends.native.vectors import FLOATS, LANES, exp2, folded, totals
 from modelkiln.families.layer import Attention
 from modelkiln.weights.ir import Expr, Kernel, T, lanes, on_stack, put, splat, tirx
-
-_LANES = 8
-_VECTOR = f"float32x{_LANES}"
 
 
 def kernel(attention: Attention, dtype: str, kind: Kind) -> Any:
@@ -32,35 +31,41 @@ def _entry_of(on: Operands, token: Expr) -> Expr:
 
 
 def _attend(on: Operands, token: Expr, head: Expr) -> None:
-    width, entry = on.attention.head_dim, _entry_of(on, token)
-    vectors = [lanes(at, _LANES) for at in range(0, width, _LANES)]
+    width, entry, every = on.attention.head_dim, _entry_of(on, token), lanes(0, LANES)
+    vectors = [lanes(at, LANES) for at in range(0, width, LANES)]
     query, mixed, top, mass = on_stack(width), on_stack(width), on_stack(1), on_stack(1)
-    place = on_stack(1, "int32")
+    # TVM would take minutes to simplify a key's place or its score again wherever it is used.
+    places, products, weights = on_stack(LANES, "int32"), on_stack(LANES**2), on_stack(LANES)
 
-    def stored(which: int, at: Expr) -> Expr:
-        return on.load(which, place[0], at.base, _LANES).astype(_VECTOR)
+    def stored(which: int, key: Expr, at: Expr) -> Expr:
+        return on.load(which, places[key], at.base, LANES).astype(FLOATS)
 
     for at in vectors:
-        put(query, at, on.queries[token, head, at].astype(_VECTOR))
-        put(mixed, at, splat(0, _LANES, "float32"))
+        put(query, at, on.queries[token, head, at].astype(FLOATS))
+        put(mixed, at, splat(0, LANES, "float32"))
     # With no token to attend to, these give the weight that the cache's merging means by none.
     put(top, 0, T.float32(NO_SCORE))
     put(mass, 0, T.float32(1))
-    first, stop = on.seen(entry, token)
-    with T.serial(stop - first) as step:
-        # TVM would take minutes to simplify it again wherever it is used.
-        put(place, 0, on.place(entry, first + step, head).astype("int32"))
-        products = (query[at] * stored(0, at) for at in vectors)
-        sums = T.Bind(reduce(add, products))
-        score = T.Bind(on.score(reduce(add, (tirx.Shuffle([sums], [i]) for i in range(_LANES)))))
-        # Of the old top and this score, the greater has the weight 1.
-        lesser = T.Bind(tirx.exp2(-tirx.abs(score - top[0])))
-        kept = T.Bind(tirx.Select(score > top[0], lesser, T.float32(1)))
-        weight = T.Bind(tirx.Select(score > top[0], T.float32(1), lesser))
-        put(top, 0, T.max(top[0], score))
-        put(mass, 0, mass[0] * kept + weight)
+    first, stop = (held(end, on_stack) for end in on.seen(entry, token))
+    with T.serial((stop - first + LANES - 1) // LANES) as step:
+        start = held(first + step * LANES, on_stack)
+        with T.serial(LANES) as key:
+            put(places, key, on.place(entry, T.min(start + key, stop - 1), head).astype("int32"))
+            terms = (query[at] * stored(0, key, at) for at in vectors)
+            put(products, lanes(key * LANES, LANES), reduce(add, terms))
+        scores = on.score(totals([products[lanes(n * LANES, LANES)] for n in range(LANES)]))
+        real = tirx.Ramp(start, 1, LANES) < stop
+        put(weights, every, tirx.Select(real, scores, splat(2 * NO_SCORE, LANES, "float32")))
+        before = T.Bind(top[0])
+        put(top, 0, T.max(before, folded(weights[every], T.max)))
+        kept = T.Bind(exp2(before - top[0]))
+        put(weights, every, exp2(weights[every] - top[0]))
+        put(mass, 0, mass[0] * kept + folded(weights[every]))
         for at in vectors:
-            put(mixed, at, mixed[at] * kept + stored(1, at) * weight)
+            put(mixed, at, mixed[at] * kept)
+        with T.serial(T.min(stop - start, LANES)) as key:
+            for at in vectors:
+                put(mixed, at, stored(1, key, at) * weights[key] + mixed[at])
     for at in vectors:
-        put(on.out, (token, head, at), (mixed[at] / mass[0]).astype(f"{on.dtype}x{_LANES}"))
+        put(on.out, (token, head, at), (mixed[at] / mass[0]).astype(f"{on.dtype}x{LANES}"))
     put(on.log_weights, (token, head), top[0] + tirx.log2(mass[0]))

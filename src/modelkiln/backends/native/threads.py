@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from modelkiln.weights.ir import Expr, T, local, put, tirx, when, wide
+from modelkiln.weights.ir import Buffer, Expr, T, local, put, tirx, when, wide
 
 BLOCK = 256
 WARP = 32
@@ -39,20 +39,24 @@ def strided(count: Expr, thread: Expr, threads: int) -> Iterator[Expr]:
             yield index
 
 
-def total(value: Expr, thread: Expr) -> Expr:
-    """The sum of a float32 over one axis of a block's threads. Each of them gets it."""
+def total(value: Expr, *threads: Expr) -> Expr:
+    """The sum of a float32 over some axes of a block's threads. Each of them gets it."""
     result = local(1, "float32")
     add: Callable[[Expr, Expr], Expr] = lambda a, b: a + b  # noqa: E731
     with T.attr(T.comm_reducer(add, [tirx.const(0, "float32")]), "reduce_scope", T.int32(0)):
-        T.evaluate(T.tvm_thread_allreduce(T.uint32(1), value, True, result[0], thread))
+        T.evaluate(T.tvm_thread_allreduce(T.uint32(1), value, True, result[0], *threads))
     return result[0]
 
 
-def held(value: Expr) -> Expr:
+def held(value: Expr, room: Callable[[int, str], Buffer] = local) -> Expr:
     """An int32 in a register. TVM would take hours to simplify it wherever it is used."""
-    register = local(1, "int32")
+    register = room(1, "int32")
     put(register, 0, value.astype("int32"))
     return register[0]
+
+
+def shared(*shape: int, dtype: str = "float32") -> Buffer:
+    return T.alloc_buffer(shape, dtype, scope="shared")
 
 
 def barrier() -> None:

@@ -1,0 +1,82 @@
+"""Arithmetic on a CPU's vectors that LLVM would otherwise do a lane at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import add
+
+from modelkiln.weights.ir import Expr, T, tirx, tvm
+
+LANES = 8
+FLOATS = f"float32x{LANES}"
+ROUNDER = 1.5 * 2**23
+"""Adding it rounds a float32 to an integer, which is then in the sum's low bits."""
+_EXPONENT_LIMIT = 100
+
+
+def like(value: Expr, dtype: str) -> str:
+    """`dtype`, with as many lanes as `value` has."""
+    count = _count(value)
+    return f"{dtype}x{count}" if count > 1 else dtype
+
+
+def _count(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def _pick(vectors: Sequence[Expr], places: range) -> Expr:
+    return tirx.Shuffle(list(vectors), list(places))
+
+
+def folded(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> Expr:
+    """All its lanes, combined."""
+    while half := _count(vector) // 2:
+        vector = T.Bind(vector)
+        vector = combine(_pick([vector], range(half)), _pick([vector], range(half, 2 * half)))
+    return T.Bind(vector)
+
+
+def _neighbours(*vectors: Expr) -> Expr:
+    count = sum(map(_count, vectors))
+    return T.Bind(_pick(vectors, range(0, count, 2)) + _pick(vectors, range(1, count, 2)))
+
+
+def totals(vectors: Sequence[Expr]) -> Expr:
+    """One vector, with the sum of each of these in a lane."""
+    level = [T.Bind(vector) for vector in vectors]
+    while level[1:]:
+        level = [_neighbours(*pair) for pair in zip(level[::2], level[1::2], strict=True)]
+    (result,) = level
+    return result if _count(result) == len(vectors) else _neighbours(result)
+
+
+def exp2(x: Expr) -> Expr:
+    """To 2 parts in 10 million, by Taylor's series. NaN stays, and it ends at 2 to the ±100."""
+
+    def constant(value: float, dtype: str = "float32") -> Expr:
+        return tirx.const(value, dtype).astype(like(x, dtype))
+
+    x, low, high = T.Bind(x), constant(-_EXPONENT_LIMIT), constant(_EXPONENT_LIMIT)
+    x = T.Bind(tirx.Select(x < low, low, tirx.Select(x > high, high, x)))
+    bits = T.reinterpret(like(x, "int32"), x + constant(ROUNDER))
+    whole = T.Bind(bits - T.reinterpret("int32", T.float32(ROUNDER)))
+    rest, series = T.Bind(x - whole.astype(like(x, "float32"))), constant(0)
+    for power in reversed(range(7)):
+        series = series * rest + constant(math.log(2) ** power / math.factorial(power))
+    return series * T.reinterpret(like(x, "float32"), (whole + 127) << constant(23, "int32"))
+
+
+def pair_products(a: Expr, b: Expr) -> Expr:
+    """Of two int16x16: their products, with each two neighbours added up, in int32."""
+    if has_avx2():
+        return T.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", a, b)
+    return _neighbours(T.Bind(a.astype("int32x16") * b.astype("int32x16")))
+
+
+def prefetch(element: Expr) -> None:
+    """Starts to load its cache line. It may lie past its buffer's end."""
+    T.evaluate(T.call_intrin("void", "tirx.prefetch", T.address_of(element), 0, 3, 1))
+
+
+def has_avx2() -> bool:
+    """Of the target that is being compiled for."""
+    return str(tvm.target.Target.current().attrs["mtriple"]).startswith("x86_64")
