@@ -113,6 +113,17 @@ class Decoder:
         return math.prod(param.shape) // (param.experts or 1) * copies
 
     @property
+    def plain_heads(self) -> bool:
+        """Whether one matrix makes each layer's heads, with no norm and the same rope for all."""
+        rope = self.layers[0].attention.rope
+        return all(
+            layer.attention.rope == rope
+            and "qkv" in layer.parts
+            and "query_norm" not in layer.parts
+            for layer in self.layers
+        )
+
+    @property
     def largest_layer(self) -> int:
         """The most weights that one layer has."""
         return max(

@@ -14,7 +14,6 @@ from modelkiln.backends.native.attention import NO_SCORE, PAGE, Kind
 from modelkiln.backends.native.heads import turn
 from modelkiln.backends.native.threads import each
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder
 from modelkiln.families.layer import Attention
 from modelkiln.weights.design import Design
 from modelkiln.weights.ir import Expr, Kernel, T, argument, put, relax, size, tirx
@@ -37,17 +36,8 @@ def cached_attention(design: Design) -> Attention:
         raise InputError(
             f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
         )
-    rope = first.rope if turns_in_cache(design.decoder) else None
+    rope = first.rope if design.decoder.plain_heads else None
     return replace(first, rope=rope, window=min(filter(None, windows), default=None))
-
-
-def turns_in_cache(decoder: Decoder) -> bool:
-    """The cache has one table of angles, and takes one tensor that needs no norm."""
-    rope = decoder.layers[0].attention.rope
-    return all(
-        layer.attention.rope == rope and "qkv" in layer.parts and "query_norm" not in layer.parts
-        for layer in decoder.layers
-    )
 
 
 def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:

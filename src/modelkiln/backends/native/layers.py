@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from modelkiln.backends.native import experts, heads, linear_cpu, linear_cuda, operators
-from modelkiln.backends.native.cache import turns_in_cache
 from modelkiln.backends.native.linear import Linear
 from modelkiln.families.layer import SPLIT, Experts, Role
 from modelkiln.weights.design import Design
@@ -34,7 +33,7 @@ class Layers:
     def _layers(self, x: Expr, cache: Expr) -> Expr:
         decoder = self.decoder
         positions, learned = None, []
-        if "positions" in decoder.parts or not turns_in_cache(decoder):
+        if "positions" in decoder.parts or not decoder.plain_heads:
             asking = relax.call_pure_packed(
                 "vm.builtin.attention_kv_cache_get_query_positions",
                 cache,
@@ -64,7 +63,7 @@ class Layers:
         shape = self.decoder.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if turns_in_cache(self.decoder):
+        if self.decoder.plain_heads:
             return parts[0]
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
