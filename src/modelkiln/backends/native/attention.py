@@ -1,6 +1,7 @@
 """An attention kernel's arguments, as TVM's paged KV cache gives them, and what each query sees.
 
-`attention_cpu` and `attention_cuda` give it a body. Queries and keys are already rotated.
+`attention_cpu`, `attention_cuda` and `decoding_cuda` give it a body. Queries and keys are already
+rotated.
 
 One set of kernels serves every layer, and all that the cache tells them of a layer is the scale of
 its scores. So a layer with a sliding window gives its scale negated.
@@ -41,8 +42,9 @@ class Operands:
             numbers("offsets", self.entries)
         else:
             stored = [argument("pages", (size("pages"), 2, kv_heads, PAGE, width), dtype)] * 2
+            self.used_pages = size("used")
             self._page_starts = numbers("page_starts", self.entries + 1)
-            self._table = numbers("table", size("used"))
+            self._table = numbers("table", self.used_pages)
             self._last_lengths = numbers("last_lengths", self.entries)
             self._offsets = numbers("offsets", self.entries)
             self._positions = numbers("positions", self.tokens)

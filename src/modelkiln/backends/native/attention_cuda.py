@@ -1,4 +1,4 @@
-"""Attention on a GPU, for models with a sliding window or a cap, which TVM's kernels lack.
+"""Prefilling attention on a GPU, for models with a window or a cap, which TVM's kernels lack.
 
 A block takes a few neighbouring queries of one head through the keys that they see, a tile at a
 time. Each thread first scores one key of the tile, and then mixes one column of the values.
@@ -7,9 +7,9 @@ time. Each thread first scores one key of the tile, and then mixes one column of
 from typing import Any
 
 from modelkiln.backends.native.attention import NO_SCORE, Kind, Operands
-from modelkiln.backends.native.threads import WARP, barrier, held, launch
+from modelkiln.backends.native.threads import WARP, barrier, held, launch, shared
 from modelkiln.families.layer import Attention
-from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when
+from modelkiln.weights.ir import Expr, Kernel, T, lanes, local, put, tirx, when
 
 _QUERIES = 8
 _SHARED = 4096
@@ -20,9 +20,9 @@ def kernel(attention: Attention, dtype: str, kind: Kind) -> Any:
     with Kernel() as built:
         on = Operands(attention, dtype, kind)
         threads = -(-attention.head_dim // WARP) * WARP
-        rows = 1 if kind == "decode" else min(_QUERIES, _SHARED // threads)
+        rows = min(_QUERIES, _SHARED // threads)
         # Each entry may end in a block that it does not fill.
-        blocks = on.tokens if kind == "decode" else on.tokens // rows + on.entries
+        blocks = on.tokens // rows + on.entries
         with (
             launch("blockIdx.x", blocks) as block,
             launch("blockIdx.y", attention.heads) as head,
@@ -32,14 +32,8 @@ def kernel(attention: Attention, dtype: str, kind: Kind) -> Any:
     return built.function
 
 
-def _shared(*shape: int, dtype: str = "float32") -> Buffer:
-    return T.alloc_buffer(shape, dtype, scope="shared")
-
-
 def _share_of(on: Operands, rows: int, block: Expr) -> tuple[Expr, Expr, Expr]:
     """A block's entry, its first query and how many it has. A spare block has none."""
-    if on.kind == "decode":
-        return block, block, T.int32(1)
     found, left = local(3, "int32"), local(1, "int32")
     for i in range(3):
         put(found, i, T.int32(0))
@@ -61,11 +55,11 @@ class _Block:
         self.on, self.rows, self.threads, self.head, self.thread = on, rows, threads, head, thread
         self.width = on.attention.head_dim
         self.entry, self.first, self.count = _share_of(on, rows, block)
-        self.queries, self.weights = _shared(rows, self.width), _shared(rows, threads)
-        self.places = _shared(threads, dtype="int32")
+        self.queries, self.weights = shared(rows, self.width), shared(rows, threads)
+        self.places = shared(threads, dtype="int32")
         # The first threads each keep one query's top score and total weight, and tell the others.
         self.top, self.mass = local(1, "float32"), local(1, "float32")
-        self.tops, self.masses, self.kept = _shared(rows), _shared(rows), _shared(rows)
+        self.tops, self.masses, self.kept = shared(rows), shared(rows), shared(rows)
         self.mixed, self.scores = local(rows, "float32"), local(rows, "float32")
         tokens = (held(self._token(row)) for row in range(rows))
         self.seen = [tuple(map(held, on.seen(self.entry, token))) for token in tokens]

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.backends.native import attention_cpu, attention_cuda
+from modelkiln.backends.native import attention_cpu, attention_cuda, decoding_cuda
 from modelkiln.backends.native.attention import NO_SCORE, PAGE, Kind
 from modelkiln.backends.native.heads import turn
 from modelkiln.backends.native.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
 from modelkiln.weights.design import Design
-from modelkiln.weights.ir import Expr, Kernel, T, argument, put, relax, size, tirx
+from modelkiln.weights.ir import Expr, Kernel, T, argument, on_stack, put, relax, size, tirx, when
 
 _TVM_NO_SCORE = -5e4
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
@@ -50,21 +50,37 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
         counts = {"q": heads, "k": kv_heads, "v": kv_heads}
         outputs = {name: argument(name, (tokens, n, width), dtype) for name, n in counts.items()}
         angles = argument("angles", (max(pairs, 1),), "float32")
-        with each(tokens * width, gpu=gpu) as index:
-            token, i = index // width, index % width
-            cos, sin, partner = turn(angles, positions[token], i, pairs, gain)
+        firsts = {"q": 0, "k": heads, "v": heads + kv_heads}
 
-            def value(head: Expr, rotated: bool) -> Expr:
-                if not rotated:
-                    return qkv[token, head, i]
-                own, other = (qkv[token, head, j].astype("float32") for j in (i, partner))
-                return (own * cos + other * sin).astype(dtype)
+        def write(name: str, token: Expr, head: Expr, i: Expr, *turned: Expr) -> None:
+            value = qkv[token, firsts[name] + head, i]
+            if turned and name != "v":
+                cos, sin, partner = turned
+                other = qkv[token, firsts[name] + head, partner].astype("float32")
+                value = (value.astype("float32") * cos + other * sin).astype(dtype)
+            put(outputs[name], (token, head, i), value)
 
-            first = 0
-            for name, count in counts.items():
-                with T.serial(count) as head:
-                    put(outputs[name], (token, head, i), value(first + head, name != "v"))
-                first += count
+        if gpu:
+            with each(tokens * heads * width, gpu=True) as index:
+                token, head, i = index // (heads * width), index // width % heads, index % width
+                turned = turn(angles, positions[token], i, pairs, gain)
+                for name, count in counts.items():
+                    with when(head < count):
+                        write(name, token, head, i, *turned)
+        else:
+            with T.serial(tokens) as token:
+                cos, sin = on_stack(width), on_stack(width)
+                with T.serial(pairs) as i:
+                    own, other, _ = turn(angles, positions[token], i, pairs, gain)
+                    put(cos, i, own)
+                    put(sin, i, other)
+                for name, count in counts.items():
+                    with T.serial(count) as head:
+                        with T.serial(pairs) as i:
+                            write(name, token, head, i, cos[i], sin[i], i + pairs)
+                            write(name, token, head, i + pairs, cos[i], -sin[i], i)
+                        with T.serial(2 * pairs, width) as i:
+                            write(name, token, head, i)
     return kernel.function
 
 
@@ -123,7 +139,9 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
         return builder.add_func(_with_lower_floor(made), name.strip("_"))
 
     def attending(kind: Kind, name: str, *arguments: object) -> Any:
-        if gpu and not (attention.window or attention.cap):
+        if gpu and kind == "decode":
+            added = builder.add_func(decoding_cuda.kernel(attention, dtype), "attention_decode")
+        elif gpu and not (attention.window or attention.cap):
             added = kernel(name, kv_heads, heads, width, *arguments, {})
         else:
             own = (attention_cuda if gpu else attention_cpu).kernel(attention, dtype, kind)
@@ -150,7 +168,7 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
             unused,
             attending("fresh", "_attention_prefill_ragged", width, dtype),
             attending("prefill", "_attention_prefill", dtype, False),
-            attending("decode", "_attention_decode", dtype, False),
+            attending("decode", ""),
             *[unused] * 5,
             relax.Tuple([builder.add_func(_merge(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),
