@@ -1,16 +1,29 @@
 """What the decoder computes, as calls of kernels in a Relax function that is being built."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from modelkiln.backends.native import experts, heads, linear_cpu, linear_cuda, operators
+from modelkiln._util.tensors import width
+from modelkiln.backends.native import experts, heads, linear_cpu, linear_cuda, norms, operators
 from modelkiln.backends.native.linear import Linear
-from modelkiln.families.layer import SPLIT, Experts, Role
+from modelkiln.families.layer import SPLIT, Experts, Mlp, Role
 from modelkiln.weights.design import Design
-from modelkiln.weights.formats import format_of, main_format, stored_tensors
+from modelkiln.weights.formats import Stored, format_of, main_format, stored_tensors
 from modelkiln.weights.ir import Expr, relax
+
+_SHARED_BYTES = 2**15
+"""The most that a normed token may take of a block's shared memory."""
+
+
+@dataclass(frozen=True)
+class _Unnormed:
+    """A norm that is left to the linear kernels after it."""
+
+    kind: norms.Norm
+    arguments: list[Expr]
 
 
 class Layers:
@@ -26,6 +39,11 @@ class Layers:
         self._params = {(p.role, p.layer, p.kind): p for p in self.decoder.params()}
         self._kernels: dict[object, Expr] = {}
         self._weights: Expr = None
+
+    @property
+    def _one_token(self) -> bool:
+        """Whether this is a GPU's `decode`, in which every shape is fixed, the weights' too."""
+        return isinstance(self._weights.ty, relax.TupleType)
 
     def linear_kernel(self, layer: Linear) -> Any:
         return (linear_cuda if self.gpu else linear_cpu).kernel(layer)
@@ -44,17 +62,18 @@ class Layers:
             learned.append(self._lookup("positions", positions))
         state = self._apply(operators.widen, x, *learned, scale=decoder.embedding_scale)
         for number, layer in enumerate(decoder.layers):
-            qkv = self._heads(number, self._norm("attention_norm", number, state), positions)
+            qkv = self._heads(
+                number, self._norm("attention_norm", number, state, lazy=True), positions
+            )
             attended = self._add(
                 state, "out", "attention_post_norm", number, self._attend(qkv, cache, number)
             )
-            normed = self._norm("mlp_norm", number, state if layer.parallel_residual else attended)
+            source = state if layer.parallel_residual else attended
+            normed = self._norm("mlp_norm", number, source, lazy=not layer.mlp.experts)
             if layer.mlp.experts:
                 state = self._experts(number, layer.mlp.experts, attended, normed)
                 continue
-            inner = self._apply(
-                operators.activate, self._linear("up", number, normed), mlp=layer.mlp
-            )
+            inner = self._inner(number, normed)
             state = self._add(attended, "down", "mlp_post_norm", number, inner)
         return state
 
@@ -63,7 +82,7 @@ class Layers:
         shape = self.decoder.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if self.decoder.plain_heads:
+        if self.decoder.plain_heads:  # the cache turns them
             return parts[0]
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
@@ -78,7 +97,10 @@ class Layers:
             gain=gain,
         )
         arguments = [*parts, *gains, positions, relax.const(np.array(angles or [0], "float32"))]
-        fused = ((x.ty.shape[0], attention.query_width + 2 * attention.key_width), self.dtype)
+        fused = (
+            (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width),
+            self.dtype,
+        )
         return self._call(heads.kernel, kind, arguments, fused)[0]
 
     def _experts(self, layer: int, kind: Experts, state: Expr, x: Expr) -> Expr:
@@ -91,10 +113,12 @@ class Layers:
         lists = [(shape, "int32") for shape in (choices, slots, slots, (kind.count + 1,))]
         slot_of, token_of, expert_of, starts = self._call(experts.sort, kind, [ids], *lists)
         x, routes = self._apply(operators.take_rows, x, token_of), (starts, expert_of)
-        x = self._linear("up", layer, x, routes=routes)
-        x = self._apply(operators.activate, x, mlp=self.decoder.layers[layer].mlp)
-        x = self._linear("down", layer, x, "float32", routes=routes)
+        x = self._linear("down", layer, self._inner(layer, x, routes), "float32", routes=routes)
         return self._apply(experts.combine, state, x, slot_of, shares, experts=kind)
+
+    def _inner(self, layer: int, x: Expr, routes: tuple[Expr, ...] = ()) -> Expr:
+        """The first half of an MLP."""
+        return self._linear("up", layer, x, routes=routes, mlp=self.decoder.layers[layer].mlp)
 
     def _call(
         self, make: Callable[..., Any], kind: object, arguments: list[Expr], *results: Any
@@ -146,17 +170,19 @@ class Layers:
         param = self._params.get((role, layer, kind))
         if param is None:
             return []
-        return [
-            self.builder.emit(
-                relax.call_pure_packed(
-                    "vm.builtin.tuple_getitem",
-                    self._weights,
-                    relax.prim_value(self._slots[stored.name]),
-                    ty_args=relax.TensorType(stored.shape, stored.dtype),
-                )
-            )
-            for stored in format_of(param, self.design.quantization).stored(param)
-        ]
+        stored = format_of(param, self.design.quantization).stored(param)
+        return [self.builder.emit(self._weight(tensor)) for tensor in stored]
+
+    def _weight(self, stored: Stored) -> Expr:
+        slot = self._slots[stored.name]
+        if self._one_token:
+            return relax.TupleGetItem(self._weights, slot)
+        return relax.call_pure_packed(
+            "vm.builtin.tuple_getitem",
+            self._weights,
+            relax.prim_value(slot),
+            ty_args=relax.TensorType(stored.shape, stored.dtype),
+        )
 
     def _lookup(self, role: Role, ids: Expr) -> Expr:
         form = format_of(self._params[role, None, "weight"], self.design.quantization)
@@ -164,15 +190,24 @@ class Layers:
             operators.lookup, ids, *self._tensors(role, None), form=form, width=self.decoder.hidden
         )
 
-    def _norm(self, role: Role, layer: int | None, x: Expr, residual: Expr = None) -> Expr:
-        (weight,), (bias,) = (
-            self._tensors(role, layer),
-            self._tensors(role, layer, "bias") or [None],
+    def _norm(
+        self, role: Role, layer: int | None, x: Expr, residual: Expr = None, *, lazy: bool = False
+    ) -> Expr:
+        """`lazy` says that only linear layers take the result."""
+        weights = [*self._tensors(role, layer), *self._tensors(role, layer, "bias")]
+        kind = norms.Norm(
+            self.decoder.hidden,
+            centred=self.decoder.norm == "layer",
+            epsilon=self.decoder.norm_epsilon,
+            weight_dtype=str(weights[0].ty.dtype),
+            bias=len(weights) > 1,
+            out_dtype=self.dtype if residual is None else "float32",
+            residual=residual is not None,
         )
-        dtype = self.dtype if residual is None else "float32"
-        return self._apply(
-            operators.norm, x, weight, bias, residual, decoder=self.decoder, dtype=dtype
-        )
+        arguments = [x, *weights, *[residual] * kind.residual]
+        if lazy and self._one_token and kind.width * width(self.dtype) <= _SHARED_BYTES:
+            return _Unnormed(kind, arguments)
+        return self._call(norms.kernel, kind, arguments, (x.ty.shape, kind.out_dtype))[0]
 
     def _linear(
         self,
@@ -182,9 +217,11 @@ class Layers:
         dtype: str | None = None,
         residual: Expr = None,
         routes: tuple[Expr, ...] = (),
+        mlp: Mlp | None = None,
     ) -> Expr:
         param, bias = self._params[role, layer, "weight"], self._tensors(role, layer, "bias")
         rows, columns = param.shape[0] // (param.experts or 1), param.shape[1]
+        norm, inputs = (x.kind, x.arguments) if isinstance(x, _Unnormed) else (None, [x])
         kind = Linear(
             format_of(param, self.design.quantization),
             rows,
@@ -193,9 +230,19 @@ class Layers:
             bias_dtype=str(bias[0].ty.dtype) if bias else None,
             residual=residual is not None,
             experts=param.experts,
+            activation=mlp.activation if mlp else None,
+            gated=bool(mlp and mlp.gated),
+            norm=norm,
         )
         if kind not in self._kernels:
-            self._kernels[kind] = self.builder.add_func(self.linear_kernel(kind), f"linear_{role}")
-        arguments = [x, *self._tensors(role, layer), *bias, *[residual] * kind.residual, *routes]
-        result = relax.TensorType((x.ty.shape[0], rows), kind.out_dtype)
+            name = f"{'norm_' * bool(norm)}linear_{role}"
+            self._kernels[kind] = self.builder.add_func(self.linear_kernel(kind), name)
+        arguments = [
+            *inputs,
+            *self._tensors(role, layer),
+            *bias,
+            *[residual] * kind.residual,
+            *routes,
+        ]
+        result = relax.TensorType((inputs[0].ty.shape[0], kind.outputs), kind.out_dtype)
         return self.builder.emit(relax.call_tir(self._kernels[kind], arguments, result))

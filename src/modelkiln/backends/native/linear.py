@@ -1,19 +1,23 @@
 """A linear layer's kernel: its arguments, and how its packed weights are addressed.
 
 `linear_cpu` and `linear_cuda` give it a body. Both unpack weights inside the multiplication, and
-add up in float32.
+give sums in float32.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 
+from modelkiln.backends.native import norms
+from modelkiln.backends.native.activations import Exp2, activate
+from modelkiln.families.layer import Activation
 from modelkiln.weights.formats import WORDS, Format
-from modelkiln.weights.ir import Buffer, Expr, T, argument, flat, put, size, wide
+from modelkiln.weights.ir import Buffer, Expr, T, argument, flat, lanes, put, size, tirx, wide
 
 
 @dataclass(frozen=True)
 class Linear:
-    """out = x @ weight.T, plus perhaps a bias and a float32 residual."""
+    """out = x @ weight.T, with perhaps a bias, then an activation or a float32 residual."""
 
     form: Format
     rows: int
@@ -23,6 +27,24 @@ class Linear:
     residual: bool
     experts: int = 0
     """How many such matrices there are, if several. The rows of x are then sorted by theirs."""
+    activation: Activation | None = None
+    gated: bool = False
+    """The second half of the rows multiply the first half, once those are activated."""
+    norm: norms.Norm | None = None
+    """x is then made by this, from the residual stream. Only for one token, on a GPU."""
+
+    @property
+    def sides(self) -> int:
+        """How many rows make an output."""
+        return 1 + self.gated
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // self.sides
+
+    def row_of(self, output: Expr, side: Expr) -> Expr:
+        """Past the last output, it is the last one's."""
+        return T.min(output, self.outputs - 1) + side * self.outputs
 
     @property
     def run(self) -> int:
@@ -37,14 +59,18 @@ class Linear:
 class Operands:
     """Declares the arguments: x, the weights, their scales, the bias, the residual, the output.
 
+    With a norm, its arguments stand for x.
     Before the output, experts take where the tokens of each begin, and each token's expert.
     """
 
     def __init__(self, layer: Linear) -> None:
         self.layer = layer
         form, rows, columns = layer.form, layer.rows, layer.columns
-        self.tokens = size("tokens")
-        x = argument("x", (self.tokens, columns), form.dtype)
+        self.tokens = wide(1) if layer.norm else size("tokens")
+        if layer.norm:
+            self.norm = norms.Operands(layer.norm, self.tokens)
+        else:
+            x = argument("x", (self.tokens, columns), form.dtype)
         stack, every = [layer.experts] * bool(layer.experts), rows * (layer.experts or 1)
         if form.bits:
             codes, scales = form.shapes(rows, columns)
@@ -53,7 +79,7 @@ class Operands:
         else:
             weights = argument("weights", (*stack, rows, columns), form.dtype)
         self._bias = argument("bias", (rows,), layer.bias_dtype) if layer.bias_dtype else None
-        shape = (self.tokens, rows)
+        shape = (self.tokens, layer.outputs)
         self._residual = argument("residual", shape, "float32") if layer.residual else None
         if layer.experts:
             self.starts = argument("starts", (layer.experts + 1,), "int32")
@@ -61,7 +87,7 @@ class Operands:
         self._expert: list[Expr] = []
         self._first: Expr = 0
         self._out = argument("out", shape, layer.out_dtype)
-        self.x: Buffer = flat(x, self.tokens * columns)
+        self.x: Buffer = None if layer.norm else flat(x, self.tokens * columns)
         self.weights: Buffer = (
             flat(weights, every * layer.runs * WORDS, "uint32")
             if form.bits
@@ -91,13 +117,30 @@ class Operands:
             return (run * WORDS + word) * layer.rows + row
         return (row * layer.runs + run) * WORDS + word
 
-    def scale(self, row: Expr, run: Expr) -> Expr:
+    def scales(self, row: Expr, run: Expr, count: int = 1) -> Expr:
+        """As they are stored. Only in the `rows` layout do those of `count` runs lie together."""
+        run = lanes(run, count) if count > 1 else run
         where = {"ft": (0, row), "columns": (run, row), "rows": (row, run)}[self.layer.form.layout]
-        return self._scales[(*self._expert, *where)].astype("float32")
+        return self._scales[(*self._expert, *where)]
 
-    def finish(self, token: Expr, row: Expr, total: Expr) -> None:
+    def scale(self, row: Expr, run: Expr) -> Expr:
+        return self.scales(row, run).astype("float32")
+
+    def finish(
+        self, token: Expr, output: Expr, totals: Sequence[Expr], exp2: Exp2 = tirx.exp2
+    ) -> None:
+        """`totals` are the dot products of the output's rows."""
+        layer = self.layer
         if self._bias is not None:
-            total = total + self._bias[row].astype("float32")
+            totals = [
+                total + self._bias[output + side * layer.outputs].astype("float32")
+                for side, total in enumerate(totals)
+            ]
+        result = totals[0]
+        if layer.activation:
+            result = activate(layer.activation, T.Bind(result), exp2)
+        if layer.gated:
+            result *= totals[1]
         if self._residual is not None:
-            total = total + self._residual[token, row]
-        put(self._out, (self._first + token, row), total.astype(self.layer.out_dtype))
+            result += self._residual[token, output]
+        put(self._out, (self._first + token, output), result.astype(layer.out_dtype))

@@ -1,117 +1,114 @@
-"""A linear layer on the CPU: one vector of weights for each packed word, on every core."""
+"""A linear layer on the CPU. Each core takes some rows, and tokens share their unpacking."""
 
-from functools import reduce
-from operator import add
 from typing import Any
 
+from modelkiln.backends.native import dots_cpu
+from modelkiln.backends.native.dots_cpu import Dots
 from modelkiln.backends.native.linear import Linear, Operands
-from modelkiln.weights.formats import WORDS
-from modelkiln.weights.ir import (
-    Buffer,
-    Expr,
-    Kernel,
-    T,
-    lanes,
-    on_stack,
-    put,
-    splat,
-    tirx,
-    when,
-)
+from modelkiln.backends.native.vectors import LANES, exp2, totals
+from modelkiln.weights.ir import Expr, Kernel, T, lanes, on_stack, put, splat, when
 
-_ROWS_A_TASK = 16
-_TILES = ((1, 8, 5), (2, 4, 2), (4, 1, 1))
-"""Rows, tokens, and the fewest tokens that are worth the tile. Tokens share the unpacking.
+_ROWS = 2 * LANES
+"""Of a task. In a gated layer, the second half are the partners of the first."""
+_TILES = ((1, 8, 6), (1, 4, 3), (4, 1, 1))
+"""Rows, tokens, and the fewest tokens that are worth the tile.
 
 Every tile adds up in the same order, so a token's result does not depend on the others.
 """
+_BLOCK = 16
+"""The steps that all of a task's rows take in turn, while those inputs are in the fastest cache."""
 
 
 def kernel(layer: Linear) -> Any:
     with Kernel() as built:
-        _Body(Operands(layer)).emit()
+        on = Operands(layer)
+        dots = dots_cpu.choose(on)
+        with T.parallel(-(-layer.rows // _ROWS)) as task:
+            if layer.experts:
+                with T.serial(layer.experts) as expert:
+                    first, stop = on.starts[expert], on.starts[expert + 1]
+                    _Task(on.of_expert(expert, first, stop - first), dots, task).emit()
+            else:
+                _Task(on, dots, task).emit()
     return built.function
 
 
-class _Body:
-    def __init__(self, operands: Operands) -> None:
-        self.on = operands
-        self.layer = layer = operands.layer
-        self.form = layer.form
-        self.width = 16 if self.form.bits == 3 else 8
-        self.vectors = WORDS if self.form.bits else 1
-        self.stride = layer.runs * self.vectors * self.width
+class _Task:
+    def __init__(self, on: Operands, dots: Dots, number: Expr) -> None:
+        self.on, self.layer, self.dots = on, on.layer, dots
+        self.outputs = _ROWS // on.layer.sides
+        self.first = number * self.outputs
+        self.sums = on_stack(_TILES[0][1] * _ROWS * dots.width)
+
+    def _sum(self, token: Expr, row: Expr) -> Expr:
+        return lanes((token * _ROWS + row) * self.dots.width, self.dots.width)
 
     def emit(self) -> None:
-        inputs = self._arranged_inputs()
-        with T.parallel(-(-self.layer.rows // _ROWS_A_TASK)) as task:
-            if not self.layer.experts:
-                self._task(inputs, task)
-                return
-            with T.serial(self.layer.experts) as expert:
-                first, stop = self.on.starts[expert], self.on.starts[expert + 1]
-                _Body(self.on.of_expert(expert, first, stop - first))._task(inputs, task)
+        done = on_stack(1, "int64")
+        put(done, 0, T.int64(0))
+        with T.While(done[0] < self.on.tokens):
+            token, taken = T.Bind(done[0]), on_stack(1, "int64")
+            left, most = T.Bind(self.on.tokens - token), 2**31
+            for rows, tokens, fewest in _TILES:
+                with when(T.And(left >= fewest, left < most)):
+                    put(taken, 0, T.min(left, tokens))
+                    self._tiles(rows, token, tokens)
+                most = fewest
+            with T.serial(taken[0]) as t:
+                self._finish(token + t, t)
+            put(done, 0, token + taken[0])
 
-    def _task(self, inputs: Buffer, task: Expr) -> None:
-        done = 0
-        for rows, count, fewest in _TILES:
-            tiles = T.Bind(T.max(self.on.tokens - done + count - fewest, 0) // count)
-            with T.serial(tiles) as tile, T.serial(_ROWS_A_TASK // rows) as step:
-                row = task * _ROWS_A_TASK + step * rows
-                self._tile(inputs, row, rows, done + tile * count, count)
-            done = T.Bind(done + tiles * count)
+    def _tiles(self, rows: int, token: Expr, tokens: int) -> None:
+        with T.serial(tokens * _ROWS) as i:
+            put(self.sums, self._sum(0, i), splat(0, self.dots.width, "float32"))
+        # One token waits for memory, so it reads the weights in the order in which they lie.
+        order = -1 if tokens == 1 else 1
+        counts = (-(-self.dots.steps // _BLOCK), _ROWS // rows)[::order]
+        with T.serial(counts[0]) as outer, T.serial(counts[1]) as inner:
+            block, group = (outer, inner)[::order]
+            self._tile(group * rows, rows, token, tokens, block * _BLOCK)
 
-    def _arranged_inputs(self) -> Buffer:
-        """x in float32, each value moved to the lane in which its weight will be unpacked."""
-        layer, form = self.layer, self.form
-        inputs = T.alloc_buffer((self.on.tokens * self.stride,), "float32")
-        with T.serial(self.on.tokens) as token, T.serial(layer.runs) as run:
-            for vector in range(self.vectors):
-                with T.serial(self.width) as lane:
-                    column = run * layer.run + (form.position(vector, lane) if form.bits else lane)
-                    real = tirx.all(column < layer.columns, lane < layer.run // self.vectors)
-                    value = self.on.x[token * layer.columns + column].astype("float32")
-                    at = token * self.stride + (run * self.vectors + vector) * self.width + lane
-                    put(inputs, at, T.if_then_else(real, value, tirx.const(0, "float32")))
-        return inputs
-
-    def _weights(self, row: Expr, run: Expr) -> list[Expr]:
-        form, width = self.form, self.width
-        if not form.bits:
-            start = self.on.row(row) * self.layer.columns + run * width
-            return [self.on.weights[lanes(start, width)].astype(f"float32x{width}")]
-        scale = T.Bind(self.on.scale(row, run))
-        offset = T.Bind(scale * -form.zero)
-        shifts = tirx.Ramp(tirx.const(0, "int32"), tirx.const(form.bits, "int32"), width)
-        shifts = T.min(shifts, splat(31, width, "int32"))
-        vectors = []
-        for word in range(WORDS):
-            packed = T.reinterpret("int32", self.on.weights[self.on.word_index(row, run, word)])
-            codes = (splat(packed, width) >> shifts) & splat(2**form.bits - 1, width, "int32")
-            vectors.append(codes.astype(f"float32x{width}") * scale + offset)
-        return vectors
-
-    def _tile(self, inputs: Buffer, row: Expr, rows: int, token: Expr, tokens: int) -> None:
-        """`rows` by `tokens` dot products, held in registers."""
-        width, last, count = self.width, self.layer.rows - 1, rows * tokens
-        sums, results = on_stack(count * width), on_stack(count * width)
-        starts = on_stack(tokens, "int64")
+    def _tile(self, row: Expr, rows: int, token: Expr, tokens: int, first: Expr) -> None:
+        """A block of `rows` by `tokens` dot products, held in registers."""
+        on, dots, width = self.on, self.dots, self.dots.width
+        held = on_stack(rows * tokens * width, dots.dtype)
+        starts, sources = on_stack(tokens, "int64"), on_stack(rows, "int64")
         with T.unroll(tokens) as t:
-            put(starts, t, self.on.token(token + t) * self.stride)
-        with T.unroll(count) as i:
-            put(sums, lanes(i * width, width), splat(0, width, "float32"))
-        with T.serial(self.layer.runs) as run:
-            weights = [self._weights(T.min(row + r, last), run) for r in range(rows)]
-            for vector in range(self.vectors):
-                for r in range(rows):
-                    weight, at = T.Bind(weights[r][vector]), (run * self.vectors + vector) * width
-                    with T.unroll(tokens) as t:
-                        own = lanes((r * tokens + t) * width, width)
-                        put(sums, own, weight * inputs[lanes(starts[t] + at, width)] + sums[own])
-        # Only an array that every access names by a constant stays in registers.
-        with T.unroll(count) as i:
-            put(results, lanes(i * width, width), sums[lanes(i * width, width)])
-        real = T.min(self.on.tokens - token, tokens)
-        with T.serial(rows) as r, when(row + r <= last), T.serial(real) as t:
-            parts = (results[(r * tokens + t) * width + lane] for lane in range(width))
-            self.on.finish(token + t, row + r, reduce(add, parts))
+            put(starts, t, on.token(token + t) * dots.steps + first)
+        with T.unroll(rows) as r:
+            place = row + r
+            output, side = self.first + place % self.outputs, place // self.outputs
+            put(sources, r, self.layer.row_of(output, side).astype("int64"))
+        with T.unroll(rows * tokens) as i:
+            put(held, lanes(i * width, width), splat(0, width, dots.dtype))
+        with T.serial(T.min(dots.steps - first, _BLOCK)) as step, T.unroll(rows) as r:
+            weights = dots.weights(on, sources[r], first + step)
+            with T.unroll(tokens) as t:
+                own = lanes((r * tokens + t) * width, width)
+                put(held, own, dots.added(held[own], weights, starts[t] + step))
+        with T.unroll(rows) as r, T.unroll(tokens) as t:
+            part = held[lanes((r * tokens + t) * width, width)].astype(f"float32x{width}")
+            put(self.sums, self._sum(t, row + r), self.sums[self._sum(t, row + r)] + part)
+
+    def _finish(self, token: Expr, t: Expr) -> None:
+        layer, results = self.layer, on_stack(_ROWS)
+        with T.serial(_ROWS // LANES) as group:
+            sums = [self.sums[self._sum(t, group * LANES + i)] for i in range(LANES)]
+            put(results, lanes(group * LANES, LANES), totals(sums))
+        with T.serial(self.outputs // LANES) as group:
+            first = self.first + group * LANES
+            if layer.outputs % LANES or layer.activation == "gelu":  # erf has no vector form
+                loop = T.serial(T.min(layer.outputs - first, LANES))
+            else:
+                loop = T.vectorized(LANES)
+            with when(first < layer.outputs), loop as i:
+                scaled = [
+                    self.dots.scaled(
+                        self.on,
+                        token,
+                        first + i + side * layer.outputs,
+                        results[(side + group) * LANES + i],
+                    )
+                    for side in range(layer.sides)
+                ]
+                self.on.finish(token, first + i, scaled, exp2)

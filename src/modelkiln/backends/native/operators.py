@@ -3,10 +3,7 @@
 All of them compute in float32, whatever they read and write.
 """
 
-import math
-
-from modelkiln.families import Decoder
-from modelkiln.families.layer import Mlp
+from modelkiln.backends.native.activations import tanh
 from modelkiln.runtime.sampling import GREEDY
 from modelkiln.weights.formats import Format
 from modelkiln.weights.ir import Expr, te, tirx
@@ -48,57 +45,8 @@ def last_row(x: Expr) -> Expr:
     return te.compute((1, x.shape[1]), lambda _, j: x[x.shape[0] - 1, j], name="last_row")
 
 
-def norm(
-    x: Expr, weight: Expr, bias: Expr, residual: Expr, *, decoder: Decoder, dtype: str
-) -> Expr:
-    tokens, width = x.shape
-
-    def row_sum(term: Expr, name: str) -> Expr:
-        k = te.reduce_axis((0, width), "k")
-        return te.compute((tokens,), lambda t: te.sum(term(t, k), axis=k), name=name)
-
-    mean = row_sum(lambda t, k: x[t, k], "total") if decoder.norm == "layer" else None
-
-    def centred(t: Expr, k: Expr) -> Expr:
-        return x[t, k] if mean is None else x[t, k] - mean[t] / decoder.hidden
-
-    squares = row_sum(lambda t, k: centred(t, k) * centred(t, k), "squares")
-
-    def value(t: Expr, k: Expr) -> Expr:
-        spread = tirx.rsqrt(squares[t] / decoder.hidden + decoder.norm_epsilon)
-        result = centred(t, k) * spread * _f32(weight[k])
-        if bias is not None:
-            result += _f32(bias[k])
-        if residual is not None:
-            result += residual[t, k]
-        return result.astype(dtype)
-
-    return te.compute(x.shape, value, name="norm")
-
-
-def _tanh(x: Expr) -> Expr:
-    """By way of exp, in a form that cannot overflow into NaN."""
-    return 1 - 2 / (tirx.exp(2 * x) + 1)
-
-
-def activate(x: Expr, *, mlp: Mlp) -> Expr:
-    def value(t: Expr, i: Expr) -> Expr:
-        v = _f32(x[t, i])
-        if mlp.activation == "silu":
-            result = v / (1 + tirx.exp(-v))
-        elif mlp.activation == "gelu":
-            result = 0.5 * v * (1 + tirx.erf(v * math.sqrt(0.5)))
-        else:
-            result = 0.5 * v * (1 + _tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)))
-        if mlp.gated:
-            result *= _f32(x[t, i + mlp.intermediate])
-        return result.astype(x.dtype)
-
-    return te.compute((x.shape[0], mlp.intermediate), value, name="activate")
-
-
 def cap(logits: Expr, *, limit: float) -> Expr:
-    return te.compute(logits.shape, lambda t, i: _tanh(logits[t, i] / limit) * limit, name="cap")
+    return te.compute(logits.shape, lambda t, i: tanh(logits[t, i] / limit) * limit, name="cap")
 
 
 def softmax(logits: Expr, temperature: Expr, *, active: int) -> Expr:

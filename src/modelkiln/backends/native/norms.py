@@ -1,0 +1,111 @@
+"""RMS and layer norms of the float32 residual stream: a kernel, or the start of another one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+from modelkiln.backends.native.threads import WARP, launch, strided, total
+from modelkiln.weights.ir import (
+    Buffer,
+    Expr,
+    Kernel,
+    T,
+    argument,
+    lanes,
+    local,
+    on_stack,
+    put,
+    size,
+    splat,
+    tirx,
+)
+
+WARPS = 8
+"""A block of so many takes a token. Their number decides the order of the sums."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    width: int
+    centred: bool
+    epsilon: float
+    weight_dtype: str
+    bias: bool
+    out_dtype: str
+    residual: bool = False
+
+
+class Operands:
+    """Declares the arguments: the state, the gains and the bias."""
+
+    def __init__(self, norm: Norm, tokens: Expr) -> None:
+        self.norm = norm
+        self._state = argument("state", (tokens, norm.width), "float32")
+        self._gains = argument("gains", (norm.width,), norm.weight_dtype)
+        self._bias = argument("shift", (norm.width,), norm.weight_dtype) if norm.bias else None
+
+    def emit(self, token: Expr, store: Callable[[Expr, Expr, int], None], *threads: Expr) -> None:
+        """`store` gets a column, float32 values from there on, and their count.
+
+        `threads` are the lane and the warp, on a GPU.
+        """
+        norm = self.norm
+        count, share = (
+            (4, (threads[1] * WARP + threads[0], WARPS * WARP)) if threads else (8, (0, 1))
+        )
+        own = lanes(0, count)
+
+        def values(source: Buffer, i: Expr, *row: Expr) -> Expr:
+            return source[(*row, lanes(i * count, count))].astype(f"float32x{count}")
+
+        def mean(term: Callable[[Expr], Expr]) -> Expr:
+            sums = (local if threads else on_stack)(count, "float32")
+            put(sums, own, splat(0, count, "float32"))
+            with strided(norm.width // count, *share) as i:
+                value = T.Bind(values(self._state, i, token))
+                put(sums, own, sums[own] + term(value))
+            whole = reduce(add, (sums[i] for i in range(count)))
+            return T.Bind((total(whole, *threads) if threads else whole) / norm.width)
+
+        centre = mean(lambda value: value) if norm.centred else None
+
+        def centred(value: Expr) -> Expr:
+            return value if centre is None else value - centre
+
+        spread = T.Bind(tirx.rsqrt(mean(lambda v: centred(v) * centred(v)) + norm.epsilon))
+        with strided(norm.width // count, *share) as i:
+            value = centred(values(self._state, i, token))
+            value = value * spread * values(self._gains, i)
+            if self._bias is not None:
+                value += values(self._bias, i)
+            store(i * count, value, count)
+
+
+def kernel(norm: Norm, *, gpu: bool) -> Any:
+    tokens = size("tokens")
+    with Kernel() as built:
+        on, shape = Operands(norm, tokens), (tokens, norm.width)
+        residual = argument("residual", shape, "float32") if norm.residual else None
+        out = argument("out", shape, norm.out_dtype)
+
+        def one_token(token: Expr, *threads: Expr) -> None:
+            def store(column: Expr, value: Expr, count: int) -> None:
+                at = (token, lanes(column, count))
+                value = value if residual is None else value + residual[at]
+                put(out, at, value.astype(f"{norm.out_dtype}x{count}"))
+
+            on.emit(token, store, *threads)
+
+        if gpu:
+            with (
+                launch("blockIdx.x", tokens) as token,
+                launch("threadIdx.y", WARPS) as warp,
+                launch("threadIdx.x", WARP) as lane,
+            ):
+                one_token(token, lane, warp)
+        else:
+            with T.serial(tokens) as token:
+                one_token(token)
+    return built.function
