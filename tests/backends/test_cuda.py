@@ -66,7 +66,7 @@ def test_a_runtime_is_asked_for_every_function_that_a_library_calls(tmp_path):
         design = prepare(tmp_path / shape, shape)
         data += shared_library(design, Target.parse(CUDA), tmp_path / "cuda.so").read_bytes()
     called = set(map(bytes.decode, re.findall(rb"vm\.builtin\.(\w+)", data)))
-    assert called == set(offers.VM_FUNCTIONS)
+    assert called == {*offers.VM_FUNCTIONS, "cuda_graph"}
 
 
 @pytest.mark.parametrize("cpu", CPUS)

@@ -102,7 +102,8 @@ class Engine:
                 decodes[request] = tokens
             elif len(tokens) + sum(map(len, prefills.values())) <= self.model.chunk:
                 prefills[request] = tokens
-        return [*self._run("batch_prefill", prefills), *self._run("batch_decode", decodes)]
+        decoding = "decode" if len(decodes) == 1 else "batch_decode"  # the first is faster on a GPU
+        return [*self._run("batch_prefill", prefills), *self._run(decoding, decodes)]
 
     def _run(self, function: str, batch: dict[Request, list[int]]) -> Iterator[Piece]:
         if not batch:

@@ -17,6 +17,10 @@ def tensor(name: str, shape: tuple[Expr, ...], dtype: str) -> Expr:
 
 
 class Graph(Layers):
+    @property
+    def captures(self) -> bool:
+        return bool(self.gpu)
+
     def module(self) -> Any:
         vocab, hidden, chunk = (
             self.decoder.vocab_size,
@@ -91,14 +95,20 @@ class Graph(Layers):
         *,
         weights: bool = False,
         private: bool = False,
+        captured: bool = False,
     ) -> Expr:
         """Memory is planned for the largest chunk and batch, so that every call reuses it."""
         bounds = {"tokens": max(self.design.limits.prefill_chunk, MAX_BATCH), "batch": MAX_BATCH}
-        attrs = {
+        attrs: dict[str, object] = {
             "tir_var_upper_bound": bounds,
             "relax.memory_plan_dynamic_func_output": not private,
         }
-        self._weights = relax.Var("params", relax.AnyType())
+        listed = relax.AnyType()
+        if captured:
+            # `library` makes CUDA graphs in a function that says where its weights begin.
+            attrs["num_input"] = len(params)
+            listed = relax.TupleType([relax.TensorType(s.shape, s.dtype) for s in self.stored])
+        self._weights = relax.Var("params", listed)
         with self.builder.function(
             name, params + [self._weights] * weights, attrs, private=private
         ):
@@ -111,7 +121,9 @@ class Graph(Layers):
         self._function("embed", [ids], lambda ids: self._lookup("embed", ids), weights=True)
 
     def _add_steps(self) -> None:
-        """The four steps share one copy of the layers, which keeps compiling short."""
+        """They share one copy of the layers, which keeps compiling short. A GPU's `decode` has
+        its own, with fewer launches.
+        """
         hidden, vocab, emit = self.decoder.hidden, self.decoder.vocab_size, self.builder.emit
 
         def cache() -> Expr:
@@ -127,13 +139,16 @@ class Graph(Layers):
             pick: Expr = None,
             *more: Expr,
         ) -> None:
+            captured = self.captures and name == "decode"
+
             def body(x: Expr, *rest: Expr) -> Expr:
                 *positions, kv = rest
-                count = shape[0] * shape[1]
-                states = layers(self._reshape(x, (count, hidden)), kv, self._weights)
-                states = self.builder.match_cast(
-                    states, relax.TensorType((count, hidden), "float32")
-                )
+                flat = relax.TensorType((shape[0] * shape[1], hidden), "float32")
+                x = self._reshape(x, flat.shape)
+                if captured:
+                    states = self._layers(x, kv)
+                else:
+                    states = self.builder.match_cast(layers(x, kv, self._weights), flat)
                 logits = self._logits(self._apply(pick, states, *positions) if pick else states)
                 return relax.Tuple([self._reshape(emit(logits), (*out, vocab)), kv])
 
@@ -142,6 +157,7 @@ class Graph(Layers):
                 [tensor("x", (*shape, hidden), self.dtype), *more, cache()],
                 body,
                 weights=True,
+                captured=captured,
             )
 
         add("prefill", (1, size("tokens")), (1, 1), operators.last_row)

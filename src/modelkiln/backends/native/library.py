@@ -26,11 +26,29 @@ def tvm_target(target: Target) -> Any:
     return tvm.target.Target(device | limits, host={"kind": "llvm", "mtriple": target.triple})
 
 
+def _with_cuda_graphs(module: Any, _context: Any) -> Any:
+    """The launches from one attention to the next become a graph, recorded when first run.
+
+    Attention stays outside, since the cache gives it other arguments for each token. TVM's pass
+    gets only the functions that are meant: it would keep the others' memory for good.
+    """
+    others = {
+        name: function
+        for name, function in module.functions.items()
+        if isinstance(function, relax.Function) and "num_input" not in function.attrs
+    }
+    meant = tvm.IRModule({k: v for k, v in module.functions.items() if k not in others})
+    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+        rewritten = relax.transform.RewriteCUDAGraph()(meant)
+    module.update(rewritten)
+    return module
+
+
 def lower(module: Any, target: Any, *rules: Any) -> Any:
     """The executable, in which GPU kernels are still source text."""
     # With a driver present, TVM would otherwise compile them itself, for whatever GPU it finds.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
-    passes, schedule = relax.transform, []
+    passes, schedule, capture = relax.transform, [], []
     if target.kind.name == "cuda":
         from tvm.s_tir import dlight
 
@@ -39,6 +57,7 @@ def lower(module: Any, target: Any, *rules: Any) -> Any:
                 *rules, dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()
             )
         ]
+        capture = [tvm.transform.module_pass(_with_cuda_graphs, opt_level=0)]
     pipeline = tvm.transform.Sequential(
         [
             *schedule,
@@ -46,6 +65,7 @@ def lower(module: Any, target: Any, *rules: Any) -> Any:
             passes.RemovePurityChecking(),
             passes.CallTIRRewrite(),
             passes.StaticPlanBlockMemory(),
+            *capture,
             passes.LowerAllocTensor(),
             passes.KillAfterLastUse(),
             passes.LowerRuntimeBuiltin(),
@@ -53,7 +73,10 @@ def lower(module: Any, target: Any, *rules: Any) -> Any:
             passes.AttachGlobalSymbol(),
         ]
     )
-    return relax.build(module, target, relax_pipeline=pipeline).mod
+    # NVRTC unrolls a GPU's loops in less time than TVM takes to simplify each copy.
+    unrolling = {"tirx.UnrollLoop": {"explicit_unroll": target.kind.name != "cuda"}}
+    with tvm.transform.PassContext(config=unrolling):
+        return relax.build(module, target, relax_pipeline=pipeline).mod
 
 
 def _sized(data: bytes) -> bytes:
