@@ -113,6 +113,8 @@ class Compiler(ABC):
     """The bytes that compiling one library takes."""
     max_kl: ClassVar[float]
     """How far its libraries may diverge from their weights, beyond what float16 costs the model."""
+    lean: ClassVar[bool] = False
+    """Whether its libraries need only what `memory.scratch` calls lean."""
 
     def __init__(self, toolchain: Toolchain, settings: Settings) -> None:
         self.toolchain, self.settings = toolchain, settings

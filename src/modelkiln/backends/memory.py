@@ -1,5 +1,6 @@
 """How much device memory a model takes to serve."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pydantic import BaseModel
@@ -16,6 +17,9 @@ from modelkiln.weights.formats import main_format, stored_tensors
 USABLE = 0.85
 """The share of a device's memory that MLC's engine uses by default."""
 _ENGINE = 48 * 2**20
+_SHORTEST_CHUNK = 512
+"""None shorter is suggested, since each chunk reads all the weights again."""
+_WORTH_SAYING = 64 * 2**20
 
 
 class Memory(BaseModel):
@@ -39,13 +43,33 @@ def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
     return (max(heads, inner) + 2 * hidden) * narrow + 4 * 4 * hidden + routed
 
 
-def scratch(decoder: Decoder, dtype: str, limits: Limits) -> int:
-    """A bound on the activations that are alive at once in a full chunk, and a batch's logits."""
-    token = max(_layer_bytes(layer, decoder.hidden, width(dtype)) for layer in decoder.layers)
-    return max(limits.prefill_chunk, MAX_BATCH) * token + 2 * 4 * MAX_BATCH * decoder.vocab_size
+def _lean_layer_bytes(layer: Layer, decoder: Decoder) -> int:
+    """The same where the MLP is dense and float16, and its activation is inside a linear kernel."""
+    attention, hidden = layer.attention, decoder.hidden
+    heads = attention.query_width + 2 * attention.key_width
+    narrow = max(hidden, attention.query_width) + max(heads, layer.mlp.intermediate)
+    if not decoder.plain_heads:
+        narrow += heads + attention.key_width
+    states = 2 + ("mlp_post_norm" in layer.parts) + layer.parallel_residual
+    return 2 * narrow + 4 * states * hidden
 
 
-def estimate(design: Design) -> Memory:
+def scratch(design: Design, *, lean: bool) -> int:
+    """A bound on the activations that are alive at once in a full chunk, and a batch's logits.
+
+    `lean` is for our own libraries. The other bound leaves room for mlc-llm's.
+    """
+    decoder, narrow = design.decoder, width(main_format(design.quantization).dtype)
+    if lean and narrow == 2 and not any(layer.mlp.experts for layer in decoder.layers):
+        token = max(_lean_layer_bytes(layer, decoder) for layer in decoder.layers)
+    else:
+        token = max(_layer_bytes(layer, decoder.hidden, narrow) for layer in decoder.layers)
+    logits = 4 * decoder.vocab_size * (1 if lean and not decoder.logit_cap else 2)
+    picked = 10 * decoder.hidden * lean  # each sequence's last state, and its norm
+    return max(design.limits.prefill_chunk, MAX_BATCH) * token + MAX_BATCH * (logits + picked)
+
+
+def estimate(design: Design, *, lean: bool = False) -> Memory:
     """The engine charges twice the scratch memory that a library declares, so this does too."""
     decoder, quantization, limits = design.decoder, design.quantization, design.limits
     dtype = main_format(quantization).dtype
@@ -53,28 +77,56 @@ def estimate(design: Design) -> Memory:
     return Memory(
         weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
         kv_cache=token * limits.context,
-        workspace=2 * scratch(decoder, dtype, limits) + _ENGINE,
+        workspace=2 * scratch(design, lean=lean) + _ENGINE,
     )
 
 
-def require_fit(design: Design, gpu_memory: int) -> None:
+def _with_limits(design: Design, context: int, chunk: int, lean: bool) -> Memory:
+    return estimate(replace(design, limits=Limits(context, min(chunk, context))), lean=lean)
+
+
+def _shorter_chunks(design: Design, lean: bool) -> Iterator[tuple[int, Memory]]:
+    """Powers of two, from the longest."""
+    chunk = 2 ** (design.limits.prefill_chunk - 1).bit_length() // 2
+    while chunk >= _SHORTEST_CHUNK:
+        yield chunk, _with_limits(design, design.limits.context, chunk, lean)
+        chunk //= 2
+
+
+def chunk_advice(design: Design, *, lean: bool) -> str | None:
+    """The longest chunk that adds at most a tenth to what the model needs anyway."""
+    asked, least = estimate(design, lean=lean), _with_limits(design, design.limits.context, 1, lean)
+    if asked.total <= 1.1 * least.total:
+        return None
+    for chunk, needed in _shorter_chunks(design, lean):
+        if needed.total <= 1.1 * least.total or chunk == _SHORTEST_CHUNK:
+            advice = (
+                f"A prefill_chunk_size of {chunk} would cut the workspace from "
+                f"{size(asked.workspace)} to {size(needed.workspace)}."
+            )
+            return advice if asked.total - needed.total >= _WORTH_SAYING else None
+    return None
+
+
+def require_fit(design: Design, gpu_memory: int, *, lean: bool) -> None:
     limits = design.limits
-
-    def needed(context: int) -> Memory:
-        return estimate(replace(design, limits=Limits(context, min(limits.prefill_chunk, context))))
-
-    budget, asked = gpu_memory * USABLE, needed(limits.context)
+    budget, asked = gpu_memory * USABLE, estimate(design, lean=lean)
     if asked.total <= budget:
         return
     fits, too_long = 0, limits.context
     while too_long - fits > 1:
         middle = (fits + too_long) // 2
-        fits, too_long = (middle, too_long) if needed(middle).total <= budget else (fits, middle)
+        needed = _with_limits(design, middle, limits.prefill_chunk, lean)
+        fits, too_long = (middle, too_long) if needed.total <= budget else (fits, middle)
     advice = (
         f"The largest context that fits is {fits}: set max_total_length or context_window_size."
         if fits
         else "No context fits: choose a smaller quantization or model."
     )
+    if chunks := [n for n, needed in _shorter_chunks(design, lean) if needed.total <= budget]:
+        advice += (
+            f" Or keep the context, with a max_input_length or prefill_chunk_size of {chunks[0]}."
+        )
     raise InputError(
         f"A context of {limits.context} needs {size(asked.total)} (weights {size(asked.weights)}, "
         f"KV cache {size(asked.kv_cache)}, workspace {size(asked.workspace)}), and the engine "

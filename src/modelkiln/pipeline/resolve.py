@@ -64,6 +64,11 @@ class Recipe:
             quantized_twice=gptq.method(self.source.config) == "gptq",
         )
 
+    @property
+    def lean(self) -> bool:
+        """With no library, a device compiles its own with mlc-llm."""
+        return {compiler.lean for compiler in self.compilers.values()} == {True}
+
     def key(self, weights: Weights, source_revision: int | None = None) -> str:
         reading = source_revision or self.toolchain.source_revision
         return keys.build(
@@ -138,7 +143,10 @@ class Blueprint(Recipe):
         departure = None if self._compiles_with_mlc else self._departure
         left_out = " and ".join(self.design.decoder.left_out if self.design else ())
         text_only = left_out and f"It is the text model alone, without the source's {left_out}."
-        return [*self.prompt.notes, *filter(None, [text_only, departure])]
+        chunk = None
+        if self.design and not self.spec.overrides.prefill_chunk_size:
+            chunk = memory.chunk_advice(self.design, lean=self.lean)
+        return [*self.prompt.notes, *filter(None, [text_only, departure, chunk])]
 
     @property
     def only_our_libraries(self) -> str | None:
@@ -159,7 +167,7 @@ class Blueprint(Recipe):
 
     @property
     def serving_memory(self) -> dict[str, int] | None:
-        return memory.estimate(self.design).model_dump() if self.design else None
+        return memory.estimate(self.design, lean=self.lean).model_dump() if self.design else None
 
     @property
     def chat_config(self) -> ChatConfig:
@@ -253,7 +261,7 @@ def draw_up(recipe: Recipe, *, writes_config: bool = True) -> Blueprint:
         require_template(prompt, recipe.toolchain)
     design = recipe.converter.design(spec.overrides.given(), vocabulary.active_size)
     if design and spec.gpu_memory:
-        memory.require_fit(design, spec.gpu_memory)
+        memory.require_fit(design, spec.gpu_memory, lean=recipe.lean)
     if design and prompt.template and spec.prompts:  # refuses those that are too long
         prompter = Prompter(prompt.template, vocabulary.loaded)
         answers.questions(prompter, design.limits.context, spec.prompts, None)

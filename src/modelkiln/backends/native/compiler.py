@@ -33,6 +33,7 @@ class NativeCompiler(Compiler):
     name = "tvm"
     memory = 2**30
     max_kl = 0.001
+    lean = True
 
     def _nvrtc(self, target: Target) -> str | None:
         """The version of NVIDIA's compiler for that target."""

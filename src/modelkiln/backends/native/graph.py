@@ -84,7 +84,7 @@ class Graph(Layers):
                 }
                 for s in self.stored
             ],
-            "memory_usage": {"batch_prefill": memory.scratch(decoder, self.dtype, limits)},
+            "memory_usage": {"batch_prefill": memory.scratch(self.design, lean=True)},
         }
 
     def _function(
