@@ -122,9 +122,12 @@ def _draw_from_nucleus(vocab: int) -> None:
         put(tokens, i, ids[row, rank[0]])
 
 
-def _cut_to_nucleus(vocab: int) -> None:
-    """Finds the highest floor that leaves top_p of the mass, one bit of the float at a time."""
-    batch = size("batch")
+def _cut_to_nucleus(_vocab: int) -> None:
+    """Finds the highest floor that leaves top_p of the mass, one bit of the float at a time.
+
+    If it knew the vocabulary's size, NVRTC would try to hold a whole row in registers.
+    """
+    batch, vocab = size("batch"), size("vocab")
     probs, top_p = (
         argument("probs", (batch, vocab), "float32"),
         argument("top_p", (batch,), "float32"),
