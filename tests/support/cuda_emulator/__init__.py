@@ -21,6 +21,9 @@ from support import tool
 
 HERE = Path(__file__).parent
 OPTIONS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
+CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+COUNTING = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
+"""In the place of CHECKS, these make each launch log the bytes that it moves."""
 KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\(')
 
 
@@ -82,8 +85,7 @@ def _for_the_host(source):
     return f'#include "device.h"\n{text}\n{"".join(sorted(entries))}'
 
 
-def build_kernels(source):
-    checks = ["-O0", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+def build_kernels(source, checks=CHECKS):
     fresh = source.with_suffix(f".{os.getpid()}")
-    subprocess.run([tool("g++"), *OPTIONS, *checks, source, "-o", fresh], check=True)
+    subprocess.run([tool("g++"), *OPTIONS, "-O0", *checks, source, "-o", fresh], check=True)
     fresh.rename(source.with_suffix(".so"))

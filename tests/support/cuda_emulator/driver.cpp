@@ -15,6 +15,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,8 @@ struct Thread {
 } threads[1024];
 jmp_buf scheduler;
 int current;
-size_t allocated;
+size_t allocated, moved;
+std::map<char*, char*> memory;  // the end of each allocation, and its start
 struct Function {
   std::string name;
   void (*bind)(void**, Dim, Call*);
@@ -104,19 +106,21 @@ void run_block(int count, bool backwards) {
 void note(const char* what, const char* name = "", Dim grid = {}, Dim block = {}) {
   static FILE* log = getenv("EMULATED_LOG") ? fopen(getenv("EMULATED_LOG"), "a") : nullptr;
   if (!log) return;
-  fprintf(log, "%s,%s,%u,%u\n", what, name, grid.x * grid.y * grid.z, block.x * block.y * block.z);
+  fprintf(log, "%s,%s,%u,%u,%zu\n", what, name, grid.x * grid.y * grid.z, block.x * block.y * block.z, moved);
+  moved = 0;
   fflush(log);
 }
 
 void run(const Launch& launch, const char* how) {
   static unsigned blocks;
   Dim grid = launch.grid;
-  note(how, launch.function->name.c_str(), grid, blockDim = launch.block);
+  blockDim = launch.block;
   running = &launch;
   for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
       for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++)
         run_block(blockDim.x * blockDim.y * blockDim.z, blocks++ % 2);
+  note(how, launch.function->name.c_str(), grid, blockDim);
 }
 
 int outside_capture() {
@@ -135,6 +139,18 @@ void fail(const char* why) {
   fprintf(stderr, "emulated GPU: %s\n", why);
   abort();
 }
+
+// Kernels that are built with the address sanitizer's hooks call these for each load and store.
+static void count(char* at, size_t bytes) {
+  auto after = memory.upper_bound(at);
+  if (after != memory.end() && at >= after->second) moved += bytes;
+}
+#define HOOKS(access) \
+  HOOK(access, 1) HOOK(access, 2) HOOK(access, 4) HOOK(access, 8) HOOK(access, 16) \
+  void __asan_##access##N_noabort(char* at, size_t bytes) { count(at, bytes); }
+#define HOOK(access, bytes) void __asan_##access##bytes##_noabort(char* at) { count(at, bytes); }
+HOOKS(load) HOOKS(store)
+void __asan_handle_no_return() {}
 
 struct Config { Dim grid, block; unsigned shared; void* stream; };
 int cuLaunchKernelEx(const Config* config, Function* function, void** parameters, void**) {
@@ -186,6 +202,7 @@ int cudaMalloc(void** data, size_t bytes) {
   mprotect(base + whole, page, PROT_NONE);
   *data = memset(base + whole - used, 0xff, used);
   allocated += used;
+  memory[base + whole] = base + whole - used;
   return outside_capture();
 }
 int cudaMallocHost(void** data, size_t bytes) { return cudaMalloc(data, bytes); }

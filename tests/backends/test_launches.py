@@ -1,0 +1,78 @@
+"""What a GPU is asked to do for a decoded token."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from modelkiln.backends.native import library, nvrtc, sampling
+from modelkiln.backends.native.graph import Graph
+from modelkiln.errors import KilnError
+from modelkiln.targets import Target, host_cpu
+from modelkiln.weights.design import own_design
+from modelkiln.weights.ir import relax
+from support import CUDA, cuda_emulator
+from support.cuda_emulator import counting
+from support.libraries import shared_library
+from support.models import case
+from support.shapes import prepare
+
+DECODE = """
+import sys, pathlib
+from modelkiln.runtime.model import Model
+from modelkiln.runtime.probe import relative_error
+folder = pathlib.Path(sys.argv[1])
+gpu, cpu = (Model(folder, folder / f"{n}.so", threads=1, gpu=n == "cuda") for n in ("cuda", "cpu"))
+for step in [[5, 6], [7], [8], [9, 10, 11], [12]]:
+    logits = [model.prefill(step) if step[1:] else model.decode(*step) for model in (gpu, cpu)]
+    assert relative_error(*logits) < 0.005, step
+"""
+
+
+def test_a_llama_layer_takes_seven_launches_and_four_of_them_are_one_graph(tmp_path):
+    shared_library(prepare(tmp_path, "llama3-q4f16_1"), Target.parse(CUDA), tmp_path / "cuda.so")
+    driver = cuda_emulator.build_driver(tmp_path / "driver", 126)
+    environment = os.environ | driver | {"EMULATED_LOG": str(tmp_path / "log")}
+    subprocess.run([sys.executable, "-c", DECODE, tmp_path], env=environment, check=True)
+    layer = counting.last_whole_layer(counting.read(tmp_path / "log"))
+    assert [launch.how for launch in layer] == [*["launch"] * 3, "graph", *["replay"] * 4]
+
+
+def test_a_state_too_wide_for_shared_memory_is_normed_apart():
+    def kernels(hidden):
+        config = case("llama3")["config"] | {"hidden_size": hidden, "head_dim": 64}
+        design = own_design(config, "q4f16_1", {}, None)
+        module = Graph(design, library.tvm_target(Target.parse(CUDA))).module()
+        return module["decode"].script()
+
+    assert "norm_linear_qkv" in kernels(16384)
+    assert "norm_linear" not in kernels(16384 + 64)
+
+
+def test_the_sampler_does_not_spill_with_phi_4s_vocabulary_on_a_thor():
+    target, builder = Target(host_cpu(), 130, 110), relax.BlockBuilder()
+    with library.tvm_target(target) as device:
+        sampling.add_gpu_sampler(builder, 200_064)
+    (source,) = library.cuda_sources(library.lower(builder.finalize(), device))
+    assert nvrtc.compile_unspilled(source, target)[1]["cut_to_nucleus_kernel"].registers <= 64
+
+
+def hungry(threads, values):
+    return b"""extern "C" __global__ void __launch_bounds__(%d) hungry(float* x, int n) {
+      constexpr int count = %d;
+      float held[count];
+      _Pragma("unroll") for (int i = 0; i < count; i++) held[i] = x[i + threadIdx.x];
+      while (n--)
+        _Pragma("unroll") for (int i = 0; i < count; i++) held[i] *= held[(i + 1) %% count];
+      _Pragma("unroll") for (int i = 0; i < count; i++) x[i + threadIdx.x] = held[i];
+    }""" % (threads, values)
+
+
+@pytest.mark.parametrize(("cuda", "sm"), [(126, 87), (130, 110)])
+def test_a_kernel_that_spills_registers_is_refused_by_name(cuda, sm):
+    target = Target(host_cpu(), cuda, sm)
+    usage = nvrtc.compile_unspilled(hungry(128, 100), target)[1]["hungry"]
+    assert (usage.registers > 100, usage.spilled_bytes) == (True, 0)
+    with pytest.raises(KilnError, match=rf"On {target}, hungry would spill \d+ bytes"):
+        nvrtc.compile_cubin(hungry(1024, 100), target)

@@ -1,0 +1,46 @@
+"""Runs one kernel by itself, on the CPU or the emulated GPU."""
+
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import nullcontext
+
+from modelkiln.backends.native import library
+from modelkiln.targets import Target
+from modelkiln.weights.ir import relax
+from support import THREADS, cuda_emulator
+
+_CALL = """
+import pathlib, pickle, sys, numpy
+from modelkiln.runtime.vm import Vm, to_numpy
+vm, calls = Vm(pathlib.Path(sys.argv[1]), gpu="sm" in sys.argv[2], threads=2), []
+for given in pickle.load(sys.stdin.buffer):
+    made = {n: vm.tensor(a, str(a.dtype)) for n, a in enumerate(given) if hasattr(a, "dtype")}
+    vm["kernel"](*(made.get(n, a) for n, a in enumerate(given)))
+    calls.append(list(map(to_numpy, made.values())))
+pickle.dump(calls, sys.stdout.buffer)
+"""
+
+
+def run_kernel(make, target_name, folder, calls):
+    """Each call is its arguments. Returns each one's arrays, as the kernel left them.
+
+    A GPU's launches are logged in `folder`/log.
+    """
+    target, builder, path = Target.parse(target_name), relax.BlockBuilder(), folder / "kernel.so"
+    with library.tvm_target(target) as device:
+        builder.add_func(make().with_attr("global_symbol", "kernel"), "kernel")
+    with builder.function("_metadata", []):
+        builder.emit_func_output(relax.StringImm("{}"))
+    with cuda_emulator.emulating() if target.sm else nullcontext():
+        library.export(library.lower(builder.finalize(), device), target, path, THREADS)
+    driver = cuda_emulator.build_driver(folder / "driver", 126) if target.sm else {}
+    done = subprocess.run(
+        [sys.executable, "-c", _CALL, path, target_name],
+        input=pickle.dumps(calls),
+        env=os.environ | driver | {"EMULATED_LOG": str(folder / "log")},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return pickle.loads(done.stdout)
