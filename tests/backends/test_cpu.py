@@ -1,4 +1,5 @@
 import copy
+import json
 import re
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import save_model
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from modelkiln.backends import memory
 from modelkiln.backends.native import library
 from modelkiln.backends.native.cache import cached_attention
 from modelkiln.backends.native.graph import Graph
@@ -25,7 +27,7 @@ from modelkiln.targets import Target
 from modelkiln.weights.design import own_design
 from modelkiln.weights.formats import main_format
 from modelkiln.weights.ir import relax
-from support import CPU, THREADS, reference
+from support import CPU, DATA, THREADS, reference
 from support.libraries import shared_library
 from support.models import case, write_model
 from support.shapes import SHAPES, prepare
@@ -97,11 +99,18 @@ def planned_bytes(design):
     return sum(map(int, sizes))
 
 
-@pytest.mark.parametrize("shape", ["llama3-q4f16_1", "gemma3_text-q0f16", "qwen3_moe-q4f16_1"])
+@pytest.mark.parametrize("shape", SHAPES)
 def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(tmp_path, shape):
     design = prepare(tmp_path, shape)
     declared = load(tmp_path).metadata["memory_usage"]["batch_prefill"]
     assert declared / 2 < planned_bytes(design) <= declared
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("configs/*.json")), ids=lambda path: path.stem)
+def test_a_real_model_declares_at_most_a_third_more_than_it_needs(path):
+    design = own_design(json.loads(path.read_text())["config"], "q4f16_1", {}, None)
+    design = replace(design, decoder=replace(design.decoder, layers=design.decoder.layers[:6]))
+    assert 1 <= memory.scratch(design, lean=True) / planned_bytes(design) < 4 / 3
 
 
 class TestEngineContract:

@@ -3,10 +3,13 @@
 import re
 import shutil
 from collections import namedtuple
+from unittest.mock import patch
 
 import pytest
 
 from modelkiln._util.machine import cpu_quota
+from modelkiln._util.text import size
+from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import KilnError
 from modelkiln.pipeline.build import build
@@ -100,6 +103,26 @@ def test_a_profile_that_does_not_fit_is_given_the_largest_context_that_does(tmp_
     assert fitting.memory["kv_cache"] == largest * 2 * 2 * 64 * 2
     assert 0 <= 85e6 - sum(fitting.memory.values()) < 512
     assert f"fits is {largest}" in refusal(manifest(largest + 1), folder_store)
+
+
+def test_a_chunk_that_wastes_memory_gets_a_shorter_one_suggested(tmp_path, folder_store):
+    source = write_model(tmp_path / "source", intermediate_size=4096)
+
+    def decide(chunk=None, **more):
+        limits = overriding(context_window_size=8192, prefill_chunk_size=chunk)
+        manifest = write_manifest(tmp_path, task(source, targets=CPU, **limits, **more))
+        return plan(manifest, folder_store).decisions[0]
+
+    (note,) = (note for note in decide().notes if "chunk" in note)
+    whole, short = decide(8192), decide(512)
+    before, after = (size(decision.memory["workspace"]) for decision in (whole, short))
+    assert note == f"A prefill_chunk_size of 512 would cut the workspace from {before} to {after}."
+    assert "chunk" not in "".join(whole.notes), "the user chose it"
+
+    assert decide(gpu_memory="150MB").why.endswith("prefill_chunk_size of 2048.")
+    assert [decide(n, gpu_memory="150MB").action for n in (2048, 4096)] == ["build", "refuse"]
+    with patch.object(NativeCompiler, "lean", False):  # as mlc-llm's is not
+        assert decide().memory["workspace"] > 2 * whole.memory["workspace"]
 
 
 @pytest.mark.parametrize(

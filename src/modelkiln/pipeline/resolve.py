@@ -66,8 +66,8 @@ class Recipe:
 
     @property
     def lean(self) -> bool:
-        """With no library, a device compiles its own with mlc-llm."""
-        return {compiler.lean for compiler in self.compilers.values()} == {True}
+        """A version's memory is that of its hungriest library."""
+        return all(compiler.lean for compiler in self.compilers.values())
 
     def key(self, weights: Weights, source_revision: int | None = None) -> str:
         reading = source_revision or self.toolchain.source_revision
