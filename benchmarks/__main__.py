@@ -2,7 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, converting, decoding, fleet, serving
+from benchmarks import building, converting, decoding, fleet, launches, serving
 from benchmarks.measure import row
 
 PARTS = {
@@ -25,8 +25,10 @@ def main(names: list[str]) -> None:
         from benchmarks import quality
 
         parts = {"quality": quality.run}
+    elif names == ["launches"]:
+        parts = {"launches": launches.run}
     elif not set(names) <= PARTS.keys():
-        sys.exit(f"Name some of {', '.join(PARTS)}; or quality alone.")
+        sys.exit(f"Name some of {', '.join(PARTS)}; or quality or launches alone.")
     else:
         row("Work", "modelkiln", "Baseline", "Time ratio")
         row(*["---"] * 4)
