@@ -38,7 +38,7 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.all
+bench: .venv/.all .tools/.llama-cpp/.built
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/.all  ## Write the command reference and the JSON Schemas
@@ -63,6 +63,12 @@ $(BIN)/python:
 	@echo "Installing everything, with the test tools, into .venv. This takes a few minutes, once."
 	$(call install,.venv) --editable '.[all,dev]'
 	@touch $@ .venv/.run
+
+.tools/.llama-cpp/.built:
+	@echo "Compiling llama.cpp for this CPU, as the benchmarks' peer. This takes ten minutes, once."
+	$(PYTHON) -m venv $(@D)
+	$(call install,$(@D)) --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	@touch $@
 
 .tools/.client/.light: pyproject.toml $(PINS)
 	$(PYTHON_310) -m venv $(@D)

@@ -8,14 +8,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.llama_cpp import write_gguf
+from benchmarks.llama_cpp import PEER, write_gguf
 from benchmarks.measure import KILN, Cost, compare, downloaded, process, row
 from modelkiln import families
 from modelkiln.backends.mlc.commands import BRIDGE
 from modelkiln.kit.models import noise
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
-from support import find_tool
 
 _HASH = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
 
@@ -37,24 +36,11 @@ def run(scratch: Path) -> None:
         compare(f"Convert 1.7B, {quantization}", cost, "read and SHA-256", hashing)
     first = convert(folder, "q4f16_ft", output, KILN_CACHE=scratch / "cache")
     compare("Convert 1.7B, q4f16_ft, first use on a machine", first, "read and SHA-256", hashing)
-    if quantize := find_tool("llama-quantize"):
-        write_gguf(folder, scratch / "f16.gguf")
-        command = [
-            quantize,
-            "--pure",
-            scratch / "f16.gguf",
-            scratch / "q4.gguf",
-            "Q4_0",
-            load_settings().thread_count,
-        ]
-        theirs = process(
-            *command, repeats=5, before=lambda: (scratch / "q4.gguf").unlink(missing_ok=True)
-        )
-        compare("Convert 1.7B, q4f16_1", costs["q4f16_1"], "llama-quantize Q4_0", theirs)
-    else:
-        row(
-            "Convert 1.7B", "", "llama-quantize is not installed: `scripts/install-tools bench`", ""
-        )
+    write_gguf(folder, scratch / "f16.gguf")
+    command = [*PEER, "quantize", scratch / "f16.gguf", quantized := scratch / "q4.gguf"]
+    threads = load_settings().thread_count
+    theirs = process(*command, threads, repeats=5, before=lambda: quantized.unlink(missing_ok=True))
+    compare("Convert 1.7B, q4f16_1", costs["q4f16_1"], "llama.cpp, Q4_0", theirs)
     if python := os.environ.get("KILN_MLC_PYTHON"):
         options = ["--quantization=q4f16_1", "--device=cpu", f"--output={scratch / 'mlc'}"]
         theirs = process(python, BRIDGE, "convert_weight", folder, *options)

@@ -10,6 +10,14 @@ from safetensors.numpy import save_file
 
 from modelkiln import families
 from modelkiln.source import open_source
+from support import ROOT
+
+PEER = [
+    ROOT / ".tools" / ".llama-cpp" / "bin" / "python",
+    "-I",
+    Path(__file__).with_name("peer.py"),
+]
+"""`make bench` builds it."""
 
 
 def _paired(name: str, values: np.ndarray, head_dim: int, *, back: bool = False) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.native import library
+from modelkiln.backends.native.activations import activate
 from modelkiln.backends.native.cache import cached_attention
 from modelkiln.backends.native.graph import Graph
 from modelkiln.backends.native.linear import Linear
@@ -22,6 +23,20 @@ QUANTIZATION = "q4f16_1"
 
 
 class StockGraph(Graph):
+    captures = False
+
+    def _inner(self, layer: int, x: Expr, routes: tuple[Expr, ...] = ()) -> Expr:
+        mlp = self.decoder.layers[layer].mlp
+
+        def gate(both: Expr) -> Expr:
+            def value(t: Expr, i: Expr) -> Expr:
+                first, second = (both[t, i + n].astype("float32") for n in (0, mlp.intermediate))
+                return (activate(mlp.activation, first) * second).astype(self.dtype)
+
+            return te.compute((both.shape[0], mlp.intermediate), value, name="gate")
+
+        return self._apply(gate, self._linear("up", layer, x, routes=routes))
+
     def linear_kernel(self, layer: Linear) -> Any:
         tokens, k = size("tokens"), te.reduce_axis((0, layer.columns), "k")
         x = te.placeholder((tokens, layer.columns), "float16")

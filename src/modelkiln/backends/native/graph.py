@@ -19,6 +19,7 @@ def tensor(name: str, shape: tuple[Expr, ...], dtype: str) -> Expr:
 class Graph(Layers):
     @property
     def captures(self) -> bool:
+        """Whether `decode` is made of CUDA graphs."""
         return bool(self.gpu)
 
     def module(self) -> Any:
