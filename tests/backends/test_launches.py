@@ -6,12 +6,11 @@ import sys
 
 import pytest
 
-from modelkiln.backends.native import library, nvrtc, sampling
+from modelkiln.backends.native import library, nvrtc
 from modelkiln.backends.native.graph import Graph
 from modelkiln.errors import KilnError
 from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.design import own_design
-from modelkiln.weights.ir import relax
 from support import CUDA, cuda_emulator
 from support.cuda_emulator import counting
 from support.libraries import shared_library
@@ -50,12 +49,14 @@ def test_a_state_too_wide_for_shared_memory_is_normed_apart():
     assert "norm_linear" not in kernels(16384 + 64)
 
 
-def test_the_sampler_does_not_spill_with_phi_4s_vocabulary_on_a_thor():
-    target, builder = Target(host_cpu(), 130, 110), relax.BlockBuilder()
-    with library.tvm_target(target) as device:
-        sampling.add_gpu_sampler(builder, 200_064)
-    (source,) = library.cuda_sources(library.lower(builder.finalize(), device))
-    assert nvrtc.compile_unspilled(source, target)[1]["cut_to_nucleus_kernel"].registers <= 64
+@pytest.mark.parametrize(("vocab", "cuda", "sm"), [(65_536, 126, 87), (200_064, 130, 110)])
+def test_no_kernel_tries_to_hold_a_real_vocabulary_in_registers(vocab, cuda, sm):
+    config = case("llama3")["config"] | {"vocab_size": vocab, "num_hidden_layers": 1}
+    device = library.tvm_target(target := Target(host_cpu(), cuda, sm))
+    module = Graph(own_design(config, "q0f16", {}, None), device).module()
+    (source,) = library.cuda_sources(library.lower(module, device))
+    usages = nvrtc.compile_unspilled(source, target)[1]
+    assert max(usages[f"{name}_kernel"].registers for name in ("softmax", "cut_to_nucleus")) <= 64
 
 
 def hungry(threads, values):

@@ -31,11 +31,12 @@ class Graph(Layers):
         with self.target:
             self._add_embed()
             self._add_steps()
-            batch = size("batch")
+            # If it knew the vocabulary's size, NVRTC would try to hold a whole row in registers.
+            batch, any_vocab = size("batch"), size("vocab")
             self._function(
                 "softmax_with_temperature",
                 [
-                    tensor("logits", (batch, 1, vocab), "float32"),
+                    tensor("logits", (batch, 1, any_vocab), "float32"),
                     tensor("temperature", (batch,), "float32"),
                 ],
                 lambda *a: self._apply(operators.softmax, *a, active=self.design.active_vocab_size),
@@ -99,7 +100,8 @@ class Graph(Layers):
         captured: bool = False,
     ) -> Expr:
         """Memory is planned for the largest chunk and batch, so that every call reuses it."""
-        bounds = {"tokens": max(self.design.limits.prefill_chunk, MAX_BATCH), "batch": MAX_BATCH}
+        tokens = max(self.design.limits.prefill_chunk, MAX_BATCH)
+        bounds = {"tokens": tokens, "batch": MAX_BATCH, "vocab": self.decoder.vocab_size}
         attrs: dict[str, object] = {
             "tir_var_upper_bound": bounds,
             "relax.memory_plan_dynamic_func_output": not private,
