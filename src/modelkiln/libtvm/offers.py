@@ -28,8 +28,8 @@ MEANINGS = {
 VM_FUNCTIONS = """
     alloc_shape_heap alloc_storage alloc_tensor attention_kv_cache_attention_with_fused_qkv
     attention_kv_cache_get_query_positions check_shape_info check_tensor_info check_tuple_info copy
-    make_prim_value make_shape make_tuple match_shape null_value paged_attention_kv_cache_create
-    reshape tuple_getitem
+    make_shape make_tuple match_shape null_value paged_attention_kv_cache_create reshape
+    tuple_getitem
 """.split()
 """CUDA libraries also call those of CUDA graphs, which are part of every CUDA backend."""
 _PACKAGE = r"(apache-tvm|mlc-llm|mlc-ai|tvm)(-(nightly|cpu|cu\d+))*"
