@@ -86,6 +86,24 @@ def test_every_error_is_listed_with_its_position_and_the_nearest_word(tmp_path):
     ]
 
 
+def test_an_override_outside_a_quantization_is_told_where_it_belongs(tmp_path):
+    broken = """{"tasks": [
+  {"model_id": "a", "model": "HF://o/a", "overrides": {"prefill_chunk_size": 512}},
+  {"model_id": "b", "model": "HF://o/b", "context_window_size": 512},
+  {"model_id": "c", "model": "HF://o/c", "overrides": {"q0f16": {"prefill_chunk_size": 0}}}
+], "default_quantization": ["q0f16"], "default_overrides": {"prefill_chunk_size": 512}}"""
+    advice = 'put it under its quantization, as in "%s": {"q4f16_1": {"%s": N}}.'
+    assert [line.split(": ", 2)[1:] for line in errors(tmp_path, broken)] == [
+        ["tasks[0].overrides.prefill_chunk_size", advice % ("overrides", "prefill_chunk_size")],
+        ["tasks[1].context_window_size", advice % ("overrides", "context_window_size")],
+        ["tasks[2].overrides.q0f16.prefill_chunk_size", "should be greater than 0, not 0."],
+        [
+            "default_overrides.prefill_chunk_size",
+            advice % ("default_overrides", "prefill_chunk_size"),
+        ],
+    ]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

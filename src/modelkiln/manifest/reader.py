@@ -70,7 +70,7 @@ def _read(path: Path) -> str:
 def _report(remains: Manifest, content: str, problems: list[Problem]) -> ManifestError:
     starts = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", content))]
     lines = []
-    for offset, message in sorted(problems):
+    for offset, message in sorted(set(problems)):
         line = bisect.bisect_right(starts, offset)
         lines.append(f"{remains.path}:{line}:{offset - starts[line - 1] + 1}: {message}")
     error = InvalidManifestError("\n".join(lines))
@@ -159,8 +159,20 @@ def _sound_part(
     return ManifestFile.model_validate({**defaults, "tasks": []}), tasks
 
 
+def _misplaced_override(detail: "ErrorDetails") -> str | None:
+    """The key at fault, if it is an override that stands outside any quantization's."""
+    *above, key = [None, *(part for part in detail["loc"] if part != "[key]")]
+    for_quantization = above[-1:] in (["overrides"], ["default_overrides"])
+    if key in Overrides.model_fields and (for_quantization or detail["type"] == "extra_forbidden"):
+        return str(key)
+    return None
+
+
 def _explain(detail: "ErrorDetails") -> str:
     location = detail["loc"]
+    if key := _misplaced_override(detail):
+        holder = "overrides" if location[0] == "tasks" else "default_overrides"
+        return f'put it under its quantization, as in "{holder}": {{"q4f16_1": {{"{key}": N}}}}'
     if detail["type"] == "extra_forbidden":
         model = next((_NESTED[p] for p in location[-2::-1] if p in _NESTED), ManifestFile)
         keys = [field.alias or name for name, field in model.model_fields.items()]
