@@ -1,8 +1,9 @@
 """TVM, and a few words for writing kernels with its IR builder."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import InputError
@@ -65,6 +66,31 @@ class Kernel:
     @property
     def function(self) -> Any:
         return self._builder.get()
+
+
+def write_c_functions(bodies: Mapping[str, Callable[[], None]], target: Any, output: Path) -> None:
+    """An object file of plain C functions, which need nothing of TVM's runtime."""
+    module = tvm.IRModule()
+    for name, body in bodies.items():
+        with Kernel() as kernel:
+            body()
+        module[name] = kernel.function.with_attr("global_symbol", name)
+    # No simplifier runs: it would turn a division into a multiplication, and change the bits.
+    passes = tirx.transform
+    steps = [passes.BindTarget(target), passes.FlattenBuffer(), passes.UnrollLoop()]
+    module = tvm.transform.Sequential([*steps, passes.LowerIntrin()])(module)
+    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(output))
+
+
+def c_arguments(dtypes: Sequence[str], counts: Sequence[str]) -> list[Any]:
+    """Those of such a function: a pointer for each dtype, and then 64-bit integers."""
+    pointers = [T.arg(f"pointer{i}", T.handle(dtype)) for i, dtype in enumerate(dtypes)]
+    integers = [T.arg(name, T.int64()) for name in counts]
+    buffers = [
+        T.decl_buffer((wide(2**40),), dtype, data=pointer, align=2)
+        for pointer, dtype in zip(pointers, dtypes, strict=True)
+    ]
+    return buffers + integers
 
 
 def size(name: str) -> Expr:

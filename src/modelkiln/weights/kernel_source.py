@@ -5,7 +5,7 @@ rounds to the model's dtype, as mlc-llm's do. Working in float32 and rounding af
 same bits, because float32 has more than twice float16's precision.
 """
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,15 @@ from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 from modelkiln.weights.ir import (
     Buffer,
     Expr,
-    Kernel,
     T,
+    c_arguments,
     cpu_target,
     lanes,
     local,
     put,
     splat,
     tirx,
-    tvm,
-    wide,
+    write_c_functions,
 )
 from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
 
@@ -33,13 +32,7 @@ _MAGNITUDE = {"uint16": 0x7FFF, "uint32": 0x7FFFFFFF}
 
 
 def _arguments(*dtypes: str) -> list[Any]:
-    pointers = [T.arg(f"pointer{i}", T.handle(dtype)) for i, dtype in enumerate(dtypes)]
-    counts = [T.arg(name, T.int64()) for name in ("rows", "columns")]
-    buffers = [
-        T.decl_buffer((wide(2**40),), dtype, data=pointer, align=2)
-        for pointer, dtype in zip(pointers, dtypes, strict=True)
-    ]
-    return buffers + counts
+    return c_arguments(dtypes, ("rows", "columns"))
 
 
 def _magnitude(bits: Expr, kind: str, count: int) -> Expr:
@@ -145,24 +138,11 @@ def _pack(form: Format, source: Buffer, start: Expr, scale: Expr, codes: Buffer,
     put(codes, lanes(at, WORDS), T.reinterpret(f"uint32x{WORDS}", packed))
 
 
-def _function(name: str, body: Callable[..., None], *arguments: object) -> Any:
-    with Kernel() as kernel:
-        body(*arguments)
-    return kernel.function.with_attr("global_symbol", name)
-
-
 def compile_kernels(output: Path) -> None:
-    functions = {
-        cast_name(source, dtype): (_cast, source, dtype)
+    bodies = {
+        cast_name(source, dtype): partial(_cast, source, dtype)
         for source in _BITS
         for dtype in ("float16", "float32")
-    } | {quantize_name(form): (_quantize, form) for form in QUANTIZATIONS.values() if form.bits}
-    module = tvm.IRModule({name: _function(name, *how) for name, how in functions.items()})
-    target = cpu_target(host_cpu())
-    # No simplifier runs: it would turn a division into a multiplication, and change the bits.
-    passes = tirx.transform
-    steps = [passes.BindTarget(target), passes.FlattenBuffer(), passes.UnrollLoop()]
-    module = tvm.transform.Sequential([*steps, passes.LowerIntrin()])(module)
-    built = tvm.get_global_func("target.build.llvm")(module, target)
-    built.write_to_file(str(output.with_suffix(".o")))
+    } | {quantize_name(f): partial(_quantize, f) for f in QUANTIZATIONS.values() if f.bits}
+    write_c_functions(bodies, cpu_target(host_cpu()), output.with_suffix(".o"))
     link([output.with_suffix(".o")], output, host_cpu())
