@@ -2,12 +2,13 @@
 
 import re
 import subprocess
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from modelkiln.backends.native import linear_cpu, linear_cuda, vectors
+from modelkiln.backends.native import avx512, linear_cpu, linear_cuda, vectors
 from modelkiln.backends.native.linear import Linear
 from modelkiln.runtime.probe import relative_error
 from modelkiln.targets import host_cpu
@@ -70,12 +71,66 @@ def test_a_token_has_the_same_bits_in_any_batch(tmp_path, target, most, quantiza
     assert relative_error(whole, gate / (1 + np.exp(-gate)) * up) < 0.001
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="It needs an x86-64 CPU.")
-def test_x86_needs_only_avx2_and_the_code_for_other_cpus_gives_the_same_bits(tmp_path):
-    (ours,) = multiply(tmp_path, CPU, "q4f16_1", [inputs(9)])
-    code = subprocess.check_output([tool("objdump"), "-d", tmp_path / "kernel.so"], text=True)
-    assert "vpmaddwd" in code
-    assert not re.search(r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)|vpdp", code)
+x86 = pytest.mark.skipif(host_cpu() != "x86_64", reason="It needs an x86-64 CPU.")
+
+
+@x86
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft"])
+def test_the_code_for_every_cpu_gives_the_same_bits(tmp_path, quantization):
+    x, gated = inputs(15), {"activation": "silu", "gated": True}
+    x[1], x[2] = 65504 * np.sign(x[1]), x[2] / 500
+    batches = [x[-count:] for count in range(1, len(x) + 1)]
+
+    def results():
+        return np.concatenate(multiply(tmp_path, CPU, quantization, batches, **gated))
+
+    here = results()
+    with patch.object(avx512, "_FOUND", "0"):
+        np.testing.assert_array_equal(results(), here)
     with patch.object(vectors, "has_avx2", lambda: False):
-        (portable,) = multiply(tmp_path, CPU, "q4f16_1", [inputs(9)])
-    np.testing.assert_array_equal(portable, ours)
+        np.testing.assert_array_equal(results(), here)
+    assert f"kiln_avx512_{quantization}" not in machine_code(tmp_path)
+
+
+@x86
+@pytest.mark.parametrize("found", [avx512._FOUND, "0"], ids=["this CPU", "AVX2"])
+def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, monkeypatch, found):
+    """Their rows are no whole number of tasks, and one has no token."""
+    x, counts, rows = inputs(15), [7, 0, 1, 5, 2], 27
+    (whole,) = multiply(tmp_path, CPU, "q4f16_1", [x])
+    monkeypatch.setattr(avx512, "_FOUND", found)
+    layer = Linear(QUANTIZATIONS["q4f16_1"], rows, COLUMNS, "float32", None, False, len(counts))
+    stored = [a[: len(counts) * rows].reshape(len(counts), rows, -1) for a in matrix("q4f16_1")[0]]
+    chosen = np.repeat(np.arange(len(counts), dtype="int32"), counts)
+    call = [x, *stored, np.cumsum([0, *counts], dtype="int32"), chosen, np.zeros((15, rows), "f4")]
+    ((*_, out),) = run_kernel(lambda: linear_cpu.kernel(layer), CPU, tmp_path, [call])
+    expected = np.take_along_axis(whole, chosen[:, None] * rows + np.arange(rows), 1)
+    np.testing.assert_array_equal(out, expected)
+
+
+def machine_code(folder):
+    """Of each function."""
+    text = subprocess.check_output([tool("objdump"), "-d", folder / "kernel.so"], text=True)
+    return dict(re.findall(r"<(\S+)>:\n(.*?)(?:\n\n|\Z)", text, re.DOTALL))
+
+
+@x86
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft"])
+def test_x86_needs_only_avx2_outside_one_function(tmp_path, quantization):
+    multiply(tmp_path, CPU, quantization, [])
+    code, newer = machine_code(tmp_path), r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)|vpdp"
+    (name,) = (name for name in code if re.search(newer, code[name]))
+    assert name == f"kiln_avx512_{quantization}"
+    assert re.search(r"vpdpwssd.*%zmm", code.pop(name))
+    assert "vpmaddwd" in "".join(code.values())
+
+
+@x86
+@pytest.mark.parametrize("hidden", [False, True])
+def test_avx512_is_used_just_where_the_cpu_has_it(tmp_path, monkeypatch, hidden):
+    has = "avx512_vnni" in Path("/proc/cpuinfo").read_text().split()
+    monkeypatch.setattr(avx512._Pairs, "added", lambda self, total, *_: total)
+    if hidden:
+        monkeypatch.setattr(avx512, "_FOUND", "0")
+    for out in multiply(tmp_path, CPU, "q4f16_1", [inputs(1), inputs(9)]):
+        assert out.all() if hidden or not has else not out.any()

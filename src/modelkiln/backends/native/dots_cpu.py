@@ -13,15 +13,16 @@ from modelkiln.backends.native.vectors import (
     LANES,
     ROUNDER,
     folded,
+    like,
     pair_products,
     prefetch,
 )
 from modelkiln.weights.formats import WORDS
 from modelkiln.weights.ir import Expr, T, lanes, on_stack, put, splat, tirx
 
-_PAIR = 64
+PAIR = 64
 """The weights of two 4-bit runs, which fill a vector."""
-_AHEAD = 8
+AHEAD = 8
 """Memory is asked for the row that is so many later. The CPU does not foresee short rows."""
 _LARGEST = 2**15 - 1
 
@@ -47,7 +48,7 @@ class Dots(ABC):
 
 def choose(on: Operands) -> Dots:
     layer, form = on.layer, on.layer.form
-    fits = form.bits == 4 and form.layout != "columns" and layer.columns % _PAIR == 0
+    fits = form.bits == 4 and form.layout != "columns" and layer.columns % PAIR == 0
     return Integers(on) if fits and form.dtype == "float16" else Floats(on)
 
 
@@ -72,7 +73,7 @@ class Floats(Dots):
         form, width = on.layer.form, self.width
         if not form.bits:
             start = on.row(row) * on.layer.columns + step * width
-            prefetch(on.weights[start + _AHEAD * on.layer.columns])
+            prefetch(on.weights[start + AHEAD * on.layer.columns])
             return [T.Bind(on.weights[lanes(start, width)].astype(FLOATS))]
         scale = T.Bind(on.scale(row, step))
         offset = T.Bind(scale * -form.zero)
@@ -100,9 +101,9 @@ class Integers(Dots):
 
     def __init__(self, on: Operands) -> None:
         form, columns = on.layer.form, on.layer.columns
-        self.steps, self._grouped = columns // _PAIR, form.layout != "ft"
+        self.steps, self._grouped = columns // PAIR, form.layout != "ft"
         self.dtype = "float32" if self._grouped else "int32"
-        self._inputs = T.alloc_buffer((on.tokens * columns,), "int16")
+        self.inputs = T.alloc_buffer((on.tokens * columns,), "int16")
         self._units = T.alloc_buffer((on.tokens,), "float32")
         order = [
             half // 8 * form.run + form.position(half // 2 % WORDS, half % 2 * 4 + nibble)
@@ -121,32 +122,44 @@ class Integers(Dots):
             put(self._units, token, largest / _LARGEST)
             factor = T.Bind(_LARGEST / largest)
             with T.serial(self.steps) as step:
-                at = lanes(token * columns + step * _PAIR, _PAIR)
-                values = tirx.Shuffle([on.x[at]], order).astype(f"float32x{_PAIR}")
-                rounded = T.reinterpret(f"int32x{_PAIR}", values * factor + ROUNDER)
-                put(self._inputs, at, rounded.astype(f"int16x{_PAIR}"))
+                at = lanes(token * columns + step * PAIR, PAIR)
+                values = tirx.Shuffle([on.x[at]], order).astype(f"float32x{PAIR}")
+                rounded = T.reinterpret(f"int32x{PAIR}", values * factor + ROUNDER)
+                put(self.inputs, at, rounded.astype(f"int16x{PAIR}"))
 
     def weights(self, on: Operands, row: Expr, step: Expr) -> list[Expr]:
-        """Four vectors of codes, and their scales if each run has its own."""
         words = on.weights[lanes(on.word_index(row, 2 * step), 2 * WORDS)]
-        prefetch(on.weights[on.word_index(row + _AHEAD, 2 * step)])
-        halves, zero = T.Bind(T.reinterpret("uint16x16", words)), on.layer.form.zero
-        vectors = []
-        for nibble in range(4):
-            codes = (halves >> splat(4 * nibble, 16, "uint16")) & splat(15, 16, "uint16")
-            vectors.append(T.Bind(T.reinterpret("int16x16", codes) - splat(zero, 16, "int16")))
+        prefetch(on.weights[on.word_index(row + AHEAD, 2 * step)])
         if self._grouped:
-            prefetch(on.scales(row + _AHEAD, 2 * step))
-            both = T.Bind(on.scales(row, 2 * step, 2))
-            scales = tirx.Shuffle([both] * WORDS, [0] * WORDS + [1] * WORDS)
-            vectors.append(T.Bind(scales.astype(FLOATS)))
-        return vectors
+            prefetch(on.scales(row + AHEAD, 2 * step))
+        scales = T.Bind(on.scales(row, 2 * step, 2)) if self._grouped else None
+        return unpacked(words, scales, on.layer.form.zero)
 
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
-        inputs = (self._inputs[lanes(step * _PAIR + 16 * n, 16)] for n in range(4))
-        products = reduce(add, map(pair_products, weights, inputs))
-        return products.astype(FLOATS) * weights[-1] + total if self._grouped else products + total
+        inputs = [self.inputs[lanes(step * PAIR + 16 * n, 16)] for n in range(4)]
+        return integer_sum(total, weights, inputs)
 
     def scaled(self, on: Operands, token: Expr, row: Expr, total: Expr) -> Expr:
         total *= self._units[on.token(token)]
         return total if self._grouped else total * on.scale(row, 0)
+
+
+def unpacked(words: Expr, scales: Expr | None, zero: int) -> list[Expr]:
+    """Four vectors of the 4-bit codes in some runs' words, and one of their scales, if given."""
+    count = 2 * words.ty.dtype.lanes
+    halves, vectors = T.Bind(T.reinterpret(f"uint16x{count}", words)), []
+    for nibble in range(4):
+        codes = (halves >> splat(4 * nibble, count, "uint16")) & splat(15, count, "uint16")
+        vectors.append(T.Bind(T.reinterpret(f"int16x{count}", codes) - splat(zero, count, "int16")))
+    if scales is not None:
+        spread = tirx.Shuffle([scales] * WORDS, [word // WORDS for word in range(count // 2)])
+        vectors.append(T.Bind(spread.astype(like(spread, "float32"))))
+    return vectors
+
+
+def integer_sum(total: Expr, weights: list[Expr], inputs: list[Expr]) -> Expr:
+    """`total` plus what `unpacked` gave, times four vectors of inputs."""
+    products, scales = map(pair_products, weights, inputs), weights[len(inputs) :]
+    if not scales:
+        return reduce(add, products, total)
+    return reduce(add, products).astype(like(total, "float32")) * scales[0] + total

@@ -13,7 +13,7 @@ from modelkiln.targets import CPUS
 
 CONVERTER_REVISION = 1
 """Raise it when every family's weights or chat config would change. It rebuilds them all."""
-COMPILER_REVISION = 4
+COMPILER_REVISION = 5
 """Raise it when the same design would give another library. It recompiles them all."""
 BUILD_EXTRA = "Install modelkiln's `build` extra where builds run"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
-from modelkiln.backends.native import nvrtc, pointers
+from modelkiln.backends.native import avx512, nvrtc, pointers
 from modelkiln.backends.native.graph import Graph
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design
@@ -128,6 +128,8 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
         packed.write_to_file(str(objects[-1]))
         if target.sm:
             objects.append(pointers.write_source(Path(folder)))
+        else:
+            objects += avx512.write_called(objects, Path(folder))
         link(objects, output, target.cpu)
 
 

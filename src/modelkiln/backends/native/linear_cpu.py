@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from modelkiln.backends.native import dots_cpu
+from modelkiln.backends.native import avx512, dots_cpu
 from modelkiln.backends.native.dots_cpu import Dots
 from modelkiln.backends.native.linear import Linear, Operands
 from modelkiln.backends.native.tiles_cpu import ROWS, Sums, Tile, fitting
 from modelkiln.backends.native.vectors import LANES, exp2, totals
-from modelkiln.weights.ir import Expr, Kernel, T, lanes, on_stack, put, when
+from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, on_stack, put, when
 
 _TILES = (Tile(1, 8, 6), Tile(1, 4, 3), Tile(4, 1, 1))
 
@@ -34,7 +34,7 @@ class _Task(Sums):
         self.steps, self.width, self.dtype = dots.steps, dots.width, dots.dtype
         self.outputs = ROWS // on.layer.sides
         self.first = number * self.outputs
-        self.sums = on_stack(_TILES[0].tokens * ROWS * dots.width)
+        self.sums = on_stack(max(tile.tokens for tile in _TILES + avx512.TILES) * ROWS * dots.width)
 
     def token(self, place: Expr) -> Expr:
         return self.on.token(self._done + place)
@@ -54,12 +54,22 @@ class _Task(Sums):
         with T.While(done[0] < self.on.tokens):
             self._done, taken = T.Bind(done[0]), on_stack(1, "int64")
             left = T.Bind(self.on.tokens - self._done)
-            for tile in fitting(_TILES, left):
-                put(taken, 0, T.min(left, tile.tokens))
-                self.fill(tile)
+            if avx512.covers(self.dots):
+                with T.If(avx512.present()):
+                    with T.Then():
+                        put(taken, 0, avx512.fill(self, self.on, self.dots, left))
+                    with T.Else():
+                        self._take(left, taken)
+            else:
+                self._take(left, taken)
             with T.serial(taken[0]) as t:
                 self._finish(self._done + t, t)
             put(done, 0, self._done + taken[0])
+
+    def _take(self, left: Expr, taken: Buffer) -> None:
+        for tile in fitting(_TILES, left):
+            put(taken, 0, T.min(left, tile.tokens))
+            self.fill(tile)
 
     def _finish(self, token: Expr, t: Expr) -> None:
         layer, results = self.layer, on_stack(ROWS)

@@ -66,7 +66,9 @@ def exp2(x: Expr) -> Expr:
 
 
 def pair_products(a: Expr, b: Expr) -> Expr:
-    """Of two int16x16: their products, with each two neighbours added up, in int32."""
+    """Of two vectors of int16: their products, with each two neighbours added up, in int32."""
+    if _count(a) > 2 * LANES:
+        return T.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.pmaddw.d.512", a, b)
     if has_avx2():
         return T.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", a, b)
     return _neighbours(T.Bind(a.astype("int32x16") * b.astype("int32x16")))
