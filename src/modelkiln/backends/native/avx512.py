@@ -13,7 +13,7 @@ from modelkiln.backends.native import vectors
 from modelkiln.backends.native.dots_cpu import AHEAD, PAIR, Dots, Integers, integer_sum, unpacked
 from modelkiln.backends.native.linear import Operands
 from modelkiln.backends.native.tiles_cpu import ROWS, Sums, Tile, fitting
-from modelkiln.backends.native.vectors import LANES, prefetch
+from modelkiln.backends.native.vectors import LANES, joined, prefetch
 from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 from modelkiln.weights.ir import (
     Expr,
@@ -23,7 +23,6 @@ from modelkiln.weights.ir import (
     lanes,
     on_stack,
     put,
-    tirx,
     wide,
     write_c_functions,
 )
@@ -60,10 +59,6 @@ def fill(task: Sums, on: Operands, dots: Dots, left: Expr) -> Expr:
     return count
 
 
-def _joined(low: Expr, high: Expr) -> Expr:
-    return T.Bind(tirx.Shuffle([low, high], list(range(2 * low.ty.dtype.lanes))))
-
-
 class _Pairs(Sums):
     """The function that `fill` calls. `_places` are where rows begin: their words, then scales."""
 
@@ -93,11 +88,11 @@ class _Pairs(Sums):
                 at = self._places[ROWS + place] + 2 * step
                 scales.append(self._scales[lanes(at, 2)])
                 prefetch(self._scales[at + ahead * 2])
-        return unpacked(_joined(*words), _joined(*scales) if scales else None, self._zero)
+        return unpacked(joined(*words), joined(*scales) if scales else None, self._zero)
 
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
         inputs = (T.Bind(self._inputs[lanes(step * PAIR + 16 * n, 16)]) for n in range(4))
-        return integer_sum(total, weights, [_joined(half, half) for half in inputs])
+        return integer_sum(total, weights, [joined(half, half) for half in inputs])
 
 
 def _function(form: Format) -> None:

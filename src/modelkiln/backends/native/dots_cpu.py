@@ -13,6 +13,7 @@ from modelkiln.backends.native.vectors import (
     LANES,
     ROUNDER,
     folded,
+    lane_count,
     like,
     pair_products,
     prefetch,
@@ -146,7 +147,7 @@ class Integers(Dots):
 
 def unpacked(words: Expr, scales: Expr | None, zero: int) -> list[Expr]:
     """Four vectors of the 4-bit codes in some runs' words, and one of their scales, if given."""
-    count = 2 * words.ty.dtype.lanes
+    count = 2 * lane_count(words)
     halves, vectors = T.Bind(T.reinterpret(f"uint16x{count}", words)), []
     for nibble in range(4):
         codes = (halves >> splat(4 * nibble, count, "uint16")) & splat(15, count, "uint16")

@@ -15,11 +15,11 @@ _EXPONENT_LIMIT = 100
 
 def like(value: Expr, dtype: str) -> str:
     """`dtype`, with as many lanes as `value` has."""
-    count = _count(value)
+    count = lane_count(value)
     return f"{dtype}x{count}" if count > 1 else dtype
 
 
-def _count(value: Expr) -> int:
+def lane_count(value: Expr) -> int:
     return int(value.ty.dtype.lanes)
 
 
@@ -27,16 +27,20 @@ def _pick(vectors: Sequence[Expr], places: range) -> Expr:
     return tirx.Shuffle(list(vectors), list(places))
 
 
+def joined(low: Expr, high: Expr) -> Expr:
+    return T.Bind(_pick([low, high], range(2 * lane_count(low))))
+
+
 def folded(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> Expr:
     """All its lanes, combined."""
-    while half := _count(vector) // 2:
+    while half := lane_count(vector) // 2:
         vector = T.Bind(vector)
         vector = combine(_pick([vector], range(half)), _pick([vector], range(half, 2 * half)))
     return T.Bind(vector)
 
 
 def _neighbours(*vectors: Expr) -> Expr:
-    count = sum(map(_count, vectors))
+    count = sum(map(lane_count, vectors))
     return T.Bind(_pick(vectors, range(0, count, 2)) + _pick(vectors, range(1, count, 2)))
 
 
@@ -46,7 +50,7 @@ def totals(vectors: Sequence[Expr]) -> Expr:
     while level[1:]:
         level = [_neighbours(*pair) for pair in zip(level[::2], level[1::2], strict=True)]
     (result,) = level
-    return result if _count(result) == len(vectors) else _neighbours(result)
+    return result if lane_count(result) == len(vectors) else _neighbours(result)
 
 
 def exp2(x: Expr) -> Expr:
@@ -67,7 +71,7 @@ def exp2(x: Expr) -> Expr:
 
 def pair_products(a: Expr, b: Expr) -> Expr:
     """Of two vectors of int16: their products, with each two neighbours added up, in int32."""
-    if _count(a) > 2 * LANES:
+    if lane_count(a) > 2 * LANES:
         return T.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.pmaddw.d.512", a, b)
     if has_avx2():
         return T.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", a, b)
