@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
-from modelkiln._util.text import size
+from modelkiln._util.text import size, some
 from modelkiln.errors import InputError
 
 FORMAT_VERSION = 1
@@ -294,10 +294,34 @@ class Rollout(Record):
         place = 100 * int.from_bytes(digest[:4], "big") / 2**32
         return place < self.percent or device in self.canaries
 
+    @property
+    def terms(self) -> str:
+        """The rollout's failure limit and its canaries, in words."""
+        limit = f"failure limit {self.max_failures:g}%"
+        return f"{limit}; canaries: {some(self.canaries)}" if self.canaries else limit
+
     def __str__(self) -> str:
-        named = f"{len(self.canaries)} canar{'y' if len(self.canaries) == 1 else 'ies'}"
-        parts = [f"{self.percent:g}%"] * bool(self.percent) + [named] * bool(self.canaries)
+        parts = [f"{self.percent:g}%"] if self.percent else []
+        if count := len(self.canaries):
+            parts.append("1 canary" if count == 1 else f"{count} canaries")
         return " and ".join(parts)
+
+
+class Recall(Record):
+    """An operator's decision to take a version away from the devices that have it."""
+
+    kind: Literal["recalled", "rolled back"]
+    """`recalled` ended the version's rollout. A version that is `rolled back` was served."""
+    at: datetime
+    by: str = ""
+    why: str = ""
+    failures: str = ""
+    """How many devices had failed the version by then, and why. Empty if none was known to."""
+
+    def __str__(self) -> str:
+        by = f" by {self.by}" if self.by else ""
+        why = f" ({self.why})" if self.why else ""
+        return f"{self.kind}{by} on {self.at:%Y-%m-%d}{why}. {self.failures}".rstrip()
 
 
 class Signature(Record):
@@ -310,6 +334,8 @@ class Author(Record):
     why: str = ""
     write_id: str = ""
     """Of the generation that it is about. Older releases carry it over into theirs."""
+    form: str = ""
+    """A digest of the Models page's form that asked for the change, to know it if sent again."""
 
     @classmethod
     def of(cls, by: str, why: str) -> "Author":
@@ -342,6 +368,10 @@ class Index(Record):
     """For each name, the versions that runs may not offer again."""
     rollouts: dict[Name, Rollout] = {}
     """Only `kiln sync` follows these."""
+    recalled: dict[Name, dict[Name, Recall]] = {}
+    """For each name, the last versions that were recalled or rolled back. Devices leave them."""
+    changed_in: dict[Name, NonNegativeInt] = {}
+    """For each name, the generation that last changed what is served, held, pinned or rolling."""
     retired: list[Prefix] = []
     """Versions that `kiln gc` is deleting. They can never be published again."""
     before_signing: dict[str, str] | None = None
@@ -367,6 +397,30 @@ class Index(Record):
             if rollout.base == (self.models[name].version if name in self.models else None)
             and rollout.entry.prefix not in self.retired
         }
+
+    def recall_of(self, name: str, version: str | None) -> Recall | None:
+        """Why devices must leave a version. None while it is served or rolling out."""
+        recall = self.recalled.get(name, {}).get(version or "")
+        return None if recall is None or version in self._given_out(name) else recall
+
+    def _given_out(self, name: str) -> list[str]:
+        rollout = self.live_rollouts.get(name)
+        entries = (self.models.get(name), rollout.entry if rollout else None)
+        return [entry.version for entry in entries if entry]
+
+    def role(self, name: str, version: str | None) -> str:
+        """What a version is to its model, as screens label it. Empty for any other version."""
+        served, held = self.models.get(name), self.held.get(name)
+        rollout = self.live_rollouts.get(name)
+        if served and served.version == version:
+            return "served"
+        if rollout and rollout.entry.version == version:
+            return "stopped" if rollout.stopped else "rolling out"
+        if version in self.rejected.get(name, []):
+            return "rejected"
+        if recall := self.recall_of(name, version):
+            return recall.kind
+        return "held" if held and held.version == version else ""
 
     def due_to(self, device: str, name: str, running: str | None) -> list[Entry]:
         """What a device should run, and then what it should fall back on."""
