@@ -39,7 +39,7 @@ def errors(tmp_path, content):
     "saved",
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
-        ("// café\n" + CLEAN).encode("cp1252"),
+        ("// café\n" + CLEAN).encode("utf-32"),
         CLEAN.replace("\n", "\r\n"),
         ("# one\n" + CLEAN).replace("\n", "\r"),
         '// "one"\n# two\n/* three\n} */'
@@ -165,8 +165,9 @@ def test_a_bad_task_is_refused(tmp_path, change, cause):
         ({"tasks": [], "schedule": "*/0 * * * *"}, "names no time that comes"),
         ({"tasks": [], "schedule": "every day at 3 am"}, "names no time that comes"),
         ({"tasks": [], "name": "../x"}, "is not a plain name"),
+        (b'{"tasks": []}\n// caf\xe9', ":2:7: the byte 0xE9 is not valid UTF-8. Save it"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_what_is_no_manifest_is_named_for_what_it_is(tmp_path, content, cause):
     (only,) = errors(tmp_path, content)

@@ -118,6 +118,8 @@ def test_a_fine_tunes_card_gives_its_licence_and_base(base, folder_store):
     (base / "README.md").write_text(card, "utf-16", newline="\r\n")
     origin = plan(write_manifest(base, task(base)), folder_store).decisions[0].job.origin
     assert (origin.license, origin.base_model) == ("mit", "org/base")
+    (base / "README.md").write_text(f"{card}, café", "cp1252")
+    assert opened(base).license == "mit"
     (base / "README.md").write_text("---\nlicense: [\n---\n")
     assert opened(base).license is None
 

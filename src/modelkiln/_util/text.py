@@ -2,31 +2,48 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import IO, Any
 
 from modelkiln.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
-_CODECS = {"utf-8": ["utf_8", "cp1252"], "utf-8-sig": ["utf_8"]}
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, or Windows-1252."""
-    from charset_normalizer import from_bytes
+class EncodingError(InputError, UnicodeError):
+    """Bytes are not Unicode text. The message says where, and how to save them."""
 
-    # Given no sample, it takes the first that fits. Judging by content would garble tokenizers.
-    form = json.detect_encoding(data)
-    read = from_bytes(
-        data,
-        steps=1,
-        chunk_size=0,
-        cp_isolation=_CODECS.get(form, [form]),
-        preemptive_behaviour=False,
-    ).best()
-    if read is None:
-        raise UnicodeError("its bytes are not text")
-    return str(read)
+
+def decode(data: bytes, origin: Path | str = "The text", errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32 as text, without its byte order mark. `origin` names it in errors."""
+    try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
+        raise EncodingError(
+            f"{origin}:{position(before)}: the byte 0x{error.object[error.start]:02X} "
+            f"is not valid {error.encoding.upper()}. Save it with the encoding UTF-8, in an editor "
+            "or with `iconv -f ITS_ENCODING -t UTF-8`."
+        ) from None
+
+
+def position(before: str) -> str:
+    """The `line:column` of what follows this text, each counted from 1."""
+    lines = re.split(r"\r\n?|\n", before)
+    return f"{len(lines)}:{len(lines[-1]) + 1}"
+
+
+def read_text(path: Path, kind: str = "file") -> str:
+    """The content of a text file that a person may have saved. `kind` names it in errors."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the {kind} {path}: {error.strerror}. Check the path."
+        ) from None
+    refuse_lfs_pointer(path, data)
+    return decode(data, path)
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -38,14 +55,9 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model's own JSON files."""
+    content = read_text(path)
     try:
-        data = path.read_bytes()
-        refuse_lfs_pointer(path, data)
-        value = json.loads(decode(data))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Check the model's files."
-        ) from error
+        value = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid JSON: {error}. Mend it or fetch it again."

@@ -60,11 +60,11 @@ def _read(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ManifestError(f"{path} is over 10 MB, too large for a manifest. Check the path.")
-        return text.decode(data)
+        return text.decode(data, path)
     except OSError as error:
         raise ManifestError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise ManifestError(f"{path} is not text. Save it as UTF-8.") from None
+    except text.EncodingError as error:
+        raise ManifestError(str(error)) from None
 
 
 def _report(remains: Manifest, content: str, problems: list[Problem]) -> ManifestError:

@@ -27,12 +27,13 @@ class Text:
 
 def _load(path: Path | None, shipped: str) -> Text:
     file = path or _SHIPPED / f"{shipped}.txt"
-    try:
-        content = text.decode(file.read_bytes()).replace("\r\n", "\n")
-    except (OSError, UnicodeError) as error:
+    content = text.read_text(file, f"{shipped} text").replace("\r\n", "\n")
+    if "\0" in content:
+        where = text.position(content.partition("\0")[0])
         raise InputError(
-            f"Cannot read the {shipped} text {file}: {error}. Give a UTF-8 text file."
-        ) from None
+            f"{file}:{where}: the {shipped} text has a NUL character, so it is not plain text in "
+            "one encoding. Save it with the encoding UTF-8."
+        )
     if len(content.strip()) < _MIN_CHARACTERS:
         raise InputError(f"The {shipped} text {file} is too short. Give several thousand words.")
     return Text(file.name if path else f"modelkiln's {shipped} text (model-written)", content)

@@ -110,8 +110,12 @@ class Source(ABC):
         from huggingface_hub import RepoCard
         from yaml import YAMLError
 
-        with suppress(ValueError, YAMLError):  # it decides nothing, so a broken one says nothing
-            content = self.read_text("README.md") if "README.md" in self.files else ""
+        if "README.md" not in self.files:
+            return {}
+        # The card decides nothing: a stray byte in its prose loses no licence, and stops no build.
+        data = (self.fetch(["README.md"]) / "README.md").read_bytes()
+        content = text.decode(data, errors="replace")
+        with suppress(ValueError, YAMLError):
             if content.lstrip().startswith("---"):
                 return vars(RepoCard(content).data)
         return {}
@@ -131,7 +135,7 @@ class Source(ABC):
         return self._from_card("base_model")
 
     def read_text(self, name: str) -> str:
-        return text.decode((self.fetch([name]) / name).read_bytes())
+        return text.read_text(self.fetch([name]) / name)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file, or nothing if the model has none of that name."""

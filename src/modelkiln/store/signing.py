@@ -14,15 +14,13 @@ from modelkiln.errors import InputError
 
 def _load(path: Path, *, private: bool) -> Any:
     kind = "private" if private else "public"
+    data = text.read_text(path, "key").encode()
     try:
-        data = path.read_bytes()
         key = (
             serialization.load_pem_private_key(data, None)
             if private
             else serialization.load_pem_public_key(data)
         )
-    except OSError as error:
-        raise InputError(f"Cannot read the key {path}: {error.strerror}. Check the path.") from None
     except (ValueError, TypeError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PrivateKey | Ed25519PublicKey):
