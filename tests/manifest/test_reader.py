@@ -65,6 +65,13 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert read(tmp_path, saved) == read(tmp_path, CLEAN)
 
 
+def test_text_for_the_model_keeps_its_outer_white_space(tmp_path):
+    said = "\n  Be brief. \n\n"
+    wanted = task(system_message=said, prompts=[{"prompt": said}])
+    (build,) = load_manifest(write_manifest(tmp_path, wanted)).builds
+    assert (build.system_message, build.prompts[0].prompt) == (said, said)
+
+
 def test_every_error_is_listed_with_its_position_and_the_nearest_word(tmp_path):
     broken = """{"tasks": [
   {"model_id": "a", "model": "HF://o/a", "conv_template": "chatmll", "quantization": "q4f16ft"},

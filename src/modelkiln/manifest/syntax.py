@@ -10,6 +10,8 @@ from typing import NoReturn
 
 MAX_DEPTH = 50
 Location = tuple[str | int, ...]
+_VERBATIM = ("system_message", "prompt")
+"""The keys whose text the model reads. Other strings lose the white space around them."""
 
 # Runs are bounded, because the regex engine keeps state for each repetition.
 _SKIP = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\r\n]*|/\*.*?\*/|```\w*){1,999}", re.DOTALL)
@@ -88,7 +90,7 @@ class _Parser:
             raise SyntaxProblem(
                 start, r"bad escape in a string. Write a backslash as \\."
             ) from None
-        return value.strip()
+        return value
 
     def value(self, location: Location) -> object:
         if len(location) > MAX_DEPTH:
@@ -98,7 +100,7 @@ class _Parser:
             members: dict[str, object] = {}
             while self.more("}", first=not members):
                 start = self.at
-                key = self.string("a key in quotes")
+                key = self.string("a key in quotes").strip()
                 if key in members:
                     self.document.repeated.append(((*location, key), start))
                 self.document.offsets[(*location, key)] = start
@@ -113,8 +115,10 @@ class _Parser:
                 self.document.offsets[(*location, len(items))] = self.at
                 items.append(self.value((*location, len(items))))
             return items
-        atom = self.take(_ATOM)
-        return json.loads(atom) if atom else self.string("a value")
+        if atom := self.take(_ATOM):
+            return json.loads(atom)
+        string = self.string("a value")
+        return string if location and location[-1] in _VERBATIM else string.strip()
 
     def more(self, closer: str, *, first: bool) -> bool:
         """Move to the next member of an object or list, or past its end."""
