@@ -35,7 +35,7 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
         return "published"
     if entry.version in index.rejected.get(name, []):
         return "rejected"
-    waits = hold or name in index.pinned
+    waits = hold or name in index.pinned or index.recall_of(name, entry.version) is not None
     if held and held.version == entry.version and waits:
         return "held"
     if _is_newer(current, run) or _is_newer(held, run):
