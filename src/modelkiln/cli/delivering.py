@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from modelkiln._util.text import duration, size
+from modelkiln._util.text import duration, read_text, size
 from modelkiln.cli.context import connect, read_settings
 from modelkiln.cli.output import (
     JsonOption,
@@ -190,7 +190,7 @@ def plan(
     )
     source, settings = connect(store)
     tools = (
-        Toolchain.load(toolchain.read_bytes(), str(toolchain))
+        Toolchain.load(read_text(toolchain, "toolchain"), str(toolchain))
         if toolchain
         else local_toolchain(settings)
     )
@@ -198,7 +198,7 @@ def plan(
     for name, _, file in (pair.partition("=") for pair in builder or []):
         if not file:
             raise InputError(f"--builder {name} names no file. Write it as NAME=FILE.")
-        named[name] = Toolchain.load(Path(file).expanduser().read_bytes(), file)
+        named[name] = Toolchain.load(read_text(Path(file).expanduser(), "toolchain"), file)
     decisions = (made := make_plan(loaded, source, tools, options, settings, named)).decisions
     if as_json:
         print_json(made.model_dump(mode="json"))

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from typing_extensions import Self
 
+from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.store.records import Origin, Quality, Weights
@@ -36,9 +37,11 @@ class Argument(BaseModel):
                     base64.urlsafe_b64decode(argument.removeprefix(_ENCODED))
                 )
             return cls.model_validate_json(
-                sys.stdin.read() if argument == "-" else Path(argument).read_bytes()
+                text.decode(sys.stdin.buffer.read(), "stdin")
+                if argument == "-"
+                else text.read_text(Path(argument), "job")
             )
-        except (OSError, binascii.Error, ValidationError) as error:
+        except (binascii.Error, ValidationError) as error:
             raise InputError(
                 f"That is not a job ({str(error)[:200]}). Give a `job` from `kiln plan "
                 "--json`, made "
