@@ -93,6 +93,25 @@ def test_every_error_is_listed_with_its_position_and_the_nearest_word(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ({"prompts": [{"prompt": "a", "promt": "b"}]}, "Did you mean 'prompt'?"),
+        ({"prompts": [{"prompt": "a", "max_token": 1}]}, "Did you mean 'max_tokens'?"),
+        (
+            {"prompts": [{"prompt": "a", "model": "b"}]},
+            "Choose from prompt, must_contain, must_not_contain, max_tokens.",
+        ),
+        ({"quality": {"maxkl": 1}}, "Did you mean 'max_kl'?"),
+        ({"targets": {"target": CPU, "compile": "tvm"}}, "Did you mean 'compiler'?"),
+        ({"overrides": {"q4f16_1": {"prefill_chunk": 1}}}, "Did you mean 'prefill_chunk_size'?"),
+    ],
+)
+def test_an_unknown_key_is_offered_only_those_of_its_own_level(tmp_path, change, advice):
+    (only,) = errors(tmp_path, {"tasks": [task(**change)]})
+    assert only.endswith(f"unknown key. {advice}")
+
+
 def test_an_override_outside_a_quantization_is_told_where_it_belongs(tmp_path):
     broken = """{"tasks": [
   {"model_id": "a", "model": "HF://o/a", "overrides": {"prefill_chunk_size": 512}},

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from modelkiln._util import spelling, text
+from modelkiln._util import text
 from modelkiln.cli.context import read_settings
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, print_json, print_table, say
@@ -43,7 +43,7 @@ def _open(source: str, quantization: str, adapter: str | None) -> "tuple[Source,
     from modelkiln.source import open_model
 
     try:
-        quantization = spelling.choose(quantization, names.QUANTIZATIONS, "quantization")
+        quantization = names.quantization(quantization)
         where = Whereabouts(*locate_model(source, Path.cwd()))
         if adapter == "false":
             where = where._replace(adapter=False)

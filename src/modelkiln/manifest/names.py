@@ -1,5 +1,7 @@
 """The words that a manifest may use. Those that are not ours are known to mlc-llm 79d603f0."""
 
+from modelkiln._util import spelling
+
 LOREM = "_lorem"
 HUB_PREFIX = "HF://"
 S3_PREFIX = "s3://"
@@ -34,3 +36,8 @@ TEMPLATES = tuple(
     wizardlm_7b
     """.split()
 )
+
+
+def quantization(word: str) -> str:
+    """The quantization that a word spells. A slip is offered only those that need no mlc-llm."""
+    return spelling.choose(word, QUANTIZATIONS, "quantization", OWN_QUANTIZATIONS)

@@ -2,9 +2,10 @@
 
 import bisect
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,8 +13,7 @@ from modelkiln._util import spelling, text
 from modelkiln.errors import ManifestError
 from modelkiln.manifest import syntax
 from modelkiln.manifest.builds import BuildSpec, Manifest, expand
-from modelkiln.manifest.schema import ManifestFile, Overrides, QualityLimits, Task
-from modelkiln.manifest.target_choice import TargetChoice
+from modelkiln.manifest.schema import ManifestFile, Overrides, Task
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -21,15 +21,6 @@ if TYPE_CHECKING:
 MAX_BYTES = 10_000_000
 MAX_BUILDS = 5000
 _TOO_MANY = f"more than {MAX_BUILDS:,} builds. Split the manifest."
-_NESTED: dict[str | int, type[BaseModel]] = {
-    "tasks": Task,
-    "overrides": Overrides,
-    "default_overrides": Overrides,
-    "quality": QualityLimits,
-    "default_quality": QualityLimits,
-    "targets": TargetChoice,
-    "default_targets": TargetChoice,
-}
 
 Problem = tuple[int, str]
 
@@ -168,15 +159,32 @@ def _misplaced_override(detail: "ErrorDetails") -> str | None:
     return None
 
 
+def _model_in(annotation: object) -> type[BaseModel] | None:
+    """The class of the objects that a field holds, directly or in a list or a mapping."""
+    if inner := get_args(annotation):
+        return next(filter(None, map(_model_in, inner)), None)
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return None
+
+
+def _keys_at(location: Iterable[str | int]) -> list[str]:
+    """The keys that the object at this place in a manifest may have."""
+    model: type[BaseModel] = ManifestFile
+    for part in location:
+        if field := model.model_fields.get(str(part)):
+            model = _model_in(field.annotation) or model
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
 def _explain(detail: "ErrorDetails") -> str:
     location = detail["loc"]
     if key := _misplaced_override(detail):
         holder = "overrides" if location[0] == "tasks" else "default_overrides"
         return f'put it under its quantization, as in "{holder}": {{"q4f16_1": {{"{key}": N}}}}'
     if detail["type"] == "extra_forbidden":
-        model = next((_NESTED[p] for p in location[-2::-1] if p in _NESTED), ManifestFile)
-        keys = [field.alias or name for name, field in model.model_fields.items()]
-        return f"unknown key.{spelling.nearest(str(location[-1]), keys)}"
+        *above, key = location
+        return f"unknown key.{spelling.nearest_or_all(str(key), _keys_at(above))}"
     if detail["type"] == "missing":
         return "this key is required. Add it"
     if detail["type"] == "value_error":
