@@ -30,6 +30,7 @@ from support.models import SMOLLM, edit_json, shard_bytes, upload, write_model, 
 IDS = reference.SEQUENCES[0]
 TABLES = ["embed_tokens", "lm_head"]
 AS_ONE = {"ensure_weight_tying": True}
+MORE = {"rows": 520}
 KINDS = {
     "llama": ("llama3", {}),
     "gpt2's Conv1D": ("gpt2", {}),
@@ -45,8 +46,18 @@ KINDS = {
     "tied tables, trained apart": ("llama3", {"modules_to_save": TABLES}),
     "tied tables, trained as one": ("llama3", {"modules_to_save": TABLES} | AS_ONE),
     "one LoRA on both tied tables": ("llama3", {"target_modules": TABLES} | AS_ONE),
-    "more tokens": ("llama2", {"rows": 520}),
-    "more tied tokens": ("llama3", {"rows": 520}),
+    "more tokens": ("llama2", MORE),
+    "more tied tokens": ("llama3", MORE),
+    "more tokens, saved whole": ("llama2", MORE | {"modules_to_save": TABLES}),
+    "more tied tokens, saved apart": ("llama3", MORE | {"modules_to_save": TABLES}),
+    "more tied tokens, saved as one": ("llama3", MORE | {"modules_to_save": TABLES} | AS_ONE),
+    "more tied tokens, embedding saved": ("llama3", MORE | {"modules_to_save": TABLES[:1]}),
+    "more tied tokens, head saved": ("llama3", MORE | {"modules_to_save": TABLES[1:]}),
+    "more tokens, a LoRA and a saved head": (
+        "llama2",
+        MORE | {"target_modules": TABLES[:1], "modules_to_save": TABLES[1:]},
+    ),
+    "more tokens in a GPT-2": ("gpt2", MORE | {"modules_to_save": ["wte", "lm_head"]}),
 }
 
 

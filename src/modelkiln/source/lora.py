@@ -135,6 +135,8 @@ def merged(
     modules: dict[str, dict[str, Tensor]] = {}
     strangers, replaced = [], set()
     for name, tensor in adapter.items():
+        if ".original_module." in name:
+            continue  # the untrained twin of a table in modules_to_save, which PEFT never runs
         part = _PART.fullmatch(name)
         target = f"{bare(part[1])}.weight" if part else whole_name(name)
         if stays_tied and target == HEAD:
