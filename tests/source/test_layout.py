@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from modelkiln.errors import InputError
 from modelkiln.source import open_source
-from support.models import case_tensors, write_model
+from support.models import case_tensors, converted, write_model
 
 SAFE, BIN = "model.safetensors", "pytorch_model.bin"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
@@ -15,6 +15,7 @@ WHOLE = {name: values.astype("float32") for name, values in case_tensors("llama3
 OTHER = {name: values * 2 for name, values in WHOLE.items()}
 HALVES = {FIRST: dict(list(WHOLE.items())[::2]), SECOND: dict(list(WHOLE.items())[1::2])}
 INDEX = {f"{SAFE}.index.json": {"weight_map": {k: f for f, t in HALVES.items() for k in t}}}
+CONSOLIDATED = {"layers.0.attention.wq.weight": np.ones(2)}
 VALUE_HEAD = {"value_head.safetensors": {"v_head.summary.weight": np.ones((1, 4))}}
 
 
@@ -38,10 +39,7 @@ def folder_of(folder, files):
         ({SAFE: WHOLE, BIN: WHOLE}, [SAFE]),
         ({SAFE: WHOLE} | INDEX, [SAFE]),
         (HALVES | VALUE_HEAD, [FIRST, SECOND]),
-        (
-            {SAFE: WHOLE, "consolidated.safetensors": {"layers.0.attention.wq.weight": np.ones(2)}},
-            [SAFE],
-        ),
+        ({SAFE: WHOLE, "consolidated.safetensors": CONSOLIDATED}, [SAFE]),
     ],
 )
 def test_other_files_beside_the_weights_are_left_aside(tmp_path, files, chosen):
@@ -77,3 +75,27 @@ def test_on_the_hub_the_standard_name_decides_as_it_does_for_transformers(tmp_pa
 def test_a_file_that_was_never_pulled_is_no_second_set(tmp_path):
     (write_model(tmp_path) / "consolidated.safetensors").write_text("version https://git-lfs")
     assert open_source(str(tmp_path)).weight_files == [SAFE]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["consolidated.safetensors"],
+        [f"consolidated-0000{n}-of-00002.safetensors" for n in (1, 2)],
+        ["consolidated.00.pth"],
+    ],
+)
+def test_mistrals_and_metas_own_files_are_named_as_the_cause(tmp_path, names):
+    folder_of(tmp_path, dict.fromkeys(names, CONSOLIDATED) | {"params.json": {"dim": 2}})
+    cause = f"has {names[0]}.* Mistral's or Meta's own format"
+    with pytest.raises(InputError, match=cause):
+        open_source(str(tmp_path)).tensors()
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(InputError, match=cause):
+        _ = open_source(str(tmp_path)).config
+
+
+def test_mistrals_tensor_names_are_the_cause_under_any_file_name(tmp_path):
+    source = folder_of(tmp_path / "source", {SAFE: CONSOLIDATED})
+    with pytest.raises(InputError, match="tensor names of Mistral's or Meta's own format"):
+        converted(source, "q0f16", tmp_path)

@@ -144,6 +144,8 @@ class Source(ABC):
     @cached_property
     def config(self) -> dict[str, Any]:
         if "config.json" not in self.files:
+            if "params.json" in self.files:
+                layout.refuse_consolidated(self)
             raise InputError(f"{self.label} has no config.json. Give a Hugging Face model.")
         config = self.read_json("config.json")
         if "quantization_config" not in config and "quantize_config.json" in self.files:

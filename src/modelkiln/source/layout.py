@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.safetensors|\.bin)")
+_CONSOLIDATED = re.compile(r"consolidated.*\.(safetensors|pth)")
 _LAYER = re.compile(r"(layers|h)\.\d+\.(self_attn|attn|attention\.(dense|query)|mlp)")
 """It leaves out Meta's and Mistral's own names, which they publish beside transformers'."""
 
@@ -32,8 +33,10 @@ def weight_files(source: "Source") -> list[str]:
         if rivals:
             raise _two_sets(source, chosen, rivals)
         return chosen
-    unlisted = others or [n for n in sorted(source.files) if _SHARD.fullmatch(n)]
+    shards = (name for name in sorted(source.files) if _SHARD.fullmatch(name))
+    unlisted = others or [name for name in shards if not _CONSOLIDATED.fullmatch(name)]
     if not unlisted:
+        refuse_consolidated(source)
         raise InputError(
             f"{source.label} has no weights: neither model.safetensors, pytorch_model.bin nor an "
             "index of shards. Give the model in Hugging Face's format, not GGUF or ONNX."
@@ -42,6 +45,17 @@ def weight_files(source: "Source") -> list[str]:
     if rivals := [name for name in unlisted if name not in chosen]:
         raise _two_sets(source, chosen, rivals)
     return chosen
+
+
+def refuse_consolidated(source: "Source") -> None:
+    """Name the cause, if a source that lacks Hugging Face's files has Mistral's or Meta's own."""
+    if found := sorted(filter(_CONSOLIDATED.fullmatch, source.files)):
+        raise InputError(
+            f"{source.label} has {text.some(found, 2)}, in Mistral's or Meta's own format, which "
+            "modelkiln does not read. Give the model in Hugging Face's format, with config.json "
+            "and model.safetensors or its shards. transformers' convert_mistral_weights_to_hf.py "
+            "and convert_llama_weights_to_hf.py make those."
+        )
 
 
 def _listed(source: "Source", index: str) -> list[str]:

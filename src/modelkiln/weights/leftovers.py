@@ -22,6 +22,8 @@ _TELLTALES = {
     r"\.(lora_|base_layer\.)": "holds a LoRA adapter that was never merged ({}). Save it after "
     'merge_and_unload(), or save the adapter alone and name it as "adapter".',
     r"\.(absmax|quant_map|quant_state\..*|SCB)$": "is packed by bitsandbytes ({}). " + _PACKED,
+    r"\.attention\.wq\.": "has the tensor names of Mistral's or Meta's own format ({}). Convert it "
+    "to Hugging Face's with transformers' script for the family.",
     r"\.biases$": "is packed by MLX ({}). " + _PACKED,
     r"\.(qweight|qzeros|g_idx)$": "is packed by GPTQ or AWQ ({}), and config.json does not "
     "describe that. Put its quantization_config back. Or: " + _PACKED,
