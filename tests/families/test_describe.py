@@ -70,6 +70,40 @@ def test_rope_settings_count_wherever_transformers_finds_them(change):
     assert_turns_as_in_transformers(case("llama2")["config"] | change, 512)
 
 
+def test_deepseeks_attn_factor_takes_yarns_gain_back_to_1():
+    plain = case("qwen3")["config"] | {"rope_scaling": YARN}
+    config = plain | {"rope_scaling": YARN | {"attn_factor": 0.8782488562869419}}
+    angles, gain = rope_of(plain).table(512)
+    assert gain == pytest.approx(1.1386294)
+    assert rope_of(config).table(512) == (angles, pytest.approx(1, abs=1e-12))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        (
+            "qwen3_moe",
+            {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0},
+        ),
+        ("qwen3", {"qk_layernorm": True}),
+        ("gemma3_text", {"use_qk_norm": True}),
+        ("qwen2", {"attention_bias": True, "qkv_bias": True, "dual_chunk_attention_config": {}}),
+    ],
+)
+def test_a_key_that_says_what_its_family_always_does_changes_nothing(name, keys):
+    config = case(name)["config"]
+    assert families.describe(config | keys) == families.describe(config)
+    assert families.warning(config | keys) is None
+
+
+def test_dual_chunk_attention_ends_the_context_where_it_stops_being_plain():
+    chunks = {"chunk_size": 256, "local_size": 8, "original_max_position_embeddings": 128}
+    decoder = families.describe(case("qwen2")["config"] | {"dual_chunk_attention_config": chunks})
+    assert decoder.limits().context == 128
+    with pytest.raises(InputError, match="more than this model's 128: dual chunk attention"):
+        decoder.limits(129)
+
+
 def test_dynamic_rope_ends_the_context_where_it_stops_being_plain():
     config = case("llama2")["config"] | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}
     with pytest.raises(InputError, match="more than this model's 512: dynamic rope"):
@@ -129,6 +163,11 @@ def test_configs_of_transformers_4_and_5_describe_the_same_model():
         ({"rope_scaling": {"factor": 8.0}}, "default rope the setting factor"),
         ({"rope_scaling": YARN | {"mscale": 0.7}}, "yarn rope the setting mscale"),
         ({"rope_scaling": YARN | {"mscale": "a", "mscale_all_dim": 1}}, "must be numbers"),
+        ({"rope_scaling": YARN | {"attn_factor": "a"}}, "must be numbers"),
+        ({"rope_scaling": YARN | {"attn_factor": 0}}, "attn_factor of 0 or less"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.5, "attention_factor": 0.5}}, "makes it 0.569"),
+        ({"use_qk_norm": True}, "use_qk_norm True, which changes the arithmetic"),
+        ({"model_type": "qwen3", "qkv_bias": True}, "qkv_bias True"),
         ({"rope_scaling": {"type": "dynamic", "alpha": 9}}, "dynamic rope the setting alpha"),
         ({"rope_parameters": {"full_attention": YARN}}, r"each layer type \(full_attention\)"),
         ({"rope_parameters": YARN}, "rope_scaling beside rope_parameters"),

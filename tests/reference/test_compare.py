@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, dynamic_module_utils
 
 from modelkiln.manifest import names
-from modelkiln.reference import compare, texts
+from modelkiln.reference import agreement, compare, texts
 from modelkiln.runtime.probe import relative_error
 from support import reference
 from support.models import CASES, case, converted, edit_json, edit_tensors, write_model
@@ -53,6 +53,23 @@ def test_unquantized_weights_give_the_recorded_logits_of_their_source(tmp_path, 
     # Gemma's norms are stored with 1 added, and so rounded again, as in mlc-llm.
     tolerance = 0.01 if "gemma" in name else 0.0001
     assert relative_error(logits, np.array(expected["last_logits"])) < tolerance
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
+def test_the_references_apply_the_attn_factor_that_transformers_passes_over(tmp_path, name):
+    def with_yarn(folder, **gain):
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+        return write_model(tmp_path / folder, name, rope_scaling=yarn | gain)
+
+    source = with_yarn("source", attn_factor=0.5)
+    twin = with_yarn("twin", attention_factor=0.5 * (1 + 0.1 * np.log(4)))
+    expected = reference.logits(reference.source_model(twin), SEQUENCES[0])[-1]
+    design = converted(source, "q0f32", tmp_path)
+    stored = reference.stored(source, design, tmp_path)
+    agreement.require_settings(stored.network, design.limits.context)
+    (logits,), _ = compare.trial_logits(stored, SEQUENCES[0], [len(SEQUENCES[0])])
+    assert relative_error(logits, expected) < 0.01
+    assert measure(source, design, tmp_path)["kl"] < 1e-4
 
 
 def test_a_models_own_code_never_runs(tmp_path, monkeypatch):

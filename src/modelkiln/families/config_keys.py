@@ -7,6 +7,8 @@ from typing import Any
 from modelkiln._util import text
 from modelkiln.errors import InputError
 
+QK_NORM = ("use_qk_norm", "qk_norm", "qk_layernorm")
+"""Switches for the norms on queries and keys. In a family that always has them, they say so."""
 _ARITHMETIC: dict[str, object] = {
     **dict.fromkeys(
         """

@@ -9,6 +9,7 @@ from pydantic import PositiveFloat
 from modelkiln.errors import InputError
 from modelkiln.families import gemma2, llama
 from modelkiln.families.config import Count, Positions
+from modelkiln.families.config_keys import QK_NORM
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import SPLIT, Layer, Mlp, Part, Role
 
@@ -25,6 +26,8 @@ class Gemma3Config(gemma2.Gemma2Config):
     sliding_window_pattern: Count = 6
     attn_logit_softcapping: None = None
     """transformers does not apply it to this family."""
+
+    ALSO_READ = (*gemma2.Gemma2Config.ALSO_READ, *QK_NORM)
 
     @classmethod
     def text_part(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:

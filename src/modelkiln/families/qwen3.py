@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from modelkiln.families import llama
-from modelkiln.families.config import HeadWidth, Positions
+from modelkiln.families.config import HeadWidth, Positions, RotaryConfig
+from modelkiln.families.config_keys import QK_NORM
 from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Part, Role
 from modelkiln.families.qwen2 import Qwen2Config
@@ -18,6 +19,8 @@ class Qwen3Config(Qwen2Config):
     head_dim: HeadWidth = 128
     max_position_embeddings: Positions = 32768
     attention_bias: bool = False
+
+    ALSO_READ = (*RotaryConfig.ALSO_READ, *QK_NORM)
 
     def parts(self) -> dict[Role, Part]:
         return {

@@ -17,7 +17,13 @@ _APPLIED = {
     "longrope": "factor attention_factor short_factor long_factor",
     "yarn": "factor attention_factor beta_fast beta_slow truncate",
 }
-_WITHOUT_EFFECT = {"factor": 1, "mscale": 1, "mscale_all_dim": 0, "extrapolation_factor": 1}
+_WITHOUT_EFFECT = {
+    "factor": 1,
+    "attn_factor": 1,
+    "extrapolation_factor": 1,
+    "mscale": 1,
+    "mscale_all_dim": 0,
+}
 _DEFAULT_THETA = 10000.0
 
 
@@ -57,6 +63,30 @@ def _yarn_gain(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
+def _fold_yarn_gains(scaling: dict[str, Any]) -> None:
+    """Put `attention_factor` in place of the other settings that scale YaRN's cosine and sine.
+
+    vLLM and SGLang multiply the usual gain by `attn_factor`, and transformers passes over it. The
+    makers mean it: that of DeepSeek-R1-0528-Qwen3-8B brings the gain to exactly 1.
+    """
+    factor, given = scaling.get("factor", 1), scaling.get("attention_factor")
+    gain = None
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        over, under = (_yarn_gain(factor, scaling.pop(k)) for k in ("mscale", "mscale_all_dim"))
+        gain = over / under
+    if scaling.get("attn_factor") not in (None, 1):
+        gain = (gain or _yarn_gain(factor, 1)) * scaling.pop("attn_factor")
+        if not gain > 0:
+            raise InputError("config.json gives yarn rope an attn_factor of 0 or less. Check it.")
+        if given and not math.isclose(given, gain, rel_tol=1e-4):
+            raise InputError(
+                f"config.json gives yarn rope an attention_factor of {given:g}, and an attn_factor "
+                f"that makes it {gain:g}. Keep the one with which the model was trained."
+            )
+    if gain is not None:
+        scaling["attention_factor"] = given or gain
+
+
 def one_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
     """`rope_theta` and `partial_rotary_factor` if they are given, and `rope_scaling`."""
     scaling, found = _merged(raw), {}
@@ -73,10 +103,8 @@ def one_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
     if kind in ("llama3", "longrope", "yarn"):
         trained = raw.get(_TRAINED) or scaling.get(_TRAINED) or raw.get("max_position_embeddings")
         scaling[_TRAINED] = trained
-    if kind == "yarn" and scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        factor = scaling.get("factor", 1)
-        over, under = (_yarn_gain(factor, scaling.pop(k)) for k in ("mscale", "mscale_all_dim"))
-        scaling["attention_factor"] = scaling.get("attention_factor") or over / under
+    if kind == "yarn":
+        _fold_yarn_gains(scaling)
     _refuse_others(kind, scaling)
     return found | {"rope_scaling": {} if kind == "default" else {**scaling, "rope_type": kind}}
 

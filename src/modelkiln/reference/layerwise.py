@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.tensors import Array, FileTensor, Tensor
@@ -97,6 +98,16 @@ def capped(logits: torch.Tensor, config: Any) -> torch.Tensor:
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
+def apply_attn_factor(config: Any) -> None:
+    """Have transformers scale YaRN by `attn_factor` as vLLM does, where it would pass over it."""
+    ropes = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = {kind: rope for kind, rope in ropes.items() if isinstance(rope, dict)}
+    for kind, rope in (by_layer_type or {None: ropes}).items():
+        if rope.get("rope_type") == "yarn" and rope.get("attn_factor"):
+            _, gain = ROPE_INIT_FUNCTIONS["yarn"](config, layer_type=kind)
+            rope["attention_factor"] = rope.get("attention_factor") or gain * rope["attn_factor"]
+
+
 class Network:
     def __init__(
         self,
@@ -112,6 +123,7 @@ class Network:
         settings = transformers.AutoConfig.for_model(
             **{k: deepcopy(v) for k, v in config.items() if k not in dropped}
         ).get_text_config()
+        apply_attn_factor(settings)
         scaling = getattr(settings, "rope_parameters", None) or {}
         if (
             "long_factor" in scaling

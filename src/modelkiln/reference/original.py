@@ -15,7 +15,14 @@ import transformers
 
 from modelkiln._util import text
 from modelkiln.errors import CheckError
-from modelkiln.reference.layerwise import TABLE_ROWS, capped, layers_of, prepare, times
+from modelkiln.reference.layerwise import (
+    TABLE_ROWS,
+    apply_attn_factor,
+    capped,
+    layers_of,
+    prepare,
+    times,
+)
 from modelkiln.reference.view import View
 
 
@@ -35,12 +42,15 @@ def _explained() -> Iterator[None]:
 
 def read_config(view: View) -> Any:
     with _explained():
-        return transformers.AutoConfig.from_pretrained(view.model, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(view.model, trust_remote_code=False)
+        apply_attn_factor(config.get_text_config())
+    return config
 
 
 def _load(view: View, vocab_size: int | None) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         view.model,
+        config=read_config(view),
         dtype=getattr(torch, str(view.dtype)),
         attn_implementation="eager",
         trust_remote_code=False,
