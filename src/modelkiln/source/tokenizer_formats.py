@@ -137,7 +137,7 @@ def from_merges(folder: Path, settings: TokenizerSettings) -> Json:
             "Save the tokenizer again with transformers, which writes a tokenizer.json."
         )
     ids = {piece: token_id(n) for piece, n in text.read_json(folder / "vocab.json").items()}
-    lines = text.decode((folder / "merges.txt").read_bytes()).splitlines()
+    lines = text.read_text(folder / "merges.txt").splitlines()
     merges = [(a, b) for a, _, b in (line.partition(" ") for line in lines) if a + b in ids and b]
     try:
         tokenizer = Tokenizer(models.BPE(ids, merges))

@@ -105,6 +105,8 @@ def read_vocabulary(source: Source, rows: int) -> Vocabulary:
         )
     try:
         vocabulary = _read(source, rows)
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"The tokenizer files of {source.label} are malformed ({error!r}). Fetch them again."
