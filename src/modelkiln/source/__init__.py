@@ -15,6 +15,8 @@ __all__ = ["Source", "open_model", "open_source"]
 
 REVISION = 2
 """Raise it when a source would be refused anew, or give another tokenizer or prompt."""
+WEIGHTS_REVISION = 2
+"""The last REVISION that refused checkpoints anew. Weights checked since then stay checked."""
 
 
 def open_source(
