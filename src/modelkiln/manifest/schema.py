@@ -18,6 +18,7 @@ from typing_extensions import Self
 
 from modelkiln._util import spelling
 from modelkiln.manifest import names
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.manifest.target_choice import TargetChoice
 
 DEFAULT_DESTINATION = "{model_id}-{quantization}-MLC"
@@ -251,6 +252,8 @@ class Task(Strict):
     """For requests that have none. By default the model's own, or none."""
     thinking: bool | None = None
     """false has a reasoning model answer at once, where its chat template has that switch."""
+    sampling: Sampling | None = None
+    """The defaults of requests, over those of the model's generation_config.json."""
     quantization: Quantizations = []
     """One quantization or several. `default_quantization` adds to them."""
     quantized: bool | None = None
