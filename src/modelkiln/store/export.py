@@ -30,7 +30,7 @@ def export(store: Store, names: list[str], folder: Path) -> Index:
     """It keeps the store's generation, so a device can tell an old export from a new one."""
     source = _trusted(store)
     for name in names:
-        if name not in source.models:
+        if name not in source.models and name not in source.recalled:
             hint = spelling.nearest(name, source.models) or " `kiln list` shows what it does."
             raise InputError(f"{store.address} serves no model {name!r}.{hint}")
     present = {path.name for path in folder.glob("*")} - {"lost+found"}
@@ -44,7 +44,8 @@ def export(store: Store, names: list[str], folder: Path) -> Index:
         write_id=source.write_id,
         published_at=source.published_at,
         reason="export",
-        models={name: source.models[name] for name in names},
+        models={name: source.models[name] for name in names if name in source.models},
+        recalled={name: past for name, past in source.recalled.items() if name in names},
         rollouts={name: r for name, r in source.live_rollouts.items() if name in names},
     )
     data = signed_bytes(store, index)
