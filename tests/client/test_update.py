@@ -201,5 +201,5 @@ def test_verify_holds_a_folder_to_the_signature(tmp_path, pull, monkeypatch):
         (folder / RECEIPT).write_bytes(receipt.model_copy(update={"files": files}).to_bytes())
         assert "not those that the signed index lists" in said(2)
     (folder / SIGNED_INDEX).unlink()
-    assert "no signature was checked" in said(0)
+    assert "no signed index" in said(2)
     assert "no signed index" in kiln("verify", folder, "--public-key", public, expect=2).stderr

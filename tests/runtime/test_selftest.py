@@ -13,6 +13,7 @@ from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.model import Model
 from modelkiln.runtime.probe import Probe
 from modelkiln.store.records import PROVENANCE
+from modelkiln.targets import Target
 from support import CPU, CUDA, DATA, THREADS, cuda_emulator, kiln, kiln_json, open_store, with_tvm
 from support.delivery import plan
 from support.models import write_tokenizer
@@ -113,7 +114,7 @@ def test_logits_with_a_large_common_part_cannot_hide_another_distribution(tmp_pa
     Probe(probe.tokens, probe.logits + 800).save(folder)
     monkeypatch.setattr(Model, "logits_after", lambda *_: np.roll(probe.logits, 1) + 800)
     with pytest.raises(CheckError, match=r"differ by 0\.\d% .* a KL of \d\d\."):
-        selftest._run(folder, read_receipt(folder), None, THREADS)
+        selftest._run(folder, read_receipt(folder), Target.parse(CPU), THREADS)
 
 
 def test_a_recorded_answer_may_take_the_other_side_of_a_tie(tmp_path, monkeypatch):

@@ -184,17 +184,14 @@ def pull(
         print(f"# {purpose}\n{command}")
 
 
-def _check_signature(folder: Path, given: Path | None) -> None:
+def _check_signature(folder: Path, key: Path | None) -> None:
     from modelkiln.client.ledger import SIGNED_INDEX
     from modelkiln.client.verify import read_receipt, require_vouched
 
-    key, kept = given or read_settings().public_key, (folder / SIGNED_INDEX).exists()
-    if key and (kept or given):
-        require_vouched(folder, key)
+    if key:
+        require_vouched(folder, read_receipt(folder), key)
         say(f"{key} vouches for the hashes.")
-    elif key and read_receipt(folder):  # as one that an earlier release pulled
-        say(f"Warning: {folder} keeps no signed index, so no signature was checked. Pull it again.")
-    elif kept:
+    elif (folder / SIGNED_INDEX).exists():
         say("The signature was not checked. To check it, give --public-key.")
 
 
@@ -213,7 +210,7 @@ def verify(
     if folder and store:
         raise InputError("Give a folder or a store, not both.")
     if folder:
-        _check_signature(folder, public_key)
+        _check_signature(folder, public_key or read_settings().public_key)
         (count, problems), remedy = verify_folder(folder), "Pull the model again to mend them."
     else:
         source, settings = connect(store)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from modelkiln._util import text
 from modelkiln._util.threads import in_threads
 from modelkiln.client.ledger import SIGNED_INDEX, distrust
-from modelkiln.errors import InputError, MissingObjectError
+from modelkiln.errors import CheckError, InputError, MissingObjectError
 from modelkiln.store import signing
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, File, Index, Version
@@ -26,8 +26,8 @@ def read_receipt(folder: Path) -> Version:
         except (OSError, ValidationError):
             continue
     raise InputError(
-        f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull into a "
-        "new one."
+        f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull or sync "
+        "the model again."
     )
 
 
@@ -45,26 +45,46 @@ def file_problem(folder: Path, file: File) -> str | None:
     return _compare(file, size, text.file_sha256(path) if size == file.size else None)
 
 
-def verify_folder(folder: Path) -> tuple[int, list[str]]:
-    """How many files were checked, and what is wrong with them."""
-    files = read_receipt(folder).files
+def _problems(folder: Path, files: list[File]) -> list[str]:
     with ThreadPoolExecutor() as pool:
         problems = pool.map(lambda file: file_problem(folder, file), files)
         found = [f"{f.path} {p}" for f, p in zip(files, problems, strict=True) if p]
     if found:
         distrust(folder)
-    return len(files), found
+    return found
 
 
-def require_vouched(folder: Path, public_key: Path) -> None:
+def verify_folder(folder: Path) -> tuple[int, list[str]]:
+    """How many files were checked, and what is wrong with them."""
+    files = read_receipt(folder).files
+    return len(files), _problems(folder, files)
+
+
+def require_intact(folder: Path, public_key: Path | None) -> Version:
+    """The folder's record, once every file matches it and any key vouches for it.
+
+    The ledger is not asked: it is unsigned, and a failing disk changes no date.
+    """
+    receipt = read_receipt(folder)
+    if public_key:
+        require_vouched(folder, receipt, public_key)
+    if damage := _problems(folder, receipt.files):
+        raise CheckError(
+            f"{text.some(damage, 3)}, so {folder} is damaged. Pull or sync the model again."
+        )
+    return receipt
+
+
+def require_vouched(folder: Path, receipt: Version, public_key: Path) -> None:
     """That an index which this key signed gives the hashes that the folder is checked against."""
-    receipt, key = read_receipt(folder), signing.public_key(public_key)
+    key = signing.public_key(public_key)
     try:
         raw = json.loads((folder / SIGNED_INDEX).read_bytes())
         entries = Index.model_validate(raw).entries()
     except (OSError, ValueError, RecursionError):
         raise InputError(
-            f"{folder} keeps no signed index. Pull the model again, from a signed store."
+            f"{folder} keeps no signed index, so {public_key} cannot vouch for it. Pull or sync "
+            "the model again, from a signed store."
         ) from None
     if not signing.is_signed_by(raw, key):
         cause = "its index was altered, or signed with another key"

@@ -1,12 +1,13 @@
-"""Opens a delivered folder with the library that runs on this machine."""
+"""Verifies a delivered folder, and opens it with the library that runs on this machine."""
 
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln._util.gpu import Gpu, find_gpu, misfit
 from modelkiln.client.runtimes import needs_of
-from modelkiln.client.verify import read_receipt
+from modelkiln.client.verify import read_receipt, require_intact
 from modelkiln.errors import InputError, KilnError
 from modelkiln.libtvm import offers
 from modelkiln.libtvm.ffi import TvmError
@@ -14,6 +15,23 @@ from modelkiln.runtime.model import Model
 from modelkiln.runtime.vm import load_runtime
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
+
+_UNLISTED = "it is not one of the version's files, and runs only with --target and no public key"
+
+
+class Checked(NamedTuple):
+    record: Version
+    target: Target
+
+
+def check_folder(folder: Path, wanted: str | None, public_key: Path | None) -> Checked:
+    """Verify a folder and choose its library. Call this before anything else reads the folder."""
+    record = require_intact(folder, public_key)
+    # A library of the user's own has no hash, so it must be asked for, and no key can vouch for it.
+    names = {file.path for file in record.files}
+    if wanted and not public_key:
+        names.add(f"{wanted}.so")
+    return Checked(record, _best_target(folder, wanted, record, names))
 
 
 def record_of(folder: Path) -> Version | None:
@@ -37,12 +55,19 @@ def _obstacle(target: Target, library: Library | None, gpu: Gpu | None) -> str |
 
 
 def choose_target(folder: Path, wanted: str | None) -> Target:
-    record, gpu, reasons = record_of(folder), find_gpu(), {}
-    libraries = {library.target: library for library in record.libraries} if record else {}
+    return _best_target(folder, wanted, read_receipt(folder), {p.name for p in folder.iterdir()})
+
+
+def _best_target(folder: Path, wanted: str | None, record: Version, allowed: set[str]) -> Target:
+    gpu, reasons = find_gpu(), {}
+    libraries = {library.target: library for library in record.libraries}
     for path in sorted(folder.glob(f"{wanted or '*'}.so")):
         with suppress(ValueError):
             target = Target.parse(path.stem)
-            reasons[target] = _obstacle(target, libraries.get(path.stem), gpu)
+            if path.name in allowed:
+                reasons[target] = _obstacle(target, libraries.get(path.stem), gpu)
+            else:
+                reasons[target] = _UNLISTED
     fitting = [target for target, reason in reasons.items() if not reason]
     if not fitting:
         listing = "".join(f" {target}: {reason}." for target, reason in reasons.items())

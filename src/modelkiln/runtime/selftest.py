@@ -1,7 +1,6 @@
 """Runs a folder's library on this device, and holds it to what the build recorded."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,9 @@ import numpy as np
 
 from modelkiln._util.gpu import device_name
 from modelkiln._util.isolate import isolated, peak_memory
-from modelkiln._util.text import some
-from modelkiln.client.ledger import distrust
-from modelkiln.client.verify import file_problem, read_receipt
-from modelkiln.errors import CheckError, InputError, KilnError
+from modelkiln.errors import CheckError, InputError
 from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.folder import choose_target, open_model
+from modelkiln.runtime.folder import check_folder, open_model
 from modelkiln.runtime.model import Model
 from modelkiln.runtime.probe import (
     ANSWER_TOKENS,
@@ -26,9 +22,9 @@ from modelkiln.runtime.probe import (
     divergence,
     relative_error,
 )
-from modelkiln.runtime.shards import is_weight_file
 from modelkiln.runtime.vm import free_gpu_memory
 from modelkiln.store.records import Run, Version
+from modelkiln.targets import Target
 
 _CAPACITY, _TIMED = 512, 32
 _ADVICE = "Do not serve it here. Try another --target, and report this with the device's details."
@@ -50,31 +46,20 @@ class Report:
     gpu_memory: int | None
 
 
-def _damage(folder: Path, version: Version, *, every_file: bool) -> Iterator[str]:
-    for file in version.files:
-        wanted = every_file or is_weight_file(file.path) or file.path == PROBE_FILE
-        if wanted and (problem := file_problem(folder, file)):
-            distrust(folder)
-            yield f"{file.path} {problem}"
-
-
-def selftest(folder: Path, wanted: str | None, threads: int, timeout: int) -> Report:
+def selftest(
+    folder: Path, wanted: str | None, threads: int, timeout: int, public_key: Path | None = None
+) -> Report:
     """The library runs in another process, so that even a crash ends in a message."""
-    version = read_receipt(folder)
-    if damage := list(_damage(folder, version, every_file=False)):
-        raise CheckError(f"{folder} is damaged: {some(damage)}. Pull the model again.")
-    try:
-        return isolated(partial(_run, folder, version, wanted, threads), "The library", timeout)
-    except KilnError as error:
-        if damage := list(_damage(folder, version, every_file=True)):
-            cause = f"{folder} is not as it was published: {some(damage)}. Pull the model again."
-            raise CheckError(f"{cause} {error}") from None
-        raise
+    return isolated(partial(_check, folder, wanted, threads, public_key), "The library", timeout)
 
 
-def _run(folder: Path, version: Version, wanted: str | None, threads: int) -> Report:
+def _check(folder: Path, wanted: str | None, threads: int, public_key: Path | None) -> Report:
+    return _run(folder, *check_folder(folder, wanted, public_key), threads)
+
+
+def _run(folder: Path, version: Version, target: Target, threads: int) -> Report:
     has_logits = any(file.path == PROBE_FILE for file in version.files)
-    dialogue, target = Dialogue(folder), choose_target(folder, wanted)
+    dialogue = Dialogue(folder)
     if not has_logits and not version.checks.runs:
         raise InputError(
             f"The build of {version.name} recorded neither logits nor an answer. Build it again "
