@@ -6,10 +6,12 @@ from modelkiln.errors import KilnError
 from modelkiln.pipeline import effort
 from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model
 from modelkiln.reference import texts
+from modelkiln.store import builds
 from modelkiln.store.index import read_index
 from support import kiln, task, write_manifest
-from support.delivery import deliver, measuring, plan, this_toolchain
+from support.delivery import deliver, measuring, plan, refusal, this_toolchain
 from support.models import converted, edit_json, shard_bytes, write_model
+from support.versions import published, served
 
 NAME = "tiny-q4f16_1-MLC"
 FULL, LIGHT = "calibrated with full effort", "calibrated with light effort"
@@ -40,7 +42,6 @@ def by_default(monkeypatch, tmp_path):
         ({}, {"KILN_CALIBRATION": "off"}, "plain, because KILN_CALIBRATION is off"),
         ({}, {"KILN_QUALITY": "false"}, "plain, because KILN_QUALITY is false"),
         ({"calibrate": True}, {"KILN_CALIBRATION": "off", "KILN_QUALITY": "false"}, FULL),
-        ({"calibration_text": "absent"}, {}, "plain, because its calibration_text is unusable"),
         (
             {},
             {"KILN_WORKER_IMAGE": "image", "KILN_GPUS": "0", "KILN_POD_MEMORY": "1Gi"},
@@ -169,34 +170,70 @@ def text_not_in_the_pod(patch, folder):
     patch.setattr(Calibrated, "write", lambda *a: (folder / "text.txt").unlink(True) or real(*a))
 
 
+def serving(store, effort, **fields):
+    weights = {"key": "k", "converter": "c", "commit": "0", "calibrated": True, "effort": effort}
+    return {NAME: published(store, NAME, weights=weights, **fields).version}
+
+
 @pytest.mark.parametrize(
-    ("fault", "expected"),
+    ("fault", "effort", "cause"),
     [
-        (no_room_to_write, LIGHT),
-        (no_memory, "needs 2.2 GB of memory"),
-        (too_slow, "at its pace here"),
-        (text_not_in_the_pod, "Cannot read the calibration text"),
+        (no_room_to_write, "full", "killed. Nothing is published, and the next run calibrates"),
+        (no_memory, "light", "needs 2.2 GB of memory"),
+        (too_slow, "light", "at its pace here"),
+        (text_not_in_the_pod, "light", "Cannot read the calibration text"),
     ],
 )
-def test_a_calibration_that_fails_gives_way(
-    by_default, tmp_path, folder_store, monkeypatch, fault, expected
+def test_a_calibration_that_fails_leaves_what_is_served_and_is_tried_again(
+    by_default, tmp_path, folder_store, monkeypatch, fault, effort, cause
 ):
     path, text = by_default(), (tmp_path / "text.txt").read_text()
+    before = serving(folder_store, effort)
     fault(monkeypatch, tmp_path)
-    (outcome,) = deliver(path, folder_store).outcomes
-    assert (outcome.result, expected in outcome.weights) == ("built", True)
-    assert read_index(folder_store).models[NAME].weights.calibrated == (expected == LIGHT)
+    (failure,) = deliver(path, folder_store).failures
+    assert (cause in failure.detail, served(folder_store)) == (True, before), failure.detail
     (tmp_path / "text.txt").write_text(text)
     (again,) = plan(path, folder_store).decisions
-    assert (again.why, again.weights) == ("up to date", outcome.weights)
+    assert (again.action, again.weights) == ("build", FULL)
 
 
-def test_a_calibration_that_was_asked_for_does_not_give_way_to_none(
-    by_default, tmp_path, folder_store, monkeypatch
+def test_full_effort_gives_way_to_light_and_the_gate_still_applies(
+    by_default, folder_store, monkeypatch
 ):
-    text_not_in_the_pod(monkeypatch, tmp_path)
-    (failure,) = deliver(by_default(calibrate=True), folder_store).failures
-    assert "Cannot read the calibration text" in failure.detail
+    path = by_default()
+    no_room_to_write(monkeypatch, None)
+    (outcome,) = deliver(path, folder_store).outcomes
+    assert (outcome.result, outcome.weights) == ("built", LIGHT)
+    assert plan(path, folder_store).decisions[0].why == "up to date"
+
+    serving(folder_store, "full", checks={"quality": outcome.quality.model_copy(update={"kl": 0})})
+    monkeypatch.setattr("modelkiln.checks.gate._NOISE", 0)
+    monkeypatch.setenv("KILN_CALIBRATION", "light")
+    assert "beyond max_regression" in deliver(path, folder_store).failures[0].detail
+
+
+def test_an_unreadable_text_is_refused_and_does_not_mean_plain(by_default, folder_store):
+    path = by_default(calibration_text="absent")
+    assert "Cannot read the calibration text" in refusal(path, folder_store)
+
+
+def test_a_builder_that_cannot_calibrate_does_not_replace_calibrated_weights_unasked(
+    by_default, folder_store
+):
+    serving(folder_store, "light")
+    bare = this_toolchain().model_copy(update={"quality": False})
+    assert "would be plain, because the builder lacks" in refusal(by_default(), folder_store, bare)
+    assert plan(by_default(calibrate=False), folder_store, bare).decisions[0].action == "build"
+
+
+def test_plain_weights_that_a_failed_calibration_left_in_a_store_are_calibrated(
+    by_default, folder_store
+):
+    path = by_default()
+    left = published(folder_store, NAME, key=plan(path, folder_store).decisions[0].key)
+    builds.commit_build(folder_store, left, None)
+    (decision,) = plan(path, folder_store).decisions
+    assert decision.why.startswith("its calibration had failed: make weights")
 
 
 def test_the_plan_command_shows_the_estimate(by_default, folder_store):

@@ -114,9 +114,7 @@ def _fastest(libraries: dict[Target, Compiler]) -> Target | None:
 
 def _require_quality(job: Job, quality: Quality | None) -> None:
     if quality:
-        # Weights that were calibrated less are meant to be worse.
-        fair = job.weights.rank >= job.published_rank
-        gate.require_quality(quality, job.spec.quality, job.published_quality if fair else None)
+        gate.require_quality(quality, job.spec.quality, job.published_quality)
     elif gate.has_limits(job.spec.quality):
         raise CheckError(
             "These weights were never measured, and their source has moved on. Remove "

@@ -18,11 +18,12 @@ from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.quantization.calibrated import cost
 from modelkiln.settings import Settings
+from modelkiln.store.records import Entry, Weights
 
 PLANNED_SHARE = 0.25
 """Of a build's time limit, what calibrating may be expected to take."""
 ALLOWED_SHARE = 0.6
-"""What it may really take, before the build does without."""
+"""What it may really take, before the build gives it up."""
 _SMALL = 1e14
 """The operations up to which full effort is worth a CPU's time."""
 
@@ -89,6 +90,15 @@ def _inability(toolchain: Toolchain, settings: Settings) -> str:
     return "" if settings.quality else "KILN_QUALITY is false"
 
 
+def declined_because(spec: BuildSpec, settings: Settings) -> str | None:
+    """How the user asked for plain weights in a format that can be calibrated, if they did."""
+    if spec.quantization not in Calibrated.quantizations or spec.calibrate:
+        return None
+    if spec.calibrate is False:
+        return 'the manifest has "calibrate": false'
+    return "KILN_CALIBRATION is off" if settings.calibration == "off" else None
+
+
 def choose(
     spec: BuildSpec,
     converter: Converter,
@@ -104,18 +114,10 @@ def choose(
         )
     if spec.quantization not in Calibrated.quantizations:
         return Choice(Plain())
-    if spec.calibrate is False:
-        return Choice(Plain(), 'the manifest has "calibrate": false')
-    if not spec.calibrate and settings.calibration == "off":
-        return Choice(Plain(), "KILN_CALIBRATION is off")
+    if declined := declined_because(spec, settings):
+        return Choice(Plain(), declined)
     if not converter.offers(efforts[0]):
         return Choice(Plain(), "only mlc-llm converts this model")
-    try:
-        efforts[0].lessons()
-    except InputError as error:
-        if spec.calibrate:
-            raise
-        return Choice(Plain(), f"its calibration_text is unusable ({str(error).rstrip('.')})")
 
     decoder, builder = families.describe(converter.source.config), Builder.of(settings)
     wanted = {most_effort(efforts[0], decoder, builder, settings), "light"}
@@ -128,10 +130,14 @@ def choose(
     return Choice(Plain(), obstacle)
 
 
-def lesser(method: Method, spec: BuildSpec) -> Method | None:
-    """What a build makes do with if `method` fails, or None if it then fails too."""
-    if not isinstance(method, Calibrated):
-        return None
-    if method.effort == "full":
-        return Calibrated(method.text_file, "light")
-    return None if spec.calibrate else Plain()
+def require_calibration_kept(
+    spec: BuildSpec, weights: Weights, served: Entry | None, settings: Settings
+) -> None:
+    """Refuses plain weights in place of calibrated ones, unless the user asked for them."""
+    unasked = weights.plain_because and not declined_because(spec, settings)
+    if unasked and served and served.weights.calibrated:
+        raise InputError(
+            f"Calibrated weights are served, and the new ones would be {weights}. The served "
+            'version stays. Mend that, or set "calibrate" to true to insist, or to false for plain '
+            "weights."
+        )

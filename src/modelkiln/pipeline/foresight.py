@@ -37,7 +37,7 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
         attempt(partial(_require_compiler, spec, config, choice, settings))
     if spec.evaluation_text:
         attempt(partial(texts.evaluation, spec.evaluation_text))
-    if spec.calibrate:
+    if _calibrates(spec, config, settings):
         attempt(partial(texts.calibration, spec.calibration_text))
     return list(dict.fromkeys(found))
 
@@ -62,6 +62,13 @@ def _local_config(model: str) -> _Config:
 
 def _is_ours(spec: BuildSpec, config: _Config) -> bool:
     return spec.quantization in names.OWN_QUANTIZATIONS and (not config or families.covers(config))
+
+
+def _calibrates(spec: BuildSpec, config: _Config, settings: Settings) -> bool:
+    """Whether planning reads the calibration text."""
+    wanted = settings.calibration != "off" if spec.calibrate is None else spec.calibrate
+    possible = spec.quantization in names.CALIBRATED_QUANTIZATIONS and _is_ours(spec, config)
+    return wanted and possible and not spec.gen_config_only
 
 
 def _require_mlc(what: str, settings: Settings) -> None:

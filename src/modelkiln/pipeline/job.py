@@ -71,10 +71,11 @@ class Job(Argument):
     libraries: list[LibraryJob]
     measure: bool
     published_quality: Quality | None
+    """What the gate's `max_regression` compares with."""
     published_rank: int = 0
     """How far the published weights were calibrated."""
     calibration_limit: float | None = None
-    """The seconds after which the build makes do with less."""
+    """The seconds that calibrating may take."""
     require_run: bool
     memory_bytes: int
     disk_bytes: int

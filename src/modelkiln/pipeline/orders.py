@@ -14,7 +14,7 @@ from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
-from modelkiln.store.records import Entry, Index, Weights
+from modelkiln.store.records import Entry, Index, Quality, Weights
 from modelkiln.targets import Target
 
 
@@ -58,6 +58,13 @@ class Orders:
             texts.evaluation(blueprint.spec.evaluation_text)
         return measure
 
+    def _baseline(self, spec: BuildSpec, published: Entry | None) -> Quality | None:
+        """Plain weights that were asked for are not compared with calibrated ones."""
+        if published is None:
+            return None
+        declined = published.weights.calibrated and effort.declined_because(spec, self.settings)
+        return None if declined else published.checks.measured
+
     def job(
         self,
         blueprint: Blueprint,
@@ -92,7 +99,7 @@ class Orders:
             reuse_weights=reuse_weights,
             libraries=list(libraries.values()),
             measure=measure,
-            published_quality=published.checks.measured if published else None,
+            published_quality=self._baseline(spec, published),
             published_rank=published.weights.rank if published else 0,
             calibration_limit=effort.ALLOWED_SHARE * self.settings.build_timeout,
             require_run=self.settings.require_run,

@@ -23,7 +23,7 @@ class Parts:
     def __init__(self, job: Job, blueprint: Blueprint, attempt: Attempt) -> None:
         self._job, self._blueprint, self._attempt = job, blueprint, attempt
         self.weights = job.weights
-        """As planned, unless calibrating had to give way."""
+        """As planned, unless full effort had to give way to light."""
 
     def write_config(self) -> None:
         for name in self._blueprint.write_config(self._attempt.folder):
@@ -52,22 +52,41 @@ class Parts:
         return None
 
     def _convert(self) -> None:
-        """A calibration that fails, or would be too late, gives way to a lesser one or to none."""
-        spec, allowed, start = self._job.spec, self._job.calibration_limit, time.monotonic()
-        choice = self._blueprint.choice
-        while lesser := effort.lesser(choice.method, spec):
-            try:
-                self._write(choice.method, allowed and max(allowed - (time.monotonic() - start), 1))
-                break
-            except KilnError as error:
-                log.warning("%s: making do with less. %s", spec.name, error)
-                cause = str(error).strip().splitlines()[-1][:300].rstrip(".")
-                because = f"calibrating failed, and only a forced run tries again ({cause})"
-                choice = effort.Choice(lesser, None if isinstance(lesser, Calibrated) else because)
-        else:
-            self._write(choice.method, None)
-        if choice is not self._blueprint.choice:
-            self.weights = replace(self._blueprint, choice=choice).weights()
+        """A failed calibration fails the build, so that a later try calibrates again."""
+        method = self._blueprint.choice.method
+        if not isinstance(method, Calibrated):
+            self._write(method, None)
+            return
+        try:
+            self._calibrate(method)
+        except InputError:
+            raise
+        except KilnError as error:
+            lighter = "KILN_CALIBRATION=light, or " if method.effort == "full" else ""
+            raise KilnError(
+                f"{error} Nothing is published, and the next run calibrates again. To make do "
+                f'with less, set {lighter}"calibrate": false.'
+            ) from error
+
+    def _calibrate(self, method: Calibrated) -> None:
+        """Full effort gives way to light, unless the published weights had full effort."""
+        job, start = self._job, time.monotonic()
+        try:
+            self._write(method, self._time_left(method, start))
+        except KilnError as error:
+            if method.effort == "light" or job.published_rank >= job.weights.rank:
+                raise
+            log.warning("%s: calibrating with light effort instead. %s", job.spec.name, error)
+            light = replace(method, effort="light")
+            self._write(light, self._time_left(light, start))
+            self.weights = replace(self._blueprint, choice=effort.Choice(light)).weights()
+
+    def _time_left(self, method: Calibrated, start: float) -> float | None:
+        """The least calibration that a manifest insists on has all of the build's time."""
+        limit = self._job.calibration_limit
+        if limit is None or (self._job.spec.calibrate and method.effort == "light"):
+            return None
+        return max(limit - (time.monotonic() - start), 1)
 
     def _write(self, method: Method, limit: float | None) -> None:
         attempt = self._attempt

@@ -10,7 +10,7 @@ from modelkiln.checks import answers, gate, scoring
 from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.pipeline import corrections, explain, keys
+from modelkiln.pipeline import corrections, effort, explain, keys
 from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.libraries import unproven
@@ -118,11 +118,12 @@ class _Planner:
             recipe = with_effort(recipe, lambda key: self.orders.stored(key) is not None)
         published = self.index.models.get(spec.name) or self.index.held.get(spec.name)
         weights = _published_weights(spec, published) if spec.gen_config_only else recipe.weights()
+        effort.require_calibration_kept(spec, weights, self.index.models.get(spec.name), settings)
         key = recipe.key(weights)
 
         found = builds.find_build(self.store, spec.name, key)
-        whole = self._is_whole(found)
-        if found and whole and self._will_do(spec, stages, found):
+        outdated = found and self._outdated(spec, stages, weights, found)
+        if found and not outdated:
             return self._reuse(recipe, found, published)
         self._require_unstopped(spec, key)
 
@@ -130,20 +131,15 @@ class _Planner:
         earlier = None if found else corrections.earlier_build(self.store, recipe, weights)
         if (
             earlier
-            and self._is_whole(earlier)
-            and self._will_do(spec, stages, earlier)
+            and not self._outdated(spec, stages, weights, earlier)
             and corrections.is_untouched(blueprint, earlier)
         ):
             return self._reuse(recipe, earlier, published)
         jobs = self._jobs(blueprint, stages, weights, found, published)
         if self.options.force:
             cause = "forced"
-        elif found:
-            cause = (
-                "it needs checks that it has not had"
-                if whole
-                else "its files are no longer whole in the store"
-            )
+        elif outdated:
+            cause = outdated
         elif earlier:
             cause = "the reading of its source was corrected"
         else:
@@ -179,7 +175,7 @@ class _Planner:
         if earlier:
             so_far = replace(blueprint, compilers=earlier[-1].compilers)
             base = builds.find_build(self.store, spec.name, extends := so_far.key(weights))
-            if base and self._is_whole(base) and self._will_do(spec, earlier, base):
+            if base and not self._outdated(spec, earlier, weights, base):
                 _require_limits(spec, base)
                 if not self.options.dry_run:
                     builds.lease(self.store, base.prefix)
@@ -210,13 +206,22 @@ class _Planner:
                 self._sources[which] = source
         return self._sources[which]
 
-    def _is_whole(self, found: Version | None) -> bool:
-        return found is not None and not is_gone(self.store, self.index, found.prefix, found.files)
-
-    def _will_do(self, spec: BuildSpec, stages: list[Stage], found: Version) -> bool:
-        """Limits that were added since the build are applied to it too."""
+    def _outdated(
+        self, spec: BuildSpec, stages: list[Stage], weights: Weights, found: Version
+    ) -> str | None:
+        """Why a version that has the right key must be built again, if it must."""
         if self.options.force:
-            return False
+            return "forced"
+        if is_gone(self.store, self.index, found.prefix, found.files):
+            return "its files are no longer whole in the store"
+        if weights.calibrated and not found.weights.calibrated:
+            return "its calibration had failed"
+        if not self._has_checks(spec, stages, found):
+            return "it needs checks that it has not had"
+        return None
+
+    def _has_checks(self, spec: BuildSpec, stages: list[Stage], found: Version) -> bool:
+        """Limits that were added since the build are applied to it too."""
         if self.settings.require_run and unproven(found.libraries, one_gpu=stages[0].one_gpu):
             return False
         named = {str(target): stage.builder for stage in stages for target in stage.own}
