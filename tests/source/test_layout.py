@@ -99,3 +99,10 @@ def test_mistrals_tensor_names_are_the_cause_under_any_file_name(tmp_path):
     source = folder_of(tmp_path / "source", {SAFE: CONSOLIDATED})
     with pytest.raises(InputError, match="tensor names of Mistral's or Meta's own format"):
         converted(source, "q0f16", tmp_path)
+
+
+def test_a_processors_template_is_read_and_is_not_in_the_weights_key(tmp_path):
+    commit = open_source(str(write_model(tmp_path))).commit
+    (tmp_path / "chat_template.json").write_text("{}")
+    source = open_source(str(tmp_path))
+    assert (source.commit, "chat_template.json" in source.small_files) == (commit, True)

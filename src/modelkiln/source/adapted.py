@@ -11,7 +11,14 @@ from modelkiln._util.machine import folder_for
 from modelkiln._util.tensors import FileTensor, Tensor
 from modelkiln.errors import InputError
 from modelkiln.source import checkpoint, lora
-from modelkiln.source.base import ADAPTER_FILES, TEMPLATE_FILES, TOKENIZER_FILES, Pins, Source
+from modelkiln.source.base import (
+    ADAPTER_FILES,
+    PROCESSOR_TEMPLATE,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    Pins,
+    Source,
+)
 from modelkiln.source.vocabulary import has_tokenizer
 
 _TIED_BY_DEFAULT = ("gpt2", "gemma2", "gemma3", "gemma3_text", "smollm3")
@@ -36,7 +43,7 @@ class AdaptedSource(Source):
         words = {*TOKENIZER_FILES, *TEMPLATE_FILES}
         dropped = words if has_tokenizer(adapter) else set()
         if "tokenizer_config.json" in adapter.files:
-            dropped = dropped | {"chat_template.jinja"}
+            dropped = dropped | {"chat_template.jinja", PROCESSOR_TEMPLATE}
         self._owners = {name: (base, name) for name in base.files - dropped - {*ADAPTER_FILES}}
         self._owners |= {
             n: (adapter, n) for n in adapter.files & {*words, "generation_config.json"}

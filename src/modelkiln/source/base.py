@@ -22,7 +22,8 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
 )
 _SETTINGS_FILES = ("config.json", "generation_config.json", "quantize_config.json")
-TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja")
+PROCESSOR_TEMPLATE = "chat_template.json"
+TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja", PROCESSOR_TEMPLATE)
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile("(pytorch_|gptq_)?model")
 _LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
@@ -93,6 +94,15 @@ class Source(ABC):
     def used_files(self) -> list[str]:
         adapter = [name for name in ADAPTER_FILES if name in self.files]
         return [*self.small_files, *adapter, *([] if self.is_adapter else self.weight_files)]
+
+    @property
+    def committed_files(self) -> list[str]:
+        """The files that a digest of the content covers.
+
+        Stored weights are keyed on digests without the processor's template, so the build's key
+        covers that file.
+        """
+        return [name for name in self.used_files if name != PROCESSOR_TEMPLATE]
 
     @property
     def has_adapter(self) -> bool:
@@ -205,7 +215,7 @@ class FolderSource(Source):
 
     @cached_property
     def commit(self) -> str:
-        hashes = {name: text.file_sha256(self.folder / name) for name in self.used_files}
+        hashes = {name: text.file_sha256(self.folder / name) for name in self.committed_files}
         return "content-" + text.digest(hashes)
 
     def fetch(self, names: Iterable[str]) -> Path:

@@ -56,7 +56,8 @@ class S3Source(Source):
 
     @cached_property
     def commit(self) -> str:
-        return "s3-" + text.digest({name: self._pinned(name)["etag"] for name in self.used_files})
+        etags = {name: self._pinned(name)["etag"] for name in self.committed_files}
+        return "s3-" + text.digest(etags)
 
     @property
     def pins(self) -> Pins:
