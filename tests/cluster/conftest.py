@@ -31,8 +31,8 @@ def outside(tmp_path_factory):
             *"create secret generic modelkiln-credentials --namespace modelkiln".split(),
             f"--from-env-file={file}",
         )
-        # Its GPU is too old for the tests' targets, whose kernels the emulator would not have.
-        cuda_emulator.build_driver(driver := tmp_path_factory.mktemp("driver"), sm=75)
+        # Its GPU is too old for any target, since the emulator would not have their kernels.
+        cuda_emulator.build_driver(driver := tmp_path_factory.mktemp("driver"), sm=70)
         kubectl(
             *"create configmap driver --namespace modelkiln".split(),
             f"--from-file={driver / 'libcuda.so.1'}",
@@ -61,3 +61,7 @@ def deployment(outside, tmp_path):
         yield made
         watcher.kill()
         thread.join()
+    try:
+        made.require_no_pods()
+    finally:  # a pod that stays would hold the GPU, and fail the tests that follow
+        kubectl(*"delete pods --all --namespace=modelkiln --grace-period=0 --force".split())

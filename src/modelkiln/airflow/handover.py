@@ -41,6 +41,11 @@ def is_doctor(context: Context) -> bool:
     return bool(context["params"].get("doctor"))
 
 
+def is_embedded(context: Context) -> bool:
+    """Whether `kiln run` or `kiln doctor` started the run, and runs its tasks in one process."""
+    return context["dag_run"].triggering_user_name == "dag_test"
+
+
 def task_of(name: str, builder: str | None) -> str:
     """The id of a build's task, or of the toolchain's, on a builder."""
     return f"{name}.on.{builder}" if builder else name

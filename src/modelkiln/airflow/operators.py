@@ -22,8 +22,13 @@ from modelkiln.manifest import Manifest
 from modelkiln.settings import Settings
 
 log = logging.getLogger("modelkiln.progress")
-_EMBEDDED = "dag_test"
-"""Who Airflow says has triggered a `kiln run`."""
+
+
+def _delete_orphans(context: Context, manifest: Manifest, settings: Settings) -> None:
+    if handover.pod_builders(manifest.builds, settings):
+        from modelkiln.airflow.orphans import delete_orphans
+
+        delete_orphans(context, settings)
 
 
 class PlanOperator(BaseBranchOperator):
@@ -37,6 +42,7 @@ class PlanOperator(BaseBranchOperator):
         from modelkiln.airflow import missed, planning
 
         ti = context["ti"]
+        _delete_orphans(context, self.manifest, self.settings)
         with handover.reporting(context):
             if self.manifest.schedule and missed.stands_down(context):
                 log.info(
@@ -140,6 +146,7 @@ class PublishOperator(BaseOperator):
         from modelkiln.store import open_store
         from modelkiln.store.records import now
 
+        _delete_orphans(context, self.manifest, self.settings)
         if handover.is_doctor(context):
             self._examine(context)
             return
@@ -166,7 +173,7 @@ class PublishOperator(BaseOperator):
                 causes,
                 run.run_id,
                 hold=self.settings.hold,
-                by=user_name() if by == _EMBEDDED else by,
+                by=user_name() if handover.is_embedded(context) else by,
             )
             summary.seconds = (now() - (run.start_date or plan.planned_at)).total_seconds()
             summary.gpu_seconds = sum(

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
-from airflow.sdk import Context
+from airflow.sdk import Context, get_current_context
 from airflow.sdk.exceptions import AirflowTaskTimeout
 from kubernetes.client import ApiException
 from kubernetes.client import models as k8s
 
-from modelkiln.airflow import endings, handover
+from modelkiln.airflow import endings, handover, orphans, pod_template
 from modelkiln.airflow.connections import credentials
+from modelkiln.airflow.pod_template import ARCHITECTURE, GPU
+from modelkiln.airflow.trigger import BuildPodTrigger
 from modelkiln.errors import KilnError
 from modelkiln.manifest import Manifest
 from modelkiln.pipeline.job import GPUS_VARIABLE, SECONDS_VARIABLE
@@ -22,8 +24,6 @@ from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
 from modelkiln.store.records import now
 
-GPU = "nvidia.com/gpu"
-_ARCHITECTURE = "kubernetes.io/arch"
 _REPLY = ["--reply", "/dev/termination-log"]
 _USER = 10001
 _TOOLCHAIN_SECONDS = 600
@@ -75,13 +75,11 @@ class KilnPodOperator(KubernetesPodOperator):
             namespace=settings.namespace,
             service_account_name=settings.service_account,
             kubernetes_conn_id=settings.kubernetes_conn_id,
-            pod_template_file=str(settings.pod_template) if settings.pod_template else None,
             cmds=["kiln"],
-            env_vars=environment,
+            env_vars=[k8s.V1EnvVar(name=name, value=value) for name, value in environment.items()],
             volumes=[k8s.V1Volume(name="scratch", empty_dir=k8s.V1EmptyDirVolumeSource())],
             volume_mounts=[k8s.V1VolumeMount(name="scratch", mount_path="/scratch")],
-            labels={"app.kubernetes.io/name": "modelkiln"},
-            annotations=dict(_UNDISTURBED),
+            labels=orphans.labels(manifest.dag_id, settings),
             # A build runs code from its image on files from strangers, so it gets no privileges.
             security_context=k8s.V1PodSecurityContext(
                 run_as_non_root=True,
@@ -97,7 +95,6 @@ class KilnPodOperator(KubernetesPodOperator):
             ),
             # It never calls the API server. Cloud identity brings a token of its own.
             automount_service_account_token=False,
-            deferrable=settings.deferrable,
             # `kiln` keeps its own time. The kubelet's, which counts pulling the image too, ends a
             # pod that hangs even so, and that Airflow has lost sight of.
             active_deadline_seconds=settings.schedule_timeout + seconds,
@@ -127,6 +124,8 @@ class KilnPodOperator(KubernetesPodOperator):
         with handover.reporting(context):
             self.schedule_timeout_seconds = self.startup_timeout_seconds = self.patience(context)
             if self.prepare(context):
+                self.annotations = _UNDISTURBED | orphans.annotations(context)
+                pod_template.apply(self.settings.pod_template, self)
                 self._settle(context, lambda: KubernetesPodOperator.execute(self, context))
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
@@ -223,11 +222,12 @@ class KilnPodOperator(KubernetesPodOperator):
 class ToolchainPodOperator(KilnPodOperator):
     """Asks a builder's image what it can make, on the CPU architecture of its nodes.
 
-    With Doctor on, its pod has all that a build's has, and tries that.
+    With Doctor on, its pod has all that a build's has, and tries that. The pod ends in seconds, so
+    the task waits for it in its worker: see BuildPodTrigger.
     """
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(seconds=_TOOLCHAIN_SECONDS, **kwargs)
+        super().__init__(seconds=_TOOLCHAIN_SECONDS, deferrable=False, **kwargs)
 
     def patience(self, context: Context) -> int:
         usual = super().patience(context)
@@ -246,7 +246,7 @@ class ToolchainPodOperator(KilnPodOperator):
             return True
         self.arguments = ["toolchain", "--json", *_REPLY]
         selector = self.settings.node_selector
-        self.node_selector = {k: v for k, v in selector.items() if k == _ARCHITECTURE}
+        self.node_selector = {k: v for k, v in selector.items() if k == ARCHITECTURE}
         if self.builder:  # its nodes may be the only ones that can run its image
             self.node_selector, self.tolerations = self.node_selector or selector, [_ON_GPU_NODES]
         self.container_resources = k8s.V1ResourceRequirements(
@@ -257,8 +257,14 @@ class ToolchainPodOperator(KilnPodOperator):
 
 class BuildPodOperator(KilnPodOperator):
     def __init__(self, *, model: str, settings: Settings, **kwargs: Any) -> None:
-        super().__init__(settings=settings, seconds=settings.build_timeout, **kwargs)
+        seconds, deferrable = settings.build_timeout, settings.deferrable
+        super().__init__(settings=settings, seconds=seconds, deferrable=deferrable, **kwargs)
         self.model, self.gpus = model, self.settings.gpus
+
+    def defer(self, *, trigger: Any, **kwargs: Any) -> NoReturn:
+        if not handover.is_embedded(get_current_context()):  # which has no scheduler
+            trigger = BuildPodTrigger(**trigger.serialize()[1])
+        super().defer(trigger=trigger, **kwargs)
 
     def prepare(self, context: Context) -> bool:
         from modelkiln.airflow.planning import job_for

@@ -70,6 +70,7 @@ class Deployment:
                 # The one node has the GPUs' taint, so here the toolchain's pod must tolerate it.
                 "tolerations": [{"key": GPU, "operator": "Exists"}],
                 "terminationGracePeriodSeconds": 2,
+                "securityContext": {"supplementalGroups": [5555]},
             },
         }
         path = self.folder / f"template-{Path(driver).name}.json"
@@ -121,12 +122,15 @@ class Deployment:
             for o in json.loads(output)["outcomes"]
         }
         assert process.returncode == any(result == "failed" for result, _ in outcomes.values())
+        self.require_no_pods()
+        return outcomes
+
+    def require_no_pods(self):
         wait_for(
             lambda: not kubectl("get", "pods", "--namespace=modelkiln", "--output=name"),
             "the pods to go",
             90,
         )
-        return outcomes
 
     def run(self, *tasks, **settings):
         return self.finish(self.start(*tasks, **settings))
