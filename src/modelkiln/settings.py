@@ -90,7 +90,7 @@ class Settings(BaseSettings):
 
     targets: Annotated[list[str] | None, NoDecode] = None
     """Targets, separated by commas, for tasks whose manifest gives none. By default the builder's
-    CPU with `cu126-sm80`, and that CPU alone."""
+    CPU alone and with `cu126-sm80`, the builder's own GPU, and what is served already."""
     compiler: Literal["auto", "tvm", "mlc"] = "auto"
     """`auto` is `mlc` for CUDA targets where `KILN_MLC_PYTHON` is set, and otherwise `tvm`."""
     mlc_python: Path | None = None
@@ -145,13 +145,13 @@ class Settings(BaseSettings):
     model_cache_claim: str | None = None
     """A PersistentVolumeClaim that keeps downloads between builds."""
     pod_template: Path | None = None
-    """A pod template file, for anything else: volumes, pull secrets, affinity."""
+    """A pod template file, for anything else: volumes, pull secrets, tolerations, affinity."""
     pool: str = "modelkiln_gpus"
     """The Airflow pool that limits the GPUs in use. A build takes one slot for each GPU."""
     schedule_timeout: PositiveInt = 3600
     """Seconds that a pod may wait for a node and its image."""
     deferrable: bool = True
-    """Wait for pods in the triggerer, not in a worker."""
+    """Wait for build pods in the triggerer, not in a worker."""
     builders: dict[Annotated[str, Field(pattern=BUILDER_NAME)], NamedBuilder] = {}
     """More builders that targets may name, as JSON: each name with its `image`, and any of
     `node_selector`, `gpus`, `pool`, `pod_cpus`, `pod_memory` and `pod_template`."""

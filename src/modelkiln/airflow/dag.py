@@ -49,7 +49,7 @@ def _params(manifest: Manifest) -> dict[str, Any]:
         ),
         "targets": words(
             "Targets",
-            "Build these, one a line, in place of the manifest's.",
+            "Build these, one a line, in place of the manifest's. Those that are served stay.",
             items={"type": "string"},
         ),
     }
