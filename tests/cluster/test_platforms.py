@@ -153,7 +153,7 @@ def test_each_values_file_finds_its_platforms_node(deployment, label, platform):
     given = {item["name"]: item["value"] for item in values["env"]}
     ours = {name: deployment.environment[name] for name in given.keys() - {"KILN_NODE_SELECTOR"}}
     found = deployment.doctor(**given | ours, KILN_SCHEDULE_TIMEOUT="30")
-    assert (faults(found), found["default builder: GPU"][1][:4]) == ({}, "sm75")
+    assert (faults(found), found["default builder: GPU"][1][:4]) == ({}, "sm70")
     assert [pod["spec"]["nodeSelector"] for pod in deployment.pods.values()] == [LABELS[platform]]
 
 
@@ -167,7 +167,8 @@ def test_the_doctor_names_each_thing_to_mend(deployment, tmp_path):
     }
     literals = (f"--from-literal={name}={value}" for name, value in wrong.items())
     kubectl(*"create secret generic wrong --namespace modelkiln".split(), *literals)
-    gated = task("HF://org/gated", targets=[CUDA, ON_EDGE, {"target": CUDA, "builder": "typo"}])
+    on_typo = {"target": CUDA.replace("sm80", "sm90"), "builder": "typo"}
+    gated = task("HF://org/gated", targets=[CUDA, ON_EDGE, on_typo])
     found = faults(
         deployment.doctor(
             gated,

@@ -24,6 +24,7 @@ from support.adapters import train_lora
 from support.cluster import ctr, kubectl
 from support.cluster.deployment import GPU, HF_TOKEN
 from support.models import edit_tensors, shard_bytes, upload, write_model
+from support.versions import key_pair
 
 pytestmark = pytest.mark.cluster
 HOSTILE = '{{ 7 * 6 }} $(HF_TOKEN) "q" ..%2F x.json'
@@ -45,6 +46,9 @@ def test_a_pod_delivers_a_real_model_bad_input_fails_once_and_a_rerun_starts_no_
         calibration_text=HOSTILE,
     )
     others = task("HF://org/broken", "broken", targets=CPU), task("HF://org/absent", "absent")
+    # MinIO is plain HTTP here, from which a consumer takes nothing that is not signed.
+    private, public = key_pair(tmp_path, "key")
+    deployment.environment["KILN_SIGNING_KEY"] = str(private)
     outcomes = deployment.run(real, *others, KILN_QUALITY="true")
     assert outcomes["smol"] == ("built", f"new: make weights, {CUDA}, {CPU}")
     assert outcomes["broken"][0] == outcomes["absent"][0] == "failed"
@@ -59,6 +63,8 @@ def test_a_pod_delivers_a_real_model_bad_input_fails_once_and_a_rerun_starts_no_
             ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
         }
         assert {"key": GPU, "operator": "Exists", "effect": "NoSchedule"} in spec["tolerations"]
+        assert {"key": GPU, "operator": "Exists"} in spec["tolerations"]  # the template's
+        assert spec["securityContext"]["supplementalGroups"] == [5555]
         assert container["resources"]["limits"].keys() == {
             GPU,
             "cpu",
@@ -75,7 +81,7 @@ def test_a_pod_delivers_a_real_model_bad_input_fails_once_and_a_rerun_starts_no_
 
     output, s3 = tmp_path / "pulled", {"AWS_ENDPOINT_URL": deployment.hub.endpoint}
     entry = read_index(open_store(deployment.store, s3)).models["smol-model.json"]
-    assert entry.libraries[0].not_run == "it is for an sm80 GPU, and this one is sm75"
+    assert entry.libraries[0].not_run == "it is for an sm80 GPU, and this one is sm70"
     assert entry.checks.measured.kl > 0
     kiln(
         "pull",
@@ -88,9 +94,10 @@ def test_a_pod_delivers_a_real_model_bad_input_fails_once_and_a_rerun_starts_no_
         CUDA,
         "--target",
         CPU,
+        KILN_PUBLIC_KEY=public,
         **s3,
     )
-    kiln("verify", output)
+    kiln("verify", output, KILN_PUBLIC_KEY=public)
     assert cubin.machine_code((output / f"{CUDA}.so").read_bytes()) == {80}
     assert (
         "Paris" in kiln("chat", output, "What is the capital of France?", "--max-tokens", 16).stdout
@@ -185,11 +192,7 @@ def test_a_cleared_pod_builds_the_mended_entry_and_a_run_that_is_marked_failed_s
             reached()
             wait_for(lambda: ui.tasks(run)["tiny"]["state"] == "deferred", "the deferral")
             ui.api(run, "PATCH", state="failed")
-            wait_for(
-                lambda: not kubectl("get", "pods", "--namespace=modelkiln", "--output=name"),
-                "the pod to go",
-                90,
-            )
+            deployment.require_no_pods()
         state, states = ui.end_of(run)
         assert (state, states["tiny"], read_index(store)) == ("failed", "failed", index)
 
