@@ -60,8 +60,8 @@ def list_(
     """List the published models."""
     from modelkiln.store.index import read_index
 
-    source, settings = connect(store)
-    index = read_index(source, public_key or settings.public_key)
+    source, settings = connect(store, public_key)
+    index = read_index(source, settings.public_key)
     entries = [index.models[name] for name in sorted(index.models)]
     rollouts = index.live_rollouts
     if as_json:
@@ -210,13 +210,11 @@ def verify(
     if folder and store:
         raise InputError("Give a folder or a store, not both.")
     if folder:
-        _check_signature(folder, public_key or read_settings().public_key)
+        _check_signature(folder, read_settings(public_key).public_key)
         (count, problems), remedy = verify_folder(folder), "Pull the model again to mend them."
     else:
-        source, settings = connect(store)
-        count, problems = verify_store(
-            source, published_index(source, public_key or settings.public_key)
-        )
+        source, settings = connect(store, public_key)
+        count, problems = verify_store(source, published_index(source, settings.public_key))
         remedy = "Roll those models back, or build them again with --force."
     for problem in problems:
         print(problem)

@@ -1,5 +1,6 @@
 """What a command starts from. Each calls one of these once, and passes the result down."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -8,10 +9,12 @@ if TYPE_CHECKING:
     from modelkiln.store.records import Author
 
 
-def read_settings() -> "Settings":
+def read_settings(public_key: Path | None = None) -> "Settings":
+    """`public_key` is the option that takes the place of KILN_PUBLIC_KEY."""
     from modelkiln.settings import load_settings
 
-    return load_settings()
+    settings = load_settings()
+    return settings.model_copy(update={"public_key": public_key}) if public_key else settings
 
 
 def author(why: str = "") -> "Author":
@@ -21,8 +24,8 @@ def author(why: str = "") -> "Author":
     return Author.of(user_name(), why)
 
 
-def connect(address: str | None) -> "tuple[Store, Settings]":
+def connect(address: str | None, public_key: Path | None = None) -> "tuple[Store, Settings]":
     from modelkiln.store import open_store
 
-    settings = read_settings()
+    settings = read_settings(public_key)
     return open_store(address, settings), settings

@@ -141,7 +141,7 @@ def sync(
     from modelkiln.store import open_store, signing, store_address
     from modelkiln.store.reports import device_id
 
-    settings = read_settings()
+    settings = read_settings(public_key)
     if weights_only and target:
         raise InputError("Ask for targets or for the weights only, not both.")
     if (back and (retry or watch)) or (as_json and (back or watch)):
@@ -150,7 +150,7 @@ def sync(
     reports = store_address(report_to) if report_to else address if settings.reports else None
     if reports and reports.startswith("http"):
         raise InputError("A web server takes no reports. Give --report-to s3://bucket/prefix.")
-    if key := public_key or settings.public_key:
+    if key := settings.public_key:
         signing.public_key(key)
     wishes = Wishes(
         published_targets(target),

@@ -12,6 +12,7 @@ from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.history import locate_version
 from modelkiln.store.index import INDEX, find_index, history_key, parse
 from modelkiln.store.records import Entry, Index, Library, Version
+from modelkiln.store.transport import require_authentic
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ def choose_entry(
     version: str | None,
     public_key: Path | None,
 ) -> Chosen:
+    require_authentic(store)
     data = published_bytes(store).data
     index = parse(store, INDEX, data, public_key)
     if compat_hash:

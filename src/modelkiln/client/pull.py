@@ -51,9 +51,10 @@ def pull(
     Raises modelkiln.KilnError.
     """
     settings = load_settings()
+    if public_key:
+        settings = settings.model_copy(update={"public_key": Path(public_key)})
     source = open_store(os.fspath(store) if store else None, settings)
-    key = Path(public_key) if public_key else settings.public_key
-    chosen = choose_entry(source, name, compat_hash, version, key)
+    chosen = choose_entry(source, name, compat_hash, version, settings.public_key)
     entry = chosen.entry
     wanted = [targets] if isinstance(targets, str) else list(targets)
     if weights_only and wanted:

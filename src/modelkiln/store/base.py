@@ -40,6 +40,8 @@ class Store(ABC):
     key_files = KeyFiles()
     lists = True
     """Whether it can `scan`."""
+    exposed_at: str | None = None
+    """An S3 endpoint that is plain HTTP beyond loopback. A web store checks each request itself."""
 
     @abstractmethod
     def read(self, key: str) -> Snapshot: ...

@@ -11,6 +11,7 @@ from modelkiln.store.base import Store
 from modelkiln.store.index import INDEX, parse
 from modelkiln.store.records import FORMAT_VERSION, Index
 from modelkiln.store.transfer import download_all
+from modelkiln.store.transport import require_authentic
 from modelkiln.store.writer import signed_bytes
 
 _MARK = ".kiln-export"
@@ -29,6 +30,8 @@ def _trusted(store: Store) -> Index:
 def export(store: Store, names: list[str], folder: Path) -> Index:
     """It keeps the store's generation, so a device can tell an old export from a new one."""
     source = _trusted(store)
+    if not source.signature:
+        require_authentic(store)
     for name in names:
         if name not in source.models and name not in source.recalled:
             hint = spelling.nearest(name, source.models) or " `kiln list` shows what it does."

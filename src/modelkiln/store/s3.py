@@ -14,6 +14,7 @@ import urllib3
 from boto3.exceptions import S3UploadFailedError
 from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
+from botocore.utils import get_environ_proxies
 
 from modelkiln.errors import (
     CommitConflictError,
@@ -25,6 +26,7 @@ from modelkiln.errors import (
 from modelkiln.store.base import CHUNK, KeyFiles, Listed
 from modelkiln.store.remote import RemoteStore, Reply
 from modelkiln.store.s3_client import make_client
+from modelkiln.store.transport import exposed_origin
 
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (in Airflow, the S3 connection)."
 _LASTING = {
@@ -83,6 +85,8 @@ class S3Store(RemoteStore):
         self.prefix = f"{prefix}/" if prefix else ""
         with self.explained(""):
             self.client = make_client(environment, anonymous=anonymous)
+        endpoint = self.client.meta.endpoint_url
+        self.exposed_at = exposed_origin(endpoint, get_environ_proxies(endpoint).get("http"))
         for operation in ("PutObject", "UploadPart"):
             self.client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
 

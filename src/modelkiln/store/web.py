@@ -4,16 +4,18 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
+from requests.utils import select_proxy
 from urllib3 import Retry
 
 from modelkiln.errors import DeniedError, StoreAccessError, StoreError
 from modelkiln.store.base import KeyFiles
 from modelkiln.store.remote import RemoteStore, Reply
+from modelkiln.store.transport import exposed_origin, unsigned_error
 
 _TIMEOUTS = (10, 30)
 _NEVER_PAGES = (".json", ".bin", ".so", ".npz")
@@ -24,6 +26,26 @@ def _tag(reply: requests.Response) -> str:
     """A date counts in whole seconds, so one from this very second could hide a later change."""
     modified = reply.headers.get("Last-Modified", "")
     return reply.headers.get("ETag") or ("" if modified == reply.headers.get("Date") else modified)
+
+
+class _GuardedAdapter(HTTPAdapter):
+    """Sees each request as it is sent: after any redirect, and with any password of ~/.netrc."""
+
+    def __init__(self, retries: Retry, *, checks_signature: bool) -> None:
+        super().__init__(pool_maxsize=16, max_retries=retries)
+        self._checks_signature = checks_signature
+
+    def send(self, request: requests.PreparedRequest, *args: Any, **how: Any) -> requests.Response:
+        url = request.url or ""
+        if origin := exposed_origin(url, select_proxy(url, how.get("proxies"))):
+            if "Authorization" in request.headers:
+                raise StoreAccessError(
+                    f"{origin} is plain HTTP, so its password was not sent. Use https://, or take "
+                    "the password out of the address and ~/.netrc."
+                )
+            if not self._checks_signature:
+                raise unsigned_error(origin)
+        return super().send(request, *args, **how)
 
 
 class WebStore(RemoteStore):
@@ -46,7 +68,7 @@ class WebStore(RemoteStore):
             5, read=2, other=0, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504)
         )
         for scheme in ("http://", "https://"):
-            session.mount(scheme, HTTPAdapter(pool_maxsize=16, max_retries=retries))
+            session.mount(scheme, _GuardedAdapter(retries, checks_signature=bool(key_files.public)))
 
     @contextmanager
     def _open(self, key: str, offset: int, unless: str) -> Iterator[Reply | None]:

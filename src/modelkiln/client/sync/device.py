@@ -25,6 +25,7 @@ from modelkiln.store.base import Store
 from modelkiln.store.index import INDEX, parse
 from modelkiln.store.records import Index, now
 from modelkiln.store.reports import HEARTBEAT, MAX_MODELS, DeviceReport, ModelReport, report_key
+from modelkiln.store.transport import require_authentic
 from modelkiln.targets import host_cpu
 
 log = logging.getLogger(__name__)
@@ -129,6 +130,7 @@ class Device:
         return synced
 
     def _look(self, store: Store) -> tuple[Index, bytes]:
+        require_authentic(store)
         path = self.root / ".kiln" / "index.json"
         try:
             known = _Memory.model_validate_json(path.read_bytes())
