@@ -21,7 +21,6 @@ _UNAPPLIED = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "force_words_ids": None,
-    "stop_strings": [],
     "token_healing": False,
     "watermarking_config": None,
 }
@@ -64,7 +63,7 @@ class Sampling(BaseModel):
         None, ge=-2, le=2, description="Is taken from a logit each time that the answer has it."
     )
     no_repeat_ngram_size: int | None = Field(
-        None, ge=0, le=1024, description="No run of this many tokens comes twice."
+        None, ge=0, le=64, description="No run of this many tokens comes twice."
     )
     max_new_tokens: int | None = Field(None, ge=1, description="The longest answer.")
     min_new_tokens: int | None = Field(None, ge=0, description="No end token comes sooner.")
@@ -107,10 +106,6 @@ class Sampling(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(f"{where}: {first['loc'][0]}: {first['msg']}. Correct it.") from None
-
-
-TRANSFORMERS_DEFAULTS = Sampling(do_sample=False, top_k=50)
-"""What `generate` does where a model's generation config is silent."""
 
 
 def unapplied(generation_config: Mapping[str, Any]) -> list[str]:
