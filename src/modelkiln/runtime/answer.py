@@ -46,13 +46,14 @@ class Answer:
         return text[:final]
 
     def rest(self) -> str:
-        """What was held back, once no more will come."""
-        return "" if self.stopped else self._held + self._unread_text()
+        """What was held back, once no more will come, less a character that was cut short."""
+        return "" if self.stopped else self._held + self._unread_text().rstrip("\ufffd")
 
     def whole(self, tokens: Iterable[int]) -> str:
+        """The text as versions record it and devices compare it: a cut character is U+FFFD."""
         pieces = []
         for token in tokens:
             pieces.append(self.add(token))
             if self.stopped:
-                break
-        return "".join(pieces) + self.rest()
+                return "".join(pieces)
+        return "".join(pieces) + self._held + self._unread_text()
