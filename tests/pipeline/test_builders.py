@@ -1,7 +1,6 @@
 """Several builders, and the GPU that each was given. Here a builder is a process."""
 
 import json
-import shutil
 import threading
 from datetime import timedelta
 
@@ -9,6 +8,8 @@ import numpy as np
 import pytest
 
 from modelkiln._util import text
+from modelkiln._util.gpu import Gpu, misfit
+from modelkiln.backends.toolchain import Toolchain
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import load_manifest
@@ -19,10 +20,11 @@ from modelkiln.runtime.probe import PROBE_FILE, Probe
 from modelkiln.settings import load_settings
 from modelkiln.store import builds, gc
 from modelkiln.store.index import read_index
-from modelkiln.targets import host_cpu
+from modelkiln.targets import Target, host_cpu
 from support import (
     CPU,
     CUDA,
+    DATA,
     cuda_emulator,
     kiln,
     kiln_json,
@@ -185,29 +187,66 @@ def test_a_job_with_no_named_builder_has_no_key_that_an_earlier_image_refuses(wr
     ]
 
 
-def test_of_a_builders_default_targets_the_one_for_its_gpu_is_enough_to_run(
+def test_a_pod_adds_a_library_for_its_own_gpu_runs_it_and_later_versions_keep_it(
     write, folder_store, tmp_path, monkeypatch
 ):
-    hopper = f"{host_cpu()}-cu126-sm90"
-    deliver(write(CUDA, hopper), folder_store)
-    monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
-    image = {"KILN_TARGETS": f"{CUDA},{hopper}"}
-    monkeypatch.setenv("KILN_TARGETS", image["KILN_TARGETS"])
-    toolchain = this_toolchain()
+    hopper, source = f"{host_cpu()}-cu126-sm90", tmp_path / "source"
+    # Compiled here, so that the emulator has its kernels.
+    compiled = task(source, "compiled", targets=[CPU, CUDA, hopper])
+    deliver(write_manifest(tmp_path, compiled), folder_store)
     monkeypatch.delenv("KILN_TARGETS")
+    monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
+    without_gpu = this_toolchain().model_copy(update={"gpu": None})
+    h100 = cuda_emulator.build_driver(tmp_path / "driver", sm=90)
 
-    def built(path, sm, expect):
-        (job,) = plan(path, folder_store, toolchain).decisions[0].jobs
-        driver = tmp_path / f"sm{sm}"
-        shutil.rmtree(driver, ignore_errors=True)
-        gpu = cuda_emulator.build_driver(driver, sm=sm)
-        return kiln("build", job.encode(), expect=expect, **gpu, **image).stderr
+    def targets(planned):
+        return [library.target for library in planned.decisions[0].job.libraries]
 
-    assert f"{hopper} cannot run here" in built(write(CUDA, hopper), 80, 2)
-    path = write_manifest(tmp_path, task(tmp_path / "source"))
-    assert f"{CUDA} cannot run here" in built(path, 75, 2)
-    assert f"check {CUDA}" in built(path, 80, 0)
-    assert plan(path, folder_store, toolchain).decisions[0].action == "reuse"
+    (named,) = plan(write(CUDA, hopper), folder_store, without_gpu).decisions[0].jobs
+    assert f"{CUDA} cannot run here" in kiln("build", named.encode(), expect=2, **h100).stderr
+
+    path = write_manifest(tmp_path, task(source))
+    planned = plan(path, folder_store, without_gpu)
+    assert targets(planned) == [CUDA, CPU]
+    (job,) = planned.decisions[0].jobs
+    kiln("build", job.encode(), **h100)
+    summary = publish(folder_store, planned, {NAME: job.spec}, {}, "test", hold=False)
+    assert f"Targets added: {CUDA}, {CPU}, {hopper}." in str(summary)
+    runs = read_index(folder_store).models[NAME].checks.runs
+    assert (runs[-1].target, runs[-1].device) == (hopper, "GPU sm90")
+    assert plan(path, folder_store, without_gpu).decisions[0].why == "up to date"
+
+    changed = write_manifest(tmp_path, task(source, system_message="New."))
+    assert targets(plan(changed, folder_store, without_gpu)) == [CUDA, CPU, hopper]
+    monkeypatch.delenv("KILN_REQUIRE_RUN")
+    (fewer,) = plan(write(CUDA, CPU), folder_store, without_gpu).decisions
+    assert (fewer.action, fewer.change.withdrawn) == ("build", [hopper])
+
+
+@pytest.mark.parametrize(("with_mlc", "quantization"), [(False, "q4f16_1"), (True, "q4f16_ft")])
+def test_by_default_every_supported_gpu_of_a_builder_gets_a_library_that_runs_on_it(
+    tmp_path, folder_store, monkeypatch, with_mlc, quantization
+):
+    monkeypatch.delenv("KILN_TARGETS")
+    tools = this_toolchain()
+    if with_mlc:  # whose q4f16_ft is for some of the GPUs only
+        found = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+        defaults = [f"{host_cpu()}-cu130-sm{sm}" for sm in (80, 90)]
+        tools = tools.model_copy(update={"mlc_llm": found, "default_targets": defaults})
+    source = write_model(tmp_path / "source", "llama2")
+    path = write_manifest(tmp_path, task(source, quantization=quantization))
+
+    def fitting(gpu):
+        builder = tools.model_copy(update={"gpu": gpu})
+        assert builder.fingerprint == tools.fingerprint
+        libraries = plan(path, folder_store, builder).decisions[0].job.libraries
+        targets = [Target.parse(library.target) for library in libraries]
+        return [target for target in targets if target.sm and not misfit(target, gpu)]
+
+    supported = [*(Gpu(sm, 126) for sm in tools.gpus), *(Gpu(sm, 130) for sm in tools.gpus_13)]
+    assert {gpu.sm for gpu in supported} > {75, 87, 90, 100, 120}
+    assert [gpu for gpu in supported if len(fitting(gpu)) != 1] == []
+    assert fitting(Gpu(70, 126)) == []
 
 
 def test_a_pod_that_was_given_a_gpu_finds_it_where_gke_mounts_it_or_fails(

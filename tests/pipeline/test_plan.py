@@ -69,9 +69,8 @@ def test_a_missing_cross_linker_is_named(tmp_path, monkeypatch):
 
 def test_with_nothing_set_the_targets_are_this_cpu_with_and_without_a_gpu(tmp_path):
     path = write_manifest(tmp_path, task())
-    (decision,) = kiln_json("plan", path, "--store", tmp_path / "store", KILN_TARGETS="")[
-        "decisions"
-    ]
+    unset = {"KILN_TARGETS": "", "CUDA_VISIBLE_DEVICES": ""}
+    (decision,) = kiln_json("plan", path, "--store", tmp_path / "store", **unset)["decisions"]
     assert [library["target"] for library in decision["job"]["libraries"]] == [CUDA, CPU]
     assert not (tmp_path / "store").exists()
 

@@ -232,6 +232,7 @@ class TestFromOneDelivery:
             "Would build new-q4f16_1-MLC",
             "Would reuse other-q4f16_1-MLC",
             "Would refuse absent-q4f16_1-MLC",
+            "new-q4f16_1-MLC",
             f"Would prune {NAME}.",
         ]
         assert ("this is a dry run" in str(dry), NAME in served(folder_store)) == (True, True)

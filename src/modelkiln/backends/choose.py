@@ -1,12 +1,18 @@
 """The backends, and which of them does what. There is no falling back from one to another."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from modelkiln import __version__
+from modelkiln._util.gpu import Gpu, find_gpu, runs_on
 from modelkiln._util.machine import installed_version
 from modelkiln.backends import mlc, native, reach
 from modelkiln.backends.base import Compiler, Converter
 from modelkiln.backends.mlc.converter import READS
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
+from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
 from modelkiln.source.adapted import AdaptedSource
@@ -23,6 +29,7 @@ def local_toolchain(settings: Settings) -> Toolchain:
         "quality": all(map(installed_version, ("torch", "transformers"))),
         "default_compiler": settings.compiler,
         "default_targets": default_targets(host_cpu()),
+        "gpu": find_gpu(),
     }
     for backend in BACKENDS:
         fields |= backend.describe(settings)
@@ -44,6 +51,63 @@ def choose_compiler(
     chosen = known.get(name) or next(c for c in reversed(known.values()) if c.claims(target))
     chosen.require_target(target)
     return chosen
+
+
+def can_compile(
+    compiler: Compiler, target: Target, spec: BuildSpec, config: dict[str, Any]
+) -> bool:
+    """Whether the compiler accepts that target for the model of `config`, as `spec` asks for it."""
+    try:
+        compiler.require_target(target)
+        compiler.require_model(config, spec.quantization, reach.overrides_of(spec), target)
+    except InputError:
+        return False
+    return True
+
+
+def _fits(target: Target, cpu: str, gpu: Gpu) -> bool:
+    if not (target.cpu == cpu and target.cuda and target.sm):
+        return False
+    return runs_on(target.sm, gpu.sm) and target.cuda // 10 <= gpu.cuda // 10
+
+
+def _gpu_candidates(
+    targets: Iterable[Target], toolchain: Toolchain, settings: Settings
+) -> list[tuple[Target, Compiler]]:
+    """The libraries that would run on the builder's GPU, best first, if none of `targets` does."""
+    cpu, gpu = toolchain.cpu, toolchain.gpu
+    if gpu is None or any(_fits(target, cpu, gpu) for target in targets):
+        return []
+    asked = toolchain.default_compiler if settings.compiler == "auto" else settings.compiler
+    return [
+        (target, compiler)
+        for compiler in reversed(all_compilers(toolchain, settings).values())
+        if asked in ("auto", compiler.name)
+        # The oldest CUDA and GPU of its generation, which the most devices can run.
+        for target in sorted(compiler.targets(), key=Target.rank)
+        if _fits(target, cpu, gpu)
+    ]
+
+
+def library_for_gpu(
+    targets: Iterable[Target],
+    spec: BuildSpec,
+    config: dict[str, Any],
+    toolchain: Toolchain,
+    settings: Settings,
+) -> tuple[Target, Compiler] | None:
+    """What to add to `targets`, so that the builder's own GPU has a library of that model."""
+    candidates = _gpu_candidates(targets, toolchain, settings)
+    return next(((t, c) for t, c in candidates if can_compile(c, t, spec, config)), None)
+
+
+def builder_targets(toolchain: Toolchain, settings: Settings) -> list[TargetChoice]:
+    """The builder's default targets, with one for its own GPU if none of those runs on it."""
+    own = _gpu_candidates(map(Target.parse, toolchain.default_targets), toolchain, settings)
+    return [
+        *(TargetChoice(target=target) for target in toolchain.default_targets),
+        *(TargetChoice(target=str(t), compiler=compiler.name) for t, compiler in own[:1]),
+    ]
 
 
 def design_compiler(toolchain: Toolchain, settings: Settings) -> Compiler:

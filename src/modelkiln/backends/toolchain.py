@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError, computed_field
 
 from modelkiln._util import text
+from modelkiln._util.gpu import Gpu
 from modelkiln.errors import InputError
 
 
@@ -51,12 +52,14 @@ class Toolchain(BaseModel):
     mlc_llm: Mlc | None
     default_compiler: Literal["auto", "tvm", "mlc"]
     default_targets: list[str]
+    gpu: Gpu | None = None
+    """The one in sight. The pod that reports a toolchain has none, and its builds may."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fingerprint(self) -> str:
-        """What is at its default is left out, so a builder of an earlier release still agrees."""
-        return text.digest(self.model_dump(exclude={"fingerprint"}, exclude_defaults=True))
+        """A digest of what is installed. Fields at their defaults are left out."""
+        return text.digest(self.model_dump(exclude={"fingerprint", "gpu"}, exclude_defaults=True))
 
     @property
     def source_revision(self) -> int:

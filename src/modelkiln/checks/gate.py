@@ -2,7 +2,7 @@
 
 from modelkiln.errors import CheckError
 from modelkiln.manifest import QualityLimits
-from modelkiln.store.records import Quality
+from modelkiln.store.records import DEGRADED_KL, Quality
 
 MAX_KL = 5.0
 """Between the worst plain rounding and the mildest damage that docs/quality.md reports."""
@@ -12,6 +12,11 @@ _NOISE = 0.02
 
 def has_limits(limits: QualityLimits) -> bool:
     return bool(limits.model_dump(exclude_none=True, exclude={"max_regression"}))
+
+
+def allows_degraded(limits: QualityLimits) -> bool:
+    """Whether the manifest's own `max_kl` reaches past the KL at which a version is degraded."""
+    return limits.max_kl is not None and limits.max_kl > DEGRADED_KL
 
 
 def require_quality(quality: Quality, limits: QualityLimits, published: Quality | None) -> None:

@@ -26,7 +26,10 @@ OnlyOption = Annotated[
 ]
 TargetsOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="T", help="A target in place of the manifest's. Can be repeated."),
+    typer.Option(
+        metavar="T",
+        help="A target in place of the manifest's. Published ones stay. Can be repeated.",
+    ),
 ]
 ForceOption = Annotated[bool, typer.Option("--force", help="Build even what is up to date.")]
 PruneOption = Annotated[
@@ -78,10 +81,11 @@ def _why(cause: str, warnings: list[str], remarks: list[str]) -> str:
     return "\n".join([cause, *remarks, *(f"Warning: {warning}" for warning in warnings)])
 
 
-def _weights(decision: "Decision") -> list[str]:
+def _remarks(decision: "Decision") -> list[str]:
     seconds = decision.calibration_seconds
     estimate = f", in about {duration(seconds)}" if seconds else ""
-    return [f"Weights: {decision.weights}{estimate}"] if decision.weights else []
+    change = [decision.change.describe(dry_run=True)] if decision.change else []
+    return [*change, f"Weights: {decision.weights}{estimate}"] if decision.weights else change
 
 
 def _print_summary(summary: "Summary") -> None:
@@ -99,6 +103,8 @@ def _print_summary(summary: "Summary") -> None:
         ("Model", "Result", "Size", "Why"),
         [*rows, *((name, "pruned", "", "") for name in summary.pruned)],
     )
+    for line in summary.changes:
+        print(line)
     counts = (
         f"{sum(o.result == word for o in summary.outcomes)} {word}"
         for word in ("built", "reused", "failed")
@@ -209,7 +215,7 @@ def plan(
                 d.action,
                 " + ".join(map(size, d.memory.values())) if d.memory else "",
                 "\n".join(
-                    [_why(d.why, d.warnings, _weights(d)), *(f"Note: {note}" for note in d.notes)]
+                    [_why(d.why, d.warnings, _remarks(d)), *(f"Note: {note}" for note in d.notes)]
                 ),
             )
             for d in decisions

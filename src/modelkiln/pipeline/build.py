@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from modelkiln.backends.choose import local_toolchain
 from modelkiln.pipeline.check import check, remembering_stops
-from modelkiln.pipeline.commit import commit
+from modelkiln.pipeline.commit import describe, seal
 from modelkiln.pipeline.extend import extend
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.libraries import Libraries
+from modelkiln.pipeline.own_gpu import with_own_gpu
 from modelkiln.pipeline.parts import Parts
 from modelkiln.pipeline.resolve import resolve_job
 from modelkiln.pipeline.upload import new_attempt
@@ -34,14 +35,20 @@ def build(job: Job, settings: Settings) -> Version:
     for warning in blueprint.warnings:
         log.warning("%s: %s", name, warning)
 
-    room = blueprint.converter.weight_bytes
-    with new_attempt(store, name, settings.scratch, room) as attempt, remembering_stops(store, job):
+    planned, room = job, blueprint.converter.weight_bytes
+    job, blueprint = with_own_gpu(planned, blueprint)
+    # The pod's memory was sized without that library.
+    at_once = settings.thread_count if job.libraries == planned.libraries else 1
+    with (
+        new_attempt(store, name, settings.scratch, room) as attempt,
+        remembering_stops(store, planned),
+    ):
         with blueprint.source.steady():
             parts, libraries = Parts(job, blueprint, attempt), Libraries(job, blueprint, attempt)
-            reused = _make(parts, libraries, settings.thread_count)
+            reused = _make(parts, libraries, at_once)
             job = job.model_copy(update={"weights": parts.weights})
             checks = check(job, blueprint, attempt, libraries.runnable, reused)
-        return commit(job, blueprint, attempt, libraries.records, checks)
+        return seal(attempt, describe(job, blueprint, attempt, libraries.records, checks), planned)
 
 
 def _make(parts: Parts, libraries: Libraries, threads: int) -> Part | None:

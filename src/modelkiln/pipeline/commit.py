@@ -17,12 +17,13 @@ from modelkiln.store.records import PROVENANCE, Checks, Library, Version, now
 log = logging.getLogger(__name__)
 
 
-def commit(
+def describe(
     job: Job, blueprint: Blueprint, attempt: Attempt, libraries: list[Library], checks: Checks
 ) -> Version:
+    """The record of the attempt's version, once its files are uploaded."""
     files, spec = attempt.finish(), job.spec
     config = text.read_json(attempt.folder / CHAT_CONFIG)
-    version = Version(
+    return Version(
         name=spec.name,
         version=attempt.version,
         prefix=attempt.prefix,
@@ -48,15 +49,16 @@ def commit(
         steps=attempt.steps,
         files=files,
     )
-    return seal(attempt, version, job.replaces)
 
 
-def seal(attempt: Attempt, version: Version, replaces: str | None) -> Version:
-    """Returns the version that its key now leads to, which may be another attempt's."""
+def seal(attempt: Attempt, version: Version, planned: Job) -> Version:
+    """Returns the version that the planned key now leads to, which may be another attempt's."""
     (attempt.folder / PROVENANCE).write_text(version.model_dump_json(indent=2), encoding="utf-8")
     attempt.send(attempt.folder / PROVENANCE)
     version.files = attempt.files()
-    winner = builds.commit_build(attempt.store, version, replaces)
+    winner = builds.commit_build(attempt.store, version, planned.replaces, planned.key)
+    if winner.key != planned.key:  # it has a library more, with which later plans look for it
+        attempt.store.write(builds.build_key(winner.name, winner.key), winner.to_bytes())
     _offer_parts(attempt.store, winner)
     return winner
 

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from modelkiln.manifest.target_choice import TargetChoice
+from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.job import Job
 from modelkiln.store.records import Turn
 
@@ -13,7 +14,7 @@ from modelkiln.store.records import Turn
 class Options(BaseModel):
     only: list[str] = []
     targets: list[TargetChoice] = []
-    """These replace the targets of the manifest and of the settings."""
+    """For this run, in place of the manifest's and the settings'. Published targets stay."""
     force: bool = False
     dry_run: bool = False
     prune: bool = False
@@ -27,6 +28,9 @@ class Decision(BaseModel):
     replaces: str | None = None
     transient: bool = False
     """Whether a refusal may be gone at the next try."""
+    change: Change | None = None
+    """What consumers would get, if that is not what they have."""
+    policy: Policy = Policy()
     warnings: list[str] = []
     notes: list[str] = []
     memory: dict[str, int] | None = None

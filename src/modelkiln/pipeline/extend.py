@@ -55,4 +55,4 @@ def extend(job: Job, blueprint: Blueprint, store: Store) -> Version:
             "steps": [*base.steps, *steps],
             "files": sent,
         }
-        return seal(attempt, base.model_copy(update=changes), job.replaces)
+        return seal(attempt, base.model_copy(update=changes), job)

@@ -79,8 +79,11 @@ class Job(Argument):
     require_run: bool
     memory_bytes: int
     disk_bytes: int
-    one_gpu: bool = False
-    """Whether `require_run` is content with one GPU's library."""
+    default_targets: bool = False
+    """Whether nobody named its targets. It then adds one for its own GPU if it has none, and
+    `require_run` asks only that this GPU's library has run."""
+    reuse_parts: bool = True
+    """Whether the library that it adds may be copied from an earlier version."""
     builder: str | None = None
     extends: str | None = None
     """For a named builder, the key of the version to which it adds its libraries."""

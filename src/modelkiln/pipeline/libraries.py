@@ -25,7 +25,7 @@ class Libraries:
         self._job, self._blueprint, self._attempt = job, blueprint, attempt
         self._index = read_index(attempt.store)
         self.records = [self._describe(library) for library in job.libraries]
-        if job.require_run and (left := unproven(self.records, one_gpu=job.one_gpu)):
+        if job.require_run and (left := unproven(self.records, one_gpu=job.default_targets)):
             raise InputError(
                 f"KILN_REQUIRE_RUN forbids publishing a library that was not run, and "
                 f"{left[0].target} cannot run here: {left[0].not_run}. Give that target a builder "

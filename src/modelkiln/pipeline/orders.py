@@ -85,7 +85,9 @@ class Orders:
             if not spec.gen_config_only:
                 blueprint.converter.require_weights()
             measure = self._measures(blueprint)
-            memory = blueprint.building_memory(compiled, measure=measure)
+            # With a library for its own GPU added, a build compiles one at a time.
+            alone = [[target] for target in stage.own if stage.default_targets]
+            memory = max(blueprint.building_memory(c, measure=measure) for c in (compiled, *alone))
         return Job(
             spec=spec,
             store=self.store.address,
@@ -105,7 +107,8 @@ class Orders:
             require_run=self.settings.require_run,
             memory_bytes=memory,
             disk_bytes=blueprint.building_disk(fetching=not extends),
-            one_gpu=stage.one_gpu,
+            default_targets=stage.default_targets,
+            reuse_parts=not self.options.force,
             builder=stage.builder,
             extends=extends,
         )

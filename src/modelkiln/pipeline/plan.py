@@ -10,7 +10,8 @@ from modelkiln.checks import answers, gate, scoring
 from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.pipeline import corrections, effort, explain, keys
+from modelkiln.pipeline import changes, corrections, effort, explain, keys
+from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.libraries import unproven
@@ -22,13 +23,13 @@ from modelkiln.pipeline.resolve import (
     resolve,
     with_effort,
 )
-from modelkiln.pipeline.stages import Builders, Stage, stages_of
+from modelkiln.pipeline.stages import Builders, Stage, names_targets, stages_of
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import is_gone, read_index
-from modelkiln.store.records import Entry, Index, Version, Weights, now
+from modelkiln.store.records import Entry, Index, Library, Version, Weights, now
 from modelkiln.store.trust import read_head
 
 log = logging.getLogger(__name__)
@@ -112,8 +113,11 @@ class _Planner:
 
     def _decide(self, spec: BuildSpec) -> Decision:
         toolchain, settings = self.toolchain, self.settings
-        stages = stages_of(spec, self.options.targets, toolchain, self.builders, settings)
-        recipe = resolve(spec, self._source(spec), stages[-1].compilers, toolchain, settings)
+        source, instead = self._source(spec), self.options.targets
+        stages = stages_of(
+            spec, source.config, instead, self._libraries(spec), toolchain, self.builders, settings
+        )
+        recipe = resolve(spec, source, stages[-1].compilers, toolchain, settings)
         if not spec.gen_config_only:
             recipe = with_effort(recipe, lambda key: self.orders.stored(key) is not None)
         published = self.index.models.get(spec.name) or self.index.held.get(spec.name)
@@ -145,13 +149,16 @@ class _Planner:
         else:
             cause = explain.what_changed(blueprint, weights, published)
         why = f"{cause}: {explain.work(jobs)}"
+        targets = {str(target): compiler.name for target, compiler in recipe.compilers.items()}
         return Decision(
             name=spec.name,
             action="build",
+            change=self._change(spec, weights, targets, None),
+            policy=self._policy(spec, weights),
             why=why,
             key=key,
             replaces=jobs[-1].replaces,
-            warnings=[*spec.warnings, *blueprint.warnings],
+            warnings=[*spec.warnings, *blueprint.warnings, *self._passing_targets(spec)],
             notes=blueprint.notes,
             memory=blueprint.serving_memory,
             weights=str(weights),
@@ -160,6 +167,39 @@ class _Planner:
             later_jobs=[job for job in jobs if job.extends],
             builders=[job.builder for job in jobs if job.builder],
         )
+
+    def _libraries(self, spec: BuildSpec) -> list[Library]:
+        """Those of the versions that are held, rolling out and served, in that order."""
+        return [x for entry in releases.versions(self.index, spec.name) for x in entry.libraries]
+
+    def _passing_targets(self, spec: BuildSpec) -> list[str]:
+        """A warning of an override's targets that the next ordinary run withdraws."""
+        lasting = [choice.target for choice in spec.targets or []] or self.settings.targets
+        return [
+            f"The next run without an override withdraws {choice.target}. To keep it, list it "
+            "with the task's targets."
+            for choice in self.options.targets
+            if lasting and choice.target not in lasting
+        ]
+
+    def _policy(self, spec: BuildSpec, weights: Weights) -> Policy:
+        plain = not weights.calibrated and effort.declined_because(spec, self.settings)
+        return Policy(
+            may_be_degraded=bool(plain) or gate.allows_degraded(spec.quality),
+            may_withdraw=names_targets(spec, self.options.targets, self.settings),
+        )
+
+    def _change(
+        self, spec: BuildSpec, weights: Weights, targets: changes.Compilers, found: Version | None
+    ) -> Change | None:
+        """What publishing would change: with the version `found`, or with one yet to be built."""
+        served, version = self.index.models.get(spec.name), found.version if found else None
+        rejected = version in self.index.rejected.get(spec.name, [])
+        if rejected or (served and served.version == version):
+            return None
+        held = self._policy(spec, weights).objection(served, targets, found)
+        held = held or releases.hold_reason(self.index, spec.name, version, hold=self.settings.hold)
+        return Change.of(served, version, targets, held)
 
     def _jobs(
         self,
@@ -216,13 +256,18 @@ class _Planner:
             return "its files are no longer whole in the store"
         if weights.calibrated and not found.weights.calibrated:
             return "its calibration had failed"
+        wanted = {str(target) for target in stages[-1].compilers}
+        if not stages[0].default_targets and changes.compilers_of(found).keys() != wanted:
+            return "targets changed"  # its builder had added one for its own GPU
         if not self._has_checks(spec, stages, found):
             return "it needs checks that it has not had"
         return None
 
     def _has_checks(self, spec: BuildSpec, stages: list[Stage], found: Version) -> bool:
         """Limits that were added since the build are applied to it too."""
-        if self.settings.require_run and unproven(found.libraries, one_gpu=stages[0].one_gpu):
+        if self.settings.require_run and unproven(
+            found.libraries, one_gpu=stages[0].default_targets
+        ):
             return False
         named = {str(target): stage.builder for stage in stages for target in stage.own}
         if any(x.not_run and named.get(x.target) not in (None, x.builder) for x in found.libraries):
@@ -251,6 +296,8 @@ class _Planner:
         return Decision(
             name=spec.name,
             action="reuse",
+            change=self._change(spec, found.weights, changes.compilers_of(found), found),
+            policy=self._policy(spec, found.weights),
             why=why,
             key=found.key,
             warnings=list(

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
-from modelkiln.pipeline.decisions import Decision, Plan
+from modelkiln.pipeline.changes import Change, Policy, compilers_of
+from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.summary import Outcome, Summary
 from modelkiln.store import Store, builds, releases
 from modelkiln.store.index import read_index
@@ -46,6 +47,7 @@ def preview(plan: Plan) -> Summary:
                 "name": d.name,
                 "result": results[d.action],
                 "detail": d.why,
+                "change": d.change,
                 "warnings": d.warnings,
                 "weights": d.weights,
             }
@@ -86,6 +88,7 @@ class _Publication:
     hold: bool
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     verdicts: dict[str, releases.Verdict] = field(default_factory=dict)
+    changes: dict[str, Change] = field(default_factory=dict)
     pruned: list[str] = field(default_factory=list)
 
     def _claim(self, status: Status, generation: int) -> None:
@@ -108,6 +111,7 @@ class _Publication:
         )
         if any(k != self.token and read == index.generation for k, read in status.writing.items()):
             touch(index)
+        self.changes, policies = {}, {d.name: d.policy for d in plan.decisions}
         for entry in self.entries:
             if status.is_overtaken(entry.name, entry.turn):
                 served = index.models.get(entry.name)
@@ -115,11 +119,20 @@ class _Publication:
                 self.verdicts[entry.name] = "published" if same else "superseded"
             else:
                 releases.hand_over(index, entry, plan.file_name)
-                self.verdicts[entry.name] = releases.offer(self.store, index, entry, hold=self.hold)
+                self.verdicts[entry.name] = self._offer(index, entry, policies[entry.name])
         if plan.options.prune:
             unlisted = releases.prunable(index, plan.manifest, self.keep, plan.turn)
             self.pruned = [n for n in unlisted if status.claims.get(n, plan.turn) <= plan.turn]
             releases.remove(index, self.pruned)
+
+    def _offer(self, index: Index, entry: Entry, policy: Policy) -> releases.Verdict:
+        served, targets = index.models.get(entry.name), compilers_of(entry)
+        held = policy.objection(served, targets, entry)
+        held = held or releases.hold_reason(index, entry.name, entry.version, hold=self.hold)
+        verdict = releases.offer(self.store, index, entry, hold=held is not None)
+        if verdict in ("published", "held") and not (served and served.version == entry.version):
+            self.changes[entry.name] = Change.of(served, entry.version, targets, held)
+        return verdict
 
 
 def publish(
@@ -150,9 +163,12 @@ def publish(
         status.writing.pop(run.token, None)
         for decision, outcome in zip(plan.decisions, outcomes, strict=True):
             last, turn = status.builds.get(outcome.name), plan.turn_of(decision)
-            if outcome.name in specs and not (last and last.is_after(turn)):
+            if outcome.name not in specs or (last and last.is_after(turn)):
+                continue
+            request = decision.request or keys.request(specs[outcome.name])
+            if _speaks_for_task(plan.options, outcome, request, last):
                 status.builds[outcome.name] = Report(
-                    request=decision.request or keys.request(specs[outcome.name]),
+                    request=request,
                     cause=outcome.detail if outcome.result == "failed" else None,
                     run_id=run_id,
                     at=now(),
@@ -168,7 +184,7 @@ def publish(
     reports = change_status(store, plan.manifest, report).builds
     for decision, outcome in zip(plan.decisions, outcomes, strict=True):
         name, turn = outcome.name, plan.turn_of(decision)
-        held = updated.index.held.get(name)
+        outcome.change, held = run.changes.get(name), updated.index.held.get(name)
         outcome.waits = run.verdicts.get(name) == "held" and bool(held and held.turn == turn)
         _in_hindsight(outcome, decision, specs.get(name), reports.get(name), turn)
     return Summary(
@@ -179,6 +195,12 @@ def publish(
         outcomes=outcomes,
         pruned=run.pruned,
     )
+
+
+def _speaks_for_task(options: Options, outcome: Outcome, request: str, last: Report | None) -> bool:
+    """Whether an outcome is the state of the manifest's task, and not of one run's override."""
+    delivered = last is not None and last.request == request and not last.cause
+    return not options.targets and not (options.force and delivered and outcome.result == "failed")
 
 
 def _in_hindsight(

@@ -6,14 +6,16 @@ copies that version, and adds its libraries. Only the last version is published.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from modelkiln.backends.base import Compiler
-from modelkiln.backends.choose import choose_compiler
+from modelkiln.backends.choose import all_compilers, can_compile, choose_compiler, library_for_gpu
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.settings import Settings
+from modelkiln.store.records import Library
 from modelkiln.targets import Target
 
 Builders = Mapping[str, Toolchain | str]
@@ -28,34 +30,75 @@ class Stage:
     own: list[Target]
     compilers: dict[Target, Compiler]
     """Of all that its version holds, the earlier stages' libraries included."""
-    one_gpu: bool
-    """Whether its targets are the builder's defaults, which no one GPU need run all of."""
+    default_targets: bool
+    """Whether nobody named its targets, so that they are the builder's defaults."""
+
+
+def names_targets(spec: BuildSpec, instead: list[TargetChoice], settings: Settings) -> bool:
+    """Whether the build has a lasting list of targets, which withdraws those that it lacks."""
+    return bool(spec.targets or settings.targets) and not instead
 
 
 def stages_of(
     spec: BuildSpec,
+    config: dict[str, Any],
     instead: list[TargetChoice],
+    published: list[Library],
     toolchain: Toolchain,
     builders: Builders,
     settings: Settings,
 ) -> list[Stage]:
-    """`instead` replaces the manifest's targets, which keep the compilers and builders it names."""
+    """The stages of a build of the model of `config`, the default builder's first.
+
+    `instead` is one run's override of the task's targets, which keep the compilers and builders
+    that it names. An override, like the builder's defaults, adds to the `published` libraries.
+    """
     named = {choice.target: choice for choice in spec.targets or []}
     asked = [choice.target for choice in instead or spec.targets or []] or settings.targets
-    choices = [named.get(t) or TargetChoice(target=t) for t in asked or toolchain.default_targets]
+    kept = {}
+    if not names_targets(spec, instead, settings):
+        kept = _still_possible(published, named, spec, config, toolchain, settings)
+    known = named | kept if instead else named
+    choices = {
+        target: known.get(target) or TargetChoice(target=target)
+        for target in asked or toolchain.default_targets
+    }
+    choices |= {target: choice for target, choice in kept.items() if target not in choices}
+
     stages: list[Stage] = []
-    for builder in (None, *sorted({choice.builder for choice in choices if choice.builder})):
+    for builder in (None, *sorted({c.builder for c in choices.values() if c.builder})):
         tools = _toolchain_of(builder, toolchain, builders, settings) if builder else toolchain
         own = {
             (target := Target.parse(choice.target)): choose_compiler(
                 target, choice.compiler or settings.compiler, tools, settings
             )
-            for choice in choices
+            for choice in choices.values()
             if choice.builder == builder
         }
+        if not asked and (for_gpu := library_for_gpu(own, spec, config, tools, settings)):
+            own |= dict([for_gpu])
         earlier = stages[-1].compilers if stages else {}
-        stages.append(Stage(builder, tools, list(own), earlier | own, one_gpu=not asked))
+        stages.append(Stage(builder, tools, list(own), earlier | own, default_targets=not asked))
     return stages
+
+
+def _still_possible(
+    published: list[Library],
+    named: Mapping[str, TargetChoice],
+    spec: BuildSpec,
+    config: dict[str, Any],
+    toolchain: Toolchain,
+    settings: Settings,
+) -> dict[str, TargetChoice]:
+    """The published targets that the task names, or that the default builder can make as before."""
+    compilers, found = all_compilers(toolchain, settings), {}
+    for library in published:
+        target, compiler = Target.find(library.target), compilers.get(library.compiler)
+        if library.target in named:
+            found[library.target] = named[library.target]
+        elif target and compiler and can_compile(compiler, target, spec, config):
+            found[library.target] = TargetChoice(target=library.target, compiler=compiler.name)
+    return found
 
 
 def _toolchain_of(

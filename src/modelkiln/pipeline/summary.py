@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from modelkiln._util.text import duration
+from modelkiln.pipeline.changes import Change
 from modelkiln.store.records import Quality, Step
 
 
@@ -13,6 +14,8 @@ class Outcome(BaseModel):
     result: Literal["built", "reused", "failed", "would build", "skipped"]
     detail: str
     version: str | None = None
+    change: Change | None = None
+    """What consumers get, if that is not what they had."""
     size: int | None = None
     quality: Quality | None = None
     weights: str | None = None
@@ -68,12 +71,22 @@ class Summary(BaseModel):
         gpu = f"{duration(self.gpu_seconds)} of" if self.gpu_seconds else "no"
         return f"It took {duration(self.seconds)}, and {gpu} GPU time."
 
+    @property
+    def changes(self) -> list[str]:
+        return [
+            f"{outcome.name}: {outcome.change.describe(dry_run=self.dry_run)}"
+            for outcome in self.outcomes
+            if outcome.change
+        ]
+
     def _as_dry_run(self) -> list[str]:
         lines = [f"{self.manifest}: this is a dry run, and it changed nothing."]
         for result, verb in (("would build", "build"), ("reused", "reuse"), ("failed", "refuse")):
             found = [outcome for outcome in self.outcomes if outcome.result == result]
             lines += [f"Would {verb} {o.name}: {o.detail}" for o in found]
-            lines += [f"Would {verb} nothing."] * (not found)
+            if not found:
+                lines.append(f"Would {verb} nothing.")
+        lines += self.changes or ["No served version would be replaced."]
         return lines + [f"Would prune {name}." for name in self.would_prune or ["nothing"]]
 
     def __str__(self) -> str:
@@ -82,6 +95,7 @@ class Summary(BaseModel):
         lines = [
             f"{self.manifest}: {len(self.failures)} of {len(self.outcomes)} builds failed.",
             *(f"{o.name}: {o.detail}" for o in self.failures),
+            *self.changes,
             *(
                 f"{o.name} waits for approval, as {o.version}. See it on the Models page, or with "
                 f"`kiln diff {o.name}`."

@@ -78,9 +78,14 @@ def lease(store: Store, prefix: str) -> None:
     store.write(lease_key(prefix), b"{}")
 
 
-def commit_build(store: Store, version: Version, replaces: str | None) -> Version:
-    """Make `version` the build for its key. Returns the one that won, which may be another's."""
-    key = build_key(version.name, version.key)
+def commit_build(
+    store: Store, version: Version, replaces: str | None, planned_key: str | None = None
+) -> Version:
+    """Make `version` the build for the key that was planned, by default its own.
+
+    Returns the one that won, which may be another attempt's.
+    """
+    key = build_key(version.name, planned_key or version.key)
     failure: StoreError | None = None
     for tries_left in range(_TRIES, -1, -1):
         found = store.find(key)

@@ -9,13 +9,25 @@ from modelkiln.store.records import Entry, Index, Turn
 Verdict = Literal["published", "held", "rejected", "superseded", "foreign", "gone"]
 
 
+def versions(index: Index, name: str) -> list[Entry]:
+    """A name's entries that are held, rolling out and served, in that order."""
+    rollout = index.rollouts.get(name)
+    found = index.held.get(name), rollout.entry if rollout else None, index.models.get(name)
+    return [entry for entry in found if entry]
+
+
 def owner(index: Index, name: str) -> str | None:
-    entry = index.models.get(name) or index.held.get(name) or _rolling(index, name)
-    return entry.manifest if entry else None
+    found = versions(index, name)
+    return found[-1].manifest if found else None
 
 
-def _rolling(index: Index, name: str) -> Entry | None:
-    return index.rollouts[name].entry if name in index.rollouts else None
+def hold_reason(index: Index, name: str, version: str | None, *, hold: bool) -> str | None:
+    """Why operators have that version of a model wait, if they do. `hold` is KILN_HOLD."""
+    if version and index.recall_of(name, version):
+        return "it was recalled"
+    if name in index.pinned:
+        return "the model is pinned"
+    return "KILN_HOLD is set" if hold else None
 
 
 def _is_newer(entry: Entry | None, run: Turn) -> bool:
@@ -35,7 +47,7 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
         return "published"
     if entry.version in index.rejected.get(name, []):
         return "rejected"
-    waits = hold or name in index.pinned or index.recall_of(name, entry.version) is not None
+    waits = hold_reason(index, name, entry.version, hold=hold) is not None
     if held and held.version == entry.version and waits:
         return "held"
     if _is_newer(current, run) or _is_newer(held, run):
@@ -52,8 +64,7 @@ def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
 
 def hand_over(index: Index, entry: Entry, former: str | None) -> None:
     """A manifest that was given a name keeps the versions that it published under its file's."""
-    known = index.models.get(entry.name), index.held.get(entry.name), _rolling(index, entry.name)
-    own = [found for found in known if found]
+    own = versions(index, entry.name)
     if any((found.manifest, found.version) == (former, entry.version) for found in own):
         for found in own:
             found.manifest = entry.manifest
