@@ -13,6 +13,7 @@ from modelkiln._util import spelling
 from modelkiln._util.text import digest
 from modelkiln.errors import InputError
 from modelkiln.manifest import names, schema
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.manifest.schema import ManifestFile, Overrides, PromptCheck, QualityLimits, Task
 from modelkiln.manifest.target_choice import TargetChoice
 
@@ -44,6 +45,7 @@ class BuildSpec(BaseModel):
     force_conv_template: bool = False
     system_message: str | None = None
     thinking: bool | None = None
+    sampling: Sampling | None = None
     quantization: str
     overrides: Overrides = Overrides()
     targets: list[TargetChoice] | None = None
@@ -194,6 +196,7 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         force_conv_template=task.force_conv_template,
         system_message=task.system_message,
         thinking=task.thinking,
+        sampling=task.sampling,
         quantization=quantization,
         overrides=overrides,
         targets=task.targets or file.default_targets,

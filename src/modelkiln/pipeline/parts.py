@@ -11,6 +11,7 @@ from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.quantization import Calibrated, Method
 from modelkiln.runtime.shards import is_weight_file, weight_files
+from modelkiln.source import WEIGHTS_REVISION
 from modelkiln.store import builds
 from modelkiln.store.builds import Part
 from modelkiln.store.index import read_index
@@ -34,7 +35,7 @@ class Parts:
         blueprint, attempt, source = self._blueprint, self._attempt, self._blueprint.source
         part = self._stored_weights() if self._job.reuse_weights else None
         if part and attempt.reuse(part, "weights"):
-            current = part.source_revision >= blueprint.toolchain.source_revision
+            current = part.source_revision >= WEIGHTS_REVISION
             if current or blueprint.spec.gen_config_only:
                 return part
             blueprint.converter.require_weights(fetch=True)
