@@ -49,6 +49,14 @@ def test_keys_are_read_as_windows_saves_them(tmp_path, encoding):
     assert signing.public_key(tmp_path / "key.pub") == key.public_key()
 
 
+def test_a_key_that_is_not_text_is_told_to_be_pem(tmp_path):
+    key = Ed25519PrivateKey.from_private_bytes(b"\xff" * 32)
+    der = key.private_bytes(pem.Encoding.DER, pem.PrivateFormat.PKCS8, pem.NoEncryption())
+    (tmp_path / "key").write_bytes(der)
+    with pytest.raises(InputError, match=r"key:1:17: the byte 0xFF .* convert it to PEM"):
+        signing.private_key(tmp_path / "key")
+
+
 @pytest.mark.parametrize("load", [texts.calibration, texts.evaluation])
 def test_a_text_is_what_was_written_or_is_refused(tmp_path, load):
     path, written = tmp_path / "text.txt", "Привет\n" * 100

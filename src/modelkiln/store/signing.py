@@ -14,7 +14,10 @@ from modelkiln.errors import InputError
 
 def _load(path: Path, *, private: bool) -> Any:
     kind = "private" if private else "public"
-    data = text.read_text(path, "key").encode()
+    try:
+        data = text.read_text(path, "key").encode()
+    except text.EncodingError as error:
+        raise InputError(f"{error} If it is a key in DER, convert it to PEM.") from None
     try:
         key = (
             serialization.load_pem_private_key(data, None)
