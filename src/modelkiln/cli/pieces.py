@@ -104,7 +104,7 @@ def build(
 
 def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
     """Show this machine's toolchain: its fingerprint, and the targets that it can make."""
-    from modelkiln.backends.choose import all_compilers, local_toolchain
+    from modelkiln.backends.choose import all_compilers, builder_targets, local_toolchain
 
     with replying(reply):
         settings = read_settings()
@@ -116,11 +116,12 @@ def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
     if as_json:
         print_json(tools.model_dump() | {"targets": targets})
         return
+    defaults = settings.targets or [choice.target for choice in builder_targets(tools, settings)]
     rows = {
         "fingerprint": tools.fingerprint,
         **tools.versions,
         "quality check": "available" if tools.quality else "not installed",
-        "default targets": " ".join(tools.default_targets),
+        "default targets": " ".join(defaults),
         **{f"{name} can make": " ".join(made) or "nothing" for name, made in targets.items()},
     }
     print_table(("Toolchain", ""), rows.items())
