@@ -183,8 +183,8 @@ def _explain(detail: "ErrorDetails") -> str:
         holder = "overrides" if location[0] == "tasks" else "default_overrides"
         return f'put it under its quantization, as in "{holder}": {{"q4f16_1": {{"{key}": N}}}}'
     if detail["type"] == "extra_forbidden":
-        *above, key = location
-        return f"unknown key.{spelling.nearest_or_all(str(key), _keys_at(above))}"
+        *above, unknown = location
+        return f"unknown key.{spelling.nearest_or_all(str(unknown), _keys_at(above))}"
     if detail["type"] == "missing":
         return "this key is required. Add it"
     if detail["type"] == "value_error":
