@@ -215,6 +215,7 @@ def test_a_schedule_that_airflow_takes_is_kept(tmp_path, schedule):
 
 
 def test_defaults_apply_as_in_mlc_llm(tmp_path):
+    (tmp_path / "sub/folder").mkdir(parents=True)
     path = write_manifest(
         tmp_path,
         task(
