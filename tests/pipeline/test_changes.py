@@ -1,15 +1,19 @@
 """What a run changes for consumers, and says of that. Plans are real, and builds made up."""
 
+import json
+import shutil
+
 import pytest
 
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.publish import publish
 from modelkiln.store import builds
 from modelkiln.store.index import read_index
-from modelkiln.store.status import read_status
+from modelkiln.store.status import read_status, status_key
 from modelkiln.targets import host_cpu
 from support import CPU, CUDA, kiln, task, write_manifest
 from support.delivery import plan, this_toolchain
+from support.models import edit_json
 from support.versions import promote, served, uploaded
 
 NAME, HOPPER = "tiny-q4f16_1-MLC", f"{host_cpu()}-cu126-sm90"
@@ -17,8 +21,10 @@ NAME, HOPPER = "tiny-q4f16_1-MLC", f"{host_cpu()}-cu126-sm90"
 
 @pytest.fixture
 def run(folder_store, tmp_path):
-    def go(*tasks, checks=None, toolchain=None, hold=False, **options):
-        path = write_manifest(tmp_path, *tasks)
+    def go(*tasks, folder=".", name=None, checks=None, toolchain=None, hold=False, **options):
+        path = write_manifest(tmp_path / folder, *tasks)
+        if name:
+            edit_json(path, name=name)
         planned = plan(path, folder_store, toolchain, **options)
         for job in [
             job for d in planned.decisions for job in d.jobs if not planned.options.dry_run
@@ -141,3 +147,47 @@ def test_a_degraded_version_waits_through_later_runs_and_stays_once_promoted(run
     assert (run(wanted).changes, served(folder_store)) == ([], {NAME: first.version})
     (same_weights,) = run(wanted | {"license": "mit"}, checks={"degraded": "It loops."}).outcomes
     assert served(folder_store) == {NAME: same_weights.version} != {NAME: first.version}
+
+
+def models(*names):
+    return [task(model_id=name, destination=name) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [({"folder": "a"}, {"folder": "b"}), ({"deployment": "a.test"}, {"deployment": "b.test"})],
+    ids=["folders", "deployments"],
+)
+def test_two_manifests_of_one_file_name_prune_only_their_own_models(
+    run, folder_store, ours, theirs
+):
+    run(*models("a1", "a2", "both"), **ours)
+    run(*models("b1", "both"), task("absent", destination="b2"), **theirs)
+    for dry_run in (True, False):
+        summary = run(*models("a1"), prune=True, dry_run=dry_run, **ours)
+        assert (summary.pruned or summary.would_prune, summary.spared) == (["a2"], ["b1", "both"])
+        assert "may own them: b1, both. If there is no other" in str(summary)
+    assert read_status(folder_store, "models").builds["b2"].cause
+    assert run(prune=True, **theirs).pruned == ["b1", "both"]
+    assert list(served(folder_store)) == ["a1"]
+
+
+def test_a_manifest_that_moves_keeps_its_models_and_a_name_claims_the_rest(run, tmp_path):
+    run(*models("kept", "dropped"), folder="old")
+    run(*models("orphan"), folder="other")
+    shutil.rmtree(tmp_path / "old")
+    shutil.rmtree(tmp_path / "other")
+    run(*models("kept"), folder="new")
+    assert run(*models("kept"), folder="new", prune=True).pruned == ["dropped"]
+    assert run(*models("kept"), folder="new", name="models", prune=True).pruned == ["orphan"]
+
+
+def test_models_keep_their_files_in_a_store_that_recorded_no_listings(run, folder_store):
+    run(*models("a1"), folder="a")
+    run(*models("b1", "b2"), folder="b")
+    status = json.loads(folder_store.read(key := status_key("models")).data)
+    del status["listings"], status["builds"]["a1"]  # each run dropped the reports of the other
+    folder_store.write(key, json.dumps(status).encode())
+    assert run(*models("a1"), folder="a", prune=True).pruned == []
+    assert run(*models("b1"), folder="b", prune=True).pruned == ["b2"]
+    assert run(folder="a", prune=True).pruned == ["a1"]

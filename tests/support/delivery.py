@@ -26,7 +26,7 @@ def this_toolchain():
     return local_toolchain(load_settings())
 
 
-def plan(path, store, toolchain=None, builders=None, **options):
+def plan(path, store, toolchain=None, builders=None, deployment="", **options):
     return make_plan(
         load_manifest(path),
         store,
@@ -34,6 +34,7 @@ def plan(path, store, toolchain=None, builders=None, **options):
         Options(**options),
         load_settings(),
         builders,
+        deployment,
     )
 
 

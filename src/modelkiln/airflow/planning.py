@@ -3,8 +3,10 @@
 import logging
 import time
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 from airflow.sdk import Context
+from airflow.sdk.configuration import conf
 from pydantic import ValidationError
 
 from modelkiln.airflow import handover
@@ -46,6 +48,13 @@ def _toolchain(context: Context, builder: str | None) -> Toolchain | str:
     return handover.cause_of(context, task) or f"The task {task} gave no reply. Start a new run."
 
 
+def _deployment() -> str:
+    """This Airflow's address. One on this machine has none, as `kiln run` and `kiln ui` are one."""
+    address = urlsplit(conf.get("api", "base_url", fallback=None) or "")
+    local = address.hostname in (None, "localhost", "127.0.0.1")
+    return "" if local else f"{address.hostname}{address.path.rstrip('/')}"
+
+
 def plan_run(context: Context, manifest: Manifest, settings: Settings, options: Options) -> Plan:
     ti = context["ti"]
     told = {n: _toolchain(context, n) for n in handover.pod_builders(manifest.builds, settings)}
@@ -54,7 +63,8 @@ def plan_run(context: Context, manifest: Manifest, settings: Settings, options: 
         if isinstance(toolchain, str):
             raise InputError(toolchain)
         named = {name: found for name, found in told.items() if name}
-        plan = make_plan(manifest, open_store(None, settings), toolchain, options, settings, named)
+        store = open_store(None, settings)
+        plan = make_plan(manifest, store, toolchain, options, settings, named, _deployment())
     passing = next((decision for decision in plan.decisions if decision.transient), None)
     if passing and ti.try_number <= ti.max_tries:
         raise KilnError(passing.why)

@@ -89,6 +89,8 @@ def _remarks(decision: "Decision") -> list[str]:
 
 
 def _print_summary(summary: "Summary") -> None:
+    from modelkiln.pipeline.summary import spared_words
+
     for outcome in summary.outcomes:
         if outcome.steps:
             say(f"\n{outcome.name}")
@@ -103,7 +105,7 @@ def _print_summary(summary: "Summary") -> None:
         ("Model", "Result", "Size", "Why"),
         [*rows, *((name, "pruned", "", "") for name in summary.pruned)],
     )
-    for line in summary.changes:
+    for line in (*summary.changes, *spared_words(summary.manifest, summary.spared)):
         print(line)
     counts = (
         f"{sum(o.result == word for o in summary.outcomes)} {word}"
@@ -183,6 +185,7 @@ def plan(
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.decisions import Options
     from modelkiln.pipeline.plan import make_plan
+    from modelkiln.pipeline.summary import spared_words
 
     loaded = load_manifest(manifest)
     options = Options.model_validate(
@@ -222,6 +225,8 @@ def plan(
         ]
         rows += [(name, "prune", "", "the manifest no longer has it") for name in made.prunes]
         print_table(("Model", "Action", "Weights + KV cache + workspace", "Why"), rows)
+        for line in spared_words(made.manifest, made.spares):
+            print(line)
     if refused := [decision for decision in decisions if decision.action == "refuse"]:
         raise typer.Exit(1 if any(decision.transient for decision in refused) else 2)
 

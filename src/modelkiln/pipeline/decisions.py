@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.job import Job
+from modelkiln.store.listings import Listing
 from modelkiln.store.records import Turn
 
 
@@ -67,9 +68,13 @@ class Plan(BaseModel):
     decisions: list[Decision]
     file_name: str | None = None
     """What the manifest would be called without a `name`."""
+    listing: Listing | None = None
+    """The manifest's file and its models, unless it gives a `name`."""
     listed: list[str] = []
     """Where it prunes, every name that the manifest had."""
     prunes: list[str] = []
+    spares: list[str] = []
+    """Names that it lacks and does not prune, since they may be another file's."""
 
     @property
     def turn(self) -> Turn:

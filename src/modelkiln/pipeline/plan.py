@@ -27,9 +27,11 @@ from modelkiln.pipeline.stages import Builders, Stage, names_targets, stages_of
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model
-from modelkiln.store import Store, builds, releases
+from modelkiln.store import Store, builds, listings, releases
 from modelkiln.store.index import is_gone, read_index
+from modelkiln.store.listings import Listing
 from modelkiln.store.records import Entry, Index, Library, Version, Weights, now
+from modelkiln.store.status import read_status
 from modelkiln.store.trust import read_head
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,9 @@ def make_plan(
     options: Options,
     settings: Settings,
     builders: Builders | None = None,
+    deployment: str = "",
 ) -> Plan:
+    """`deployment` is the address of the Airflow that plans, unless that is a local one."""
     specs = manifest.select(options.only)
     started = now()
     index = read_index(store) if options.dry_run else read_head(store).index
@@ -53,8 +57,12 @@ def make_plan(
         decisions = list(pool.map(planner.decide, specs))
     for spec, decision in zip(specs, decisions, strict=True):
         decision.request = keys.request(spec)
-    listed = [spec.name for spec in manifest.builds] if options.prune else []
-    unlisted = releases.prunable(index, manifest.name, set(listed), (index.generation, started))
+    names = [spec.name for spec in manifest.builds]
+    listing = None if manifest.given_name else Listing.of(manifest.path, deployment, names)
+    unlisted, prunes = [], []
+    if options.prune:
+        unlisted = releases.prunable(index, manifest.name, set(names), (index.generation, started))
+        prunes = listings.may_prune(read_status(store, manifest.name).files, listing, unlisted)
     return Plan(
         manifest=manifest.name,
         store=store.address,
@@ -63,8 +71,10 @@ def make_plan(
         options=options,
         decisions=decisions,
         file_name=manifest.file_name,
-        listed=listed,
-        prunes=unlisted if options.prune else [],
+        listing=listing,
+        listed=names if options.prune else [],
+        prunes=prunes,
+        spares=[name for name in unlisted if name not in prunes],
     )
 
 

@@ -10,7 +10,7 @@ from modelkiln.pipeline import keys
 from modelkiln.pipeline.changes import Change, Policy, compilers_of
 from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.summary import Outcome, Summary
-from modelkiln.store import Store, builds, releases
+from modelkiln.store import Store, builds, listings, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Author, Entry, Index, Turn, Version, now
 from modelkiln.store.status import Pruning, Report, Status, change_status, read_status
@@ -61,6 +61,7 @@ def preview(plan: Plan) -> Summary:
         outcomes=outcomes,
         dry_run=True,
         would_prune=plan.prunes,
+        spared=plan.spares,
     )
 
 
@@ -90,8 +91,17 @@ class _Publication:
     verdicts: dict[str, releases.Verdict] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
     pruned: list[str] = field(default_factory=list)
+    spared: list[str] = field(default_factory=list)
 
-    def _claim(self, status: Status, generation: int) -> None:
+    def namesakes_models(self, status: Status) -> set[str]:
+        file = self.plan.listing
+        return listings.namesakes_models(status.files, file) if file else set()
+
+    def _claim(self, status: Status, index: Index) -> None:
+        generation = index.generation
+        if self.plan.listing:
+            in_index = {entry.name for entry in index.entries()}
+            status.listings = listings.updated(status.files, self.plan.listing, in_index)
         turns = [*status.claims.values(), *([status.pruning.turn] if status.pruning else [])]
         if any(turn[0] > generation for turn in turns):
             status.forget_after(read_index(self.store).generation)
@@ -100,15 +110,14 @@ class _Publication:
         if self.plan.options.prune and not (
             status.pruning and status.pruning.turn > self.plan.turn
         ):
-            status.pruning = Pruning(turn=self.plan.turn, keep=sorted(self.keep))
+            keep = self.keep | self.namesakes_models(status)
+            status.pruning = Pruning(turn=self.plan.turn, keep=sorted(keep))
         status.writing = {k: read for k, read in status.writing.items() if read >= generation}
         status.writing[self.token] = generation
 
     def change(self, index: Index) -> None:
         plan = self.plan
-        status = change_status(
-            self.store, plan.manifest, lambda status: self._claim(status, index.generation)
-        )
+        status = change_status(self.store, plan.manifest, lambda status: self._claim(status, index))
         if any(k != self.token and read == index.generation for k, read in status.writing.items()):
             touch(index)
         self.changes, policies = {}, {d.name: d.policy for d in plan.decisions}
@@ -122,7 +131,9 @@ class _Publication:
                 self.verdicts[entry.name] = self._offer(index, entry, policies[entry.name])
         if plan.options.prune:
             unlisted = releases.prunable(index, plan.manifest, self.keep, plan.turn)
-            self.pruned = [n for n in unlisted if status.claims.get(n, plan.turn) <= plan.turn]
+            unlisted = [n for n in unlisted if status.claims.get(n, plan.turn) <= plan.turn]
+            self.pruned = listings.may_prune(status.files, plan.listing, unlisted)
+            self.spared = [name for name in unlisted if name not in self.pruned]
             releases.remove(index, self.pruned)
 
     def _offer(self, index: Index, entry: Entry, policy: Policy) -> releases.Verdict:
@@ -175,10 +186,11 @@ def publish(
                     turn=turn,
                     version=outcome.version,
                 )
+        listed = {*specs, *run.namesakes_models(status)}
         status.builds = {
             name: found
             for name, found in status.builds.items()
-            if name in specs or found.is_after(plan.turn)
+            if name in listed or found.is_after(plan.turn)
         }
 
     reports = change_status(store, plan.manifest, report).builds
@@ -194,6 +206,7 @@ def publish(
         index_changed=updated.changed,
         outcomes=outcomes,
         pruned=run.pruned,
+        spared=run.spared,
     )
 
 

@@ -4,9 +4,19 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelkiln._util.text import duration
+from modelkiln._util.text import duration, some
 from modelkiln.pipeline.changes import Change
 from modelkiln.store.records import Quality, Step
+
+
+def spared_words(manifest: str, spared: list[str]) -> list[str]:
+    """The line that says why pruning left these names, if it left any."""
+    if not spared:
+        return []
+    return [
+        f"Not pruned, since another manifest that is called {manifest} may own them: "
+        f'{some(spared)}. If there is no other, give this one "name": "{manifest}".'
+    ]
 
 
 class Outcome(BaseModel):
@@ -49,6 +59,8 @@ class Summary(BaseModel):
     index_changed: bool = False
     outcomes: list[Outcome]
     pruned: list[str] = []
+    spared: list[str] = []
+    """Names that a run with prune left, since they may be another file's."""
     dry_run: bool = False
     would_prune: list[str] = []
     seconds: float | None = None
@@ -87,7 +99,8 @@ class Summary(BaseModel):
             if not found:
                 lines.append(f"Would {verb} nothing.")
         lines += self.changes or ["No served version would be replaced."]
-        return lines + [f"Would prune {name}." for name in self.would_prune or ["nothing"]]
+        lines += [f"Would prune {name}." for name in self.would_prune or ["nothing"]]
+        return [*lines, *spared_words(self.manifest, self.spared)]
 
     def __str__(self) -> str:
         if self.dry_run:
@@ -103,6 +116,7 @@ class Summary(BaseModel):
             ),
             *(f"{o.name} is degraded: {o.degraded}" for o in self.outcomes if o.degraded),
             *(f"Pruned {name}." for name in self.pruned),
+            *spared_words(self.manifest, self.spared),
             self.times,
         ]
         return "\n".join(filter(None, lines))

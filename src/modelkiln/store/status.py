@@ -8,6 +8,7 @@ from datetime import datetime
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
 from modelkiln.store.base import Store
 from modelkiln.store.builds import parse_record, read_record
+from modelkiln.store.listings import Listing
 from modelkiln.store.records import Record, Turn
 
 _TRIES = 20
@@ -42,6 +43,13 @@ class Status(Record):
     """The newest run that pruned."""
     writing: dict[str, int] = {}
     """The runs that may be about to change the index, and the generation that each has read."""
+    listings: list[Listing] = []
+    """One for each file that has run under this name without giving it as its `name`."""
+
+    @property
+    def files(self) -> list[Listing]:
+        """Where no listing was recorded, the reports show what the last file to run listed."""
+        return self.listings or ([Listing(names=list(self.builds))] if self.builds else [])
 
     def is_overtaken(self, name: str, turn: Turn) -> bool:
         """Whether a newer run has said what this name is to be."""
