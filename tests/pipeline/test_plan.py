@@ -11,7 +11,8 @@ from modelkiln._util.machine import cpu_quota
 from modelkiln._util.text import size
 from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, ManifestError
+from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.build import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
@@ -225,18 +226,18 @@ def test_threads_follow_the_containers_cpu_limit(tmp_path, files, cores):
 
 
 @pytest.mark.parametrize(
-    ("keys", "warning"),
-    [
-        ({"calibration_text": "text.txt", "calibrate": False}, "calibration_text is not used"),
-        (
-            {"targets": [{"target": CPU, "compiler": c} for c in ("mlc", "tvm")]},
-            "under two compilers",
-        ),
-    ],
-    ids=["text", "compilers"],
+    ("other", "cause"),
+    [({"compiler": "mlc"}, "under two compilers"), ({"builder": "edge"}, "under two builders")],
 )
-def test_a_key_that_has_no_effect_is_warned_of(tmp_path, folder_store, keys, warning):
-    path = write_manifest(tmp_path, task(**keys))
+def test_a_target_that_is_asked_for_in_two_ways_is_an_error(tmp_path, other, cause):
+    assert load_manifest(write_manifest(tmp_path, task(targets=[CPU, CPU]))).builds
+    with pytest.raises(ManifestError, match=f"{CPU} is listed {cause}"):
+        load_manifest(write_manifest(tmp_path, task(targets=[CPU, {"target": CPU} | other])))
+
+
+def test_a_key_that_has_no_effect_is_warned_of(tmp_path, folder_store):
+    path = write_manifest(tmp_path, task(calibration_text="text.txt", calibrate=False))
+    warning = "calibration_text is not used"
     assert warning in kiln("check", path).stderr
     for _ in ("built", "reused"):
         (outcome,) = deliver(path, folder_store).outcomes

@@ -68,8 +68,7 @@ class BuildSpec(BaseModel):
     @property
     def builders(self) -> list[str]:
         """Those that its targets name, in the order in which they work."""
-        last = {choice.target: choice.builder for choice in self.targets or []}
-        return sorted(set(filter(None, last.values())))
+        return sorted({choice.builder for choice in self.targets or [] if choice.builder})
 
     @property
     def whereabouts(self) -> Whereabouts:
@@ -141,22 +140,24 @@ def expand(task: Task, file: ManifestFile, folder: Path) -> list[BuildSpec]:
         raise ValueError(
             f"calibrate applies only to {', '.join(names.CALIBRATED_QUANTIZATIONS)}. Remove it"
         )
+    _require_one_library_each(task.targets or file.default_targets or [])
     return [_build(task, file, folder, quantization) for quantization in quantizations]
 
 
-def _warnings(task: Task, file: ManifestFile, *, calibrate: bool | None) -> Iterator[str]:
+def _require_one_library_each(choices: list[TargetChoice]) -> None:
+    first: dict[str, TargetChoice] = {}
+    for choice in choices:
+        if (other := first.setdefault(choice.target, choice)) != choice:
+            twice = "compilers" if other.compiler != choice.compiler else "builders"
+            raise ValueError(
+                f"{choice.target} is listed under two {twice}, and a version has one library for "
+                "it. Keep one, or give the other a task of its own"
+            )
+
+
+def _warnings(task: Task, *, calibrate: bool | None) -> Iterator[str]:
     if task.calibration_text and calibrate is False:
         yield 'calibration_text is not used, since "calibrate" is false. Remove one of them.'
-    asked: dict[str, list[str]] = {}
-    for choice in task.targets or file.default_targets or []:
-        where = f" on {choice.builder}" if choice.builder else ""
-        asked.setdefault(choice.target, []).append((choice.compiler or "the default") + where)
-    for target, compilers in asked.items():
-        if len(set(compilers)) > 1:
-            yield (
-                f"{target} is listed under two compilers, and a version has one library for it: "
-                f"that of {compilers[-1]}. Keep one, or give the other a task of its own."
-            )
 
 
 def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> BuildSpec:
@@ -207,6 +208,6 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         calibration_text=_path(task.calibration_text, folder) if task.calibration_text else None,
         evaluation_text=_path(task.evaluation_text, folder) if task.evaluation_text else None,
         prompts=task.prompts,
-        warnings=list(_warnings(task, file, calibrate=calibrate)),
+        warnings=list(_warnings(task, calibrate=calibrate)),
         quality=file.default_quality.model_copy(update=task.quality.model_dump(exclude_none=True)),
     )
