@@ -1,12 +1,14 @@
-"""`kiln check` warns of a refusal only where `plan` does refuse."""
+"""`kiln check` fails on a refusal only where `plan` does refuse."""
 
 import pytest
 
+from modelkiln.backends import reach
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.foresight import refusals
 from modelkiln.settings import load_settings
-from support import CPU, CUDA, DATA, ROOT, kiln, kiln_json, task, write_manifest
+from modelkiln.targets import host_cpu
+from support import CPU, CUDA, DATA, OTHER_CPU, ROOT, kiln, kiln_json, task, write_manifest
 from support.delivery import plan, refusal, this_toolchain
 from support.models import edit_json, write_model
 
@@ -26,6 +28,11 @@ def foreseen(path):
         ({"targets": MLC}, {}, f"The mlc compiler, for {CUDA}, needs mlc-llm"),
         (SHARDED, {}, "cannot honour tensor_parallel_shards"),
         ({"targets": {"target": CPU, "builder": "orin"}}, {}, "has no builder 'orin'"),
+        *(
+            ({"targets": f"{host_cpu()}-{gpu}"}, {}, f"make {host_cpu()}-{gpu}")
+            for gpu in ("cu126-sm78", "cu126-sm60", "cu126-sm100", "cu128-sm80", "cu130-sm70")
+        ),
+        ({"calibration_text": "absent.txt"}, {}, "Cannot read the calibration"),
         ({"model": "absent"}, {}, "Check the path"),
         ({"adapter": "absent"}, {}, "Check the path"),
         ({"evaluation_text": "absent.txt"}, {}, "Cannot read the evaluation text"),
@@ -44,6 +51,7 @@ def foreseen(path):
 )
 def test_both_name_the_same_cause(tmp_path, folder_store, monkeypatch, keys, config, cause):
     monkeypatch.setenv("KILN_QUALITY", "true")
+    monkeypatch.setenv("KILN_CALIBRATION", "auto")
     source = write_model(tmp_path / "source", "llama2")
     edit_json(source / "config.json", **config)
     path = write_manifest(tmp_path, task(**{"model": source, "targets": CPU} | keys))
@@ -83,11 +91,37 @@ def test_an_image_may_have_mlc_llm(tmp_path, monkeypatch):
     assert foreseen(path) == ""
 
 
-def test_a_warning_leaves_the_manifest_valid(tmp_path):
+def test_no_image_has_a_gpu_that_does_not_exist(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_WORKER_IMAGE", "builder")
+    assert "has no sm78" in foreseen(write_manifest(tmp_path, task(targets="x86_64-cu126-sm78")))
+    assert foreseen(write_manifest(tmp_path, task(targets="x86_64-cu128-sm70"))) == ""
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"quality": {"max_kl": 1}}, "cannot be measured"),
+        ({"targets": f"{OTHER_CPU}-cpu"}, "cannot run"),
+    ],
+)
+def test_what_the_settings_forbid_is_foreseen(tmp_path, folder_store, monkeypatch, keys, cause):
+    monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
+    path = write_manifest(tmp_path, task(**keys))
+    both = this_toolchain().model_copy(update={"linkers": ["x86_64", "aarch64"]})
+    assert cause in foreseen(path)
+    assert cause in refusal(path, folder_store, both)
+
+
+def test_the_gpus_that_it_knows_are_those_of_the_installed_compilers():
+    tools = this_toolchain()
+    assert {126: tuple(tools.gpus), 130: tuple(tools.gpus_13)} == reach.TVM_GPUS
+
+
+def test_a_certain_refusal_fails_the_check(tmp_path):
     path = write_manifest(tmp_path, task(quantization="q4f16_2"))
-    (warning,) = kiln_json("check", path)[0]["warnings"]
-    assert warning.startswith("With these settings, it will be refused.")
-    assert "is valid" in kiln("check", path).stderr
+    (cause,) = kiln_json("check", path, expect=2)[0]["refusals"]
+    said = kiln("check", path, expect=2).stderr
+    assert ("needs mlc-llm" in cause, cause in said, "is valid" in said) == (True, True, False)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("include/manifests/*")), ids=lambda p: p.stem)

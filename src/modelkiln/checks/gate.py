@@ -1,7 +1,7 @@
 """Stops a build whose measured quality is too low."""
 
 from modelkiln.errors import CheckError
-from modelkiln.manifest import QualityLimits
+from modelkiln.manifest import BuildSpec, QualityLimits
 from modelkiln.store.records import DEGRADED_KL, Quality
 
 MAX_KL = 5.0
@@ -12,6 +12,10 @@ _NOISE = 0.02
 
 def has_limits(limits: QualityLimits) -> bool:
     return bool(limits.model_dump(exclude_none=True, exclude={"max_regression"}))
+
+
+def must_measure(spec: BuildSpec) -> bool:
+    return bool(spec.evaluation_text) or has_limits(spec.quality)
 
 
 def allows_degraded(limits: QualityLimits) -> bool:

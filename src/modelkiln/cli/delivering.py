@@ -120,7 +120,7 @@ def _print_summary(summary: "Summary") -> None:
 
 
 def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
-    """Validate a manifest offline, and warn of what `plan` is bound to refuse."""
+    """Validate a manifest offline, and fail on what `plan` is bound to refuse."""
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.foresight import refusals
     from modelkiln.targets import default_targets, host_cpu
@@ -144,22 +144,26 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
             "targets": list(dict.fromkeys(choice.target for choice in build.targets or []))
             or defaults,
             "compat_hash": build.compat_hash,
-            "warnings": [*build.warnings, *refusals(build, settings)],
+            "warnings": build.warnings,
+            "refusals": refusals(build, settings),
         }
         for build in load_manifest(manifest).builds
     ]
     if as_json:
         print_json(builds)
-        return
-    rows = [
-        (b["name"], b["model"], b["conv_template"] or "the model's", " ".join(b["targets"]))
-        for b in builds
-    ]
-    print_table(("Name", "Model", "Template", "Targets"), rows)
-    for build in builds:
-        for warning in build["warnings"]:
-            say(f"Warning: {build['name']}: {warning}")
-    say(f"{manifest} is valid. Builds: {len(builds)}.")
+    else:
+        rows = [
+            (b["name"], b["model"], b["conv_template"] or "the model's", " ".join(b["targets"]))
+            for b in builds
+        ]
+        print_table(("Name", "Model", "Template", "Targets"), rows)
+        for build in builds:
+            for warning in build["warnings"]:
+                say(f"Warning: {build['name']}: {warning}")
+    if refused := [f"{b['name']}: {cause}" for b in builds for cause in b["refusals"]]:
+        raise InputError("\n".join(["With these settings, a run would refuse:", *refused]))
+    if not as_json:
+        say(f"{manifest} is valid. Builds: {len(builds)}.")
 
 
 def plan(

@@ -8,7 +8,6 @@ from modelkiln.checks import answers, by_library, gate, scoring, smoke
 from modelkiln.errors import CheckError
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.orders import must_measure
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.reference import texts
@@ -99,7 +98,7 @@ def _by_library(
             )
     if isinstance(found, Quality):
         return found
-    if must_measure(job.spec):
+    if gate.must_measure(job.spec):
         raise CheckError(
             f"The manifest asks for quality figures, and {found}. Only mlc-llm reads these "
             'weights, so there is no other way. Mend that, or remove "quality" and evaluation_text.'

@@ -8,12 +8,13 @@ from typing import Any
 from modelkiln import families
 from modelkiln._util import text
 from modelkiln.backends import reach
+from modelkiln.checks import gate
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
-from modelkiln.targets import Target
+from modelkiln.targets import Target, host_cpu
 
 _Config = dict[str, Any] | None
 """None for a model that only the network could tell of."""
@@ -26,7 +27,7 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
         try:
             return rule()
         except InputError as error:
-            found.append(f"With these settings, it will be refused. {error}")
+            found.append(str(error))
             return None
 
     config = attempt(partial(_local_config, spec.model))
@@ -35,6 +36,7 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
     attempt(partial(_require_converter, spec, config, settings))
     for choice in spec.targets or [TargetChoice(target=t) for t in settings.targets or []]:
         attempt(partial(_require_compiler, spec, config, choice, settings))
+    attempt(partial(_require_measuring, spec, settings))
     if spec.evaluation_text:
         attempt(partial(texts.evaluation, spec.evaluation_text))
     if _calibrates(spec, config, settings):
@@ -71,6 +73,14 @@ def _calibrates(spec: BuildSpec, config: _Config, settings: Settings) -> bool:
     return wanted and possible and not spec.gen_config_only
 
 
+def _require_measuring(spec: BuildSpec, settings: Settings) -> None:
+    if gate.must_measure(spec) and not settings.quality:
+        raise InputError(
+            "The manifest asks for quality figures, and it cannot be measured while KILN_QUALITY "
+            "is false. Unset that."
+        )
+
+
 def _require_mlc(what: str, settings: Settings) -> None:
     """What an image has is not known here."""
     if not (settings.mlc_python or settings.worker_image):
@@ -94,6 +104,9 @@ def _require_compiler(
     spec: BuildSpec, config: _Config, choice: TargetChoice, settings: Settings
 ) -> None:
     there, target = settings.of_builder(choice.builder), Target.parse(choice.target)
+    reach.require_gpu_exists(target)
+    if settings.require_run and not there.worker_image and target.cpu != host_cpu():
+        raise reach.cannot_run(target, host_cpu())
     name = choice.compiler or settings.compiler
     if name == "auto" and there.worker_image:
         return  # its image decides
@@ -101,6 +114,7 @@ def _require_compiler(
         _require_mlc(f"The mlc compiler, for {target},", there)
         reach.require_of_mlc(spec.quantization, target)
         return
+    reach.require_tvm_target(target)
     reach.require_of_tvm(reach.overrides_of(spec), target)
     if not _is_ours(spec, config) and (there.mlc_python or there.worker_image):
         beyond = families.beyond_ours(config, spec.quantization)

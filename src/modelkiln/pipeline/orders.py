@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from modelkiln.backends import reach
 from modelkiln.checks import gate
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
@@ -38,17 +39,14 @@ class Orders:
         compiler, config = blueprint.compilers[target], blueprint.source.config
         compiler.require_model(config, blueprint.spec.quantization, blueprint.overrides, target)
         if self.settings.require_run and target.cpu != compiler.toolchain.cpu:
-            raise InputError(
-                f"KILN_REQUIRE_RUN is set, and an {compiler.toolchain.cpu} builder cannot run "
-                f"{target}. Give that target a builder with its CPU, or unset it."
-            )
+            raise reach.cannot_run(target, compiler.toolchain.cpu)
         key = blueprint.library_key(target)
         reuse = self._can_reuse(key)
         return LibraryJob(target=str(target), compiler=compiler.name, key=key, reuse=reuse)
 
     def _measures(self, blueprint: Blueprint) -> bool:
         measure = self.settings.quality and blueprint.measurable
-        if must_measure(blueprint.spec) and not measure:
+        if gate.must_measure(blueprint.spec) and not measure:
             raise InputError(
                 "The manifest asks for quality figures, and this build cannot be measured. "
                 "That needs the `quality` extra where builds run, KILN_QUALITY on and, if only "
@@ -112,7 +110,3 @@ class Orders:
             builder=stage.builder,
             extends=extends,
         )
-
-
-def must_measure(spec: BuildSpec) -> bool:
-    return bool(spec.evaluation_text) or gate.has_limits(spec.quality)

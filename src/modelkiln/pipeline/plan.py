@@ -15,7 +15,7 @@ from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.libraries import unproven
-from modelkiln.pipeline.orders import Orders, must_measure
+from modelkiln.pipeline.orders import Orders
 from modelkiln.pipeline.resolve import (
     Blueprint,
     Recipe,
@@ -285,7 +285,7 @@ class _Planner:
         if not all(answers.answer_to(check, found.checks.answers) for check in spec.prompts):
             return False
         quality = found.checks.measured
-        if not must_measure(spec) or (quality and found.weights.commit != found.source.commit):
+        if not gate.must_measure(spec) or (quality and found.weights.commit != found.source.commit):
             return True
         return (
             quality is not None
