@@ -9,6 +9,7 @@ import pytest
 
 from modelkiln._util.machine import cpu_quota
 from modelkiln._util.text import size
+from modelkiln.backends import memory
 from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import KilnError, ManifestError
@@ -16,9 +17,10 @@ from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.build import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
+from modelkiln.weights.design import own_design
 from support import CPU, CUDA, DATA, OTHER_CPU, kiln, kiln_json, task, write_manifest
 from support.delivery import deliver, plan, refusal, this_toolchain
-from support.models import edit_json, edit_tensors, write_model
+from support.models import case, edit_json, edit_tensors, write_model
 
 
 def overriding(**overrides):
@@ -100,9 +102,34 @@ def test_a_profile_that_does_not_fit_is_given_the_largest_context_that_does(tmp_
         re.search(r"largest context that fits is (\d+)", refusal(manifest(10**6), folder_store))[1]
     )
     fitting = plan(manifest(largest), folder_store).decisions[0]
-    assert fitting.memory["kv_cache"] == largest * 2 * 2 * 64 * 2
-    assert 0 <= 85e6 - sum(fitting.memory.values()) < 512
+    assert 0 <= 85e6 - sum(fitting.memory.values()) < 514
     assert f"fits is {largest}" in refusal(manifest(largest + 1), folder_store)
+
+
+def test_the_largest_context_is_the_one_that_mlc_llms_engine_allows():
+    """Llama 3.1 8B in 8 GB, by the sums in mlc-llm's cpp/serve/config.cc for one sequence."""
+    layers, heads, kv_heads, head_dim, vocabulary, chunk = 32, 32, 8, 128, 128256, 4096
+    config = case("llama3")["config"] | {
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "vocab_size": vocabulary,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+    }
+    limits = {"context_window_size": 131072, "prefill_chunk_size": chunk}
+    design = own_design(config, "q4f16_1", limits, None)
+    charges = {
+        "weights": memory.estimate(design).weights,
+        "scratch": 2 * memory.scratch(design, lean=True),
+        "cache": 176 + chunk * (8 * (heads + 1) + 4 * head_dim * (heads + kv_heads)) + 48 * 2**20,
+        "model": 4 * chunk + 4 + 2 * (2 * chunk + 1) * heads * head_dim,
+        "logits": 20 + 16.125 * vocabulary,
+    }
+    allowed = int((0.85 * 8e9 - sum(charges.values())) / (4 * layers * kv_heads * head_dim + 1.25))
+    with pytest.raises(KilnError, match=f"The largest context that fits is {allowed}:"):
+        memory.require_fit(design, 8 * 10**9, lean=True)
 
 
 def test_a_chunk_that_wastes_memory_gets_a_shorter_one_suggested(tmp_path, folder_store):

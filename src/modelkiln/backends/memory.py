@@ -1,5 +1,6 @@
 """How much device memory a model takes to serve."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,7 +17,9 @@ from modelkiln.weights.formats import main_format, stored_tensors
 
 USABLE = 0.85
 """The share of a device's memory that MLC's engine uses by default."""
-_ENGINE = 48 * 2**20
+_CACHE_BUFFERS = 48 * 2**20
+_PAGE_TABLE = 1.25
+"""Bytes for each token of the KV cache."""
 _SHORTEST_CHUNK = 512
 """None shorter is suggested, since each chunk reads all the weights again."""
 _WORTH_SAYING = 64 * 2**20
@@ -69,15 +72,29 @@ def scratch(design: Design, *, lean: bool) -> int:
     return max(design.limits.prefill_chunk, MAX_BATCH) * token + MAX_BATCH * (logits + picked)
 
 
+def _engine_buffers(design: Design) -> int:
+    """What MLC's engine sets aside for one sequence, as `EstimateMemoryUsageOnMode` adds it up."""
+    decoder, chunk = design.decoder, design.limits.prefill_chunk
+    attention = max((layer.attention for layer in decoder.layers), key=lambda a: a.query_width)
+    narrow = width(main_format(design.quantization).dtype)
+    heads = 8 * (attention.heads + 1) + 2 * narrow * (attention.query_width + attention.key_width)
+    cache = _CACHE_BUFFERS + 2 * 88 + chunk * heads
+    model = 4 * (chunk + 1) + (2 * chunk + 1) * attention.query_width * narrow
+    return cache + model + 20 + math.ceil(16.125 * decoder.vocab_size)
+
+
 def estimate(design: Design, *, lean: bool = False) -> Memory:
-    """The engine charges twice the scratch memory that a library declares, so this does too."""
+    """The sum that MLC's engine makes in `interactive` mode, which doubles a library's scratch.
+
+    The engine takes every cache and buffer for float16, and this counts float32 ones in full.
+    """
     decoder, quantization, limits = design.decoder, design.quantization, design.limits
     dtype = main_format(quantization).dtype
     token = 2 * sum(layer.attention.key_width for layer in decoder.layers) * width(dtype)
     return Memory(
         weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
-        kv_cache=token * limits.context,
-        workspace=2 * scratch(design, lean=lean) + _ENGINE,
+        kv_cache=math.ceil((token + _PAGE_TABLE) * limits.context),
+        workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
     )
 
 
