@@ -1,6 +1,6 @@
 """The backends, and which of them does what. There is no falling back from one to another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from modelkiln import __version__
@@ -90,14 +90,19 @@ def _gpu_candidates(
 
 
 def library_for_gpu(
-    targets: Iterable[Target],
+    libraries: Mapping[Target, Compiler],
     spec: BuildSpec,
     config: dict[str, Any],
     toolchain: Toolchain,
     settings: Settings,
 ) -> tuple[Target, Compiler] | None:
-    """What to add to `targets`, so that the builder's own GPU has a library of that model."""
-    candidates = _gpu_candidates(targets, toolchain, settings)
+    """What to add to a model's `libraries`, so that one runs on the builder's own GPU.
+
+    The compiler of their other GPUs comes first, since it decides which runtimes load them.
+    """
+    usual = {compiler.name for target, compiler in libraries.items() if target.sm}
+    candidates = _gpu_candidates(libraries, toolchain, settings)
+    candidates.sort(key=lambda candidate: candidate[1].name not in usual)
     return next(((t, c) for t, c in candidates if can_compile(c, t, spec, config)), None)
 
 

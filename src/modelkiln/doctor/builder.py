@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from modelkiln._util.gpu import find_gpu
-from modelkiln.backends.choose import choose_compiler, local_toolchain
+from modelkiln.backends.choose import builder_targets, choose_compiler, local_toolchain
 from modelkiln.doctor import rights, sources
 from modelkiln.doctor.findings import Finding, tried
 from modelkiln.errors import KilnError
@@ -54,7 +54,7 @@ def _gpu() -> str:
 
 def _targets(order: Order, settings: Settings) -> Iterator[Finding]:
     toolchain = local_toolchain(settings)
-    defaults = [TargetChoice(target=t) for t in toolchain.default_targets] if order.defaults else []
+    defaults = builder_targets(toolchain, settings) if order.defaults else []
     for choice in dict.fromkeys([*order.targets, *defaults]):
         target, name = Target.parse(choice.target), choice.target
         try:

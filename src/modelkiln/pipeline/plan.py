@@ -303,6 +303,7 @@ class _Planner:
             builds.lease(self.store, found.prefix)
         why = "up to date" if current else f"already built, as {found.version}"
         unrecorded = only_our_libraries(found)
+        warnings = [*spec.warnings, *found.warnings, unrecorded, *self._passing_targets(spec)]
         return Decision(
             name=spec.name,
             action="reuse",
@@ -310,9 +311,7 @@ class _Planner:
             policy=self._policy(spec, found.weights),
             why=why,
             key=found.key,
-            warnings=list(
-                dict.fromkeys(filter(None, [*spec.warnings, *found.warnings, unrecorded]))
-            ),
+            warnings=list(dict.fromkeys(filter(None, warnings))),
             notes=found.notes,
             memory=found.memory,
             weights=_as_planned(found.weights, recipe.choice.plain_because),
