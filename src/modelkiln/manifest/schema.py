@@ -140,9 +140,7 @@ def _gpu_memory(value: object) -> int:
         raise ValueError(f'{value[:100]!r} is not a size. Write it as "8GB" or "24GiB"') from None
 
 
-Quantization = Annotated[
-    str, AfterValidator(lambda word: spelling.choose(word, names.QUANTIZATIONS, "quantization"))
-]
+Quantization = Annotated[str, AfterValidator(names.quantization)]
 Template = Annotated[
     str, AfterValidator(lambda word: spelling.choose(word, names.TEMPLATES, "template"))
 ]
