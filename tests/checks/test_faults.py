@@ -131,7 +131,7 @@ def lowercasing_tokenizer(patch):
 
 def template_rendered_wrongly(patch):
     real = sandbox.render
-    patch.setattr(sandbox, "render", lambda text, cases: real("{{ '</s>' }}" + text, cases))
+    patch.setattr(sandbox, "render", lambda text, *rest: real("{{ '</s>' }}" + text, *rest))
 
 
 NORMS = {"attention_norm": "mlp_norm", "mlp_norm": "attention_norm"}

@@ -1,9 +1,14 @@
 """What an upgrade does with versions that were made under earlier rules for reading a source."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from modelkiln.pipeline.resolve import Blueprint
+from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.source import tokenizer_formats
+from modelkiln.store.index import read_index
 from modelkiln.weights import leftovers
 from support import task, write_manifest
 from support.delivery import deliver, plan
@@ -52,3 +57,34 @@ def test_only_the_models_that_a_correction_touches_are_built_again(
     assert not any(step.name == "convert" for o in outcomes.values() for step in o.steps)
     again = dict(zip(SOURCES, plan(path, folder_store).decisions, strict=True))
     assert [again[name].why for name in ("clean", "truncating", "same-head")] == ["up to date"] * 3
+
+
+def test_an_upgrade_gives_a_served_model_its_template_and_makes_no_weights_or_library(
+    tmp_path, folder_store
+):
+    chat, bare = write_model(tmp_path / "chat"), write_model(tmp_path / "bare")
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+    edit_json(chat / "chat_template.json", chat_template=template)
+    edit_json(chat / "tokenizer_config.json", chat_template=template)
+    tasks = (task(source, source.name, conv_template=None) for source in (chat, bare))
+    path, write = write_manifest(tmp_path, *tasks), Blueprint.write_config
+
+    def without_template(blueprint, folder):
+        prompt = replace(blueprint.prompt, chat_template=None)
+        return write(replace(blueprint, prompt=prompt), folder)
+
+    with pytest.MonkeyPatch.context() as earlier:
+        earlier.setattr("modelkiln.source.REVISION", 2)
+        earlier.setattr(Blueprint, "write_config", without_template)
+        assert not deliver(path, folder_store).failures
+    before = read_index(folder_store).models
+
+    upgraded, spared = deliver(path, folder_store).outcomes
+    assert (upgraded.result, spared.result) == ("built", "reused")
+    assert upgraded.detail.startswith("the reading of its source was corrected: reuse weights, ")
+    assert "make" not in upgraded.detail
+    old, new = before[upgraded.name], read_index(folder_store).models[upgraded.name]
+    changed = {(f.path, f.sha256) for f in new.files} - {(f.path, f.sha256) for f in old.files}
+    assert dict(changed).keys() == {"chat_template.jinja", "mlc-chat-config.json"}
+    assert Dialogue(folder_store.root / new.prefix).chat_template.source == template
+    assert [decision.why for decision in plan(path, folder_store).decisions] == ["up to date"] * 2

@@ -6,11 +6,15 @@ from transformers import AutoTokenizer
 
 from modelkiln.errors import InputError
 from modelkiln.manifest import names
-from modelkiln.runtime.prompter import EXTRAS, Prompter, Turn
+from modelkiln.reference import wording
+from modelkiln.reference.view import lay_out
+from modelkiln.runtime.conv_template import OPENINGS
+from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.messages import exchange
+from modelkiln.runtime.prompter import Prompter
 from modelkiln.source.prompts import named
-from modelkiln.source.prompts.derive import turns_of, variables
 from support import task, write_manifest
-from support.delivery import plan, refusal
+from support.delivery import blueprint, plan, refusal
 from support.models import SMOLLM, edit_json, pieces, prompt_for, write_model, write_tokenizer
 
 SPECIAL = """<s> </s> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|>
@@ -119,14 +123,15 @@ def chat_model(folder, template, *, spm=False):
 
 
 def readers(prompt, vocabulary):
-    """Our runtime, and MLC's engine, which knows nothing of what we add to its format."""
-    engine = {key: value for key, value in prompt.template.items() if key != EXTRAS}
-    return Prompter(prompt.template, vocabulary.loaded), Prompter(engine, vocabulary.loaded)
+    """Our runtime, and MLC's engine, which reads only its own keys of `conv_template`."""
+    engine = {key: value for key, value in prompt.template.items() if key != OPENINGS}
+    ours = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
+    return ours, Prompter(engine, vocabulary.loaded)
 
 
 def own_ids(tokenizer, conversation):
     return tokenizer.apply_chat_template(
-        variables(conversation)["messages"], add_generation_prompt=True, return_dict=False
+        exchange(*conversation), add_generation_prompt=True, return_dict=False
     )
 
 
@@ -139,8 +144,8 @@ def test_prompts_have_the_ids_of_the_models_own_template(tmp_path, kind, spm):
     wrong_in_engine = set()
     for system, messages in CONVERSATIONS[: 2 if kind == "gemma" else None]:
         expected = own_ids(theirs, (system, messages))
-        assert ours.prompt_of(turns_of(messages), system) == expected
-        if engine.prompt_of(turns_of(messages), system) != expected:
+        assert ours.chat_prompt(exchange(system, messages)) == expected
+        if engine.chat_prompt(exchange(system, messages)) != expected:
             wrong_in_engine.add(system)
     tried = {None} if kind in ("gemma", "today in the default") else BOTH
     assert wrong_in_engine == tried - exact_in_engine
@@ -149,8 +154,7 @@ def test_prompts_have_the_ids_of_the_models_own_template(tmp_path, kind, spm):
         exact_in_engine == WITH or kind == "mistral 0.3"
     )
     for messages in (["Hi ", "Hello.\n", " Bye "], ["Hi", "<think>Hm</think>\n\nHello.", "Bye"]):
-        if "<think>" not in messages[1] or kind == "r1":
-            assert ours.prompt_of(turns_of(messages)) == own_ids(theirs, (None, messages))
+        assert ours.chat_prompt(exchange(None, messages)) == own_ids(theirs, (None, messages))
     assert ours.bare_prompt("Once") == theirs("Once").input_ids or ours.prefix
 
 
@@ -159,7 +163,7 @@ def test_a_real_model_needs_no_conv_template_and_keeps_its_system_message():
     theirs = AutoTokenizer.from_pretrained(SMOLLM.removeprefix("HF://"))
     for reader in readers(prompt, vocabulary):
         for system, messages in CONVERSATIONS:
-            assert reader.prompt_of(turns_of(messages), system) == own_ids(
+            assert reader.chat_prompt(exchange(system, messages)) == own_ids(
                 theirs, (system, messages)
             )
         assert reader.bare_prompt("Once") == theirs("Once").input_ids
@@ -173,8 +177,11 @@ def test_what_the_engine_cannot_express_is_a_warning_that_shows_the_difference(t
     assert warning.startswith("In MLC's engine, prompts differ from the model's own")
     assert "What is 12" in warning.partition(" where it has ")[2]
     numbered = each("{{ loop.index }}. #: @\n", "assistant:")
-    (warning,) = prompt_for(chat_model(tmp_path, numbered))[0].warnings
-    assert warning.startswith("Prompts differ from the model's own")
+    prompt, vocabulary = prompt_for(chat_model(tmp_path, numbered))
+    assert [warning[:15] for warning in prompt.warnings] == ["In MLC's engine"]
+    conversation, theirs = CONVERSATIONS[-1], AutoTokenizer.from_pretrained(tmp_path)
+    ours, _ = readers(prompt, vocabulary)
+    assert ours.chat_prompt(exchange(*conversation)) == own_ids(theirs, conversation)
 
 
 @pytest.mark.parametrize("kind", ["chatml", "a default system message", "llama 2"])
@@ -184,7 +191,7 @@ def test_a_tasks_system_message_serves_requests_that_have_none(tmp_path, kind):
     theirs = AutoTokenizer.from_pretrained(source)
     for reader in readers(prompt, vocabulary):
         for given, used in ((None, "You are {{ Bob }}."), ("Be Al.", "Be Al.")):
-            assert reader.prompt_of([Turn("user", "Hi")], given) == own_ids(theirs, (used, ["Hi"]))
+            assert reader.chat_prompt(exchange(given, ["Hi"])) == own_ids(theirs, (used, ["Hi"]))
     assert prompt.warnings + prompt.notes == []
 
 
@@ -196,8 +203,8 @@ def test_an_empty_system_message_makes_the_engine_exact_without_one(tmp_path, ki
     (ours, engine), theirs = readers(prompt, vocabulary), AutoTokenizer.from_pretrained(source)
     for system, messages in CONVERSATIONS:
         expected = own_ids(theirs, (system, messages))
-        assert ours.prompt_of(turns_of(messages), system) == expected
-        assert (engine.prompt_of(turns_of(messages), system) == expected) == (system is None)
+        assert ours.chat_prompt(exchange(system, messages)) == expected
+        assert (engine.chat_prompt(exchange(system, messages)) == expected) == (system is None)
     assert "with a system message" in prompt.warnings[0]
 
 
@@ -230,15 +237,18 @@ def test_every_format_with_turns_can_be_told_from_the_others():
         ("{{ cycler.__init__.__globals__.os.mkdir('RAN') }}", "unsafe"),
         ("{% include 'tokenizer.json' %}", "no loader"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "5 s"),
-        ("{{ messages | string * 10**9 }}", "MemoryError"),
+        ("{{ messages | string * 10**9 }}", "1024 MiB"),
+        ("{{ messages | string * 10**4 }}", "characters"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{% if %}", "Expected an expression"),
+        ("Hello", "leaves out the user's message"),
         ("{{ messages[-1].content }}", "each message once"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_template_cannot_leave_its_sandbox_or_hold_up_a_plan(tmp_path, template, cause):
     source = chat_model(tmp_path, template.replace("RAN", str(tmp_path / "ran")))
-    with pytest.raises(InputError, match=f"cannot be followed: .*{cause}.*Name its format"):
+    with pytest.raises(InputError, match=f"own chat template.*{cause}.*Name its format"):
         prompt_for(source)
     assert not (tmp_path / "ran").exists()
 
@@ -252,6 +262,80 @@ def test_an_empty_template_file_does_not_turn_a_chat_model_into_bare_text(tmp_pa
 def test_a_named_format_stands_in_for_a_template_that_fails(tmp_path):
     prompt, _ = prompt_for(chat_model(tmp_path, "{% if %}"), conv_template="chatml")
     assert "chatml is used as it is" in prompt.warnings[0]
+
+
+def test_a_template_that_only_the_engine_cannot_follow_is_still_served(tmp_path):
+    source = chat_model(tmp_path, "Q: {{ messages[-1].content }} A:")
+    ours, engine = readers(*prompt_for(source, conv_template="chatml"))
+    assert ours.prompt("Hi") == ours.encode("Q: Hi A:") != engine.prompt("Hi")
+    forced, _ = readers(*prompt_for(source, conv_template="chatml", force_conv_template=True))
+    assert forced.prompt("Hi") == ours.encode("<|im_start|>user\nHi<|im_end|>\n" + CHATML[1])
+
+
+def test_named_templates_need_a_default(tmp_path):
+    templates = [{"name": name, "template": name + each(*CHATML)} for name in ("rag", "tool_use")]
+    with pytest.raises(InputError, match=r'templates rag.* tool_use, and none named "default"'):
+        prompt_for(chat_model(tmp_path, templates))
+    templates.append({"name": "default", "template": each(*CHATML)})
+    assert prompt_for(chat_model(tmp_path, templates))[0].chat_template.source == each(*CHATML)
+
+
+def test_a_template_in_chat_template_json_is_used_and_changing_it_keeps_the_weights(
+    tmp_path, folder_store
+):
+    source = chat_model(tmp_path / "source", None)
+    path, jobs = write_manifest(tmp_path, task(source, conv_template=None)), []
+    for template in (None, TEMPLATES["zephyr"][0], each(*CHATML)):
+        if template:
+            edit_json(source / "chat_template.json", chat_template=template)
+        jobs.append(plan(path, folder_store).decisions[0].job)
+    assert len({job.key for job in jobs}) == 3
+    assert len({job.weights.key for job in jobs}) == 1
+    ours, _ = readers(*prompt_for(source))
+    assert ours.prompt("Hi") == ours.encode("<|im_start|>user\nHi<|im_end|>\n" + CHATML[1])
+    planned = blueprint(path)
+    planned.write_config(tmp_path)
+    view, dialogue = lay_out(planned.source, tmp_path, weights=False), Dialogue(tmp_path)
+    theirs = wording.matching_tokenizer(view, dialogue, "Hi")
+    wording.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
+    theirs.chat_template = theirs.chat_template.replace(
+        "{{ m.role }}", "{{ m.role }}{{ m.tool_call_id }}"
+    )
+    with pytest.raises(InputError, match="its prompt gives"):
+        wording.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
+
+
+@pytest.mark.parametrize("start", [["<s>"], ["<|user|>", "<s>"]])
+def test_a_base_model_gets_the_start_that_only_its_post_processor_knows(tmp_path, start):
+    write_model(tmp_path, tokenizer=False, bos_token_id=None)
+    write_tokenizer(tmp_path, SPECIAL)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    pairs = [(token, tokenizer.token_to_id(token)) for token in start]
+    tokenizer.post_processor = processors.TemplateProcessing([*start, "$A"], None, pairs)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    expected = AutoTokenizer.from_pretrained(tmp_path)("Once").input_ids
+    assert expected[: len(start)] == [number for _, number in pairs]
+    ours, engine = readers(*prompt_for(tmp_path))
+    assert ours.bare_prompt("Once") == ours.prompt("Once") == engine.prompt("Once") == expected
+
+
+def test_a_tasks_system_message_keeps_its_white_space(tmp_path):
+    source, message = chat_model(tmp_path / "source", each(*CHATML)), "\n  Be brief.\n\n"
+    own = task(source, conv_template=None, system_message=message)
+    planned = blueprint(write_manifest(tmp_path, own))
+    expected = own_ids(AutoTokenizer.from_pretrained(source), (message, ["Hi"]))
+    assert [r.prompt("Hi") for r in readers(planned.prompt, planned.vocabulary)] == [expected] * 2
+
+
+@pytest.mark.parametrize("template", [each(*CHATML), None], ids=["own", "named"])
+def test_a_system_message_that_fills_the_context_is_refused(tmp_path, folder_store, template):
+    own = task(chat_model(tmp_path / "source", template), conv_template="chatml")
+    own |= {"max_input_length": 64, "max_total_length": 128}
+    why = refusal(write_manifest(tmp_path, own | {"system_message": "a" * 100}), folder_store)
+    assert "the context has 128" in why
+    assert "shorter system_message" in why
+    fitting = write_manifest(tmp_path, own | {"system_message": "a" * 60})
+    assert plan(fitting, folder_store).decisions[0].action == "build"
 
 
 def test_a_pad_token_past_the_embedding_is_refused_where_prompts_need_it(tmp_path, folder_store):
@@ -291,10 +375,10 @@ def test_without_a_template_the_named_format_takes_the_tokenizers_bos_and_ids(
         tokenizer.save(path)
     prompt, vocabulary = prompt_for(tmp_path, conv_template=name)
     ours, engine = readers(prompt, vocabulary)
-    assert ours.render([Turn("user", "Hi")]) == expected
+    assert ours.prompt("Hi") == ours.prefix + ours.encode(expected)
     assert (ours.prefix, prompt.template["stop_token_ids"]) == (
         [0] * (adds_bos or always_bos),
         stops,
     )
     if name == "oasst":
-        assert engine.render([Turn("user", "Hi")]) == expected
+        assert engine.prompt("Hi") == ours.prompt("Hi")

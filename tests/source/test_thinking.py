@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from modelkiln.errors import InputError
-from modelkiln.runtime.prompter import EXTRAS, Prompter
-from modelkiln.source.prompts.derive import turns_of, variables
+from modelkiln.runtime.messages import ConversationError, exchange
+from modelkiln.runtime.prompter import Prompter
 from support import task, write_manifest
 from support.delivery import deliver, measuring, plan
 from support.models import edit_json, prompt_for, write_model, write_tokenizer
@@ -35,12 +35,13 @@ def model(folder, template):
 
 def assert_as_its_own(source, name, thinking):
     prompt, vocabulary = prompt_for(source, thinking=thinking)
-    ours, theirs = Prompter(prompt.template, vocabulary.loaded), AutoTokenizer.from_pretrained(name)
+    ours = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
+    theirs = AutoTokenizer.from_pretrained(name)
     switches = {} if thinking is None else {"enable_thinking": thinking}
     for system in (None, "Be brief."):
         for history in HISTORIES:
-            messages = variables((system, history))["messages"]
-            assert ours.prompt_of(turns_of(history), system) == theirs.apply_chat_template(
+            messages = exchange(system, history)
+            assert ours.chat_prompt(messages) == theirs.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False, **switches
             )
     return prompt, vocabulary
@@ -59,8 +60,8 @@ def assert_as_its_own(source, name, thinking):
 def test_thinking_is_dropped_and_switched_as_the_model_does(tmp_path, template, thinking, ending):
     prompt, vocabulary = assert_as_its_own(model(tmp_path, template), tmp_path, thinking)
     assert prompt.warnings == []
-    engine = Prompter({k: v for k, v in prompt.template.items() if k != EXTRAS}, vocabulary.loaded)
-    seen = engine.render(turns_of(HISTORIES[1]))
+    engine = Prompter(prompt.template, vocabulary.loaded)
+    seen = engine.tokenizer.decode(engine.chat_prompt(exchange(None, HISTORIES[1])), False)
     assert (seen.endswith(ending), "Hm." in seen) == (True, template == NEVER)
     assert any("line breaks" in note for note in prompt.notes) == (template == ALWAYS)
 
@@ -83,6 +84,22 @@ def test_smollm3_gets_its_own_prompts_in_either_mode(thinking):
 def test_a_switch_that_would_do_nothing_is_refused(tmp_path, template, keys, cause):
     with pytest.raises(InputError, match=cause):
         prompt_for(model(tmp_path, template), **keys)
+
+
+def test_a_request_sets_the_variables_that_a_template_reads_and_no_others(tmp_path):
+    def ending(template, variables, **keys):
+        prompt, vocabulary = prompt_for(model(tmp_path, template), **keys)
+        ours = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
+        return ours.tokenizer.decode(ours.chat_prompt(exchange(None, ["Hi"]), variables), False)
+
+    on, off = {"enable_thinking": True}, {"enable_thinking": False}
+    assert ending(SWITCHED, off).endswith("</think>\n\n")
+    assert ending(SWITCHED, on, thinking=False).endswith("assistant\n")
+    assert ending(NEVER, off) == ending(NEVER, {})
+    assert ending(ALWAYS, on) == ending(ALWAYS, {})
+    for template, variables in ((ALWAYS, off), (NEVER, on), (NEVER, {"messages": []})):
+        with pytest.raises(ConversationError, match=f"no variable '{next(iter(variables))}'"):
+            ending(template, variables)
 
 
 def test_a_build_is_checked_with_the_switch_and_rebuilt_without_it(tmp_path, folder_store):

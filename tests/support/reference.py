@@ -13,7 +13,6 @@ from modelkiln.reference.view import lay_out
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
-from modelkiln.source.prompts.proof import Proven
 from modelkiln.source.tensor_names import bare
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.packing import read_rows
@@ -71,6 +70,6 @@ def measure(source, design, folder, sequences=SEQUENCES, *, nearest=False):
     with tempfile.TemporaryDirectory() as scratch:
         view = lay_out(opened, Path(scratch), weights=True)
         reading = None if view.dtype and nearest else opened.tensors()
-        hearing = Hearing(view, design, folder, "", load_settings(), Proven(), [], [], reading)
+        hearing = Hearing(view, design, folder, "", load_settings(), None, [], [], reading)
         ours = stored(source, design, folder)
         return hearing.figures(ours, hearing.source(ours.network), sequences)

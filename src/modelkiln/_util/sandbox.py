@@ -1,79 +1,182 @@
-"""Renders a stranger's Jinja template, with the functions that transformers gives one.
+"""Renders a stranger's Jinja template in the environment that transformers gives one.
 
-Jinja's sandbox keeps it from Python's objects, and a process of its own from our time and memory.
+Jinja's sandbox keeps it from Python's objects, and a child process from our time and memory.
+Children are kept for later calls, and end when their input does.
 """
 
+import atexit
 import json
+import os
 import resource
-from dataclasses import dataclass
-from datetime import date
-from functools import partial
-from typing import Any, NoReturn
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from modelkiln._util.isolate import isolated
-from modelkiln.errors import KilnError
+from modelkiln._util.isolate import module_command
+from modelkiln.errors import InputError, KilnError
 
-DATE = date(2024, 7, 26)
-"""Stands for today, so that one template always gives one result."""
-_CPU_SECONDS, _MEMORY, _CHARACTERS = 5, 2**30, 100_000
+if TYPE_CHECKING:
+    from jinja2 import Environment, Template
 
-
-@dataclass(frozen=True)
-class Rendering:
-    text: str | None
-    """None if the template raised an error."""
-    error: str = ""
-    dates: tuple[str, ...] = ()
-    """The formats in which it asked for today."""
+_CPU_SECONDS, _MEMORY = 5, 2**30
+_GROWTH, _CHARACTERS = 8, 100_000
+"""A text may be so many times as long as the template and its variables, and so much more."""
+_idle: "list[subprocess.Popen[str]]" = []
 
 
-def render(template: str, cases: list[dict[str, Any]]) -> list[Rendering]:
+class TemplateError(InputError):
+    """A template refused its variables, is faulty, or passed a limit."""
+
+
+class TooSlowError(TemplateError):
+    """A template used up its time."""
+
+
+def render(template: str, variables: Mapping[str, Any], now: datetime | None = None) -> str:
+    """The template's text, given variables that JSON can hold. `now` stands in for the clock."""
+    moment = (now or datetime.now().astimezone()).replace(tzinfo=None).isoformat()
+    return str(_ask({"template": template, "variables": variables, "now": moment}))
+
+
+def variables_of(template: str) -> frozenset[str]:
+    """The names of the variables that a template reads."""
+    return frozenset(_ask({"template": template}))
+
+
+def _ask(question: dict[str, Any]) -> Any:
+    line, child = json.dumps(question), _take_child()
+    assert child.stdin
+    assert child.stdout
+    reply = ""
     try:
-        return isolated(partial(_render_all, template, cases), "It")
-    except KilnError:
-        cause = f"it needs more than {_CPU_SECONDS} s or {_MEMORY >> 20} MiB"
-        return [Rendering(None, cause)] * len(cases)
+        with suppress(BrokenPipeError):
+            print(line, file=child.stdin, flush=True)
+        reply = child.stdout.readline()
+    finally:
+        if reply.endswith("\n"):
+            _idle.append(child)
+        else:
+            _end(child)
+    if child.returncode == -signal.SIGPROF:
+        raise TooSlowError(f"it needs more than {_CPU_SECONDS} s")
+    if not reply.endswith("\n"):
+        raise KilnError(
+            f"The process that renders chat templates ended with {child.returncode}. Check this "
+            "machine's memory, and try again."
+        )
+    result, error = json.loads(reply)
+    if error:
+        raise TemplateError(error)
+    return result
+
+
+def _take_child() -> "subprocess.Popen[str]":
+    with suppress(IndexError):
+        while (child := _idle.pop()).poll() is not None:
+            _end(child)
+        return child
+    pipe = subprocess.PIPE
+    # In a session of its own, it misses the Ctrl-C that cuts an answer short in `kiln chat`.
+    return subprocess.Popen(
+        module_command(__name__), stdin=pipe, stdout=pipe, text=True, start_new_session=True
+    )
+
+
+def _end(child: "subprocess.Popen[str]") -> None:
+    with suppress(BrokenPipeError), child:
+        child.kill()
+    child.wait()
+
+
+@atexit.register
+def _end_idle() -> None:
+    while _idle:
+        _end(_idle.pop())
+
+
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _render_all(template: str, cases: list[dict[str, Any]]) -> list[Rendering]:
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _environment() -> "Environment":
     from jinja2 import nodes
     from jinja2.ext import Extension, loopcontrols
     from jinja2.parser import Parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Generation(Extension):
-        """This tag marks text for training, and changes none of it."""
+        """This tag marks text for training, and changes none of it. It is a scope of its own."""
 
         tags = {"generation"}  # noqa: RUF012
 
-        def parse(self, parser: Parser) -> list[nodes.Node]:
+        def parse(self, parser: Parser) -> nodes.Node:
             next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
-    for limit, most in ((resource.RLIMIT_CPU, _CPU_SECONDS), (resource.RLIMIT_AS, _MEMORY)):
-        resource.setrlimit(limit, (most, most))
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
     )
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    compiled, renderings = None, []
-    for variables in cases:
-        dates: list[str] = []
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    return environment
 
-        def today(form: str, asked: list[str] = dates) -> str:
-            asked.append(form)
-            return DATE.strftime(form)
 
+@lru_cache(maxsize=8)
+def _compiled(template: str) -> "Template":
+    return _environment().from_string(template)
+
+
+def _answer(line: str) -> str | list[str]:
+    from jinja2.meta import find_undeclared_variables
+
+    question = json.loads(line)
+    if "variables" not in question:
+        return sorted(find_undeclared_variables(_environment().parse(question["template"])))
+    now = datetime.fromisoformat(question["now"])
+    text = _compiled(question["template"]).render(
+        question["variables"], strftime_now=lambda format: now.strftime(format)
+    )
+    if len(text) > (most := _GROWTH * len(line) + _CHARACTERS):
+        _refuse(f"it gives more than {most:,} characters")
+    return text
+
+
+def _serve() -> None:
+    """Answer each line of stdin with a result and an error. The kernel ends a slow template."""
+    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+        reply: tuple[object, str]
         try:
-            compiled = compiled or environment.from_string(template)
-            text = compiled.render(variables, raise_exception=_refuse, strftime_now=today)
-            if len(text) > _CHARACTERS:
-                _refuse(f"it gives more than {_CHARACTERS:,} characters")
-            renderings.append(Rendering(text, dates=tuple(dates)))
+            reply = _answer(line), ""
+        except MemoryError:
+            reply = None, f"it needs more than {_MEMORY >> 20} MiB"
         except Exception as error:  # a template can raise anything
-            renderings.append(Rendering(None, str(error)[:200] or type(error).__name__))
-    return renderings
+            reply = None, str(error)[:300] or type(error).__name__
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

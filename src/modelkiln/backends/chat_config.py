@@ -11,6 +11,7 @@ from modelkiln.errors import InputError
 from modelkiln.families.decoder import MAX_BATCH
 from modelkiln.settings import Settings
 from modelkiln.source import Source
+from modelkiln.source.generation import Generation
 from modelkiln.source.prompts import Prompt
 from modelkiln.source.prompts.named import FORMS
 from modelkiln.source.vocabulary import Vocabulary
@@ -97,17 +98,25 @@ class ChatConfig:
         return self._borrowed("LM") | active
 
     def for_serving(
-        self, prompt: Prompt, vocabulary: Vocabulary, tokenizer_files: list[str]
+        self,
+        prompt: Prompt,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        tokenizer_files: list[str],
     ) -> dict[str, Any]:
         lent = "LM" if prompt.template else prompt.name
         config = {} if self.design and prompt.template else self._borrowed(lent)
         if self.design:
-            generation = self.source.read_json("generation_config.json")
-            config |= own_chat_config(self.design, self.overrides, generation, self.source.config)
+            ids = self.source.read_json("generation_config.json")
+            config |= own_chat_config(self.design, self.overrides, ids, self.source.config)
+        template = prompt.template or prompt.from_mlc(config["conv_template"], vocabulary)
+        stops = list(dict.fromkeys([*template["stop_str"], *generation.stop_strings]))
+        own = {"chat_template": prompt.chat_template.settings} if prompt.chat_template else {}
         return config | {
+            **generation.config,
             "active_vocab_size": vocabulary.active_size,
             "tokenizer_files": tokenizer_files,
             "tokenizer_info": vocabulary.info,
-            "conv_template": prompt.template
-            or prompt.from_mlc(config["conv_template"], vocabulary),
+            "conv_template": template | {"stop_str": stops},
+            **own,
         }

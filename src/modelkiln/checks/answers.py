@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from modelkiln._util.text import digest
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import PromptCheck
+from modelkiln.runtime.probe import ANSWER_TOKENS
 from modelkiln.runtime.prompter import Prompter
 from modelkiln.store.records import Sample
 from modelkiln.weights.design import Design
@@ -47,10 +48,23 @@ def _ordinary(design: Design) -> list[tuple[str, int]]:
     return [(text, 64 if weights < 4e9 else 32) for text in QUESTIONS[:count]]
 
 
+def _require_room_after_system_message(prompter: Prompter, context: int) -> None:
+    """The shortest of questions and a short answer must fit behind the default system message."""
+    if prompter.template["system_message"]:
+        taken = len(prompter.prompt("Hi"))
+        if taken + ANSWER_TOKENS > context:
+            raise InputError(
+                f'With the system message, the prompt "Hi" takes {taken} tokens, and the context '
+                f"has {context}, so no request could be answered. Give a shorter system_message, "
+                "or a longer context."
+            )
+
+
 def questions(
     prompter: Prompter, context: int, own: list[PromptCheck], design: Design | None
 ) -> list[Question]:
     """The task's own, and given a design, the ordinary ones that fit the context."""
+    _require_room_after_system_message(prompter, context)
     asked = [Question(c.prompt, prompter.prompt(c.prompt), c.max_tokens) for c in own]
     for question in asked:
         if len(question.tokens) + question.limit > context:

@@ -44,9 +44,8 @@ def score(
     """The figures, or why there can be none."""
     settings, dialogue = compiler.settings, Dialogue(folder)
     how = method(target, dialogue.context)
-    prefix = [vocabulary.bos] if vocabulary.adds_bos and vocabulary.bos is not None else []
     tokens = dialogue.encode(sample.content)
-    pieces = texts.sequences(tokens, prefix, how.sequence or 0, _budget(target))
+    pieces = texts.sequences(tokens, vocabulary.start, how.sequence or 0, _budget(target))
 
     def positions(files: dict[Path, list[int]]) -> Iterator[tuple[Array, Array, int]]:
         for path, piece in files.items():

@@ -59,9 +59,8 @@ def score(
         unpacked = against_source and view.dtype is None
         reading = source.tensors() if unpacked or (against_source and not nearest) else None
         asked = [(question.tokens, question.limit) for question in questions]
-        hearing = Hearing(
-            view, design, folder, sample.content, settings, prompt.proven, ends, asked, reading
-        )
+        own = prompt.chat_template
+        hearing = Hearing(view, design, folder, sample.content, settings, own, ends, asked, reading)
         verdict = with_torch(hearing, "Measuring quality")
     about = {
         "method": method(design),

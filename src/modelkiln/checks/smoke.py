@@ -98,7 +98,7 @@ def run(
     """Also returns logits for devices to be held to, and the answers to `more`."""
     tokens, ends = (expected.tokens, expected.ends) if expected else _passage(folder)
     steps = [tokens[start:end] for start, end in pairwise([0, *ends])]
-    prompt = QUESTION if any(Dialogue(folder).template["roles"].values()) else _OPENING
+    prompt = QUESTION if Dialogue(folder).has_turns else _OPENING
     asked = [(prompt, ANSWER_TOKENS), *((question.text, question.limit) for question in more)]
     (answer, *answers), logits = compiler.run(folder, target, Trial(asked, steps))
     ran = Run(target=str(target), device=device_name(target), prompt=prompt, answer=answer)

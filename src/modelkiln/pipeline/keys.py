@@ -36,10 +36,15 @@ def build(
     weights: str,
     config_revision: int,
     template_from: str | None,
+    processor_template: Mapping[str, Any],
     compilers: Mapping[Target, list[object]],
     revisions: Mapping[str, int],
 ) -> str:
-    """A whole version. It needs no file of the model but config.json."""
+    """A whole version. `processor_template` is chat_template.json, which `commit` may leave out."""
+    later = {
+        "sampling": spec.sampling and spec.sampling.given(),
+        "processor_template": processor_template,
+    }
     return digest(
         {
             "source": [spec.model_id, spec.model, commit],
@@ -49,6 +54,7 @@ def build(
             "limits": [spec.overrides.given(), spec.compat_hash],
             "libraries": {str(target): identity for target, identity in compilers.items()},
             **spec.model_dump(include=_IF_GIVEN, exclude_defaults=True),
+            **{name: value for name, value in later.items() if value},
             **_if_any(revisions),
         }
     )

@@ -25,11 +25,14 @@ from modelkiln.manifest.names import HUB_PREFIX
 from modelkiln.pipeline import effort, keys
 from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Calibrated, Method, Plain
+from modelkiln.runtime.chat_template import TEMPLATE_FILE
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.prompter import Prompter
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq, open_model
 from modelkiln.source.adapted import AdaptedSource
+from modelkiln.source.base import PROCESSOR_TEMPLATE
+from modelkiln.source.generation import Generation, read_generation
 from modelkiln.source.prompts import Prompt, choose_prompt
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.store.records import Origin, Weights
@@ -41,7 +44,7 @@ _GIB = 2**30
 
 @dataclass(frozen=True)
 class Recipe:
-    """The choices of one build. They give its key, and need no file but config.json."""
+    """The choices of one build. They give its key, and need no tokenizer or weight."""
 
     spec: BuildSpec
     source: Source
@@ -77,6 +80,7 @@ class Recipe:
             weights=weights.key,
             config_revision=self.toolchain.converter_revision,
             template_from=template_lender(self.spec.conv_template, self.toolchain),
+            processor_template=self.source.read_json(PROCESSOR_TEMPLATE) if reading > 2 else {},
             compilers={target: c.identity(target) for target, c in self.compilers.items()},
             revisions=self.converter.design_revisions(self.toolchain)
             | ({"source": reading} if reading > 1 else {}),
@@ -89,6 +93,7 @@ class Blueprint(Recipe):
 
     vocabulary: Vocabulary
     prompt: Prompt
+    generation: Generation
     design: Design | None
     """None where the converter cannot describe the model."""
 
@@ -131,6 +136,7 @@ class Blueprint(Recipe):
     def warnings(self) -> list[str]:
         found = (
             *self.prompt.warnings,
+            self.generation.warning,
             families.warning(self.source.config),
             self.only_our_libraries,
             self._departure if self._compiles_with_mlc else None,
@@ -146,7 +152,10 @@ class Blueprint(Recipe):
         chunk = None
         if self.design and not self.spec.overrides.prefill_chunk_size:
             chunk = memory.chunk_advice(self.design, lean=self.lean)
-        return [*self.prompt.notes, *filter(None, [text_only, departure, chunk])]
+        return [
+            *self.prompt.notes,
+            *filter(None, [self.generation.note, text_only, departure, chunk]),
+        ]
 
     @property
     def only_our_libraries(self) -> str | None:
@@ -184,9 +193,11 @@ class Blueprint(Recipe):
         """All of a version's files that need no weight or compiler. Returns their names."""
         source, vocabulary = self.source, self.vocabulary
         names = vocabulary.write(source, folder)
-        text.write_json(
-            folder / CHAT_CONFIG, self.chat_config.for_serving(self.prompt, vocabulary, names)
-        )
+        config = self.chat_config.for_serving(self.prompt, self.generation, vocabulary, names)
+        text.write_json(folder / CHAT_CONFIG, config)
+        if own := self.prompt.chat_template:
+            (folder / TEMPLATE_FILE).write_bytes(own.source.encode())
+            names = [*names, TEMPLATE_FILE]
         for name in source.licence_files:
             shutil.copyfile(source.fetch([name]) / name, folder / name)
         return [CHAT_CONFIG, *names, *source.licence_files]
@@ -255,17 +266,21 @@ def with_effort(recipe: Recipe, is_stored: Callable[[str], bool]) -> Recipe:
 def draw_up(recipe: Recipe, *, writes_config: bool = True) -> Blueprint:
     spec, source = recipe.spec, recipe.source
     recipe.converter.require_builder(recipe.toolchain, spec)
-    vocabulary = read_vocabulary(source, families.embedding_rows(source.config))
+    rows = families.embedding_rows(source.config)
+    vocabulary = read_vocabulary(source, rows)
     prompt = choose_prompt(spec, vocabulary)
     if writes_config:
         require_template(prompt, recipe.toolchain)
     design = recipe.converter.design(spec.overrides.given(), vocabulary.active_size)
     if design and spec.gpu_memory:
         memory.require_fit(design, spec.gpu_memory, lean=recipe.lean)
-    if design and prompt.template and spec.prompts:  # refuses those that are too long
-        prompter = Prompter(prompt.template, vocabulary.loaded)
+    if design and prompt.template:  # refuses prompts and a system message that are too long
+        prompter = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
         answers.questions(prompter, design.limits.context, spec.prompts, None)
-    return Blueprint(**vars(recipe), vocabulary=vocabulary, prompt=prompt, design=design)
+    generation = read_generation(source, spec.sampling, rows)
+    return Blueprint(
+        **vars(recipe), vocabulary=vocabulary, prompt=prompt, generation=generation, design=design
+    )
 
 
 def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint:

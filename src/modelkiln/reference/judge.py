@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln.reference import texts
 from modelkiln.reference.view import View
+from modelkiln.runtime.chat_template import ChatTemplate
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import Settings
-from modelkiln.source.prompts.proof import Proven
 from modelkiln.weights.design import Design
 from modelkiln.weights.kernels import Kernels
 
@@ -40,7 +40,8 @@ class Hearing:
     folder: Path
     content: str
     settings: Settings
-    proven: Proven
+    chat_template: ChatTemplate | None
+    """The one that the plan chose, if the folder is to follow the model's own."""
     ends: list[int]
     """The numbers of tokens after which a library will be asked for its logits."""
     asked: list[tuple[list[int], int]]
@@ -56,9 +57,10 @@ class Hearing:
         device = layerwise.start_torch(self.settings.thread_count)
         dialogue = Dialogue(self.folder)
         tokenizer = wording.matching_tokenizer(self.view, dialogue, self.content)
-        wording.require_prompts(tokenizer, dialogue, self.proven)
+        if self.chat_template:
+            wording.require_prompts(self.view, tokenizer, dialogue, self.chat_template)
         tokens = tokenizer(self.content, add_special_tokens=False).input_ids
-        prefix = [n for n in tokenizer("").input_ids[:1] if n == tokenizer.bos_token_id]
+        prefix = wording.start_tokens(tokenizer)
 
         config = original.read_config(self.view).to_dict()
         network = layerwise.Network(config, design.decoder, device, context)

@@ -6,11 +6,26 @@ from typing import Any
 
 import transformers
 
+from modelkiln._util import text
 from modelkiln.reference.agreement import disagreement
 from modelkiln.reference.view import View
+from modelkiln.runtime.chat_template import ChatTemplate
 from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.source.prompts.derive import shared_length, turns_of, variables
-from modelkiln.source.prompts.proof import Proven
+from modelkiln.runtime.messages import CALL_ID, ConversationError, Message, exchange
+from modelkiln.source.base import PROCESSOR_TEMPLATE
+from modelkiln.source.prompts.derive import shared_length
+from modelkiln.source.prompts.proof import CONVERSATIONS
+
+_CALL = {"id": CALL_ID, "type": "function", "function": {"name": "add", "arguments": {"é": "<1>"}}}
+_CONVERSATIONS: list[list[Message]] = [
+    *(exchange(system, texts) for system, texts in CONVERSATIONS),
+    exchange(None, [" Hi ", "Hello.\n"]) + exchange("In French.", ["Go on."]),
+    [
+        {"role": "user", "content": "Add them."},
+        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+        {"role": "tool", "content": "2", "tool_call_id": CALL_ID},
+    ],
+]
 
 
 def _readings(view: View) -> Iterator[Any]:
@@ -50,14 +65,30 @@ def matching_tokenizer(view: View, dialogue: Dialogue, content: str) -> Any:
     raise disagreement(f"its tokenizer {cause}")
 
 
-def require_prompts(tokenizer: Any, dialogue: Dialogue, proven: Proven) -> None:
-    for system, messages in proven.conversations:
-        ours = dialogue.prompt_of(turns_of(messages), system)
-        theirs = tokenizer.apply_chat_template(
-            variables((system, messages))["messages"],
-            add_generation_prompt=True,
-            return_dict=False,
-            **proven.switches,
-        )
-        if ours != theirs:
-            raise disagreement(f"its prompt {_difference(tokenizer, ours, theirs)}")
+def start_tokens(tokenizer: Any) -> list[int]:
+    """The tokens that transformers puts before a bare text."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    return list(encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)])
+
+
+def require_prompts(view: View, tokenizer: Any, dialogue: Dialogue, planned: ChatTemplate) -> None:
+    """The folder must give transformers' tokens, and refuse only what transformers refuses."""
+    if not tokenizer.chat_template:  # only transformers' processors read this file
+        tokenizer.chat_template = text.read_json(view.model / PROCESSOR_TEMPLATE)["chat_template"]
+
+    def own_tokens(messages: list[Message]) -> list[int] | None:
+        given = planned.with_system_message(planned.adapted(messages))
+        with suppress(Exception):  # a template can raise anything
+            return list(
+                tokenizer.apply_chat_template(
+                    given, add_generation_prompt=True, return_dict=False, **planned.switches
+                )
+            )
+        return None
+
+    for messages in _CONVERSATIONS:
+        theirs, ours = own_tokens(messages), None
+        with suppress(ConversationError):
+            ours = dialogue.chat_prompt(messages)
+        if ours != theirs and ours != own_tokens(messages):  # the clock may have moved on
+            raise disagreement(f"its prompt {_difference(tokenizer, ours or [], theirs or [])}")

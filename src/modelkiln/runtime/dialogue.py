@@ -5,7 +5,9 @@ from pathlib import Path
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.answer import Answer
+from modelkiln.runtime.chat_template import TEMPLATE_FILE, ChatTemplate
 from modelkiln.runtime.prompter import Prompter, load_tokenizer
 
 CHAT_CONFIG = "mlc-chat-config.json"
@@ -19,10 +21,16 @@ class Dialogue(Prompter):
             raise InputError(f"{folder} has no {CHAT_CONFIG}. Give a folder from `kiln pull`.")
         self.config = text.read_json(folder / CHAT_CONFIG)
         tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        super().__init__(self.config["conv_template"], tokenizer)
+        own = None
+        if settings := self.config.get("chat_template"):
+            own = ChatTemplate((folder / TEMPLATE_FILE).read_bytes().decode(), **settings)
+        super().__init__(self.config["conv_template"], tokenizer, own)
         context: int = self.config["context_window_size"]
         self.context = _ENDLESS if context == -1 else context
         self.stop_ids: list[int] = self.template["stop_token_ids"]
+        self.sampling = Sampling.read(self.config, CHAT_CONFIG)
+        if self.sampling.do_sample is False:  # its temperature of 0 only says so to MLC's engine
+            self.sampling.temperature = None
 
     def answer(self, stops: Iterable[str] = ()) -> Answer:
         return Answer(self.tokenizer, [*self.template["stop_str"], *stops])

@@ -1,20 +1,31 @@
-"""Turns a conversation into tokens, given MLC's `conv_template` and a tokenizer."""
+"""Turns a conversation or a bare text into the tokens of a prompt."""
 
-import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
+from modelkiln.runtime.chat_template import ChatTemplate
+from modelkiln.runtime.conv_template import ConvTemplate
+from modelkiln.runtime.markers import Markers, Mask
+from modelkiln.runtime.messages import ConversationError, Message, exchange, probe
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+    from tokenizers import Tokenizer
 
-SYSTEM = "{system_message}"
-EXTRAS = "modelkiln"
-"""The key, in a template, of what MLC's format cannot express. Its engine passes over it."""
-_Parts = list[tuple[str, bool]]
+__all__ = ["ConversationError", "Message", "OverlongError", "Prompter", "load_tokenizer"]
+
+THINKING_SWITCH = "enable_thinking"
+_CHARACTERS_A_TOKEN = 16
+"""Few texts have more, so a text with this many for each token of a context is tried in part."""
+
+
+class OverlongError(ConversationError):
+    """A text has so many more tokens than the context that they were not all counted."""
 
 
 def load_tokenizer(content: str) -> "Tokenizer":
@@ -29,114 +40,120 @@ def load_tokenizer(content: str) -> "Tokenizer":
     return tokenizer
 
 
+def start_tokens(tokenizer: "Tokenizer") -> list[int]:
+    """The tokens that a tokenizer's post-processor puts before any text."""
+    encoding = tokenizer.encode("a")
+    return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
+
 @dataclass(frozen=True)
 class Turn:
-    role: Literal["user", "assistant"]
+    role: str
     content: str
 
 
 class Prompter:
-    def __init__(self, template: dict[str, Any], tokenizer: "Tokenizer") -> None:
-        self.template, self.tokenizer = template, tokenizer
-        self._extras: dict[str, Any] = template.get(EXTRAS, {})
-        added = tokenizer.get_added_tokens_decoder()
-        self._special = {number for number, token in added.items() if token.special}
+    """Follows the model's chat template if there is one, and else MLC's `conv_template`."""
 
-    def encode(self, content: str) -> list[int]:
-        return list(self.tokenizer.encode(content, add_special_tokens=False).ids)
-
-    def _parts(self, turns: Sequence[Turn], system: str | None) -> Iterator[tuple[str, bool]]:
-        """The prompt as MLC's engine puts it together, and whether each part is a person's text."""
-        template, roles = self.template, self.template["roles"]
-        message = template["system_message"] if system is None else system
-        opening = self._filled(template["system_template"], "system", message, theirs=bool(system))
-        first_role = template["add_role_after_system_message"] or not any(p for p, _ in opening)
-        if self._extras:
-            exact = self._exact_opening(turns, system)
-            opening, first_role = (exact, False) if exact else (opening, first_role)
-        yield from opening
-        last_user = max((n for n, turn in enumerate(turns) if turn.role == "user"), default=0)
-        for number, turn in enumerate(turns):
-            if number or first_role:
-                yield roles[turn.role] + template["role_content_sep"], False
-            if (
-                number == last_user
-                and (system is not None or message)
-                and self._extras.get("last_system")
-            ):
-                yield from self._filled(
-                    self._extras["last_system"], "system", message, theirs=bool(system)
-                )
-            content = turn.content
-            earlier_answer = turn.role == "assistant" and number < last_user
-            if (
-                earlier_answer
-                and template.get("strip_reasoning_in_history")
-                and "</think>" in content
-            ):
-                content = content.rpartition("</think>")[2]
-                content = content if self._extras.get("keeps_gap") else content.lstrip("\n")
-            yield from self._filled(template["role_templates"][turn.role], turn.role, content)
-            yield template["seps"][-1 if turn.role == "assistant" else 0], False
-        yield roles["assistant"] + template["role_empty_sep"], False
-
-    def _exact_opening(self, turns: Sequence[Turn], system: str | None) -> _Parts | None:
-        """The model's own, with the first role, where it has one for this conversation."""
-        message, without = self.template["system_message"], self._extras["without_system"]
-        absent = system is None and not message and without is not None
-        form = without if absent or self._extras["last_system"] else self._extras["with_system"]
-        if form is None or not turns or turns[0].role != "user":
-            return None
-        for fixed, today in self._extras["dates"].items():
-            message = message.replace(fixed, time.strftime(today))
-            form = form.replace(fixed, time.strftime(today))
-        given = message if system is None else system
-        return self._filled(form, "system", given, theirs=bool(system))
-
-    def _filled(self, form: str, slot: str, content: str, *, theirs: bool = True) -> _Parts:
-        before, found, after = form.partition(f"{{{slot}_message}}")
-        content = content.strip() if theirs and slot in self._extras.get("trimmed", ()) else content
-        after = after.replace("{function_string}", "")
-        return [(before, False), (content if found else "", theirs), (after, False)]
-
-    def render(self, turns: Sequence[Turn], system: str | None = None) -> str:
-        return "".join(part for part, _ in self._parts(turns, system))
+    def __init__(
+        self,
+        conv_template: dict[str, Any],
+        tokenizer: "Tokenizer",
+        chat_template: ChatTemplate | None = None,
+    ) -> None:
+        self.template, self.tokenizer, self.chat_template = conv_template, tokenizer, chat_template
+        self._format = chat_template or ConvTemplate(conv_template)
+        self.prefix: list[int] = list(conv_template.get("system_prefix_token_ids") or [])
 
     @property
-    def prefix(self) -> list[int]:
-        return list(self.template.get("system_prefix_token_ids") or [])
+    def has_turns(self) -> bool:
+        """Whether prompts have roles. If not, the messages' text is the whole prompt."""
+        return bool(self.chat_template) or any(self.template["roles"].values())
 
-    @cached_property
-    def _speller(self) -> "Tokenizer":
-        speller = load_tokenizer(self.tokenizer.to_str())
-        speller.encode_special_tokens = True
-        return speller
+    @property
+    def variables(self) -> frozenset[str]:
+        """The variables of the chat template that a request may set."""
+        return self._format.variables
 
-    def _encoding(self, content: str) -> "Encoding":
-        """Unlike `encode`, this lets a server's other threads run."""
-        return self.tokenizer.encode_batch([content], add_special_tokens=False)[0]
+    def encode(self, content: str, most: int | None = None) -> list[int]:
+        """A text's tokens. One that has far more than `most` is refused without reading it all."""
+        try:
+            content.encode()
+        except UnicodeEncodeError:
+            raise ConversationError("The text is not Unicode. Send it as UTF-8.") from None
+        length = (most or len(content)) * _CHARACTERS_A_TOKEN
+        while most and length < len(content):
+            if len(self.encode(content[:length])) > 2 * most:
+                raise OverlongError(
+                    f"The prompt has more than {2 * most} tokens, and this model's context has "
+                    f"{most}. Shorten it."
+                )
+            length *= 2
+        # Unlike `encode`, this lets a server's other threads run.
+        return list(self.tokenizer.encode_batch_fast([content], add_special_tokens=False)[0].ids)
 
-    def bare_prompt(self, content: str) -> list[int]:
-        bos = self._extras.get("bos")  # where the template has it as text
-        return (self.prefix if bos is None else [bos]) + self._encoding(content).ids
-
-    def prompt_of(self, turns: Sequence[Turn], system: str | None = None) -> list[int]:
-        """A special token that a message spells out stays text, so it cannot end its own turn.
-
-        A template with no roles has no turns, and there the text is the whole prompt.
-        """
-        whole, theirs = "", bytearray()
-        for part, is_theirs in self._parts(turns, system):
-            whole += part
-            theirs += bytes([is_theirs and any(self.template["roles"].values())]) * len(part)
-        encoded, ids = self._encoding(whole), self.prefix
-        for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
-            spelled = token in self._special and whole[start:end]
-            if spelled and theirs[end - (len(spelled.lstrip()) or 1)]:
-                ids += self._speller.encode(spelled, add_special_tokens=False).ids
-            else:
-                ids.append(token)
-        return ids
+    def bare_prompt(self, content: str, most: int | None = None) -> list[int]:
+        return (self.prefix or start_tokens(self.tokenizer)) + self.encode(content, most)
 
     def prompt(self, question: str) -> list[int]:
-        return self.prompt_of([Turn("user", question)])
+        return self.chat_prompt(exchange(None, [question]))
+
+    def prompt_of(self, turns: Sequence[Turn], system: str | None = None) -> list[int]:
+        return self.chat_prompt([*exchange(system, []), *map(vars, turns)])
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        most: int | None = None,
+    ) -> list[int]:
+        """The tokens after which the model answers. `variables` go to its chat template."""
+        variables = variables or {}
+        self._require_read(variables)
+        try:
+            tokens = self._tokens(self._format.adapted(messages), variables, most)
+        except TemplateError as error:
+            raise ConversationError(
+                f"The model's chat template refuses these messages: {str(error).rstrip('.')}. "
+                "Change them."
+            ) from None
+        except RecursionError:
+            raise ConversationError("The messages are nested too deeply. Flatten them.") from None
+        return tokens if self.chat_template else self.prefix + tokens
+
+    def _require_read(self, variables: Mapping[str, Any]) -> None:
+        for name, value in variables.items():
+            asks_nothing = name == THINKING_SWITCH and value is self._format.thinks
+            if name not in self.variables and not asks_nothing:
+                raise ConversationError(
+                    f"The prompt format of this model has no variable {name[:100]!r} that a "
+                    "request can set. Leave it out."
+                )
+
+    def _tokens(
+        self, messages: list[Message], variables: Mapping[str, Any], most: int | None
+    ) -> list[int]:
+        text = self._format.prompt(messages, variables)
+        tokens = self.encode(text, most)
+        if not self.has_turns:
+            return tokens
+        markers = self._markers.tokens
+        found = {number: count for number, count in Counter(tokens).items() if number in markers}
+        if not found:
+            return tokens
+        mask = Mask([markers[number].content for number in found])
+        masked = mask.over(messages), {name: mask.over(value) for name, value in variables.items()}
+        if masked != (messages, variables):
+            text = self._format.prompt(*masked)
+        if all(count <= text.count(markers[number].content) for number, count in found.items()):
+            return tokens
+        return self._markers.encode(text, mask, found)
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.tokenizer, self._prompts_of_each_role())
+
+    def _prompts_of_each_role(self) -> Iterator[str]:
+        for role in ("system", "developer", "assistant", "tool", "user"):
+            with suppress(ConversationError, TemplateError):
+                yield self._format.prompt(self._format.adapted(probe(role)), {})

@@ -13,8 +13,8 @@ from modelkiln.source.base import FolderSource, Pins, Source
 
 __all__ = ["Source", "open_model", "open_source"]
 
-REVISION = 2
-"""Raise it when a source would be refused anew, or give another tokenizer or prompt."""
+REVISION = 3
+"""Raise it when a source would be refused anew, or give another tokenizer, prompt or sampling."""
 WEIGHTS_REVISION = 2
 """The last REVISION that refused checkpoints anew. Weights checked since then stay checked."""
 

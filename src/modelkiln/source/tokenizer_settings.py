@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from modelkiln._util import text
 from modelkiln.errors import InputError
-from modelkiln.source.base import Source
+from modelkiln.source.base import PROCESSOR_TEMPLATE, Source
 
 Token = dict[str, Any]
 """An entry of `added_tokens` in tokenizer.json. It has no `id` where no file gives one."""
@@ -56,6 +57,19 @@ class TokenizerSettings:
     """Those that the files call special, without saying their ids."""
     chat_template: str
 
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        """The special tokens that a chat template can read, those that one model names included."""
+        extra = self.given.get("extra_special_tokens")
+        given = {key: value for key, value in self.given.items() if key.endswith("_token")}
+        own = {
+            key: added_token(token)["content"]
+            for key, token in (given | (extra if isinstance(extra, dict) else {})).items()
+            if token
+            and (isinstance(token, str) or (isinstance(token, dict) and "content" in token))
+        }
+        return own | {f"{role}_token": token for role, token in self.named.items()}
+
 
 def read_settings(source: Source) -> TokenizerSettings:
     given, older = (
@@ -94,7 +108,13 @@ def _chat_template(source: Source, given: dict[str, Any]) -> str:
                 f"chat_template.jinja of {source.label} is empty. Save it again, or remove it."
             )
         return template
-    found = given.get("chat_template") or ""
+    name = "tokenizer_config.json" if given.get("chat_template") else PROCESSOR_TEMPLATE
+    found = given.get("chat_template") or source.read_json(name).get("chat_template") or ""
     if isinstance(found, list):
         found = {entry["name"]: entry["template"] for entry in found}
+    if isinstance(found, dict) and "default" not in found:
+        raise InputError(
+            f"{name} of {source.label} has the chat templates {text.some(sorted(found))}, and none "
+            'named "default". Name one so, or save it as chat_template.jinja.'
+        )
     return str(found["default"] if isinstance(found, dict) else found)

@@ -3,14 +3,14 @@
 import json
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
-from modelkiln.runtime.prompter import load_tokenizer
+from modelkiln.runtime.prompter import load_tokenizer, start_tokens
 from modelkiln.source import tokenizer_formats
 from modelkiln.source.base import TOKENIZER_FILES, Source
 from modelkiln.source.tokenizer_settings import (
@@ -41,17 +41,15 @@ class Vocabulary:
     settings: TokenizerSettings
     dropped: list[str]
     """Tokens past the embedding, which nothing needs. Text that spells one stays text."""
-    switches: dict[str, bool] = field(default_factory=dict)
-    """What its chat template is told, beside a conversation."""
 
     @cached_property
     def loaded(self) -> "Tokenizer":
         return load_tokenizer(json.dumps(self.tokenizer))
 
     @property
-    def adds_bos(self) -> bool:
-        """Whether transformers puts the BOS before a bare text."""
-        return self.bos is not None and self.loaded.encode("a").ids[:1] == [self.bos]
+    def start(self) -> list[int]:
+        """The tokens that transformers puts before a bare text, named in a config or not."""
+        return start_tokens(self.loaded)
 
     @property
     def info(self) -> dict[str, object]:

@@ -1,15 +1,17 @@
 """Chooses a build's prompt format: the model's own wherever it has one."""
 
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from modelkiln._util import text
+from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
-from modelkiln.runtime.prompter import SYSTEM
-from modelkiln.source.prompts import named, proof
-from modelkiln.source.prompts.derive import UnfitTemplateError, derive, with_thinking
-from modelkiln.source.prompts.form import Form, conv_template, with_own_ids
+from modelkiln.runtime.chat_template import ChatTemplate
+from modelkiln.runtime.conv_template import OPENINGS, SYSTEM
+from modelkiln.source.prompts import derive, named, proof
+from modelkiln.source.prompts.form import Form, conv_template, with_own_ids, with_start
 from modelkiln.source.vocabulary import Vocabulary
 
 __all__ = ["Prompt", "choose_prompt"]
@@ -19,25 +21,28 @@ __all__ = ["Prompt", "choose_prompt"]
 class Prompt:
     name: str
     template: dict[str, Any] | None
-    """None where mlc-llm must give it."""
+    """MLC's `conv_template`. None where mlc-llm must give it."""
     system_message: str | None = None
-    proven: proof.Proven = field(default_factory=proof.Proven)
+    chat_template: ChatTemplate | None = None
+    """The model's own, which our runtime follows. None where a named format takes its place."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Where MLC's engine departs from it in a way that leaves the format whole."""
-    is_own: bool = False
-    """Whether it follows the model's own template."""
 
     def from_mlc(self, lent: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
         system = {} if self.system_message is None else {"system_message": self.system_message}
-        return with_own_ids(lent | system, vocabulary)
+        template = with_own_ids(lent | system, vocabulary)
+        if lent.get("system_prefix_token_ids") or not any(lent["roles"].values()):
+            return with_start(template, vocabulary)
+        return template
 
 
 def choose_prompt(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
-    if spec.thinking is None:
-        return _chosen(spec, vocabulary)
-    prompt = _chosen(spec, with_thinking(vocabulary, thinking=spec.thinking))
-    if not prompt.is_own:
+    own = ChatTemplate(vocabulary.settings.chat_template, vocabulary.settings.template_tokens)
+    if spec.thinking is not None:
+        own = derive.with_thinking(own, thinking=spec.thinking)
+    prompt = _chosen(spec, own, vocabulary)
+    if spec.thinking is not None and not prompt.chat_template:
         raise InputError(
             f'"thinking" is a switch of the model\'s own template, and the format {prompt.name} '
             'takes its place. Remove "thinking" or conv_template.'
@@ -45,27 +50,30 @@ def choose_prompt(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
     return prompt
 
 
-def _chosen(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
+def _chosen(spec: BuildSpec, own: ChatTemplate, vocabulary: Vocabulary) -> Prompt:
     name = spec.conv_template
-    if not vocabulary.settings.chat_template:
+    if not own.source:
         return _named(name or "LM", spec, vocabulary)
     try:
-        own = derive(vocabulary)
-    except UnfitTemplateError as error:
-        cause = f"The model's own chat template cannot be followed: {error}."
-        if name is None:
-            raise InputError(f"{cause} Name its format with conv_template.") from None
-        return replace(
-            _named(name, spec, vocabulary), warnings=[f"{cause} {name} is used as it is."]
-        )
+        derive.require_question(own)
+        form = derive.derive(own, vocabulary)
+    except TemplateError as error:
+        return _stand_in(f"The model's own chat template fails: {error}.", spec, vocabulary)
+    except derive.UnfitTemplateError as error:
+        cause = f"MLC's engine cannot follow the model's own chat template: {error}."
+        prompt = _stand_in(cause, spec, vocabulary)
+        if spec.force_conv_template or name not in named.MARKERS:
+            return prompt
+        own = replace(own, system_message=spec.system_message or None)
+        return replace(prompt, chat_template=own, warnings=[f"{cause} It gets {name}."])
     if name is None:
-        return _followed(names.OWN_TEMPLATE, own, spec, vocabulary)
+        return _followed(names.OWN_TEMPLATE, form, own, spec, vocabulary)
 
-    turn = f"{own.user}...{own.after_user}{own.assistant}{own.before_answer}"
+    turn = f"{form.user}...{form.after_user}{form.assistant}{form.before_answer}"
     marker = named.MARKERS.get(name)
-    same = bool(marker and marker.lower() in (own.after_assistant + turn).lower())
+    same = bool(marker and marker.lower() in (form.after_assistant + turn).lower())
     if same and not spec.force_conv_template and name not in named.ONLY_MLCS:
-        return _followed(name, own, spec, vocabulary)
+        return _followed(name, form, own, spec, vocabulary)
     contrast = f"The model's own chat template is not {name}: it writes a turn as {turn[:200]!r}."
     if marker and not same and not spec.force_conv_template:
         raise InputError(
@@ -76,37 +84,54 @@ def _chosen(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
     return replace(_named(name, spec, vocabulary), warnings=warnings)
 
 
+def _stand_in(cause: str, spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
+    """The task's named format, in place of a template that cannot be followed."""
+    if (name := spec.conv_template) is None:
+        raise InputError(f"{cause} Name its format with conv_template.") from None
+    return replace(_named(name, spec, vocabulary), warnings=[f"{cause} {name} is used as it is."])
+
+
 def _named(name: str, spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
     if name not in named.FORMS:
         return Prompt(name, None, spec.system_message)
+    form = named.form_for(name, vocabulary)
     # Open Assistant's models were mostly trained with no system turn.
-    return _written(name, named.form_for(name, vocabulary), spec, vocabulary, turn=name != "oasst")
+    template, notes = _written(name, form, spec, vocabulary, turn=name != "oasst")
+    if form.user:
+        template[OPENINGS] = {
+            "with_system": form.with_system,
+            "without_system": form.without_system,
+        }
+    return Prompt(name, with_start(template, vocabulary), notes=notes)
 
 
-def _followed(name: str, form: Form, spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
+def _followed(
+    name: str, form: Form, own: ChatTemplate, spec: BuildSpec, vocabulary: Vocabulary
+) -> Prompt:
     if known := named.FORMS.get(name):
         tool = known.tool if known.user == form.user else None
         form = replace(form, tool=tool, stops=tuple(dict.fromkeys([*form.stops, *known.stops])))
     # An empty system turn may stand in for none, but not for some other opening.
     with_empty = (form.with_system or "").replace(SYSTEM, "")
     turn = len(form.without_system or "") <= len(with_empty)
-    prompt = _written(name, form, spec, vocabulary, turn=turn)
-    assert prompt.template
-    message = prompt.template["system_message"]
-    empty_turn = _has_system_turn(form, spec, turn=turn)
-    engine_default = message or ("" if empty_turn else None)
-    proven, warnings = proof.prove(
-        prompt.template, vocabulary, engine_default=engine_default, own_default=form.default_system
-    )
-    for fixed in form.dates:
-        warnings.append(f"In MLC's engine, prompts have {fixed!r} where the model's own has today.")
-    trims = [
-        "MLC's engine keeps the white space around a message, which the model's template trims."
-    ]
-    notes = prompt.notes + trims * bool(form.trimmed)
+    template, notes = _written(name, form, spec, vocabulary, turn=turn)
+
+    # An empty message is given only to keep the template's own default out.
+    system = spec.system_message or (spec.system_message if form.without_system is None else None)
+    empty_turn = form.without_system is not None and _has_system_turn(form, spec, turn=turn)
+    in_engine = "" if system is None and empty_turn else system
+    warnings = list(islice(proof.differences(template, own, vocabulary, in_engine), 1))
+    if form.has_date:
+        date = f"{derive.DATE:%d %B %Y}"
+        warnings.append(f"In MLC's engine, prompts have {date} where the model's own has today.")
+    if form.trimmed:
+        notes.append(
+            "MLC's engine keeps the white space around a message, which the model's template trims."
+        )
     if form.keeps_gap:
         notes.append("MLC's engine also drops the line breaks after an earlier turn's thinking.")
-    return replace(prompt, proven=proven, warnings=warnings, notes=notes, is_own=True)
+    own = replace(own, system_message=system)
+    return Prompt(name, template, chat_template=own, warnings=warnings, notes=notes)
 
 
 def _has_system_turn(form: Form, spec: BuildSpec, *, turn: bool) -> bool:
@@ -118,7 +143,8 @@ def _has_system_turn(form: Form, spec: BuildSpec, *, turn: bool) -> bool:
 
 def _written(
     name: str, form: Form, spec: BuildSpec, vocabulary: Vocabulary, *, turn: bool
-) -> Prompt:
+) -> tuple[dict[str, Any], list[str]]:
+    """A format's `conv_template`, and notes on what it does with system messages."""
     if spec.system_message and form.with_system is None:
         raise InputError(
             "This model's prompt format has no place for a system message. Remove system_message."
@@ -132,13 +158,12 @@ def _written(
     message = message.strip() if "system" in form.trimmed and spec.system_message else message
     system_turn, notes = _has_system_turn(form, spec, turn=turn), []
     if form.with_system is None:
-        fate = "is left out" if form.ignores_system else "goes before the first turn"
-        notes.append(f"The format has no system turn. A request's system message {fate}.")
+        fate = "leaves it out" if form.ignores_system else "puts it before the first turn"
+        notes.append(f"The format has no turn for a request's system message. MLC's engine {fate}.")
     elif system_turn and form.without_system is not None and not message:
         notes.append(
             "Where a request has no system message, MLC's engine writes an empty one: "
             f"{form.with_system.replace(SYSTEM, '')!r} for {form.without_system!r}. "
             '"system_message": "" leaves it out.'
         )
-    template = conv_template(form, name, message, vocabulary, system_turn=system_turn)
-    return Prompt(name, template, notes=notes)
+    return conv_template(form, name, message, vocabulary, system_turn=system_turn), notes

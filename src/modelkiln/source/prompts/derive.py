@@ -2,70 +2,68 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
 
-from modelkiln._util import sandbox
+from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
-from modelkiln.runtime.prompter import SYSTEM, Turn
+from modelkiln.runtime.chat_template import ChatTemplate
+from modelkiln.runtime.conv_template import SYSTEM
+from modelkiln.runtime.messages import Message, exchange
+from modelkiln.runtime.prompter import THINKING_SWITCH
 from modelkiln.source.prompts.form import Form
 from modelkiln.source.vocabulary import Vocabulary
 
-Conversation = tuple[str | None, Sequence[str]]
-"""A system message, and the messages of user and assistant by turns."""
-
+DATE = datetime(2024, 7, 26, tzinfo=timezone.utc)
+"""Stands for today, so that one template always gives one `conv_template`."""
 _S, _U, _A, _V = "Zq0system", "Zq1user", "Zq2answer", "Zq3user"
-_SWITCH = "enable_thinking"
-_PROBES: dict[str, Conversation] = {
+_PROBES: dict[str, tuple[str | None, list[str]]] = {
     "one": (None, [_U]),
     "two": (None, [_U, _A, _V]),
     "system": (_S, [_U]),
-    "system and two": (_S, [_U, _A, _V]),
     "spaced": (None, [f"{_U}\t", f"{_A}\t", f"{_V}\t"]),
     "spaced system": (f"{_S}\t", [_U]),
     "reasoning": (None, [_U, f"<think>{_S}</think>{_A}", _V]),
     "spaced reasoning": (None, [_U, f"<think>{_S}</think>\n\n{_A}", _V]),
 }
-_UNANSWERED: dict[str, Conversation] = {"asked": (None, [_U]), "answered": (None, [_U, _A])}
+_UNANSWERED = {"asked": [_U], "answered": [_U, _A]}
 
 
 class UnfitTemplateError(Exception):
-    """The template cannot be rendered, or is not a row of turns."""
+    """The template is not a row of turns, so `conv_template` cannot describe it."""
 
 
-def turns_of(messages: Sequence[str]) -> list[Turn]:
-    return [Turn("assistant" if n % 2 else "user", text) for n, text in enumerate(messages)]
+def render(
+    own: ChatTemplate, messages: list[Message], now: datetime = DATE, **variables: bool
+) -> str | None:
+    """The template's text, or None if it refuses these messages."""
+    with suppress(TemplateError):
+        return own.rendered(own.adapted(messages), variables, now)
+    return None
 
 
-def variables(conversation: Conversation, *, answer: bool = True) -> dict[str, object]:
-    system, messages = conversation
-    first = [] if system is None else [{"role": "system", "content": system}]
-    return {
-        "messages": first + list(map(vars, turns_of(messages))),
-        "add_generation_prompt": answer,
-    }
+def require_question(own: ChatTemplate) -> None:
+    """Raises TemplateError for a template that cannot write even one question."""
+    question = exchange(None, [_U])
+    if _U not in own.rendered(own.adapted(question)):
+        raise TemplateError("it leaves out the user's message")
 
 
-def render(vocabulary: Vocabulary, cases: list[dict[str, object]]) -> list[sandbox.Rendering]:
-    settings = vocabulary.settings
-    given = {f"{role}_token": token for role, token in settings.named.items()}
-    given_to_all = {**given, "tools": None, "documents": None, **vocabulary.switches}
-    return sandbox.render(settings.chat_template, [given_to_all | case for case in cases])
-
-
-def with_thinking(vocabulary: Vocabulary, *, thinking: bool) -> Vocabulary:
+def with_thinking(own: ChatTemplate, *, thinking: bool) -> ChatTemplate:
     """Refuses what the model's template has no switch for."""
-    case = variables(_PROBES["one"])
-    on, off = render(vocabulary, [case | {_SWITCH: value} for value in (True, False)])
-    if on.text != off.text:
-        return replace(vocabulary, switches={_SWITCH: thinking})
-    if thinking != ("think>" in vocabulary.settings.chat_template):
+    question = exchange(None, [_U])
+    on, off = (render(own, question, DATE, **{THINKING_SWITCH: value}) for value in (True, False))
+    if on != off:
+        return replace(own, switches={THINKING_SWITCH: thinking})
+    if thinking != own.thinks:
         raise InputError(
             f"This model's chat template has no switch that turns thinking "
             f'{"on" if thinking else "off"}. Remove "thinking", or choose a model that has one.'
         )
-    return vocabulary
+    return own
 
 
 def _around(text: str | None, *words: str) -> list[str] | None:
@@ -87,15 +85,13 @@ def _shared_start(added: Sequence[str], a: str, b: str) -> str:
     return "".join(first[: shared_length(first, second)])
 
 
-def derive(vocabulary: Vocabulary) -> Form:
-    cases = {name: variables(probe) for name, probe in _PROBES.items()}
-    cases |= {name: variables(probe, answer=False) for name, probe in _UNANSWERED.items()}
-    renderings = dict(zip(cases, render(vocabulary, list(cases.values())), strict=True))
-    texts = {name: rendering.text for name, rendering in renderings.items()}
+def derive(own: ChatTemplate, vocabulary: Vocabulary) -> Form:
+    texts = {name: render(own, exchange(*probe)) for name, probe in _PROBES.items()}
+    for name, turns in _UNANSWERED.items():
+        texts[name] = render(own, exchange(None, turns), add_generation_prompt=False)
     one, two = _around(texts["one"], _U), _around(texts["two"], _U, _A, _V)
     if not (one and two):
-        error = renderings["one"].error or renderings["two"].error
-        raise UnfitTemplateError(error or "it does not give each message once, in order")
+        raise UnfitTemplateError("it does not give each message once, in order")
     (opening, ending), (_, to_assistant, to_user, _) = one, two
 
     whole = "".join(two)
@@ -106,7 +102,6 @@ def derive(vocabulary: Vocabulary) -> Form:
     after_assistant = shared(to_user, (texts["answered"] or "").rpartition(_A)[2])
     user = to_user.removeprefix(after_assistant)
     ends = [token for token in added if after_assistant.strip().startswith(token) and token.strip()]
-    dates = {sandbox.DATE.strftime(form): form for form in renderings["one"].dates}
     padded = {"system": (_S, "spaced system"), "user": (_V, "spaced"), "assistant": (_A, "spaced")}
     form = Form(
         **_openings(opening, texts),
@@ -122,7 +117,7 @@ def derive(vocabulary: Vocabulary) -> Form:
             for role, (word, name) in padded.items()
             if word in (texts[name] or "") and f"{word}\t" not in (texts[name] or "")
         ),
-        dates={text: form for text, form in dates.items() if text and text in opening},
+        has_date=render(own, exchange(None, [_U]), DATE + timedelta(days=400)) != texts["one"],
         drops_reasoning=texts["reasoning"] == texts["two"],
         keeps_gap=texts["spaced reasoning"] == (texts["two"] or "").replace(_A, f"\n\n{_A}"),
     )
@@ -138,9 +133,7 @@ def _openings(opening: str, texts: dict[str, str | None]) -> dict[str, Any]:
     with_system = before + SYSTEM + after
     if default := re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", opening, re.S):
         return {"with_system": with_system, "without_system": None, "default_system": default[1]}
-    late = before == opening and _around(texts["system and two"], _U, _A, _S, _V)
-    last = SYSTEM + after if late else ""
-    return {"with_system": with_system, "without_system": opening, "last_system": last}
+    return {"with_system": with_system, "without_system": opening}
 
 
 def _with_bos_as_id(form: Form, vocabulary: Vocabulary) -> Form:

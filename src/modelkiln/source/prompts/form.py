@@ -1,9 +1,9 @@
 """A prompt format, and how it is written as MLC's `conv_template`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from modelkiln.runtime.prompter import EXTRAS, SYSTEM
+from modelkiln.runtime.conv_template import SYSTEM
 from modelkiln.source.vocabulary import Vocabulary
 
 
@@ -15,8 +15,6 @@ class Form:
     """None where the default system message takes its place."""
     ignores_system: bool = False
     default_system: str = ""
-    last_system: str = ""
-    """Where the system message goes, if that is before the last message and not the first."""
     bos: bool = False
     """Whether the BOS goes before all that, as an id."""
     user: str = ""
@@ -29,8 +27,8 @@ class Form:
     stops: tuple[str, ...] = ()
     trimmed: tuple[str, ...] = ()
     """The roles whose messages lose the white space around them."""
-    dates: dict[str, str] = field(default_factory=dict)
-    """Text that stands for today, and its format."""
+    has_date: bool = False
+    """Whether the model's own has today's date, where this has a fixed one."""
     drops_reasoning: bool = False
     keeps_gap: bool = False
     """Whether the line breaks between the reasoning that it drops and the answer stay."""
@@ -39,24 +37,17 @@ class Form:
 def conv_template(
     form: Form, name: str, system: str, vocabulary: Vocabulary, *, system_turn: bool
 ) -> dict[str, Any]:
-    """The engine has one opening, with a `system_turn` or without. Our runtime gets both."""
+    """The engine has one opening, with a `system_turn` or without."""
     bos_text = vocabulary.settings.named.get("bos", "")
     without = form.without_system or ""
-    start = bos_text if vocabulary.adds_bos and without.startswith(bos_text) else ""
+    start = (
+        bos_text if vocabulary.start == [vocabulary.bos] and without.startswith(bos_text) else ""
+    )
     bare = without if form.ignores_system else start + SYSTEM + without.removeprefix(start)
     opening = form.with_system if form.with_system and system_turn else bare
     has_role = opening.endswith(form.user)
     tool = {} if form.tool is None else {"tool": form.tool}
     slots = {role: f"{{{role}_message}}" for role in ("user", "assistant", "tool")}
-    extras = {
-        "with_system": form.with_system,
-        "without_system": form.without_system,
-        "last_system": form.last_system,
-        "trimmed": list(form.trimmed),
-        "dates": form.dates,
-        "bos": vocabulary.bos if vocabulary.adds_bos and not form.bos else None,
-        **({"keeps_gap": True} if form.keeps_gap else {}),
-    }
     template = {
         "name": name,
         "system_template": opening.removesuffix(form.user),
@@ -73,9 +64,13 @@ def conv_template(
         "function_string": "",
         "use_function_calling": False,
         **({"strip_reasoning_in_history": True} if form.drops_reasoning else {}),
-        **({EXTRAS: extras} if form.user or form.assistant else {}),
     }
     return with_own_ids(template, vocabulary)
+
+
+def with_start(template: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    """A named format begins with whatever the tokenizer puts before a text."""
+    return template | ({"system_prefix_token_ids": vocabulary.start} if vocabulary.start else {})
 
 
 def with_own_ids(template: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from modelkiln.runtime.prompter import SYSTEM
+from modelkiln.runtime.conv_template import SYSTEM
 from modelkiln.source.prompts.form import Form
 from modelkiln.source.vocabulary import Vocabulary
 
@@ -93,7 +93,6 @@ ONLY_MLCS = (
 
 def form_for(name: str, vocabulary: Vocabulary) -> Form:
     form, eos = FORMS[name], vocabulary.settings.named.get("eos")
-    form = replace(form, bos=form.bos or vocabulary.adds_bos)
     if name != "oasst":
         return form
     # Open Assistant ends a turn with the model's EOS, and only its later models know a system turn.

@@ -1,0 +1,134 @@
+"""A model's own Jinja chat template, rendered as transformers renders it.
+
+What the template refuses is raised as the sandbox's TemplateError.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from modelkiln._util import sandbox
+from modelkiln.runtime.messages import CALL_ID, PROBE, Message, probe, text_of
+
+TEMPLATE_FILE = "chat_template.jinja"
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_OURS = {"messages", "tools", "documents", "add_generation_prompt", "strftime_now"}
+
+
+def _in_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: dict[str, str]
+    """By the names under which a template reads them, such as `bos_token`."""
+    switches: dict[str, bool] = field(default_factory=dict)
+    """The task's variables, which a request's replace."""
+    system_message: str | None = None
+    """The task's, for conversations that begin with none."""
+    _read: dict[tuple[str, bool], bool] = field(default_factory=dict, init=False, compare=False)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`chat_template` in mlc-chat-config.json: every field but the source."""
+        return {
+            "special_tokens": self.special_tokens,
+            "switches": self.switches,
+            "system_message": self.system_message,
+        }
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The variables that the template reads, and that a request may set."""
+        return sandbox.variables_of(self.source) - _OURS - self.special_tokens.keys()
+
+    @property
+    def thinks(self) -> bool:
+        return "think>" in self.source or "THINK]" in self.source
+
+    def adapted(self, messages: Sequence[Message]) -> list[Message]:
+        """Messages in the form that this template reads, where OpenAI's API allows another."""
+        return [self._adapted(message) for message in messages]
+
+    def _adapted(self, given: Message) -> Message:
+        message = {key: value for key, value in given.items() if value is not None}
+        if message["role"] == "developer" and "developer" not in self.source:
+            message["role"] = "system"
+        role, content = message["role"], message.get("content")
+        if isinstance(content, list) and not self._reads(role, parts=True):
+            message["content"] = text_of(message)
+        elif isinstance(content, str) and self._needs_parts(role):
+            message["content"] = _in_parts(content)
+        if message.get("tool_calls") and self._wants_parsed_arguments:
+            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+        if reasoning := [message[key] for key in _REASONING if key in message]:
+            message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+        return message
+
+    def _needs_parts(self, role: str) -> bool:
+        """Some templates of models that see images take even plain text only as a list of parts."""
+        return not self._reads("user", parts=False) and self._reads(role, parts=True)
+
+    def _reads(self, role: str, *, parts: bool) -> bool:
+        """Whether the template writes out this role's text, given as a string or as parts."""
+        if (role, parts) not in self._read:
+            messages = probe(role)
+            if parts:
+                messages = [m | {"content": _in_parts(m["content"])} for m in messages]
+            text = self._tried(messages)
+            dumped = re.search(rf"""text['"]: ?['"]{PROBE}""", text)
+            self._read[role, parts] = PROBE in text and not dumped
+        return self._read[role, parts]
+
+    @cached_property
+    def _wants_parsed_arguments(self) -> bool:
+        """Whether it reads a tool call's arguments, and would quote or refuse the API's string."""
+        arguments = json.dumps({PROBE: 1})
+        function = {"name": "f", "arguments": arguments}
+        messages = probe("tool")
+        messages[1]["tool_calls"] = [{"id": CALL_ID, "type": "function", "function": function}]
+        return "arguments" in self.source and arguments not in self._tried(messages)
+
+    def _tried(self, messages: list[Message]) -> str:
+        """The text for a probe, or none if it is refused. A slow template gets no more probes."""
+        try:
+            return self.rendered(messages)
+        except sandbox.TooSlowError:
+            raise
+        except sandbox.TemplateError:
+            return ""
+
+    def rendered(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
+    ) -> str:
+        """The template's text for these very messages."""
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        given = {**self.special_tokens, **usual, **self.switches, **(variables or {})}
+        return sandbox.render(self.source, given | {"messages": messages}, now)
+
+    def with_system_message(self, messages: Sequence[Message]) -> list[Message]:
+        if self.system_message is None or messages[0]["role"] in ("system", "developer"):
+            return list(messages)
+        return [self._adapted({"role": "system", "content": self.system_message}), *messages]
+
+    def prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The text of a prompt, from messages that were `adapted`."""
+        return self.rendered(self.with_system_message(messages), variables)
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """A tool call whose arguments are a mapping, if they are a JSON object."""
+    with suppress(KeyError, TypeError, ValueError):
+        if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
+            return call | {"function": call["function"] | {"arguments": arguments}}
+    return call

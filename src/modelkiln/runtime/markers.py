@@ -1,0 +1,102 @@
+"""Keeps the markers of turns that a message spells out as text, so that it cannot forge a turn.
+
+A prompt is rendered a second time, from messages in which a random number stands for each
+character that could begin a marker. The markers that this rendering has are the template's own.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from modelkiln.runtime.messages import THINKING_TAGS
+
+if TYPE_CHECKING:
+    from tokenizers import AddedToken, Tokenizer
+
+_STRUCTURE = frozenset(
+    """system developer user assistant tool role content type text id name function arguments
+    tool_calls tool_call_id reasoning_content reasoning thinking""".split()
+)
+"""The keys and values by which a template finds its way in messages."""
+
+
+def _is_tag(content: str) -> bool:
+    """Whether an added token is more than a word, or than punctuation and white space."""
+    return bool(re.search(r"[^\W_]", content) and re.search(r"[^\w\s]", content))
+
+
+class Mask:
+    """Breaks some markers wherever a text could spell them, even along with another text."""
+
+    def __init__(self, markers: Collection[str]) -> None:
+        # Digits survive whatever a template does to text, such as `tojson` and `upper`.
+        self._secret = str(10**11 + secrets.randbelow(9 * 10**11))
+        self._initial = f"[{re.escape(''.join({marker.lstrip()[:1] for marker in markers}))}]"
+
+    def over(self, value: Any, *, thinking: bool = False) -> Any:
+        """A JSON value with the mask in its strings. An answer's `thinking` keeps its tags."""
+        if isinstance(value, dict):
+            thinking = thinking or value.get("role") == "assistant"
+            return {self.over(k): self.over(v, thinking=thinking) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self.over(item, thinking=thinking) for item in value]
+        if not isinstance(value, str) or value in _STRUCTURE:
+            return value
+        kept = f"(?!{'|'.join(map(re.escape, THINKING_TAGS))})" if thinking else ""
+        return re.sub(kept + self._initial, lambda m: f"{self._secret}{ord(m[0]):07}", value)
+
+    def off(self, masked: str) -> str:
+        return re.sub(rf"{self._secret}([0-9]{{7}})", lambda m: chr(int(m[1])), masked)
+
+
+class Markers:
+    """A tokenizer's special tokens, and the other added tokens that set roles apart."""
+
+    def __init__(self, tokenizer: "Tokenizer", prompts: Iterable[str]) -> None:
+        """`prompts` have a message of each role, and nothing else."""
+        self._tokenizer, written = tokenizer, "".join(prompts)
+        self.tokens: dict[int, AddedToken] = {
+            number: token
+            for number, token in tokenizer.get_added_tokens_decoder().items()
+            if token.content.strip()
+            if token.special
+            or (
+                token.content in written
+                and _is_tag(token.content)
+                and token.content not in THINKING_TAGS
+            )
+        }
+        self._stand_in = f"<{secrets.token_hex(16)}>"
+
+    @cached_property
+    def _speller(self) -> "Tokenizer":
+        """The tokenizer, with no markers but a stand-in for those that are meant."""
+        from tokenizers import AddedToken
+
+        saved = json.loads(self._tokenizer.to_str())
+        for token in saved["added_tokens"]:
+            token["special"] = token["id"] in self.tokens
+        speller = self._tokenizer.from_str(json.dumps(saved))
+        speller.encode_special_tokens = True
+        speller.add_tokens([AddedToken(self._stand_in, normalized=False)])
+        return speller
+
+    def encode(self, masked: str, mask: Mask, among: Collection[int]) -> list[int]:
+        """The tokens of a masked prompt. Only the markers `among` that are whole become tokens."""
+        ids = {self.tokens[number].content: number for number in among}
+        longest_first = sorted(ids, key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, longest_first))})", masked)
+        texts = list(map(mask.off, pieces[::2]))
+        meant = [ids[marker] for marker in pieces[1::2]]
+        for place, number in enumerate(meant):
+            if self.tokens[number].lstrip:
+                texts[place] = texts[place].rstrip()
+            if self.tokens[number].rstrip:
+                texts[place + 1] = texts[place + 1].lstrip()
+        whole = self._stand_in.join(texts)
+        (encoding,) = self._speller.encode_batch_fast([whole], add_special_tokens=False)
+        stand_in, remaining = self._speller.token_to_id(self._stand_in), iter(meant)
+        return [next(remaining) if token == stand_in else token for token in encoding.ids]

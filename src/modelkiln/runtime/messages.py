@@ -1,0 +1,40 @@
+"""A conversation's messages, in the form of OpenAI's API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from modelkiln.errors import InputError
+
+Message = dict[str, Any]
+THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+PROBE = "Zq0text"
+"""A word that no template has."""
+CALL_ID = "Zq0callid"
+"""Mistral's templates take only ids of nine characters."""
+
+
+class ConversationError(InputError):
+    """The model's prompt format refuses a conversation, or has no place for a part of it."""
+
+
+def text_of(message: Message) -> str:
+    """A message's content as one string, whether it came so or in parts."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def exchange(system: str | None, texts: Sequence[str]) -> list[Message]:
+    """A conversation from a system message, and the texts of user and assistant by turns."""
+    first = [] if system is None else [{"role": "system", "content": system}]
+    turns = [{"role": "assistant" if n % 2 else "user", "content": t} for n, t in enumerate(texts)]
+    return first + turns
+
+
+def probe(role: str) -> list[Message]:
+    """The shortest usual conversation in which a message of this role says PROBE."""
+    user, message = {"role": "user", "content": "a"}, {"role": role, "content": PROBE}
+    return {
+        "user": [message],
+        "assistant": [user, message, user],
+        "tool": [user, {"role": "assistant", "content": "b"}, message | {"tool_call_id": CALL_ID}],
+    }.get(role, [message, user])
