@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkiln.errors import InputError, ManifestError
-from modelkiln.manifest import load_folder, load_manifest, syntax
+from modelkiln.manifest import load_folder, load_manifest, names, syntax
 from support import CPU, DATA, DELIVERY, ROOT, kiln, kiln_json, task, write_manifest
 
 CLEAN = """{
@@ -110,6 +111,14 @@ def test_every_error_is_listed_with_its_position_and_the_nearest_word(tmp_path):
 def test_an_unknown_key_is_offered_only_those_of_its_own_level(tmp_path, change, advice):
     (only,) = errors(tmp_path, {"tasks": [task(**change)]})
     assert only.endswith(f"unknown key. {advice}")
+
+
+@pytest.mark.parametrize("word", ["q4f16_awq", "q4bf16", "q4f16_3", "q0bf", "e4m3", "fp8"])
+def test_an_unknown_quantization_is_offered_only_formats_that_need_no_mlc_llm(tmp_path, word):
+    (only,) = errors(tmp_path, {"tasks": [task(quantization=word)]})
+    offered = set(re.findall(r"\w+", only.partition(f"{word!r}.")[2])) & set(names.QUANTIZATIONS)
+    assert offered
+    assert offered <= set(names.OWN_QUANTIZATIONS)
 
 
 def test_an_override_outside_a_quantization_is_told_where_it_belongs(tmp_path):
