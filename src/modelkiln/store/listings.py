@@ -50,18 +50,23 @@ def _ever_listed(known: list[Listing], file: Listing) -> set[str]:
 
 
 def may_prune(known: list[Listing], file: Listing | None, names: list[str]) -> list[str]:
-    """Those of `names` that the file has listed, and no namesake does.
+    """Those of `names` that the file was the last to list.
 
     `file` is None for a manifest that gives its `name`, which claims all that has that name.
     """
     if file is None:
         return names
-    own = _ever_listed(known, file) - namesakes_models(known, file)
+    own = _ever_listed(known, file)
     return [name for name in names if name in own]
 
 
 def updated(known: list[Listing], file: Listing, in_index: Collection[str]) -> list[Listing]:
-    """The listings after a run of `file`."""
-    dropped = sorted(_ever_listed(known, file).intersection(in_index).difference(file.names))
-    others = [other for other in known if not file.continues(other)]
+    """The listings after a run of `file`. A name that two files list goes to the last to run."""
+    listed, others = set(file.names), []
+    for other in known:
+        names = [name for name in other.names if name not in listed]
+        dropped = [name for name in other.dropped if name in in_index and name not in listed]
+        if (names or dropped) and not file.continues(other):
+            others.append(other.model_copy(update={"names": names, "dropped": dropped}))
+    dropped = sorted(_ever_listed(known, file).intersection(in_index) - listed)
     return [*others, file.model_copy(update={"dropped": dropped})]
