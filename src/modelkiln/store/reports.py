@@ -45,7 +45,9 @@ def report_key(device: str) -> str:
 def _one_line(value: object) -> object:
     if not isinstance(value, str):
         return value
-    line = " ".join(value.split())[:_MAX_WORDS]
+    line = " ".join(value.split())
+    if len(line) > _MAX_WORDS:  # a cause comes first, or last after a path or a traceback
+        line = f"{line[: _MAX_WORDS // 2]} ... {line[5 - _MAX_WORDS // 2 :]}"
     return line if line.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in line)
 
 
