@@ -5,6 +5,7 @@ in native code is an error message, and a hang ends by a deadline.
 """
 
 import ctypes
+import errno
 import logging
 import os
 import pickle
@@ -13,7 +14,6 @@ import resource
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -25,6 +25,13 @@ from modelkiln.errors import KilnError
 T = TypeVar("T")
 PARENT_VARIABLE = "_KILN_PARENT"
 _children = threading.local()
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.EAGAIN, errno.EIO)
+_CLOSE_ON_EXEC = 1
+
+
+class ResourceError(KilnError):
+    """An isolated call was killed, or lacked memory or disk. That says nothing of the call."""
 
 
 def module_command(module: str) -> list[str]:
@@ -71,9 +78,19 @@ def describe_exit(code: int) -> str:
     return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
 
 
+def _failure(what: str, code: int, output: str) -> KilnError:
+    """The last line of a traceback is its cause, so it also comes first, where no cut loses it."""
+    earlier, _, last = output[-1500:].rpartition("\n")
+    told = f" {last}\n{earlier}\n{last}" if code > 0 and earlier else f"\n{output[-1500:]}"
+    kind = ResourceError if code == os.EX_TEMPFAIL or -code in _FROM_OUTSIDE else KilnError
+    return kind(f"{what} {describe_exit(code)}.{told}".rstrip())
+
+
 def isolated(call: Callable[[], T], what: str, timeout: float | None = None) -> T:
     """Run `call`, which must be picklable, in a new interpreter. What it logs goes to stderr."""
-    with tempfile.TemporaryFile() as reply, os.fdopen(os.dup(2), "wb") as shown:
+    # The reply needs no disk. conda's Python lacks os.memfd_create.
+    in_memory = ctypes.CDLL(None).memfd_create(b"reply", _CLOSE_ON_EXEC)
+    with os.fdopen(in_memory, "rb") as reply, os.fdopen(os.dup(2), "wb") as shown:
         try:
             done = subprocess.run(
                 [*module_command(__name__), str(reply.fileno()), str(shown.fileno())],
@@ -91,8 +108,7 @@ def isolated(call: Callable[[], T], what: str, timeout: float | None = None) -> 
                 "KILN_CHECK_TIMEOUT."
             ) from None
         if done.returncode:
-            output = done.stdout.decode(errors="replace")[-1500:]
-            raise KilnError(f"{what} {describe_exit(done.returncode)}.\n{output}".rstrip())
+            raise _failure(what, done.returncode, done.stdout.decode(errors="replace").strip())
         reply.seek(0)
         result, _children.peak = pickle.load(reply)
     if isinstance(result, KilnError):
@@ -110,9 +126,10 @@ def _serve(descriptor: int, shown: int) -> None:
         result = pickle.load(sys.stdin.buffer)()
     except KilnError as error:
         result = error
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
-        sys.exit(1)
+        lacks = isinstance(error, MemoryError) or getattr(error, "errno", None) in _SHORTAGES
+        sys.exit(os.EX_TEMPFAIL if lacks else 1)
     with os.fdopen(descriptor, "wb") as reply:
         pickle.dump((result, peak_memory()), reply)
     os._exit(0)  # tearing down TVM or torch takes longer than some calls do
