@@ -13,7 +13,7 @@ import pytest
 
 from modelkiln._util import text
 from modelkiln._util.gpu import Gpu
-from modelkiln.client.sync import device as device_module
+from modelkiln.client.sync import reporting
 from modelkiln.client.sync.watch import LONGEST_PAUSE, watch
 from modelkiln.client.verify import read_receipt
 from modelkiln.errors import CheckError, StoreError
@@ -240,7 +240,7 @@ def test_a_full_disk_at_any_step_leaves_current_whole_and_refuses_no_version(
     (tmp_path / "fill.py").write_text(FILL)
     script = f"""
         mkdir disk; mount -t tmpfs -o size=1m none disk
-        PYTHONPATH={Path(__file__).parents[1]} {KILN[0]} fill.py {new.version}
+        PYTHONPATH={Path(__file__).parents[1]}:$PYTHONPATH {KILN[0]} fill.py {new.version}
     """
     *full, last = with_own_mounts(script, tmp_path).stdout.splitlines()
     assert (f"{old.version} True" in full, last) == (True, f"{new.version} False")
@@ -259,7 +259,7 @@ def test_damage_is_mended_and_never_passed_on_and_a_lost_state_costs_nothing(fol
     os.utime(current / "config.json", ns=(stat.st_atime_ns, stat.st_mtime_ns))
     second = published(folder_store)
     one.sync(folder_store)
-    assert (running(one), told(root)) == (second.version, [first.version, second.version])
+    assert (running(one), told(root)) == (second.version, [first.version] * 2 + [second.version])
 
 
 def test_a_missing_gpu_or_library_changes_nothing_and_refuses_nothing(
@@ -315,7 +315,7 @@ def test_it_reports_what_is_new_and_otherwise_a_heartbeat(folder_store, root, mo
     folder_store.delete(["reports/orin.json"])
     one = device(root, runtime=None)
     for later, expected in ((HEARTBEAT / 2, []), (HEARTBEAT, ["orin"])):
-        monkeypatch.setattr(device_module, "now", lambda later=later: now() + later)
+        monkeypatch.setattr(reporting, "now", lambda later=later: now() + later)
         one.sync(folder_store, folder_store)
         assert list(read_reports(folder_store).devices) == expected
 
@@ -323,9 +323,9 @@ def test_it_reports_what_is_new_and_otherwise_a_heartbeat(folder_store, root, mo
 def test_a_jetson_is_known_by_its_serial_number(tmp_path, monkeypatch):
     (tmp_path / "serial-number").write_bytes(b"1421022012345\0")
     (tmp_path / "model").write_bytes(b"NVIDIA Jetson AGX Orin Developer Kit\0")
-    monkeypatch.setattr(device_module, "_BOARD", tmp_path)
-    assert device_module.own_id() == "1421022012345"
-    assert device_module.hardware().startswith("NVIDIA Jetson AGX Orin Developer Kit, ")
+    monkeypatch.setattr(reporting, "_BOARD", tmp_path)
+    assert reporting.own_id() == "1421022012345"
+    assert reporting.hardware().startswith("NVIDIA Jetson AGX Orin Developer Kit, ")
 
 
 def test_watching_backs_off_through_days_offline_and_recovers():

@@ -1,7 +1,7 @@
 """Simulated devices, rollouts and reports. They need no extra."""
 
 from modelkiln.client.sync.device import Device
-from modelkiln.client.sync.follow import Wishes
+from modelkiln.client.sync.machine import Wishes
 from modelkiln.client.verify import read_receipt, verify_folder
 from modelkiln.store import desk, rollouts
 from modelkiln.store.index import read_index

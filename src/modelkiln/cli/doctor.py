@@ -49,7 +49,7 @@ def doctor(
     if order and reply:
         return _as_a_pod(order, reply)
     if party and not manifest:
-        from modelkiln.client.sync.device import own_id
+        from modelkiln.client.sync.reporting import own_id
         from modelkiln.store.reports import device_id
 
         try:

@@ -1,5 +1,6 @@
 """The command that keeps a device up to date."""
 
+import re
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,10 +26,22 @@ if TYPE_CHECKING:
     from modelkiln.settings import Settings
 
 
+def _blamed(error: KilnError) -> KilnError:
+    """A self-test's error as sync takes it: the version's fault, a misfit, or the machine's."""
+    from modelkiln._util.isolate import ResourceError
+    from modelkiln.client.sync.machine import UnfitError
+
+    message = f"Self-test: {error}"
+    if isinstance(error, ResourceError) or re.search("(?i)out.of.memory|bad_alloc", message):
+        return KilnError(message)
+    if isinstance(error, InputError) and not isinstance(error, CheckError):
+        return UnfitError(message)
+    return CheckError(message)
+
+
 def self_test(settings: "Settings") -> Callable[[Path], float | None]:
     def test(folder: Path) -> float | None:
         from modelkiln._util.machine import installed_version
-        from modelkiln.client.sync.follow import UnfitError
         from modelkiln.client.verify import read_receipt
 
         receipt = read_receipt(folder)
@@ -43,8 +56,7 @@ def self_test(settings: "Settings") -> Callable[[Path], float | None]:
             try:
                 report = selftest(folder, None, settings.thread_count, settings.check_timeout)
             except KilnError as error:
-                ran = isinstance(error, CheckError) or not isinstance(error, InputError)
-                raise (CheckError if ran else UnfitError)(f"Self-test: {error}") from None
+                raise _blamed(error) from None
             return round(report.decode_tokens_per_second, 1)
         return None
 
@@ -58,9 +70,9 @@ def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
         if not as_json:
             how = "now" if name in synced.changed else "up to date,"
             state = f"is {how if said.result == 'ok' else 'still'} at {said.version}"
-            print(
-                printable(f"{name} {state if said.version else 'has no version yet'}."), flush=True
-            )
+            if not said.version:
+                state = "has no version left" if name in synced.changed else "has no version yet"
+            print(printable(f"{name} {state}."), flush=True)
     for trouble in synced.troubles:
         say(f"error: {trouble}")
     if as_json:
@@ -110,7 +122,7 @@ def sync(
         typer.Option(
             metavar="COMMAND",
             help="A shell command for when `current` has moved. It gets MODEL_NAME, MODEL_VERSION "
-            "and MODEL_DIR. If it fails, the version is refused.",
+            "(empty if none is left) and MODEL_DIR. If it fails, the version is refused.",
         ),
     ] = None,
     no_selftest: Annotated[
@@ -136,8 +148,9 @@ def sync(
 ) -> None:
     """Keep this device on the versions that are due to it, or else on the last good ones."""
     from modelkiln.client.sync import watch as watching
-    from modelkiln.client.sync.device import Device, own_id
-    from modelkiln.client.sync.follow import Wishes
+    from modelkiln.client.sync.device import Device
+    from modelkiln.client.sync.machine import Wishes
+    from modelkiln.client.sync.reporting import own_id
     from modelkiln.store import open_store, signing, store_address
     from modelkiln.store.reports import device_id
 

@@ -26,6 +26,11 @@ class Chosen:
     signed_index: bytes | None
     """The generation that names the entry, if it is signed."""
 
+    @classmethod
+    def of(cls, index: Index, data: bytes, entry: Entry) -> "Chosen":
+        """`data` is the index, byte for byte."""
+        return cls(index, entry, data if index.signature else None)
+
 
 def published_bytes(store: Store) -> Snapshot:
     if (found := find_index(store)) is None:
@@ -68,8 +73,15 @@ def choose_entry(
         name = matches[0]
     if name is None:
         raise InputError("Give a model's name or a compat hash. `kiln list` shows both.")
-    if not version:
-        return Chosen(index, served_entry(store, index, name), data if index.signature else None)
+    if version:
+        return choose_version(store, index, data, name, version, public_key)
+    return Chosen.of(index, data, served_entry(store, index, name))
+
+
+def choose_version(
+    store: Store, index: Index, data: bytes, name: str, version: str, public_key: Path | None
+) -> Chosen:
+    """A version that `index`, whose bytes are `data`, or an earlier generation names."""
     past, entry = locate_version(store, index, name, version, public_key)
     if past.signature and past is not index:
         data = store.read(history_key(past.generation)).data

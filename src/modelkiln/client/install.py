@@ -1,5 +1,6 @@
 """Makes a folder hold one version. It fetches what is lacking, and loses nothing of the user's."""
 
+import hashlib
 import logging
 import os
 import shutil
@@ -24,6 +25,7 @@ from modelkiln.store.records import PROVENANCE, Entry, File, Library, Version
 from modelkiln.store.transfer import Progress, download_all
 
 log = logging.getLogger(__name__)
+_EMPTY = hashlib.sha256().hexdigest()
 
 
 def with_libraries(entry: Entry, libraries: list[Library]) -> Entry:
@@ -55,6 +57,8 @@ class Installation:
     donors: Sequence[Path] = ()
     """Folders with which files of the same content are shared."""
     progress: Progress = lambda _: None
+    owns_folder: bool = False
+    """Whether the folder is known to be this model's, even if it has lost its records."""
 
     def into(self, folder: Path) -> bool:
         """Whether any of the model's files changed."""
@@ -85,6 +89,8 @@ class Installation:
 
     def _update(self, folder: Path) -> bool:
         swap.settle(folder)
+        if not self.owns_folder:
+            _require_pulled(folder)
         previous, ledger = _previous(folder), Ledger.read(folder)
         moves = previous is None or previous.prefix != self.receipt.prefix
         known = ledger.seen or _seen_by(previous)
@@ -111,9 +117,10 @@ class Installation:
         self._fetch(lacking, staging, ledger)
         _write(staging, records := self._records(ledger))
         for file in lacking:
-            own_record = file.path == PROVENANCE
-            if os.path.lexists(folder / file.path) and not (own_record or file.path in unaltered):
-                _set_aside(folder / file.path)
+            name = file.path
+            damaged = found[name] == _EMPTY or (previous is None and _is_weights(name))
+            if os.path.lexists(folder / name) and not (damaged or name in {*unaltered, PROVENANCE}):
+                set_aside(folder / name)
         if SIGNED_INDEX not in records and (folder / SIGNED_INDEX).exists():
             leaving.append(SIGNED_INDEX)
         swap.swap(folder, [*(file.path for file in lacking), *records], leaving)
@@ -166,14 +173,20 @@ def _is_weights(name: str) -> bool:
     return name.startswith("params_shard_")
 
 
-def _previous(folder: Path) -> Version | None:
-    """The model that `folder` holds now. Anything else in it is the user's."""
+def _require_pulled(folder: Path) -> None:
     names = {path.name for path in folder.iterdir()} - {swap.WORK, "lost+found"}
     if names and not names & {RECEIPT, PROVENANCE}:
         raise InputError(
             f"{folder} holds other files than a pulled model. Choose a new or empty folder."
         )
-    return read_receipt(folder) if names else None
+
+
+def _previous(folder: Path) -> Version | None:
+    """The model that `folder` holds now, if its record can be read. The rest is the user's."""
+    try:
+        return read_receipt(folder)
+    except InputError:
+        return None
 
 
 def _seen_by(receipt: Version | None) -> Seen | None:
@@ -200,7 +213,7 @@ def _write(staging: Path, records: dict[str, bytes]) -> None:
     disk.flush(*(staging / name for name in records), staging)
 
 
-def _set_aside(path: Path) -> None:
+def set_aside(path: Path) -> None:
     names = (f"{path.name}.local{f'.{number}' * (number > 1)}" for number in count(1))
     kept = path.rename(next(p for p in map(path.with_name, names) if not os.path.lexists(p)))
     log.warning("%s was not as published, so it is kept as %s.", path, kept.name)

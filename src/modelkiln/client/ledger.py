@@ -43,6 +43,10 @@ class Ledger(BaseModel):
         except (OSError, ValidationError):
             return cls()
 
+    def write(self, folder: Path) -> None:
+        with suppress(OSError):  # a folder that is only read need not be writable
+            disk.write_if_changed(folder / LEDGER, self.model_dump_json().encode())
+
     def note(self, path: Path, sha256: str) -> None:
         stat = path.stat()
         self.hashed[path.name] = (stat.st_size, stat.st_mtime_ns, sha256)
@@ -60,5 +64,4 @@ class Ledger(BaseModel):
 def distrust(folder: Path) -> None:
     """Have the next pull read every file, since a failing disk changes no date."""
     if (ledger := Ledger.read(folder)).hashed:
-        with suppress(OSError):
-            disk.write_whole(folder / LEDGER, Ledger(seen=ledger.seen).model_dump_json().encode())
+        Ledger(seen=ledger.seen).write(folder)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from modelkiln._util import text
 from modelkiln._util.threads import in_threads
-from modelkiln.client.ledger import SIGNED_INDEX, distrust
+from modelkiln.client.ledger import SIGNED_INDEX, Ledger, distrust
 from modelkiln.errors import CheckError, InputError, MissingObjectError
 from modelkiln.store import signing
 from modelkiln.store.base import Store
@@ -31,25 +32,39 @@ def read_receipt(folder: Path) -> Version:
     )
 
 
+def pulled_targets(folder: Path) -> list[str] | None:
+    """The targets whose libraries were pulled into `folder`. None if that record is lost."""
+    try:
+        receipt = Version.model_validate_json((folder / RECEIPT).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    return [library.target for library in receipt.libraries]
+
+
 def _compare(file: File, size: int, sha256: str | None) -> str | None:
     if size != file.size:
         return f"has {size} bytes, not {file.size}"
     return None if sha256 == file.sha256 else "has another SHA-256"
 
 
-def file_problem(folder: Path, file: File) -> str | None:
+def file_problem(
+    folder: Path, file: File, sha256: Callable[[Path], str | None] = text.file_sha256
+) -> str | None:
     path = folder / file.path
     if not path.is_file():
         return "is missing"
     size = path.stat().st_size
-    return _compare(file, size, text.file_sha256(path) if size == file.size else None)
+    return _compare(file, size, sha256(path) if size == file.size else None)
 
 
-def _problems(folder: Path, files: list[File]) -> list[str]:
+def _problems(folder: Path, files: list[File], *, quick: bool = False) -> list[str]:
+    ledger = Ledger.read(folder) if quick else Ledger()
     with ThreadPoolExecutor() as pool:
-        problems = pool.map(lambda file: file_problem(folder, file), files)
+        problems = pool.map(lambda file: file_problem(folder, file, ledger.sha256), files)
         found = [f"{f.path} {p}" for f, p in zip(files, problems, strict=True) if p]
-    if found:
+    if quick:
+        ledger.write(folder)
+    elif found:
         distrust(folder)
     return found
 
@@ -60,15 +75,16 @@ def verify_folder(folder: Path) -> tuple[int, list[str]]:
     return len(files), _problems(folder, files)
 
 
-def require_intact(folder: Path, public_key: Path | None) -> Version:
+def require_intact(folder: Path, public_key: Path | None, *, quick: bool = False) -> Version:
     """The folder's record, once every file matches it and any key vouches for it.
 
-    The ledger is not asked: it is unsigned, and a failing disk changes no date.
+    `quick` believes the ledger, which is unsigned and blind to a failing disk. It is for finding
+    what to mend, and never for deciding what to load.
     """
     receipt = read_receipt(folder)
     if public_key:
         require_vouched(folder, receipt, public_key)
-    if damage := _problems(folder, receipt.files):
+    if damage := _problems(folder, receipt.files, quick=quick):
         raise CheckError(
             f"{text.some(damage, 3)}, so {folder} is damaged. Pull or sync the model again."
         )

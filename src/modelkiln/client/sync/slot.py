@@ -1,62 +1,108 @@
-"""One model's folder on a device: its versions, its links, and what became of each version."""
+"""One model's folder on a device: its versions, its links and its state."""
 
 import logging
+import os
 import shutil
 import uuid
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from modelkiln._util import disk
-from modelkiln.store.reports import ModelReport
+from modelkiln.client.install import set_aside
+from modelkiln.client.sync.state import Passed, State
+from modelkiln.client.verify import RECEIPT, read_receipt
+from modelkiln.errors import InputError
 
 log = logging.getLogger(__name__)
 STATE = "state.json"
+_LINKS = ("current", "previous")
+_RESERVE, _RESERVE_BYTES = ".reserve", 2**16
+"""Room that a full disk gives up for the state, since going back has to be recorded."""
 
 
-class Passed(BaseModel):
-    """A version that has been current, and that its command accepted."""
+@contextmanager
+def exclusive(lock: Path, holder: str) -> Iterator[None]:
+    """Take a lock, and say so if that means waiting for its `holder`."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(disk.locked(lock, wait=False))
+        except BlockingIOError:
+            log.info("Waiting for %s.", holder)
+            stack.enter_context(disk.locked(lock))
+        yield
 
-    version: str
-    folder: str
-    tokens_per_second: float | None = None
 
-
-class State(BaseModel):
-    good: Passed | None = None
-    previous: Passed | None = None
-    moving: bool = False
-    """Set before `current` moves, and until its command has succeeded."""
-    announced: str | None = None
-    """The folder for which a command last succeeded. A sync by hand may have had no command."""
-    tries: dict[str, int] = {}
-    """How often a version's trial began and never ended."""
-    refused: dict[str, str] = {}
-    """The versions that are not tried again, each with the cause."""
-    said: ModelReport = ModelReport()
-
-    @property
-    def passed(self) -> list[str]:
-        """The folders of the last two good versions."""
-        return [found.folder for found in (self.good, self.previous) if found]
+def read_state(root: Path) -> State:
+    try:
+        return State.model_validate_json((root / STATE).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return State()
 
 
 @dataclass
 class Slot:
     root: Path
-    state: State
+    state: State = field(default_factory=State)
+    """As of the last `locked`. It may be changed only in there."""
 
-    @classmethod
-    def open(cls, root: Path) -> "Slot":
-        slot = cls(root, State())
+    def require_ours(self) -> None:
+        """Sync deletes what it does not need, so it takes no folder of the user's."""
+        names = {path.name for path in self.root.glob("*")} - {f".{STATE}.new"}
+        versions = self.root.glob(f"versions/*/{RECEIPT}")
+        if names and not (STATE in names or self.linked("current") or any(versions)):
+            raise InputError(
+                f"{self.root} holds files that `kiln sync` did not make. Move them, or choose "
+                "another output."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[State]:
+        """Load the state, and save it at the end. Nothing in here may wait for the network."""
+        lock = self.root.parent / ".kiln" / f"{self.root.name}.lock"
+        with exclusive(lock, f"a self-test or command of {self.root}"):
+            self.state = read_state(self.root)
+            for link in _LINKS:
+                self._restore_link(link)
+            self._recover_state()
+            try:
+                yield self.state
+            finally:
+                if self.root.exists():
+                    self.save()
+
+    def _restore_link(self, link: str) -> None:
+        """A copy that followed links, as `cp -rL` does, has a real folder in a link's place."""
+        path = self.root / link
+        if path.is_symlink() or not path.is_dir():
+            return
         try:
-            slot.state = State.model_validate_json((root / STATE).read_bytes())
-        except (FileNotFoundError, ValidationError):
-            if name := slot.linked("current"):
-                log.warning("%s is lost, so what is current is taken to be good.", root / STATE)
-                slot.state.good = Passed(version=name.partition("+")[0], folder=name)
-        return slot
+            version = read_receipt(path).version
+        except InputError:
+            set_aside(path)
+            return
+        name = next((p.folder for p in self.state.kept if p.version == version), version)
+        if self.folder(name).exists():
+            set_aside(path)
+        else:
+            self.folder(name).parent.mkdir(exist_ok=True)
+            path.rename(self.folder(name))
+        self.point(link, name)
+
+    def _recover_state(self) -> None:
+        """Where the state cannot be true of the links, they are believed."""
+        state = self.state
+        linked = [name for name in map(self.linked, _LINKS) if name and self.folder(name).is_dir()]
+        lost = not self.folder(state.good.folder).is_dir() if state.good else not state.moving
+        if linked and lost and (not state.good or self.linked("current") in linked):
+            log.warning("%s is lost or stale, so it is made from the links.", self.root / STATE)
+            state.good = Passed.at(linked[0])
+            state.previous = Passed.at(linked[-1]) if linked[-1] != linked[0] else None
+            state.moving = True
 
     def folder(self, name: str) -> Path:
         return self.root / "versions" / name
@@ -66,20 +112,29 @@ class Slot:
         return path.readlink().name if path.is_symlink() else None
 
     def point(self, link: str, name: str | None) -> None:
-        if name == self.linked(link):
-            return
-        if name:
-            disk.point(self.root / link, Path("versions", name))  # relative, for containers
-        else:
-            (self.root / link).unlink()
+        path = self.root / link
+        if name and not (path.is_symlink() and path.readlink() == Path("versions", name)):
+            disk.point(path, Path("versions", name))  # relative, for containers
+        elif not name and os.path.lexists(path):
+            path.unlink()
+            disk.flush(self.root)
 
     def save(self) -> None:
         self.root.mkdir(exist_ok=True)
-        disk.write_if_changed(self.root / STATE, self.state.model_dump_json(indent=2).encode())
+        data, reserve = self.state.model_dump_json(indent=2).encode(), self.root / _RESERVE
+        try:
+            disk.write_if_changed(self.root / STATE, data)
+        except OSError:
+            reserve.unlink(missing_ok=True)
+            disk.write_whole(self.root / STATE, data)
+        if not reserve.exists() or reserve.stat().st_size < _RESERVE_BYTES:
+            with suppress(OSError):
+                disk.write_whole(reserve, os.urandom(_RESERVE_BYTES))
 
     def prune(self, coming: list[str]) -> None:
-        """Keep the last two good versions, and those that are `coming`, with their downloads."""
-        names = [*self.state.passed, *coming, self.linked("current")]
+        """Delete every version but those that are kept or `coming`, with their downloads."""
+        self.save()
+        names = [*(passed.folder for passed in self.state.kept), *coming, self.linked("current")]
         kept = {form.format(name) for name in names for form in ("{}", ".{}.partial", ".{}.lock")}
         for path in list((self.root / "versions").glob("*")):
             if path.name in kept:

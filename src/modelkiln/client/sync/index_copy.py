@@ -1,0 +1,53 @@
+"""A device's copy of the last index, which lets its next request be conditional."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from modelkiln._util import disk, text
+from modelkiln.client.choose import published_bytes
+from modelkiln.client.ledger import Seen
+from modelkiln.store.base import Snapshot, Store
+from modelkiln.store.index import INDEX
+
+
+class IndexCopy(BaseModel):
+    address: str = ""
+    tag: str = ""
+    index: str = ""
+    """In Latin-1, which keeps every byte."""
+    seen: Seen | None = None
+    checksum: str = ""
+    """Of the other fields. Earlier releases wrote none."""
+
+    @classmethod
+    def of(cls, store: Store, found: Snapshot, seen: Seen) -> "IndexCopy":
+        index = found.data.decode("latin-1")
+        copy = cls(address=store.address, tag=found.tag, index=index, seen=seen)
+        return copy.model_copy(update={"checksum": copy._checksum()})
+
+    @classmethod
+    def read(cls, path: Path) -> "IndexCopy":
+        """A damaged copy is as good as none."""
+        with suppress(OSError, ValidationError):
+            copy = cls.model_validate_json(path.read_bytes())
+            if not copy.checksum:
+                return cls(seen=copy.seen)
+            if copy.checksum == copy._checksum():
+                return copy
+        return cls()
+
+    def _checksum(self) -> str:
+        return text.digest(self.model_dump(mode="json", exclude={"checksum"}))
+
+    def refreshed(self, store: Store) -> Snapshot:
+        """The store's index, which is sent only if it is not this one."""
+        if not (self.tag and self.address == store.address):
+            return published_bytes(store)
+        changed = store.read_if_changed(INDEX, self.tag)
+        return changed or Snapshot(self.index.encode("latin-1"), self.tag)
+
+    def write(self, path: Path) -> None:
+        with suppress(OSError):  # a full disk must not keep a recall from the device
+            disk.write_if_changed(path, self.model_dump_json().encode())

@@ -1,0 +1,235 @@
+"""The state machine of one model on a device. It alone moves `current`, and it uses no network.
+
+    at rest   `current` is the good version, and the command has succeeded for it
+    owing     `current` is the good version, and the command is yet to run
+    on trial  `current` is another version, for as long as its command runs
+
+`take` goes from rest through a trial. A recall, a refusal or damage makes another version the good
+one, which is owing. `settle` leads from any state to rest. The state is saved before each step that
+it must outlast, and a trial ends under the lock that it began with, so a sync may die anywhere.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modelkiln._util.text import digest
+from modelkiln.client.sync.command import run_command
+from modelkiln.client.sync.slot import Slot
+from modelkiln.client.sync.state import Passed, State
+from modelkiln.client.verify import require_intact
+from modelkiln.errors import CheckError, InputError, KilnError
+
+log = logging.getLogger(__name__)
+_TRIES = 3
+
+
+class UnfitError(InputError):
+    """A version has nothing that runs here. It is tried again, since the device may change."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    targets: list[str] = field(default_factory=list)
+    weights_only: bool = False
+    runtime: str | None = None
+    selftest: Callable[[Path], float | None] = lambda _: None
+    """Gives tokens a second, or None if it cannot test. CheckError is the version's fault."""
+    command: str | None = None
+    timeout: float = 1800
+
+    def folder(self, version: str) -> str:
+        """With other libraries, a version is on trial anew."""
+        asked = [self.targets, self.weights_only, self.runtime]
+        return f"{version}+{digest(asked)[:6]}" if any(asked) else version
+
+
+@dataclass
+class Machine:
+    """Every method needs the slot's lock. CheckError is a version's fault, as is UnfitError."""
+
+    slot: Slot
+    wishes: Wishes
+    public_key: Path | None
+    moved: bool = False
+
+    @property
+    def state(self) -> State:
+        return self.slot.state
+
+    def needs(self, version: str) -> bool:
+        """Whether a version that is due has yet to be taken. Raises CheckError if it is refused."""
+        if self.state.good and self.state.good.folder == self.wishes.folder(version):
+            return False
+        if version in self.state.refused:
+            raise CheckError(self.state.refused[version])
+        return True
+
+    def take(self, version: str) -> None:
+        """Try a version whose folder is whole. If it fails, the device is back where it was."""
+        if not self.needs(version):
+            return
+        new = Passed(version=version, folder=self.wishes.folder(version))
+        try:
+            with self._trial(new):
+                known = (passed for passed in self.state.kept if passed.folder == new.folder)
+                new = next(known, None) or self._self_tested(new)
+                self._point(new, self.state.good)
+                self._announce(new)
+        except (KilnError, OSError) as error:
+            if isinstance(error, CheckError):
+                self.state.refuse(version, str(error))
+            self.try_to_settle()
+            raise
+        self.state.make_good(new)
+
+    def settle(self, *, mending: bool = False) -> None:
+        """Come to rest. While `mending`, a damaged version stays current, for the sync to mend."""
+        state = self.state
+        if state.good and state.good.version in state.recalled:
+            self._retreat(self.way_back(), "was recalled")
+        flaw = self.flaw(state.good, self.public_key, quick=True) if state.good else None
+        if flaw and not mending and (way := self.way_back()):
+            self._retreat(way, f"cannot be used ({flaw})")
+            flaw = None
+        usable = state.good and state.previous and not state.bars(state.previous)
+        self._point(state.good, state.previous if usable else None)
+        if flaw:
+            state.moving = True  # a server must load it anew once it is mended
+            if not mending:
+                raise KilnError(flaw)
+        elif self.wishes.command and state.owes_command:
+            self._run_owed_command()
+
+    def try_to_settle(self) -> None:
+        """Settle where a failure should not keep the rest of the sync from mending matters."""
+        try:
+            self.settle(mending=True)
+        except (KilnError, OSError) as error:
+            log.error("error: %s", error)
+
+    def go_back(self) -> Passed:
+        """Refuse what `current` leads to, and return to the version before it."""
+        state, name = self.state, self.slot.linked("current")
+        cut_off = state.good and name != state.good.folder
+        if not (name and (way := state.good if cut_off else self.way_back())):
+            raise InputError(f"{self.slot.root} has no earlier good version. Use `kiln rollback`.")
+        if (leaving := Passed.at(name).version) != way.version:
+            state.refuse(leaving, "Someone ran `kiln sync --back` on it.")
+        state.make_good(way)
+        self.settle()
+        return way
+
+    def way_back(self) -> Passed | None:
+        """The best other version on the disk that is allowed, and whose every file is sound."""
+        state = self.state
+        for passed in state.kept:
+            if passed == state.good or state.bars(passed):
+                continue
+            if not (flaw := self.flaw(passed, self.public_key)):
+                return passed
+            log.warning("There is no way back to %s: %s", passed.version, flaw)
+        return None
+
+    def flaw(self, passed: Passed, public_key: Path | None, *, quick: bool = False) -> str | None:
+        """Why a version's folder is not to be loaded, if it is not."""
+        try:
+            require_intact(self.slot.folder(passed.folder), public_key, quick=quick)
+        except (InputError, OSError) as error:
+            return str(error)
+        return None
+
+    def _run_owed_command(self) -> None:
+        """A version that no command has accepted is on trial, as after a sync by hand."""
+        state, good = self.state, self.state.good
+        try:
+            if good and good.folder != state.announced:
+                with self._trial(good):
+                    self._announce(good)
+            else:
+                self._announce(good)
+        except CheckError as error:
+            if not good:  # a command that waits for a server can never succeed with no model
+                log.warning("%s has no version. %s", self.slot.root.name, error)
+                state.announced, state.moving = None, False
+            elif good.folder == state.announced:
+                raise KilnError(f"{error} It has accepted {good.version} before.") from None
+            elif way := self.way_back():
+                state.refuse(good.version, str(error))
+                self._retreat(way, "failed")
+                self.settle()
+            else:
+                raise
+
+    @contextmanager
+    def _trial(self, passed: Passed) -> Iterator[None]:
+        """Count a trial until it ends, and do not blame a version for a damaged copy of it."""
+        tries, version = self.state.tries, passed.version
+        try:
+            if tries.get(version, 0) >= _TRIES:
+                raise CheckError(f"The device or its sync stopped in each of {_TRIES} trials.")
+            tries[version] = tries.get(version, 0) + 1
+            self.slot.save()
+            yield
+        except (CheckError, UnfitError):
+            if flaw := self.flaw(passed, self.public_key):
+                raise KilnError(flaw) from None
+            raise
+        finally:
+            tries.pop(version, None)
+
+    def _self_tested(self, new: Passed) -> Passed:
+        try:
+            speed = self.wishes.selftest(self.slot.folder(new.folder))
+        except (CheckError, UnfitError) as error:
+            if self._good_fails_too():
+                raise KilnError(f"The last good version fails here too. {error}") from None
+            raise
+        return new.model_copy(update={"tokens_per_second": speed})
+
+    def _good_fails_too(self) -> bool:
+        """Whether the good version now fails a self-test that it passed, so the machine changed."""
+        good = self.state.good
+        if not good or good.tokens_per_second is None or self.flaw(good, None):
+            return False
+        try:
+            self.wishes.selftest(self.slot.folder(good.folder))
+        except KilnError:
+            return True
+        return False
+
+    def _retreat(self, way: Passed | None, why: str) -> None:
+        where = f"back to {way.version}" if way else "and there is none to go back to"
+        log.warning("The current version of %s %s, %s.", self.slot.root.name, why, where)
+        self.state.make_good(way)
+
+    def _point(self, current: Passed | None, previous: Passed | None) -> None:
+        """`previous` goes first, so that the links alone show the way back if the state is lost."""
+        folder = current.folder if current else None
+        if folder != self.slot.linked("current"):
+            self._record_move()
+            self.moved = True
+        self.slot.point("previous", previous.folder if previous else None)
+        self.slot.point("current", folder)
+
+    def _record_move(self) -> None:
+        """A disk that fails must not keep a move that is on record from being undone."""
+        recorded, self.state.moving = self.state.moving, True
+        try:
+            self.slot.save()
+        except OSError:
+            if not recorded:
+                raise
+
+    def _announce(self, passed: Passed | None) -> None:
+        if self.wishes.command:
+            self._record_move()
+            variables = {
+                "MODEL_NAME": self.slot.root.name,
+                "MODEL_VERSION": passed.version if passed else "",
+                "MODEL_DIR": str(self.slot.root / "current"),
+            }
+            run_command(self.wishes.command, variables, self.wishes.timeout)
+            self.state.announced, self.state.moving = passed.folder if passed else None, False

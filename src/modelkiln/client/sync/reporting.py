@@ -1,0 +1,58 @@
+"""Who a device is, and the report that it sends."""
+
+import socket
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from modelkiln._util import disk
+from modelkiln._util.gpu import find_gpu
+from modelkiln._util.machine import usable_memory
+from modelkiln._util.text import digest, size
+from modelkiln.client.sync.slot import STATE, read_state
+from modelkiln.store.base import Store
+from modelkiln.store.records import now
+from modelkiln.store.reports import HEARTBEAT, MAX_MODELS, DeviceReport, ModelReport, report_key
+from modelkiln.targets import host_cpu
+
+_BOARD = Path("/proc/device-tree")
+
+
+def _of_the_board(name: str) -> str:
+    return (_BOARD / name).read_text().strip("\0\n ") if (_BOARD / name).exists() else ""
+
+
+def own_id() -> str:
+    """Jetsons that were flashed from one image share their host name, and not their serial."""
+    return _of_the_board("serial-number") or socket.gethostname()
+
+
+def hardware() -> str:
+    gpu = find_gpu()
+    parts = [_of_the_board("model"), host_cpu(), size(usable_memory())]
+    parts.append(f"sm{gpu.sm}, CUDA {gpu.cuda / 10}" if gpu else "no GPU")
+    return ", ".join(filter(None, parts))
+
+
+class _Sent(BaseModel):
+    digest: str
+    at: datetime
+
+
+def send_report(store: Store, device: str, root: Path, synced: dict[str, ModelReport]) -> None:
+    """Report on every model under `root`, if there is news or a heartbeat is due."""
+    states = {path.parent.name: read_state(path.parent) for path in sorted(root.glob(f"*/{STATE}"))}
+    others = {name: s.report(s.said) for name, s in states.items() if name not in synced}
+    models = sorted([*synced.items(), *others.items()][:MAX_MODELS])
+    report = DeviceReport(hardware=hardware(), models=dict(models))
+    path, data = root / ".kiln" / "sent.json", report.model_dump_json().encode()
+    sent = _Sent(digest=digest([store.address, device, data.decode()]), at=now())
+    with suppress(OSError, ValidationError):
+        last = _Sent.model_validate_json(path.read_bytes())
+        if last.digest == sent.digest and abs(sent.at - last.at) < HEARTBEAT:
+            return
+    store.write(report_key(device), data)
+    with suppress(OSError):
+        disk.write_whole(path, sent.model_dump_json().encode())

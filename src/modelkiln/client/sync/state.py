@@ -1,0 +1,72 @@
+"""What a device knows of one model: the content of its state.json."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from modelkiln.store.reports import ModelReport
+
+FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+"""Under `versions/`: a version, and after a + the digest of any choice of libraries."""
+
+
+class Passed(BaseModel):
+    """A version that has been current, and passed every check that its sync had."""
+
+    version: str
+    folder: FolderName
+    tokens_per_second: float | None = None
+    """null if it was not self-tested."""
+
+    @classmethod
+    def at(cls, folder: str) -> "Passed":
+        return cls(version=folder.partition("+")[0], folder=folder)
+
+
+class State(BaseModel):
+    good: Passed | None = None
+    """Where `current` leads, except during a trial."""
+    previous: Passed | None = None
+    moving: bool = False
+    """Set before `current` moves, and until a command has succeeded, in whichever sync."""
+    announced: FolderName | None = None
+    """The folder for which a command last succeeded. A sync by hand may have had no command."""
+    tries: dict[str, int] = {}
+    """How often a version's trial began and never ended."""
+    refused: dict[str, str] = {}
+    """The versions that are not tried again, each with the cause."""
+    recalled: list[str] = []
+    """The versions on this device that the operator has taken back."""
+    said: ModelReport = ModelReport()
+
+    @property
+    def kept(self) -> list[Passed]:
+        """The versions that stay on the disk, in the order in which the device prefers them."""
+        passed = [found for found in (self.good, self.previous) if found]
+        if self.announced and all(found.folder != self.announced for found in passed):
+            passed.append(Passed.at(self.announced))
+        return passed
+
+    @property
+    def owes_command(self) -> bool:
+        """Whether the server may be running anything other than `good`."""
+        return self.moving or self.announced != (self.good.folder if self.good else None)
+
+    def bars(self, passed: Passed) -> bool:
+        """Whether the device may not return to a version."""
+        return passed.version in self.refused or passed.version in self.recalled
+
+    def refuse(self, version: str, cause: str) -> None:
+        self.said = ModelReport(result="failed", wanted=version, cause=cause)
+        self.refused[version] = self.said.cause
+
+    def report(self, said: ModelReport) -> ModelReport:
+        """A result, with the version that is good."""
+        version = self.good.version if self.good else None
+        speed = self.good.tokens_per_second if self.good else None
+        return said.model_copy(update={"version": version, "tokens_per_second": speed})
+
+    def make_good(self, passed: Passed | None) -> None:
+        """`previous` becomes the best of the other two that the device may still return to."""
+        others = [p for p in (self.good, self.previous) if p and p != passed]
+        self.good, self.previous = passed, min(others, key=self.bars, default=None)
