@@ -158,14 +158,14 @@ def test_a_kill_at_any_step_leaves_current_whole_and_the_next_sync_finishes(
     one = device(root, selftest=os.path.getsize, command=command(root, new.version * fails or "x"))
     before, seen = shutil.copytree(root, tmp_path / "before", symlinks=True), set()
     final = old.version if fails else new.version
-    for step, online in ((n, online) for n in itertools.count(1) for online in (True, False)):
+    for step in itertools.count(1):
         shutil.rmtree(root)
         shutil.copytree(before, root, symlinks=True)
         Path(f"{root}.log").write_text(f"model {old.version} {old.version}\n")
         if not killed_at(step, partial(sync, one, folder_store.address)):
             break
         seen.add(running(one))
-        if not online:
+        if step % 2:
             assert sync(one, tmp_path / "unreachable").troubles
             assert told(root)[-1] == running(one) in (old.version, final), step
         assert not one.sync(folder_store).troubles

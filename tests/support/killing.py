@@ -29,7 +29,7 @@ def _run(call, step, environment):
 
 
 def killed_at(step, call):
-    """False if the call, which must be picklable, ended before that step."""
+    """False if the call, which must be picklable, ended before that step. 0 is no step."""
     process = _CONTEXT.Process(target=_run, args=(call, step, dict(os.environ)))
     process.start()
     process.join()
