@@ -81,7 +81,7 @@ def list_(
                 entry.version,
                 size(entry.size),
                 (f"{quality.kl:.3f}" if (quality := entry.checks.measured) else "not measured"),
-                entry.weights.kind + ", degraded" * bool(entry.degraded),
+                f"{entry.weights.kind}, degraded" if entry.degraded else entry.weights.kind,
                 " ".join(library.target for library in entry.libraries),
                 entry.compat_hash or "",
             )
@@ -93,17 +93,20 @@ def list_(
     else:
         say(f"{source.address} has no published model. Check --store, or publish with `kiln run`.")
     for name in sorted({*index.held, *index.pinned}):
-        states = ["is rolled back" if index.is_rolled_back(name) else "is pinned"] * (
-            name in index.pinned
-        )
+        states = []
+        if name in index.pinned:
+            states.append("is rolled back" if index.is_rolled_back(name) else "is pinned")
         promote = f"kiln promote {name}"
         if waits := index.held.get(name):
-            states.append(f"has {waits.version}{' (degraded)' * bool(waits.degraded)} on hold")
+            states.append(f"has {waits.version}{' (degraded)' if waits.degraded else ''} on hold")
             promote += f" --version {waits.version}"
         say(f"{name} {' and '.join(states)}, until `{promote}`.")
+        if waits and (recall := index.recall_of(name, waits.version)):
+            say(f"{waits.version} was {recall}")
         if rollout := rollouts.get(name):
             how = "has stopped at" if rollout.stopped else "is rolling out to"
-            say(f"{name} {rollout.entry.version} {how} {rollout}. See `kiln fleet {name}`.")
+            reach = f"{rollout} ({rollout.terms})"
+            say(f"{name} {rollout.entry.version} {how} {reach}. See `kiln fleet {name}`.")
 
 
 def pull(
