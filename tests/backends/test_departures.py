@@ -4,6 +4,7 @@ import pytest
 
 from modelkiln.backends.mlc import departures
 from modelkiln.backends.toolchain import Toolchain
+from modelkiln.client.commands import serve_commands
 from modelkiln.families import FAMILIES
 from modelkiln.manifest.names import OWN_QUANTIZATIONS
 from modelkiln.runtime.dialogue import Dialogue
@@ -11,6 +12,7 @@ from modelkiln.store.index import read_index
 from support import CPU, DATA, kiln, task, write_manifest
 from support.delivery import blueprint, deliver, plan, refusal
 from support.models import MLC_CASES, case, edit_json, write_model
+from support.versions import made_up
 
 WITH_MLC = Toolchain.load((DATA / "toolchain.json").read_text(), "")
 SM90 = "x86_64-cu130-sm90"
@@ -76,8 +78,16 @@ def test_a_rope_that_mlc_llm_would_get_wrong_is_noted_for_devices_and_refused_fo
 ):
     (note,) = blueprint(manifest(tmp_path, name, **changes)).notes
     assert cause in note
+    assert serve_commands(tmp_path, made_up("m", {}, notes=[note]), None) == {}
     path = manifest(tmp_path, name, targets=SM90, **changes)
     assert cause in refusal(path, folder_store, WITH_MLC)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_the_command_for_weights_alone_ends_the_context_at_a_window(tmp_path, name):
+    notes = blueprint(manifest(tmp_path, name, sliding_window=32)).notes
+    (command,) = serve_commands(tmp_path, made_up("m", {}, notes=notes), None).values()
+    assert command.endswith("--overrides 'context_window_size=32;prefill_chunk_size=32'")
 
 
 def test_a_vision_tower_that_is_left_out_is_noted(tmp_path):

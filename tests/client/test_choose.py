@@ -137,7 +137,10 @@ def test_the_commands_point_to_an_mlc_engine_only_where_one_fits():
     def last(server):
         return list(serve_commands(Path("m"), entry, entry.libraries[0], server).values())[-1]
 
-    assert last(engine(*OURS)) == f"mlc_llm serve m --model-lib m/{CPU}.so --device cpu"
+    assert (
+        last(engine(*OURS))
+        == f"mlc_llm serve m --mode interactive --model-lib m/{CPU}.so --device cpu"
+    )
     assert {last(server) for server in (None, NAMED["kiln"], engine("old-abi"))} == {"kiln serve m"}
 
 
@@ -150,7 +153,7 @@ def test_for_jetson_containers_a_library_that_its_launcher_would_take_is_left_ou
     assert (tmp_path / "out" / f"{ORIN}.so").exists()
     done = kiln(*pull, "--target", ORIN, "--runtime", "jetson-containers")
     assert f"Left out {ORIN}: it needs the tvm-ffi interface" in done.stderr
-    assert done.stdout.endswith(f"\nmlc_llm serve {tmp_path / 'out'}\n")
+    assert done.stdout.endswith(f"\nmlc_llm serve {tmp_path / 'out'} --mode interactive\n")
     kiln(*pull, KILN_RUNTIME="jetson-containers")
     assert not list((tmp_path / "out").glob("*.so"))
     assert "Did you mean" in kiln(*pull, "--runtime", "jetson-container", expect=2).stderr
@@ -184,3 +187,22 @@ def test_weights_that_no_stock_mlc_llm_compiles_say_so(folder_store, tmp_path):
     assert ("No stock mlc-llm compiles Gemma 2" in done.stderr, done.stdout) == (True, "")
     done = kiln("pull", "plain", *common)
     assert ("No stock" in done.stderr, "mlc_llm serve" in done.stdout) == (False, True)
+
+
+def test_no_engine_is_left_to_compile_another_model_from_gemma_3s_weights(folder_store, tmp_path):
+    source = {"model": "m", "commit": "0", "license": None, "model_type": "gemma3_text"}
+    published(folder_store, source=source)
+    done = kiln(
+        "pull",
+        "model",
+        "--store",
+        folder_store.address,
+        "--output",
+        tmp_path / "out",
+        "--weights-only",
+    )
+    assert ("is not this model" in done.stderr, done.stdout) == (True, "")
+    with pytest.raises(InputError, match="is not this model"):
+        modelkiln.pull(
+            "model", store=folder_store.root, output=tmp_path / "out", runtime="jetson-containers"
+        )

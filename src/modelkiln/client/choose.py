@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln._util import spelling
 from modelkiln._util.gpu import find_gpu, misfit
-from modelkiln.client.runtimes import Server, cannot_load, installed_server
+from modelkiln.client.runtimes import Server, cannot_compile, cannot_load, installed_server
 from modelkiln.errors import InputError
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.history import locate_version
@@ -104,7 +104,7 @@ def choose_libraries(version: Version, targets: list[str], told: Server | None) 
     """Those that were asked for, or else those that fit, GPU first.
 
     Any that the runtime which we were `told` of cannot load is left out. MLC's engine can do
-    without, so for that there may be none.
+    without, if it compiles this model, so for that there may be none.
     """
     by_target = {library.target: library for library in version.libraries}
     for target in targets:
@@ -122,12 +122,13 @@ def choose_libraries(version: Version, targets: list[str], told: Server | None) 
             reasons[target] = why
             log.warning("Left out %s: %s.", target, why)
     fitting = [by_target[target] for target, reason in reasons.items() if not reason]
-    if not fitting and not (told and told.engine):
+    why_not = cannot_compile(version)
+    if not fitting and (why_not or not (told and told.engine)):
         listing = "".join(f"\n  {target}: {reason}" for target, reason in reasons.items())
-        raise InputError(
-            f"No library of {version.name} fits this machine:{listing}\nName one with --target, or "
-            "use --weights-only and compile on the device."
-        )
+        advice = "Name one with --target, or use --weights-only and compile on the device."
+        if why_not:
+            advice = f"{why_not} Publish a library for this machine, and serve with `kiln serve`."
+        raise InputError(f"No library of {version.name} fits this machine:{listing}\n{advice}")
     if not targets:
         fitting.sort(key=lambda library: Target.parse(library.target).rank(), reverse=True)
     return fitting

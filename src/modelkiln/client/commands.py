@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from modelkiln.client.runtimes import Server, cannot_load, only_our_libraries
+from modelkiln.client.runtimes import Server, cannot_compile, cannot_load, exact_context
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 
@@ -16,10 +16,14 @@ def serve_commands(
     kiln: str = "kiln",
 ) -> dict[str, str]:
     """Each command, by what it is for. The last one serves."""
-    mlc = ["mlc_llm", "serve", str(folder)]
+    # The default mode caps the context at 8,192. This one is what `memory` is estimated for.
+    mlc = ["mlc_llm", "serve", str(folder), "--mode", "interactive"]
     if library is None:
-        if only_our_libraries(version):
+        if cannot_compile(version):
             return {}
+        if context := exact_context(version):
+            chunk = min(context, version.limits.get("prefill_chunk_size", context))
+            mlc += ["--overrides", f"context_window_size={context};prefill_chunk_size={chunk}"]
         return {"Serve it. mlc-llm first compiles a library on this device:": shlex.join(mlc)}
     if (target := Target.find(library.target)) is None:
         return {}

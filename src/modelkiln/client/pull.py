@@ -9,7 +9,7 @@ from pathlib import Path
 from modelkiln.client.choose import choose_entry, choose_libraries
 from modelkiln.client.install import Installation, with_libraries
 from modelkiln.client.ledger import Seen
-from modelkiln.client.runtimes import named_server, only_our_libraries
+from modelkiln.client.runtimes import cannot_compile, named_server
 from modelkiln.errors import InputError
 from modelkiln.settings import load_settings
 from modelkiln.store import open_store
@@ -62,7 +62,7 @@ def pull(
     runtime = runtime or settings.runtime
     told = named_server(os.fspath(runtime)) if runtime else None
     libraries = [] if weights_only else choose_libraries(entry, wanted, told)
-    if not libraries and (why := only_our_libraries(entry)):
+    if not libraries and (why := cannot_compile(entry)):
         log.warning("%s", why)
     receipt = with_libraries(entry, libraries)
     folder = Path(output or settings.cache / "models" / entry.name).expanduser().resolve()

@@ -1,6 +1,7 @@
 """The runtime that will serve a pulled model, and whether it can load a library."""
 
 import logging
+import re
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
+# A version records where mlc-llm departs from its model only in its notes or warnings.
+_ANOTHER_MODEL = "A library that a device compiles is not this model"
+_EXACT_FOR = re.compile(r"A library from mlc-llm is this model\D* for (\d+) tokens")
 
 
 @dataclass(frozen=True)
@@ -119,3 +123,18 @@ def only_our_libraries(version: Version) -> str | None:
     if (version.source.model_type, version.quantization) == ("gemma2", "q4f16_ft"):
         return not_in_mlc("Gemma 2", version.quantization)
     return version.only_our_libraries
+
+
+def cannot_compile(version: Version) -> str | None:
+    """Why MLC's engine cannot serve this model from the weights alone, or None if it can."""
+    notes = (note for note in version.notes if note.startswith(_ANOTHER_MODEL))
+    why = only_our_libraries(version) or next(notes, None)
+    if not why and version.source.model_type in ("gemma3", "gemma3_text"):  # of the first release
+        return f"{_ANOTHER_MODEL}: mlc-llm gives all of its layers one rope."
+    return why
+
+
+def exact_context(version: Version) -> int | None:
+    """The sliding window, if a library that a device compiles is this model only inside that."""
+    matches = map(_EXACT_FOR.match, (*version.notes, *version.warnings))
+    return next((int(match[1]) for match in matches if match), None)
