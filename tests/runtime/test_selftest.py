@@ -1,10 +1,15 @@
 import json
+import os
 import shutil
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
 
+from modelkiln._util.isolate import isolated
 from modelkiln._util.text import file_sha256
+from modelkiln.cli.syncing import self_test
 from modelkiln.client.verify import RECEIPT, read_receipt
 from modelkiln.errors import CheckError
 from modelkiln.kit.models import LIMITS, MODELS, write_source
@@ -12,12 +17,15 @@ from modelkiln.runtime import selftest
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.model import Model
 from modelkiln.runtime.probe import Probe
+from modelkiln.settings import load_settings
 from modelkiln.store.records import PROVENANCE
 from modelkiln.targets import Target
 from support import CPU, CUDA, DATA, THREADS, cuda_emulator, kiln, kiln_json, open_store, with_tvm
 from support.delivery import plan
+from support.devices import device
 from support.models import write_tokenizer
 from support.serving import ask, pulled, serving, text_of
+from support.versions import published
 
 RELEASED = min((DATA / "stores" / "format-1" / "models").glob("*/*"))
 
@@ -105,6 +113,27 @@ def test_a_folder_of_the_first_release_is_held_to_its_recorded_answer(tmp_path):
     assert "the build recorded ' Lorem dolor'" in kiln("selftest", folder, expect=2).stderr
     edit_record(folder, lambda record: record["checks"]["runs"].clear(), PROVENANCE)
     assert "neither logits nor an answer" in kiln("selftest", folder, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "cause"),
+    [
+        (partial(signal.raise_signal, signal.SIGKILL), "stuck", "was killed"),
+        (partial(int, "CUDA: out of memory"), "stuck", "out of memory"),
+        (partial(os.getenv, None), "failed", "TypeError: str expected"),
+    ],
+)
+def test_sync_blames_a_version_only_for_its_own_failure_and_reports_the_cause(
+    folder_store, tmp_path, monkeypatch, call, result, cause
+):
+    monkeypatch.setattr(selftest, "isolated", lambda _, *rest: isolated(call, *rest))
+    published(folder_store)
+    said = (
+        device(tmp_path / "models", selftest=self_test(load_settings()))
+        .sync(folder_store)
+        .models["model"]
+    )
+    assert (said.result, cause in said.cause) == (result, True)
 
 
 def test_logits_with_a_large_common_part_cannot_hide_another_distribution(tmp_path, monkeypatch):
