@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from modelkiln._util.tensors import Array
-from modelkiln.errors import CheckError, InputError
+from modelkiln.errors import InputError
 from modelkiln.runtime.answer import Answer
 from modelkiln.runtime.model import Model
 from modelkiln.runtime.sampling import Sampler
 
 Ending = Literal["stop", "length"]
+_PREFILLED_A_DECODE = 16
+"""Answers get a step for every so many tokens of others' prompts, which take far longer."""
 
 
 class PromptLengthError(InputError):
@@ -58,7 +60,7 @@ class Piece:
     request: Request
     text: str = ""
     ending: Ending | None = None
-    error: CheckError | None = None
+    error: InputError | None = None
 
 
 class Engine:
@@ -67,6 +69,8 @@ class Engine:
     def __init__(self, model: Model, stop_ids: Collection[int]) -> None:
         self.model, self._stop_ids = model, stop_ids
         self.requests: list[Request] = []
+        self._decodes_owed = 0
+        self._passed_over: Request | None = None
 
     def add(self, request: Request) -> None:
         require_room(request.prompt, self.model.longest)
@@ -79,31 +83,41 @@ class Engine:
     def _running(self) -> list[Request]:
         """The oldest that fit. One that they outgrow gives up its cache, and is replayed later."""
         running: list[Request] = []
-        used = 0
+        room = self.model.capacity
         for request in list(self.requests):
             if request.dropped:
                 self._remove(request)
-                continue
-            used += request.length
-            if len(running) < self.model.sequences and used <= self.model.capacity:
+            elif len(running) < self.model.sequences and request.length <= room:
                 running.append(request)
+                room -= request.length
             else:
                 self.model.forget(request.number)
                 request.fed = 0
         return running
 
     def step(self) -> list[Piece]:
-        """A token for each request that is answering, and up to a chunk of the others' prompts."""
+        """A token for each request that is answering, and at times a chunk of others' prompts."""
+        due = {request: request.next_tokens(self.model.chunk) for request in self._running()}
+        decodes = {request: tokens for request, tokens in due.items() if len(tokens) == 1}
         prefills: dict[Request, list[int]] = {}
-        decodes: dict[Request, list[int]] = {}
-        for request in self._running():
-            tokens = request.next_tokens(self.model.chunk)
-            if len(tokens) == 1:
-                decodes[request] = tokens
-            elif len(tokens) + sum(map(len, prefills.values())) <= self.model.chunk:
-                prefills[request] = tokens
+        if decodes and self._decodes_owed:
+            self._decodes_owed -= 1
+        elif prompts := {request: due[request] for request in due if request not in decodes}:
+            prefills = self._next_chunk(prompts)
+            self._decodes_owed = sum(map(len, prefills.values())) // _PREFILLED_A_DECODE
         decoding = "decode" if len(decodes) == 1 else "batch_decode"  # the first is faster on a GPU
         return [*self._run("batch_prefill", prefills), *self._run(decoding, decodes)]
+
+    def _next_chunk(self, prompts: dict[Request, list[int]]) -> dict[Request, list[int]]:
+        """The prompts with least left go first, but the oldest never misses two chunks in a row."""
+        oldest, room, chosen = next(iter(prompts)), self.model.chunk, {}
+        order = sorted(prompts, key=lambda r: (r is not self._passed_over, len(r.prompt) - r.fed))
+        for request in order:
+            if len(prompts[request]) <= room:
+                chosen[request] = prompts[request]
+                room -= len(prompts[request])
+        self._passed_over = None if oldest in chosen else oldest
+        return chosen
 
     def _run(self, function: str, batch: dict[Request, list[int]]) -> Iterator[Piece]:
         if not batch:
@@ -120,7 +134,7 @@ class Engine:
     def _advance(self, request: Request, logits: Array) -> Piece:
         try:
             token = request.sampler.pick(logits[: self.model.metadata["active_vocab_size"]])
-        except CheckError as error:
+        except InputError as error:
             return Piece(request, error=error)
         request.made.append(token)
         answer, is_stop = request.answer, token in self._stop_ids
