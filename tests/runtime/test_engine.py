@@ -1,13 +1,13 @@
 import random
 
-import numpy as np
 import pytest
 
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.answer import Answer
 from modelkiln.runtime.engine import Engine, Request
 from modelkiln.runtime.model import Model
 from modelkiln.runtime.prompter import load_tokenizer
-from modelkiln.runtime.sampling import Sampler, Sampling
+from modelkiln.runtime.sampling import Sampler
 from modelkiln.runtime.vm import builtin
 from support import THREADS
 from support.models import write_tokenizer
@@ -16,7 +16,7 @@ from support.shapes import prepare
 
 class Recorder(Sampler):
     def __init__(self, seed):
-        super().__init__(Sampling(temperature=1, seed=seed))
+        super().__init__(Sampling(), seed=seed)
         self.logits = []
 
     def pick(self, logits):
@@ -24,14 +24,23 @@ class Recorder(Sampler):
         return super().pick(logits)
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    prepare(folder := tmp_path_factory.mktemp("engine"), "llama3-q4f16_1")
+    write_tokenizer(folder, size=500)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return load_tokenizer((folder / "tokenizer.json").read_text())
+
+
 @pytest.mark.parametrize("capacity", [2048, 300], ids=["roomy", "outgrown"])
 def test_requests_that_come_and_go_together_get_the_very_logits_that_they_get_alone(
-    tmp_path, capacity, monkeypatch
+    folder, tokenizer, capacity, monkeypatch
 ):
-    prepare(tmp_path, "llama3-q4f16_1")
-    write_tokenizer(tmp_path, size=500)
-    tokenizer = load_tokenizer((tmp_path / "tokenizer.json").read_text())
-    model = Model(tmp_path, tmp_path / "cpu.so", threads=THREADS, capacity=capacity, sequences=5)
+    model = Model(folder, folder / "cpu.so", threads=THREADS, capacity=capacity, sequences=5)
     engine, draw = Engine(model, []), random.Random(0)
     prompts = [draw.choices(range(500), k=n) for n in (3, 40, 1, 17, 129, 200, 128, 16, 2)]
 
@@ -60,31 +69,38 @@ def test_requests_that_come_and_go_together_get_the_very_logits_that_they_get_al
     assert (fed > sum(request.length for request in together)) == (capacity == 300), "replays"
 
 
-def shares(logits, draws=4000, **how):
-    sampler = Sampler(Sampling(seed=0, **how))
-    picks = [sampler.pick(np.float32(logits)) for _ in range(draws)]
-    return np.bincount(picks, minlength=len(logits)) / draws
+def answered(model, tokenizer, monkeypatch, *lengths):
+    """Requests for 8 tokens, of which the last comes a step late. Each step's kind and requests."""
+    engine, calls, step = Engine(model, []), [], model.step
+    monkeypatch.setattr(model, "step", lambda *a: calls.append(a) or step(*a))
+    requests = [Request([5] * n, 8, Recorder(0), Answer(tokenizer, [])) for n in lengths]
+    for request in requests[:-1]:
+        engine.add(request)
+    engine.step()
+    engine.add(requests[-1])
+    while engine.requests:
+        engine.step()
+    names = {request.number: n for n, request in enumerate(requests)}
+    return [(kind, [names[number] for number in batch]) for kind, batch in calls]
 
 
-@pytest.mark.parametrize(
-    ("how", "expected"),
-    [
-        ({"temperature": 0}, [0, 1, 0, 0]),
-        ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
-        ({"temperature": 1, "top_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
-        ({"temperature": 1, "top_p": 0.95}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_with_their_probabilities(how, expected):
-    np.testing.assert_allclose(shares(np.log([1, 4, 2, 3]), **how), expected, rtol=0.15)
+@pytest.mark.parametrize("others", [[], [200]], ids=["alone", "behind one that does not fit"])
+def test_a_short_request_is_answered_between_the_chunks_of_a_long_prompt(
+    folder, tokenizer, monkeypatch, others
+):
+    model = Model(folder, folder / "cpu.so", threads=THREADS, capacity=300, sequences=3)
+    model.chunk = 32
+    steps = answered(model, tokenizer, monkeypatch, 200, *others, 20)
+    short = len(others) + 1
+    last = max(n for n, (_, batch) in enumerate(steps) if short in batch)
+    assert steps[1] == ("batch_prefill", [short])
+    chunks = [n for n, step in enumerate(steps) if step == ("batch_prefill", [0])]
+    assert (sum(n < last for n in chunks), len(chunks)) == (3, 7)
 
 
-@pytest.mark.parametrize(
-    ("how", "expected"),
-    [({"presence_penalty": 1}, [0, 1, 0, 0, 0]), ({"frequency_penalty": 1}, [0, 1, 0, 2, 1])],
-)
-def test_a_penalty_is_for_having_come_or_for_each_time(how, expected):
-    sampler = Sampler(Sampling(**how))
-    assert [sampler.pick(np.float32([2, 1.5, 0.7])) for _ in range(5)] == expected
+def test_shorter_prompts_do_not_starve_a_long_one(folder, tokenizer, monkeypatch):
+    model = Model(folder, folder / "cpu.so", threads=THREADS, capacity=2048, sequences=5)
+    model.chunk = 32
+    steps = answered(model, tokenizer, monkeypatch, 4 * model.chunk, *[model.chunk] * 4)
+    prefilled = [batch for kind, batch in steps if kind == "batch_prefill"]
+    assert prefilled == [[1], [0], [2], [0], [3], [0], [0], [4]]

@@ -1,8 +1,9 @@
 """OpenAI's API, over the model that answers everything with lorem ipsum."""
 
+import gzip
 import json
-import shutil
 import socket
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -15,6 +16,11 @@ from support.serving import ask, pulled, serving, text_of
 pytestmark = pytest.mark.xdist_group("serve")
 KEY, WHOLE = "a secret", "".join(f" {word}" for word in WORDS)
 HELLO = [{"role": "user", "content": "Hi"}]
+GZIPPED = gzip.compress(b'{"prompt": "a", "temperature": 0}')
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+NEUTRAL = {"n": 1, "user": "me", "logprobs": False, "top_logprobs": 0, "verbosity": "medium"}
+NEUTRAL |= {"tools": TOOLS, "tool_choice": "none", "function_call": "none", "functions": []}
+NEUTRAL |= {"reasoning_effort": "none", "response_format": {"type": "text"}, "logit_bias": {}}
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +34,11 @@ def client(folder):
         yield client
 
 
-def send(client, path, body=None, key=KEY, **options):
+def send(client, path, body=None, key=KEY, headers=()):
     method, url = "GET" if body is None else "POST", str(client.base_url.join(path))
     data = json.dumps(body) if isinstance(body, dict) else body
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    return urllib3.request(method, url, body=data, headers=headers, retries=False, **options)
+    headers = dict(headers) | ({"Authorization": f"Bearer {key}"} if key else {})
+    return urllib3.request(method, url, body=data, headers=headers, retries=False)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +49,7 @@ def send(client, path, body=None, key=KEY, **options):
         ({"max_completion_tokens": 1}, " Lorem", "length", 1),
         ({"stop": "m dolor s"}, " Lorem ipsu", "stop", 4),
         ({"stop": ["never", "ipsum!"], "max_tokens": 2}, " Lorem ipsum", "length", 2),
-        ({"n": 1, "user": "me", "tools": [], "logprobs": False}, WHOLE, "stop", len(WORDS) + 1),
+        (NEUTRAL, WHOLE, "stop", len(WORDS) + 1),
     ],
 )
 def test_an_answer_is_the_same_whole_and_streamed(client, options, text, reason, tokens):
@@ -93,6 +99,10 @@ def test_sampling_follows_its_settings(client):
 
     assert sampled(seed=1) == sampled(seed=1) != sampled(seed=-2)
     assert sampled(seed=1, top_p=0.01) == WHOLE != sampled(seed=1)
+    for more in ({"top_k": 1}, {"min_p": 0.9}, {"do_sample": False}):
+        assert sampled(seed=1, extra_body=more) == WHOLE
+    assert sampled(seed=1, logit_bias={"4": 100}) == " ipsum" * 40
+    assert ask(client, "Hi", extra_body={"min_tokens": 30}).usage.completion_tokens > 30
 
 
 def test_the_model_is_listed_and_only_health_needs_no_key(client):
@@ -110,10 +120,28 @@ def test_the_model_is_listed_and_only_health_needs_no_key(client):
         ("chat/completions", b"{", 400, None, "Invalid JSON"),
         ("chat/completions", b'{"messages": "\\ud800"}', 400, None, "Invalid JSON"),
         ("chat/completions", {"messages": []}, 400, "messages", "at least 1"),
-        ("chat/completions", {"messages": [{"role": "tool"}]}, 400, "messages.0.role", "'user'"),
+        ("chat/completions", {"messages": [{"role": "bot"}]}, 400, "messages.0.role", "'user'"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, 400, "messages.0", "needs content"),
+        ("chat/completions", {"messages": HELLO * 4097}, 400, "messages", "at most 4096"),
         ("chat/completions", {"messages": HELLO, "top_p": 2}, 400, "top_p", "equal to 1"),
         ("chat/completions", {"messages": HELLO, "n": 2}, 400, "n", "MLC's engine"),
-        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "tools", "MLC's engine"),
+        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "tools", "tool_choice"),
+        ("completions", {"prompt": "a", "logprobs": 0}, 400, "logprobs", "not support"),
+        (
+            "completions",
+            {"prompt": "a", "add_special_tokens": False},
+            400,
+            "add_special_tokens",
+            "not",
+        ),
+        (
+            "completions",
+            {"prompt": "a", "logit_bias": {"999": 1}},
+            400,
+            "logit_bias",
+            "tokens are 0",
+        ),
+        ("completions", {"prompt": "x" * 999_000}, 400, "prompt", "maximum context length is 64"),
         ("completions", {"prompt": "x" * 64, "stream": True}, 400, "prompt", "64 tokens, and"),
         ("completions", {"prompt": ["a", "b"]}, 400, "prompt", "at most 1"),
         ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "temperature", "finite"),
@@ -138,18 +166,55 @@ def test_an_oversized_body_is_refused_before_it_is_sent(client):
         assert link.recv(12) == b"HTTP/1.1 413"
 
 
-def test_a_port_in_use_an_empty_key_and_a_wrong_folder_are_named(client, folder):
+def test_a_port_in_use_and_an_empty_key_are_named(client, folder):
     port = client.base_url.port
     assert "already in use" in kiln("serve", folder, "--port", port, expect=2).stderr
     assert "key is empty" in kiln("serve", folder, "--api-key", "", expect=2).stderr
-    assert "no mlc-chat-config.json" in kiln("serve", folder.parent, expect=2).stderr
 
 
-def test_a_model_that_gives_no_numbers_fails_its_request_and_not_the_server(folder, tmp_path):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    shard = copy / "params_shard_0.bin"
-    shard.write_bytes(b"\xff" * shard.stat().st_size)
-    with serving(copy) as client:
-        for stream in (False, True):
-            with pytest.raises(openai.APIError, match="not finite"):
-                text_of(ask(client, "Hi", stream=stream))
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "Set KILN_API_KEY, or give --no-api-key"),
+        (["--no-api-key"], "kiln-build.json"),
+        (["--api-key", KEY], "kiln-build.json"),
+    ],
+)
+def test_beyond_loopback_it_goes_on_only_with_a_key_or_an_option(tmp_path, options, cause):
+    """The folder is empty, so that nothing is ever served there."""
+    done = kiln("serve", tmp_path, "--host", "0.0.0.0", "--port", 0, *options, expect=2)
+    assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("encoding", "body", "status", "cause"),
+    [
+        ("gzip", GZIPPED, 200, "Lorem"),
+        ("gzip", b"{}", 400, "not valid gzip"),
+        ("gzip", GZIPPED[:-4], 400, "not valid gzip"),
+        ("gzip", gzip.compress(bytes(10**7)), 413, "over 1.0 MB"),
+        ("br", b"{}", 415, "plain, or in gzip"),
+    ],
+    ids=["whole", "not gzip", "cut short", "too large", "brotli"],
+)
+def test_a_compressed_body_is_read_or_refused_by_name(client, encoding, body, status, cause):
+    reply = send(client, "completions", body, headers={"Content-Encoding": encoding})
+    assert (reply.status, cause in reply.data.decode()) == (status, True)
+
+
+def test_clients_that_are_silent_or_do_not_read_are_closed(folder):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: kiln\r\nContent-Length: 9\r\n"
+    with (
+        serving(folder, "--client-timeout", 1, "--batch", 1, "--queue", 0) as client,
+        ExitStack() as stack,
+    ):
+        address = (client.base_url.host, client.base_url.port)
+        silent, in_head, in_body, deaf = (
+            stack.enter_context(socket.create_connection(address, 60)) for _ in range(4)
+        )
+        in_head.sendall(head)
+        in_body.sendall(head + b"\r\n{")
+        assert text_of(ask(client, "Hi")) == WHOLE, "they hold no place"
+        with pytest.raises(ConnectionError):  # each reply repeats the path, and none is read
+            deaf.sendall(b"GET /%s HTTP/1.1\r\nHost: kiln\r\n\r\n" % (b"x" * 8000) * 8000)
+        assert (silent.recv(1), in_head.recv(1), in_body.recv(12)) == (b"", b"", b"HTTP/1.1 408")

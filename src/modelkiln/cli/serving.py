@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import ValidationError
 
 from modelkiln._util.text import size
+from modelkiln.cli.consuming import PublicKeyOption
 from modelkiln.cli.context import read_settings
 from modelkiln.cli.delivering import target_names
 from modelkiln.cli.output import JsonOption, print_json, print_table, printable, say
 from modelkiln.errors import InputError
+from modelkiln.manifest.sampling import Sampling
 
 if TYPE_CHECKING:
     from modelkiln.runtime.chat import Conversation
+    from modelkiln.runtime.thinking import Said
 
 
 def _as_of_now(folder: Path) -> Path:
@@ -33,15 +37,37 @@ LibraryOption = Annotated[
 ]
 
 
+def _sampling_option(key: str) -> object:
+    return typer.Option(help=f"{Sampling.model_fields[key].description} By default the version's.")
+
+
 def _wanted(target: str | None) -> str | None:
     return target_names([target])[0] if target else None
 
 
-def _print(pieces: Generator[str, None, None]) -> None:
+def _print(pieces: Generator["Said", None, None]) -> None:
+    """Thinking goes to stderr, so that stdout has the answer alone."""
+    thinking = False
     with closing(pieces):
-        for piece in pieces:
-            print(printable(piece), end="", flush=True)
+        for reasoning, content in pieces:
+            print(printable(reasoning), end="", file=sys.stderr, flush=True)
+            thinking = thinking or bool(reasoning)
+            if thinking and content:
+                print("\n", file=sys.stderr, flush=True)
+                thinking = False
+            print(printable(content), end="", flush=True)
     print(flush=True)
+
+
+def _sampling(as_json: str, **options: float | None) -> Sampling:
+    try:
+        given = Sampling.model_validate_json(as_json).given()
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ": ".join(["--sampling", *map(str, first["loc"])])
+        raise InputError(f"{where}: {first['msg']}. Correct it.") from None
+    given |= {key: value for key, value in options.items() if value is not None}
+    return Sampling.read(given, "The options")
 
 
 def _converse(conversation: "Conversation") -> None:
@@ -79,22 +105,42 @@ def chat(
         typer.Argument(metavar="[PROMPT]", help="Without one, each line of stdin is a turn."),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest answer. By default the version's, or 256."),
+    ] = None,
+    temperature: Annotated[float | None, _sampling_option("temperature")] = None,
+    top_k: Annotated[int | None, _sampling_option("top_k")] = None,
+    top_p: Annotated[float | None, _sampling_option("top_p")] = None,
+    min_p: Annotated[float | None, _sampling_option("min_p")] = None,
+    repetition_penalty: Annotated[float | None, _sampling_option("repetition_penalty")] = None,
+    sampling: Annotated[
+        str, typer.Option(metavar="JSON", help="Any sampling parameters, as a task gives them.")
+    ] = "{}",
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     target: LibraryOption = None,
+    public_key: PublicKeyOption = None,
 ) -> None:
     """Print a model's answer to one question, or hold a conversation."""
     from modelkiln.runtime.chat import Conversation
-    from modelkiln.runtime.sampling import Sampling
 
+    settings = read_settings()
     conversation = Conversation(
         folder,
         _wanted(target),
+        public_key or settings.public_key,
         system=system,
-        limit=max_tokens,
-        sampling=Sampling(temperature=temperature, seed=seed),
-        threads=read_settings().thread_count,
+        sampling=_sampling(
+            sampling,
+            max_new_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+        ),
+        seed=seed,
+        threads=settings.thread_count,
         only_question=prompt,
     )
     if prompt is None:
@@ -115,6 +161,10 @@ def serve(
         str | None,
         typer.Option(metavar="KEY", help="Refuse requests without it. By default KILN_API_KEY."),
     ] = None,
+    no_api_key: Annotated[
+        bool,
+        typer.Option("--no-api-key", help="Serve anyone, on an address other than loopback."),
+    ] = False,
     batch: Annotated[
         int, typer.Option(metavar="N", min=1, max=128, help="Requests that are answered at once.")
     ] = 8,
@@ -127,7 +177,17 @@ def serve(
             metavar="N", min=2, help="Tokens in the KV cache, which the running requests share."
         ),
     ] = 8192,
+    client_timeout: Annotated[
+        int,
+        typer.Option(
+            metavar="SECONDS",
+            min=1,
+            max=86400,
+            help="How long a client may take to send a request, or go without reading.",
+        ),
+    ] = 30,
     target: LibraryOption = None,
+    public_key: PublicKeyOption = None,
 ) -> None:
     """Serve a pulled folder with OpenAI's API. It prints the API's address once it answers."""
     from modelkiln.runtime.serve import server
@@ -136,21 +196,37 @@ def serve(
     if api_key is None and settings.api_key:
         api_key = settings.api_key.get_secret_value()
     if api_key is not None and not (api_key := api_key.strip()):
-        raise InputError("The API key is empty. Give one, or leave it out to serve anyone.")
+        raise InputError("The API key is empty. Give one, or leave it out.")
+    if api_key and no_api_key:
+        raise InputError("There is an API key, and --no-api-key too. Leave one of them out.")
     options = server.Options(
-        host, port, api_key, _wanted(target), batch, queue, cache_tokens, settings.thread_count
+        host=host,
+        port=port,
+        api_key=api_key,
+        no_api_key=no_api_key,
+        target=_wanted(target),
+        public_key=public_key or settings.public_key,
+        batch=batch,
+        queue=queue,
+        cache_tokens=cache_tokens,
+        client_timeout=client_timeout,
+        threads=settings.thread_count,
     )
     server.serve(folder, options, lambda address: print(address, flush=True))
 
 
 def selftest(
-    folder: FolderArgument, target: LibraryOption = None, as_json: JsonOption = False
+    folder: FolderArgument,
+    target: LibraryOption = None,
+    public_key: PublicKeyOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Run a pulled library on this device, against the logits that its build recorded."""
     from modelkiln.runtime.selftest import selftest as run
 
     settings = read_settings()
-    report = run(folder, _wanted(target), settings.thread_count, settings.check_timeout)
+    key = public_key or settings.public_key
+    report = run(folder, _wanted(target), settings.thread_count, settings.check_timeout, key)
     if as_json:
         print_json(asdict(report))
         return

@@ -6,15 +6,19 @@ from contextlib import closing
 from pathlib import Path
 
 from modelkiln.errors import InputError
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.engine import Engine, Request, require_room
-from modelkiln.runtime.folder import choose_target, open_model
-from modelkiln.runtime.prompter import Turn
-from modelkiln.runtime.sampling import Sampler, Sampling
+from modelkiln.runtime.folder import check_folder, open_model
+from modelkiln.runtime.prompter import Message
+from modelkiln.runtime.sampling import Sampler
+from modelkiln.runtime.thinking import Said, ThinkingParser
 
 log = logging.getLogger(__name__)
 _HISTORY = 4096
 """The tokens that a conversation keeps, at most. The KV cache is made for them at the start."""
+_LIMIT = 256
+"""The longest answer, unless the user or the version gives one."""
 
 
 class Conversation:
@@ -22,47 +26,58 @@ class Conversation:
         self,
         folder: Path,
         wanted: str | None,
+        public_key: Path | None,
         *,
         system: str | None,
-        limit: int,
         sampling: Sampling,
+        seed: int | None = None,
         threads: int,
         only_question: str | None = None,
     ) -> None:
         """Given its `only_question`, it takes just the memory for that."""
-        self.turns: list[Turn] = []
-        self._dialogue, target = Dialogue(folder), choose_target(folder, wanted)
-        self._system, self._limit, self._sampling = system, limit, sampling
+        self.turns: list[Message] = []
+        target = check_folder(folder, wanted, public_key).target
+        self._dialogue, self._system, self._seed = Dialogue(folder), system, seed
+        self._sampling = sampling.over(self._dialogue.sampling)
+        # As in transformers, nothing is drawn unless the version or the user asks for it.
+        self._sampling.do_sample = bool(self._sampling.do_sample)
+        self._limit = self._sampling.max_new_tokens or _LIMIT
         room = _HISTORY
         if only_question is not None:
             prompt = self._prompt([], only_question)
             require_room(prompt, self._dialogue.context)
             room = len(prompt)
-        model = open_model(folder, target, threads=threads, capacity=room + limit)
+        model = open_model(folder, target, threads=threads, capacity=room + self._limit)
         self._engine = Engine(model, self._dialogue.stop_ids)
 
-    def _prompt(self, turns: list[Turn], question: str) -> list[int]:
+    def _prompt(self, turns: list[Message], question: str) -> list[int]:
         try:
             f"{self._system}{question}".encode()
         except UnicodeEncodeError:
             raise InputError("The message is not UTF-8. Convert it, as with `iconv`.") from None
-        return self._dialogue.prompt_of([*turns, Turn("user", question)], self._system)
+        messages = [*turns, {"role": "user", "content": question}]
+        if self._system is not None:
+            messages.insert(0, {"role": "system", "content": self._system})
+        return self._dialogue.chat_prompt(messages)
 
-    def ask(self, question: str) -> Generator[str, None, None]:
+    def ask(self, question: str) -> Generator[Said, None, None]:
         """The earliest turns are forgotten as the context fills. A refused question is no turn."""
-        longest, turns = self._engine.model.longest, self.turns
+        dialogue, longest, turns = self._dialogue, self._engine.model.longest, self.turns
         room = longest - min(self._limit, longest // 2)
         while len(prompt := self._prompt(turns, question)) > room and turns:
             turns = turns[2:]
         require_room(prompt, longest)
         if len(turns) < len(self.turns):
             log.info("The context is full, so the earliest turns are forgotten.")
-        request = Request(prompt, self._limit, Sampler(self._sampling), self._dialogue.answer())
-        said = ""
-        try:
-            with closing(self._engine.alone(request)) as pieces:
-                for piece in pieces:
-                    said += piece
-                    yield piece
-        finally:
-            self.turns = [*turns, Turn("user", question), Turn("assistant", said)]
+        sampler = Sampler(self._sampling, prompt, dialogue.stop_ids, self._seed)
+        request = Request(prompt, self._limit, sampler, dialogue.answer())
+        thinking = ThinkingParser(dialogue.tokenizer, prompt)
+        answer = {"role": "assistant", "content": ""}
+        self.turns = [*turns, {"role": "user", "content": question}, answer]
+        with closing(self._engine.alone(request)) as pieces:
+            for piece in pieces:
+                said = thinking.add(piece.text, last=bool(piece.ending))
+                answer["content"] += said.content
+                yield said
+        if piece.ending == "length" and not answer["content"]:
+            log.warning("The answer had not begun at the limit. Give more --max-tokens.")

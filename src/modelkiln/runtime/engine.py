@@ -145,7 +145,7 @@ class Engine:
             return Piece(request, text + answer.rest(), "length")
         return Piece(request, text)
 
-    def alone(self, request: Request) -> Generator[str, None, None]:
+    def alone(self, request: Request) -> Generator[Piece, None, None]:
         """The answer to an engine's only request."""
         self.add(request)
         try:
@@ -153,6 +153,6 @@ class Engine:
                 for piece in self.step():
                     if piece.error:
                         raise piece.error
-                    yield piece.text
+                    yield piece
         finally:
             request.dropped = True

@@ -1,53 +1,172 @@
-"""Chooses each token of an answer."""
+"""Chooses each token of an answer, with transformers' logits processors in their order."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from modelkiln._util.tensors import Array
+from modelkiln.errors import InputError
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.model import require_finite
 
 GREEDY = 1e-5
 """MLC's engine means "take the top token" by any temperature up to this."""
+_TOP_H_CANDIDATES = 100
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """Each as OpenAI's API defines it."""
+def _softmax(scores: Array) -> Array:
+    probs = np.exp(scores - scores.max())
+    return np.asarray(probs / probs.sum())
 
-    temperature: float = 0
-    top_p: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    seed: int | None = None
+
+def _surprisal(probs: Array) -> Array:
+    return np.asarray(-np.log(np.maximum(probs, np.finfo(probs.dtype).tiny)))
+
+
+def _entropy(probs: Array) -> float:
+    return float((probs * _surprisal(probs)).sum())
+
+
+def _likeliest_first(probs: Array, among: Array) -> Array:
+    return np.asarray(among[np.argsort(-probs[among], kind="stable")])
+
+
+def _at_least(probs: Array, floor: float) -> Array:
+    """The places of the probabilities that reach a floor. The likeliest is always among them."""
+    return np.flatnonzero(probs >= min(floor, probs.max()))
+
+
+def _top_k(probs: Array, count: int) -> Array:
+    count = min(count, len(probs))
+    return _at_least(probs, np.partition(probs, -count)[-count])
+
+
+def _top_h(probs: Array, share: float) -> Array:
+    best = _likeliest_first(probs, _top_k(probs, _TOP_H_CANDIDATES))[:_TOP_H_CANDIDATES]
+    top = probs[best] / probs[best].sum()
+    entropies = (top * _surprisal(top)).cumsum()
+    return best[: max(1, np.count_nonzero(entropies <= share * entropies[-1]))]
+
+
+def _top_p(probs: Array, mass: float) -> Array:
+    # Tokens below this floor hold less than 1 - mass together, so they need no sorting.
+    best = _likeliest_first(probs, _at_least(probs, (1 - mass) / len(probs)))
+    return best[: np.searchsorted(probs[best].cumsum(), mass) + 1]
+
+
+def _min_p(probs: Array, share: float) -> Array:
+    return _at_least(probs, share * probs.max())
+
+
+def _typical_p(probs: Array, mass: float) -> Array:
+    distances = np.abs(_surprisal(probs) - _entropy(probs))
+    order = np.argsort(distances)
+    last = order[min(int(np.searchsorted(probs[order].cumsum(), mass)), len(order) - 1)]
+    return np.flatnonzero(distances <= distances[last])
+
+
+def _eta_cutoff(probs: Array, epsilon: float) -> Array:
+    return _at_least(probs, min(epsilon, math.sqrt(epsilon) * math.exp(-_entropy(probs))))
+
+
+_CUTOFFS: dict[str, tuple[Callable[..., Array], Collection[float]]] = {
+    "top_h": (_top_h, ()),
+    "top_k": (_top_k, (0, -1)),
+    "top_p": (_top_p, (1,)),
+    "min_p": (_min_p, (0,)),
+    "typical_p": (_typical_p, (1,)),
+    "epsilon_cutoff": (_at_least, (0,)),
+    "eta_cutoff": (_eta_cutoff, (0,)),
+}
+"""In order: what finds the places of the tokens that each keeps, and the values that keep all."""
+
+
+def _known(tokens: Collection[int], scores: Array) -> list[int]:
+    """The tokens that have a score. A model's config may name others."""
+    size = len(scores)
+    return [token for token in tokens if token < size]
 
 
 class Sampler:
     """For one answer. It has a generator of its own, so other requests cannot change its draws."""
 
-    def __init__(self, how: Sampling) -> None:
-        self._how = how
-        self._random = np.random.default_rng(None if how.seed is None else how.seed % 2**64)
-        self._seen: Counter[int] = Counter()
+    def __init__(
+        self,
+        how: Sampling,
+        prompt: Sequence[int] = (),
+        stop_ids: Collection[int] = (),
+        seed: int | None = None,
+    ) -> None:
+        self._how, self._stop_ids = how, stop_ids
+        self._random = np.random.default_rng(None if seed is None else seed % 2**64)
+        self._tokens, self._made = list(prompt), Counter[int]()
+        self._suppressed = set(how.suppress_tokens or ())
+        self._shortest = (how.min_length or 0) - len(prompt)
+        if how.min_new_tokens is not None:
+            self._shortest = how.min_new_tokens
+        self._biases = list(how.sequence_bias or ())
+        for run in how.bad_words_ids or ():
+            if len(run) > 1 or run[0] not in stop_ids:
+                self._biases.append((run, -math.inf))
 
     def pick(self, logits: Array) -> int:
-        require_finite(logits)
-        how, scores = self._how, logits.astype(np.float64)
-        if self._seen and (how.presence_penalty or how.frequency_penalty):
-            counts = np.array(list(self._seen.values()))
-            scores[list(self._seen)] -= how.presence_penalty + how.frequency_penalty * counts
-        token = int(scores.argmax()) if how.temperature <= GREEDY else self._draw(scores)
-        self._seen[token] += 1
+        ids, probs = self.candidates(logits)
+        token = int(self._random.choice(ids, p=probs))
+        self.accept(token)
         return token
 
-    def _draw(self, scores: Array) -> int:
-        probs, top_p = np.exp((scores - scores.max()) / self._how.temperature), self._how.top_p
-        probs /= probs.sum()
-        if top_p >= 1:
-            return int(self._random.choice(len(probs), p=probs))
-        # Tokens below this floor hold less than 1 - top_p together, so they need no sorting.
-        ids = np.flatnonzero(probs >= min((1 - top_p) / len(probs), probs.max()))
-        ids = ids[np.argsort(-probs[ids], kind="stable")]
-        ids = ids[: np.searchsorted(probs[ids].cumsum(), top_p) + 1]
-        return int(self._random.choice(ids, p=probs[ids] / probs[ids].sum()))
+    def accept(self, token: int) -> None:
+        """Count a token as the answer's next."""
+        self._tokens.append(token)
+        self._made[token] += 1
+
+    def candidates(self, logits: Array) -> tuple[Array, Array]:
+        """The tokens that may come next, and their probabilities."""
+        require_finite(logits)
+        how, scores = self._how, logits.astype(np.float64)
+        self._penalize(scores)
+        scores[_known(self._forbidden(), scores)] = -math.inf
+        if scores.max() == -math.inf:
+            raise InputError("The sampling parameters forbid every token. Forbid fewer.")
+        temperature = 1 if how.temperature is None else how.temperature
+        if how.do_sample is False or temperature <= GREEDY:
+            return np.array([scores.argmax()]), np.ones(1)
+        ids, probs = np.arange(len(scores)), _softmax((scores - scores.max()) / temperature)
+        for name, (cutoff, neutral) in _CUTOFFS.items():
+            if (value := getattr(how, name)) is not None and value not in neutral:
+                kept = cutoff(probs, value)
+                ids, probs = ids[kept], probs[kept] / probs[kept].sum()
+        return ids, probs
+
+    def _penalize(self, scores: Array) -> None:
+        how, tokens = self._how, self._tokens
+        for (*before, token), bias in self._biases:
+            if token < len(scores) and (not before or tokens[-len(before) :] == before):
+                scores[token] += bias
+        if (penalty := how.repetition_penalty or 1) != 1:
+            seen = _known(set(tokens), scores)
+            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+        if self._made and (how.presence_penalty or how.frequency_penalty):
+            each = (how.frequency_penalty or 0) * np.array(list(self._made.values()))
+            scores[list(self._made)] -= (how.presence_penalty or 0) + each
+        if how.exponential_decay_length_penalty:
+            start, factor = how.exponential_decay_length_penalty
+            # Beyond e^200 the end is certain already, and the power would overflow.
+            growth = math.expm1(min(math.log(factor) * max(self._made.total() - start, 0), 200))
+            for end in _known(self._stop_ids, scores):
+                if math.isfinite(scores[end]):
+                    scores[end] += abs(scores[end]) * growth
+
+    def _forbidden(self) -> set[int]:
+        how, forbidden = self._how, set(self._suppressed)
+        if not self._made:
+            forbidden.update(how.begin_suppress_tokens or ())
+        if self._made.total() < self._shortest:
+            forbidden.update(self._stop_ids)
+        if 0 < (size := how.no_repeat_ngram_size or 0) <= len(self._tokens):
+            runs = sliding_window_view(np.array(self._tokens), size)
+            forbidden.update(runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1].tolist())
+        return forbidden

@@ -1,63 +1,81 @@
-"""The requests and replies of OpenAI's chat and text completions."""
+"""The requests of OpenAI's chat and text completions."""
 
-import secrets
-import time
 from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
 from typing_extensions import Self
 
 from modelkiln._util.text import decode
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.answer import Answer
 from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.engine import Request
-from modelkiln.runtime.prompter import Turn
-from modelkiln.runtime.sampling import Sampler, Sampling
+from modelkiln.runtime.engine import PromptLengthError, Request, require_room
+from modelkiln.runtime.prompter import THINKING_SWITCH, ConversationError, OverlongError
+from modelkiln.runtime.sampling import Sampler
+from modelkiln.runtime.serve.errors import ApiError
+from modelkiln.runtime.serve.replies import ChatReply, Reply, TextReply
+from modelkiln.runtime.serve.unsupported import refuse_unsupported
+from modelkiln.runtime.thinking import ThinkingParser
 
-_HARMLESS = """
-    model user metadata store service_tier safety_identifier prompt_cache_key parallel_tool_calls
-""".split()
-_NEUTRAL: dict[str, list[object]] = {
-    "n": [1],
-    "best_of": [1],
-    "repetition_penalty": [1],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-}
-"""Values that ask for nothing, beside the empty ones."""
+_MOST_MESSAGES = 4096
+_TEXT_TOKENS = 16
+"""How far OpenAI continues a text when no limit is given."""
 
 
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
-    ) -> None:
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+@dataclass(frozen=True)
+class ServedModel:
+    """What turns a request into tokens."""
+
+    name: str
+    dialogue: Dialogue
+    longest: int
+    vocabulary: int
 
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _as_pairs(value: object) -> object:
+    return list(value.items()) if isinstance(value, dict) else value
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = False
+    continuous_usage_stats: Literal[False] | None = None
 
 
-class Completion(BaseModel):
-    """What both kinds of request have."""
+class Completion(Sampling):
+    """What both kinds of request have: every sampling parameter, and OpenAI's own."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow")
     prompt_key: ClassVar[str]
-    id_prefix: ClassVar[str]
 
-    max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    min_tokens: int | None = Field(None, ge=0)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: Annotated[
+        list[tuple[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]]] | None,
+        Field(max_length=1024),
+        BeforeValidator(_as_pairs),
+    ] = None
     seed: int | None = None
     stop: Annotated[
         list[Annotated[str, Field(max_length=256)]] | None,
@@ -74,34 +92,62 @@ class Completion(BaseModel):
         except UnicodeError:
             raise ApiError(400, "The body is not text. Send JSON in UTF-8.") from None
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_input=False)[0]
             param = ".".join(map(str, first["loc"])) or None
             message = f"{param or 'The body'}: {first['msg']}. Correct it, and send it again."
             raise ApiError(400, message, "invalid_value", param) from None
-        for key, value in (asked.model_extra or {}).items():
-            if value and key not in _HARMLESS and value not in _NEUTRAL.get(key, []):
-                message = (
-                    f"`kiln serve` does not support {key}. Leave it out, or serve with MLC's "
-                    "engine, which has tools, grammars, logprobs and several choices."
-                )
-                raise ApiError(400, message, "unsupported_parameter", key)
+        refuse_unsupported(asked.model_extra or {})
         return asked
 
-    def _request(self, dialogue: Dialogue, prompt: list[int], answer: Answer) -> Request:
-        """What is not given comes from mlc-chat-config.json, as in MLC's engine."""
-        how = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
-        for source in (dialogue.config, vars(self)):
-            how |= {key: source[key] for key in how if source.get(key) is not None}
-        return Request(prompt, self.max_tokens, Sampler(Sampling(**how, seed=self.seed)), answer)
+    @model_validator(mode="after")
+    def _in_transformers_names(self) -> Self:
+        """Other servers' names for the same parameters."""
+        self.max_new_tokens = self.max_completion_tokens or self.max_tokens or self.max_new_tokens
+        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
+        if self.min_new_tokens is None:
+            self.min_new_tokens = self.min_tokens
+        return self
+
+    def _require_tokens(self, vocabulary: int) -> None:
+        named = {
+            "suppress_tokens": self.suppress_tokens or [],
+            "begin_suppress_tokens": self.begin_suppress_tokens or [],
+            "bad_words_ids": [max(run) for run in self.bad_words_ids or ()],
+            "sequence_bias": [max(run) for run, _ in self.sequence_bias or ()],
+            "logit_bias": [token for token, _ in self.logit_bias or ()],
+        }
+        for key, tokens in named.items():
+            if max(tokens, default=0) >= vocabulary:
+                message = f"{key}: this model's tokens are 0 to {vocabulary - 1}. Name only those."
+                raise ApiError(400, message, "invalid_value", key)
+
+    def prepare(self, model: ServedModel) -> Reply:
+        """The reply, yet to be made, with its request for the engine. This may take seconds."""
+        self._require_tokens(model.vocabulary)
+        try:
+            if not (prompt := self._prompt(model)):
+                raise ConversationError("The prompt is empty. Give it some text.")
+            require_room(prompt, model.longest)
+        except (OverlongError, PromptLengthError) as error:
+            # Clients such as LiteLLM know an overflow by OpenAI's wording.
+            message = f"This model's maximum context length is {model.longest} tokens. {error}"
+            raise ApiError(400, message, "context_length_exceeded", self.prompt_key) from None
+        except ConversationError as error:
+            raise ApiError(400, str(error), "invalid_value", self.prompt_key) from None
+        return self._reply(model, prompt)
+
+    def _request(self, model: ServedModel, prompt: list[int], answer: Answer) -> Request:
+        how = self.over(model.dialogue.sampling)
+        biases = [([token], bias) for token, bias in self.logit_bias or ()]
+        how.sequence_bias = [*(how.sequence_bias or ()), *biases]
+        sampler = Sampler(how, prompt, model.dialogue.stop_ids, self.seed)
+        return Request(prompt, how.max_new_tokens, sampler, answer)
 
     @abstractmethod
-    def request(self, dialogue: Dialogue) -> Request: ...
+    def _prompt(self, model: ServedModel) -> list[int]: ...
 
     @abstractmethod
-    def kind(self) -> str: ...
-
-    @abstractmethod
-    def content(self, text: str, *, first: bool) -> dict[str, Any]: ...
+    def _reply(self, model: ServedModel, prompt: list[int]) -> Reply: ...
 
 
 class TextPart(BaseModel):
@@ -109,87 +155,80 @@ class TextPart(BaseModel):
     text: str
 
 
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
 class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)]
+    """What a message must be. It goes to the model's template as it came."""
 
-    @property
-    def text(self) -> str:
-        return "".join(part.text for part in self.content)
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator(_as_parts)] = (
+        None
+    )
+    tool_calls: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+    reasoning_content: str | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+
+def _checked_message(value: dict[str, Any]) -> dict[str, Any]:
+    Message.model_validate(value)
+    return value
 
 
 class ChatCompletion(Completion):
-    prompt_key, id_prefix = "messages", "chatcmpl"
+    prompt_key = "messages"
 
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: list[Annotated[dict[str, Any], AfterValidator(_checked_message)]] = Field(
+        min_length=1, max_length=_MOST_MESSAGES, fail_fast=True
+    )
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
 
-    @model_validator(mode="after")
-    def _one_limit(self) -> Self:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
-        return self
+    def _prompt(self, model: ServedModel) -> list[int]:
+        dialogue, effort, variables = model.dialogue, self.reasoning_effort, dict[str, Any]()
+        if effort and "reasoning_effort" in dialogue.variables:
+            variables["reasoning_effort"] = effort
+        if effort and THINKING_SWITCH in dialogue.variables:
+            variables[THINKING_SWITCH] = effort != "none"
+        variables |= self.chat_template_kwargs or {}
+        return dialogue.chat_prompt(self.messages, variables, model.longest)
 
-    def request(self, dialogue: Dialogue) -> Request:
-        turns, system = [], []
-        for message in self.messages:
-            if message.role == "user" or message.role == "assistant":
-                turns.append(Turn(message.role, message.text))
-            else:
-                system.append(message.text)
-        prompt = dialogue.prompt_of(turns, "\n\n".join(system) if system else None)
-        return self._request(dialogue, prompt, dialogue.answer(self.stop or ()))
+    def _reply(self, model: ServedModel, prompt: list[int]) -> Reply:
+        dialogue = model.dialogue
+        thinking = ThinkingParser(dialogue.tokenizer, prompt)
+        self._require_effort(dialogue.variables, always_thinks=thinking.opened_by_prompt)
+        request = self._request(model, prompt, dialogue.answer(self.stop or ()))
+        return ChatReply(request, model.name, thinking, stream=bool(self.stream))
 
-    def kind(self) -> str:
-        return "chat.completion.chunk" if self.stream else "chat.completion"
-
-    def content(self, text: str, *, first: bool) -> dict[str, Any]:
-        role = {"role": "assistant"} if first else {}
-        return {"delta" if self.stream else "message": {**role, "content": text}}
+    def _require_effort(self, variables: frozenset[str], *, always_thinks: bool) -> None:
+        """The effort "medium" is OpenAI's default, and here it is the model's usual thinking."""
+        if self.reasoning_effort is None or "reasoning_effort" in variables:
+            return
+        if THINKING_SWITCH in variables:
+            efforts = ["none", "medium"]
+        else:
+            efforts = ["medium"] if always_thinks else ["none", "minimal", "low", "medium"]
+        if self.reasoning_effort not in efforts:
+            message = f"reasoning_effort: this model has only {', '.join(efforts)}. Leave it out."
+            raise ApiError(400, message, "unsupported_value", "reasoning_effort")
 
 
 class TextCompletion(Completion):
-    prompt_key, id_prefix = "prompt", "cmpl"
+    prompt_key = "prompt"
 
     prompt: Annotated[list[str], Field(min_length=1, max_length=1), BeforeValidator(_as_list)]
-    max_tokens: int | None = Field(16, ge=1)
 
-    def request(self, dialogue: Dialogue) -> Request:
-        prompt = dialogue.bare_prompt(self.prompt[0])
-        return self._request(dialogue, prompt, dialogue.continuation(self.stop or ()))
+    def _prompt(self, model: ServedModel) -> list[int]:
+        return model.dialogue.bare_prompt(self.prompt[0], model.longest)
 
-    def kind(self) -> str:
-        return "text_completion"
-
-    def content(self, text: str, *, first: bool) -> dict[str, Any]:
-        return {"text": text}
-
-
-class Reply:
-    """The JSON objects of one answer: the whole of it, or each chunk."""
-
-    def __init__(self, asked: Completion, request: Request, model: str) -> None:
-        self._asked, self._request, self._first = asked, request, True
-        self._head = {
-            "id": f"{asked.id_prefix}-{secrets.token_hex(12)}",
-            "object": asked.kind(),
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def text(self, text: str, ending: str | None) -> dict[str, Any]:
-        content, self._first = self._asked.content(text, first=self._first), False
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": ending}
-        return {**self._head, "choices": [choice]}
-
-    def usage(self) -> dict[str, Any]:
-        request = self._request
-        counts = {
-            "prompt_tokens": len(request.prompt),
-            "completion_tokens": len(request.made),
-            "total_tokens": request.length,
-        }
-        return {**self._head, "choices": [], "usage": counts}
+    def _reply(self, model: ServedModel, prompt: list[int]) -> Reply:
+        if self.max_new_tokens is None and "max_tokens" not in self.model_fields_set:
+            self.max_new_tokens = _TEXT_TOKENS
+        answer = model.dialogue.continuation(self.stop or ())
+        return TextReply(self._request(model, prompt, answer), model.name)

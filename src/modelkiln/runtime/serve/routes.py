@@ -5,24 +5,22 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from modelkiln._util.text import size
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.engine import Piece, PromptLengthError
-from modelkiln.runtime.serve.protocol import (
-    ApiError,
-    ChatCompletion,
-    Completion,
-    Reply,
-    TextCompletion,
-)
+from modelkiln.errors import CheckError, KilnError
+from modelkiln.runtime.engine import Piece
+from modelkiln.runtime.serve.body import BodyReader
+from modelkiln.runtime.serve.errors import ApiError
+from modelkiln.runtime.serve.protocol import ChatCompletion, Completion, ServedModel, TextCompletion
+from modelkiln.runtime.serve.replies import Reply
 from modelkiln.runtime.serve.worker import Worker
 
 _LEAST_BODY, _BODY_A_TOKEN = 10**6, 32
+_SHORT_BODY = 2**15
 
 
 async def _pieces(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[Piece]:
@@ -31,27 +29,31 @@ async def _pieces(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[P
         if isinstance(piece, ApiError):
             raise piece
         if piece.error:
-            raise ApiError(500, str(piece.error))
+            raise ApiError(500 if isinstance(piece.error, CheckError) else 400, str(piece.error))
         yield piece
         if piece.ending:
             return
 
 
 class Routes:
-    def __init__(self, name: str, dialogue: Dialogue, worker: Worker, api_key: str | None) -> None:
-        self._name, self._dialogue, self._worker, self._key = name, dialogue, worker, api_key
-        longest = worker.engine.model.longest
-        self._body_limit = max(_LEAST_BODY, _BODY_A_TOKEN * longest)
+    def __init__(
+        self, model: ServedModel, worker: Worker, api_key: str | None, timeout: float
+    ) -> None:
+        self._served, self._worker, self._key = model, worker, api_key
+        limit = max(_LEAST_BODY, _BODY_A_TOKEN * model.longest)
+        self._bodies = BodyReader(limit, worker.places, timeout)
+        # Long bodies are tokenized one at a time, which bounds memory, and short ones pass them.
+        self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._card = {
-            "id": name,
+            "id": model.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "modelkiln",
-            "max_model_len": longest,
+            "max_model_len": model.longest,
         }
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=self._body_limit + 1)
+        app = web.Application(middlewares=[self._guard])
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name}", self._model)
@@ -67,39 +69,37 @@ class Routes:
                 message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
                 raise ApiError(401, message, "invalid_api_key")
 
-    def _too_large(self) -> ApiError:
-        message = f"The body is over {size(self._body_limit)}. Send less."
-        return ApiError(413, message, "request_too_large")
-
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             self._require_key(request)
-            if (request.content_length or 0) > self._body_limit:
-                raise self._too_large()
             return await handler(request)
         except ApiError as raised:
             error = raised
-        except web.HTTPRequestEntityTooLarge:
-            error = self._too_large()
+        except KilnError as raised:
+            error = ApiError(500, str(raised))
         except web.HTTPClientError as raised:
             message = (
                 f"{request.method} {request.path}: {raised.reason}. POST to /v1/chat/completions "
                 "or /v1/completions, or GET /v1/models."
             )
             error = ApiError(raised.status, message)
-        headers = {"Retry-After": "1"} if error.status == 429 else None
-        return web.json_response(error.body, status=error.status, headers=headers)
+        response = web.json_response(error.body, status=error.status)
+        if error.status == 429:
+            response.headers["Retry-After"] = "1"
+        if error.status == 408:
+            response.force_close()
+        return response
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.json_response({"status": "ok", "requests": len(self._worker.engine.requests)})
+        return web.json_response({"status": "ok", "requests": self._worker.taken})
 
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._card]})
 
     async def _model(self, request: web.Request) -> web.Response:
-        if request.match_info["name"] != self._name:
-            raise ApiError(404, f"This server has only {self._name}.", "model_not_found", "model")
+        if request.match_info["name"] != (name := self._served.name):
+            raise ApiError(404, f"This server has only {name}.", "model_not_found", "model")
         return web.json_response(self._card)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
@@ -110,19 +110,20 @@ class Routes:
 
     async def _complete(self, http: web.Request, kind: type[Completion]) -> web.StreamResponse:
         self._worker.require_place()
-        asked = kind.parse(await http.read())
-        request = await asyncio.to_thread(asked.request, self._dialogue)
-        reply = Reply(asked, request, self._name)
-        try:
-            with self._worker.answering(request) as mailbox:
+        body = await self._bodies.read(http)  # a client that is slow to send holds no place
+        with self._worker.place():
+            lane = self._short_lane if len(body) <= _SHORT_BODY else self._long_lane
+            asked, reply = await asyncio.wrap_future(lane.submit(self._prepare, kind, body))
+            with self._worker.answering(reply.request) as mailbox:
                 if asked.stream:
                     return await _stream(http, asked, reply, _pieces(mailbox))
                 pieces = [piece async for piece in _pieces(mailbox)]
-        except PromptLengthError as error:
-            code = "context_length_exceeded" if request.prompt else "invalid_value"
-            raise ApiError(400, str(error), code, asked.prompt_key) from None
-        whole = reply.text("".join(piece.text for piece in pieces), pieces[-1].ending)
+        whole = reply.whole("".join(piece.text for piece in pieces), pieces[-1].ending)
         return web.json_response(reply.usage() | whole)
+
+    def _prepare(self, kind: type[Completion], body: bytes) -> tuple[Completion, Reply]:
+        asked = kind.parse(body)
+        return asked, asked.prepare(self._served)
 
 
 async def _stream(
@@ -138,10 +139,8 @@ async def _stream(
         await response.prepare(http)
         try:
             async for piece in pieces:
-                if piece.text:
-                    await send(reply.text(piece.text, None))
-                if piece.ending:
-                    await send(reply.text("", piece.ending))
+                for chunk in reply.chunks(piece.text, piece.ending):
+                    await send(chunk)
         except ApiError as error:
             await send(error.body)
         else:

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import re
+import resource
 import signal
 import socket
 from collections.abc import Callable
@@ -17,7 +18,8 @@ from aiohttp import web
 from modelkiln.errors import InputError, KilnError
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.engine import Engine
-from modelkiln.runtime.folder import choose_target, open_model, record_of
+from modelkiln.runtime.folder import check_folder, open_model
+from modelkiln.runtime.serve.protocol import ServedModel
 from modelkiln.runtime.serve.routes import Routes
 from modelkiln.runtime.serve.worker import Worker
 
@@ -29,21 +31,42 @@ class Options:
     host: str
     port: int
     api_key: str | None
+    no_api_key: bool
     target: str | None
+    public_key: Path | None
     batch: int
     queue: int
     cache_tokens: int
+    client_timeout: int
     threads: int
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(options: Options) -> socket.socket:
+    host, port = options.host, options.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         raise InputError(
             f"Cannot listen on {host} at port {port}: {error}. Choose another --host or --port."
         ) from None
+    # Each connection inherits this, so the kernel ends one whose client has stopped reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, options.client_timeout * 1000)
+    return listener
+
+
+def _require_key_beyond_loopback(host: str, options: Options) -> None:
+    if not (options.api_key or options.no_api_key or ipaddress.ip_address(host).is_loopback):
+        raise InputError(
+            f"On {host}, anyone who can reach this machine could use the model. Set KILN_API_KEY, "
+            "or give --no-api-key if that is meant."
+        )
+
+
+def _allow_many_connections() -> None:
+    """Under the usual limit of 1,024 files, that many idle connections would shut out the rest."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _tell_systemd() -> None:
@@ -55,13 +78,12 @@ def _tell_systemd() -> None:
 
 def serve(folder: Path, options: Options, ready: Callable[[str], object]) -> None:
     """Until SIGINT or SIGTERM. `ready` is given the API's address once it answers."""
-    dialogue, target = Dialogue(folder), choose_target(folder, options.target)
-    record = record_of(folder)
-    name = record.name if record else folder.resolve().name
-    with _listen(options.host, options.port) as listener:
+    with _listen(options) as listener:
         host, port = listener.getsockname()[:2]
-        if not options.api_key and not ipaddress.ip_address(host).is_loopback:
-            log.warning("Anyone who can reach this machine can use the model. Set KILN_API_KEY.")
+        _require_key_beyond_loopback(host, options)
+        _allow_many_connections()
+        record, target = check_folder(folder, options.target, options.public_key)
+        name, dialogue = record.name, Dialogue(folder)
         model = open_model(
             folder,
             target,
@@ -71,18 +93,31 @@ def serve(folder: Path, options: Options, ready: Callable[[str], object]) -> Non
         )
         log.info("Serving %s on %s, with a context of %d tokens.", name, target, model.longest)
         worker = Worker(Engine(model, dialogue.stop_ids), options.queue)
-        app = Routes(name, dialogue, worker, options.api_key).application()
+        vocabulary = model.metadata["active_vocab_size"]
+        served = ServedModel(name, dialogue, model.longest, vocabulary)
+        app = Routes(served, worker, options.api_key, options.client_timeout).application()
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         try:
-            asyncio.run(_run(app, listener, worker, lambda: ready(address)))
+            asyncio.run(_run(app, listener, worker, options.client_timeout, lambda: ready(address)))
         except KilnError as error:
             raise KilnError(f"The model failed. {error} Try `kiln selftest`.") from error
 
 
 async def _run(
-    app: web.Application, listener: socket.socket, worker: Worker, ready: Callable[[], object]
+    app: web.Application,
+    listener: socket.socket,
+    worker: Worker,
+    timeout: int,
+    ready: Callable[[], object],
 ) -> None:
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=2,
+        keepalive_timeout=timeout,
+        auto_decompress=False,
+    )
     await runner.setup()
     working = asyncio.create_task(worker.run())
     for number in (signal.SIGINT, signal.SIGTERM):

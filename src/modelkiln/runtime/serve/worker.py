@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from modelkiln.runtime.engine import Engine, Piece, Request
-from modelkiln.runtime.serve.protocol import ApiError
+from modelkiln.runtime.serve.errors import ApiError
 
 
 class Worker:
     def __init__(self, engine: Engine, queue: int) -> None:
         """`queue` is how many requests may wait, beyond those of a full batch."""
         self.engine = engine
-        self._places = engine.model.sequences + queue
+        self.places, self.taken = engine.model.sequences + queue, 0
         self._mailboxes: dict[Request, asyncio.Queue[Piece | ApiError]] = {}
         self._work = asyncio.Event()
         self._stopped: ApiError | None = None
@@ -21,17 +21,28 @@ class Worker:
     def require_place(self) -> None:
         if self._stopped:
             raise self._stopped
-        if len(self._mailboxes) >= self._places:
+        if self.taken >= self.places:
             message = (
-                f"The server has {self._places} requests already. Try again soon, or start it "
+                f"The server has {self.places} requests already. Try again soon, or start it "
                 "with a longer --queue."
             )
             raise ApiError(429, message, "queue_full")
 
     @contextmanager
+    def place(self) -> Iterator[None]:
+        """A request holds one from before it is parsed, so that no work goes uncounted."""
+        self.require_place()
+        self.taken += 1
+        try:
+            yield
+        finally:
+            self.taken -= 1
+
+    @contextmanager
     def answering(self, request: Request) -> Iterator["asyncio.Queue[Piece | ApiError]"]:
         """Leaving this, for whatever reason, frees the request's sequence."""
-        self.require_place()
+        if self._stopped:
+            raise self._stopped
         self.engine.add(request)
         self._mailboxes[request] = asyncio.Queue()
         self._work.set()

@@ -1,0 +1,62 @@
+"""The parameters that `kiln serve` lacks, and the values at which they ask for nothing."""
+
+from collections.abc import Mapping
+
+from modelkiln.runtime.serve.errors import ApiError
+
+_NO_EFFECT_ON_AN_ANSWER = """
+    model user metadata store service_tier safety_identifier prompt_cache_key
+    prompt_cache_retention cache_prompt parallel_tool_calls
+""".split()
+_OFF: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "num_beams": [1],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "echo": [False],
+    "logprobs": [False],  # 0 asks for those of the chosen tokens
+    "top_logprobs": [0],
+    "n_probs": [0],
+    "mirostat": [0],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "verbosity": ["medium"],
+    "reasoning_effort": ["none"],
+    "skip_special_tokens": [False],
+    "ignore_eos": [False],
+    "include_stop_str_in_output": [False],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+}
+_EMPTY: list[object] = [None, "", [], {}]
+_TURNED_OFF_BY = {"tools": "tool_choice", "functions": "function_call"}
+_IN_MLC = "response_format logprobs top_logprobs n".split()
+
+
+def _asks_for_nothing(key: str, parameters: Mapping[str, object]) -> bool:
+    value = parameters[key]
+    if key in _NO_EFFECT_ON_AN_ANSWER or value in _EMPTY:
+        return True
+    if key in _TURNED_OFF_BY:
+        return parameters.get(_TURNED_OFF_BY[key]) == "none"
+    return any(value is off if isinstance(off, bool) else value == off for off in _OFF.get(key, []))
+
+
+def _refusal(key: str, advice: str = "Leave it out.") -> ApiError:
+    message = f"`kiln serve` does not support {key}. {advice}"
+    return ApiError(400, message, "unsupported_parameter", key)
+
+
+def refuse_unsupported(parameters: Mapping[str, object]) -> None:
+    """Of the parameters that nothing applies, refuse the first that asks for something."""
+    for key in parameters:
+        if _asks_for_nothing(key, parameters):
+            continue
+        if key in _TURNED_OFF_BY:
+            raise _refusal(key, f'Leave it out, or set {_TURNED_OFF_BY[key]} to "none".')
+        if key in _IN_MLC:
+            raise _refusal(key, "Leave it out, or serve with MLC's engine.")
+        raise _refusal(key[:100])
