@@ -15,13 +15,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from modelkiln._util.isolate import module_command
 from modelkiln.errors import InputError, KilnError
-
-if TYPE_CHECKING:
-    from jinja2 import Environment, Template
 
 _CPU_SECONDS, _MEMORY = 5, 2**30
 _GROWTH, _CHARACTERS = 8, 100_000
@@ -119,23 +122,19 @@ def _to_json(
     )
 
 
-def _environment() -> "Environment":
-    from jinja2 import nodes
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.parser import Parser
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+class _Generation(Extension):
+    """The tag that marks text for training. It changes none of it, and is a scope of its own."""
 
-    class Generation(Extension):
-        """This tag marks text for training, and changes none of it. It is a scope of its own."""
+    tags = {"generation"}  # noqa: RUF012
 
-        tags = {"generation"}  # noqa: RUF012
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
-        def parse(self, parser: Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
+def _environment() -> ImmutableSandboxedEnvironment:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
@@ -143,13 +142,11 @@ def _environment() -> "Environment":
 
 
 @lru_cache(maxsize=8)
-def _compiled(template: str) -> "Template":
+def _compiled(template: str) -> Template:
     return _environment().from_string(template)
 
 
 def _answer(line: str) -> str | list[str]:
-    from jinja2.meta import find_undeclared_variables
-
     question = json.loads(line)
     if "variables" not in question:
         return sorted(find_undeclared_variables(_environment().parse(question["template"])))
