@@ -21,6 +21,7 @@ _STRUCTURE = frozenset(
     tool_calls tool_call_id reasoning_content reasoning thinking""".split()
 )
 """The keys and values by which a template finds its way in messages."""
+_THINKING_TAG = re.compile(f"({'|'.join(map(re.escape, THINKING_TAGS))})")
 
 
 def _is_tag(content: str) -> bool:
@@ -34,10 +35,11 @@ class Mask:
     def __init__(self, markers: Collection[str]) -> None:
         # Digits survive whatever a template does to text, such as `tojson` and `upper`.
         self._secret = str(10**11 + secrets.randbelow(9 * 10**11))
-        self._initial = f"[{re.escape(''.join({marker.lstrip()[:1] for marker in markers}))}]"
+        initials = {ord(marker.lstrip()[0]) for marker in markers}
+        self._numbers = {code: f"{self._secret}{code:07}" for code in initials}
 
     def over(self, value: Any, *, thinking: bool = False) -> Any:
-        """A JSON value with the mask in its strings. An answer's `thinking` keeps its tags."""
+        """A JSON value with the mask in its strings. Answers keep their thinking's tags."""
         if isinstance(value, dict):
             thinking = thinking or value.get("role") == "assistant"
             return {self.over(k): self.over(v, thinking=thinking) for k, v in value.items()}
@@ -45,11 +47,14 @@ class Mask:
             return [self.over(item, thinking=thinking) for item in value]
         if not isinstance(value, str) or value in _STRUCTURE:
             return value
-        kept = f"(?!{'|'.join(map(re.escape, THINKING_TAGS))})" if thinking else ""
-        return re.sub(kept + self._initial, lambda m: f"{self._secret}{ord(m[0]):07}", value)
+        pieces = _THINKING_TAG.split(value) if thinking else [value]
+        pieces[::2] = [piece.translate(self._numbers) for piece in pieces[::2]]
+        return "".join(pieces)
 
     def off(self, masked: str) -> str:
-        return re.sub(rf"{self._secret}([0-9]{{7}})", lambda m: chr(int(m[1])), masked)
+        for code, number in self._numbers.items():
+            masked = masked.replace(number, chr(code))
+        return masked
 
 
 class Markers:
