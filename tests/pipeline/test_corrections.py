@@ -85,6 +85,7 @@ def test_an_upgrade_gives_a_served_model_its_template_and_makes_no_weights_or_li
     assert "make" not in upgraded.detail
     old, new = before[upgraded.name], read_index(folder_store).models[upgraded.name]
     changed = {(f.path, f.sha256) for f in new.files} - {(f.path, f.sha256) for f in old.files}
-    assert dict(changed).keys() == {"chat_template.jinja", "mlc-chat-config.json"}
+    described = {"chat_template.jinja", "mlc-chat-config.json", "kiln-build.json"}
+    assert dict(changed).keys() == described
     assert Dialogue(folder_store.root / new.prefix).chat_template.source == template
     assert [decision.why for decision in plan(path, folder_store).decisions] == ["up to date"] * 2
