@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
+from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import names
 from modelkiln.reference import wording
@@ -13,7 +14,7 @@ from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.runtime.messages import exchange
 from modelkiln.runtime.prompter import Prompter
 from modelkiln.source.prompts import named
-from support import task, write_manifest
+from support import DATA, task, write_manifest
 from support.delivery import blueprint, plan, refusal
 from support.models import SMOLLM, edit_json, pieces, prompt_for, write_model, write_tokenizer
 
@@ -125,8 +126,7 @@ def chat_model(folder, template, *, spm=False):
 def readers(prompt, vocabulary):
     """Our runtime, and MLC's engine, which reads only its own keys of `conv_template`."""
     engine = {key: value for key, value in prompt.template.items() if key != OPENINGS}
-    ours = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
-    return ours, Prompter(engine, vocabulary.loaded)
+    return prompt.prompter(vocabulary), Prompter(engine, vocabulary.loaded)
 
 
 def own_ids(tokenizer, conversation):
@@ -336,6 +336,15 @@ def test_a_system_message_that_fills_the_context_is_refused(tmp_path, folder_sto
     assert "shorter system_message" in why
     fitting = write_manifest(tmp_path, own | {"system_message": "a" * 60})
     assert plan(fitting, folder_store).decisions[0].action == "build"
+
+
+def test_a_system_message_is_held_to_the_context_before_mlc_llm_gives_the_format(
+    tmp_path, folder_store
+):
+    own = task(chat_model(tmp_path / "source", None), conv_template="dolly")
+    path = write_manifest(tmp_path, own | {"system_message": "a" * 19_000})
+    with_mlc = Toolchain.load((DATA / "toolchain.json").read_text(), "")
+    assert "shorter system_message" in refusal(path, folder_store, with_mlc)
 
 
 def test_a_pad_token_past_the_embedding_is_refused_where_prompts_need_it(tmp_path, folder_store):

@@ -35,7 +35,7 @@ def model(folder, template):
 
 def assert_as_its_own(source, name, thinking):
     prompt, vocabulary = prompt_for(source, thinking=thinking)
-    ours = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
+    ours = prompt.prompter(vocabulary)
     theirs = AutoTokenizer.from_pretrained(name)
     switches = {} if thinking is None else {"enable_thinking": thinking}
     for system in (None, "Be brief."):
@@ -89,7 +89,7 @@ def test_a_switch_that_would_do_nothing_is_refused(tmp_path, template, keys, cau
 def test_a_request_sets_the_variables_that_a_template_reads_and_no_others(tmp_path):
     def ending(template, variables, **keys):
         prompt, vocabulary = prompt_for(model(tmp_path, template), **keys)
-        ours = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
+        ours = prompt.prompter(vocabulary)
         return ours.tokenizer.decode(ours.chat_prompt(exchange(None, ["Hi"]), variables), False)
 
     on, off = {"enable_thinking": True}, {"enable_thinking": False}

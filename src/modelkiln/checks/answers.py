@@ -115,8 +115,8 @@ def sample(question: Question, answer: str, source_answer: str | None) -> Sample
 def holds(answer: str, phrase: str) -> bool:
     """As whole words, in any case and with any spaces."""
     wanted = _folded(phrase).split()
-    before = f"(?<!{_SPACED})" * bool(re.match(_SPACED, wanted[0][0]))
-    after = f"(?!{_SPACED})" * bool(re.match(_SPACED, wanted[-1][-1]))
+    before = f"(?<!{_SPACED})" if re.match(_SPACED, wanted[0][0]) else ""
+    after = f"(?!{_SPACED})" if re.match(_SPACED, wanted[-1][-1]) else ""
     return bool(re.search(before + r"\s+".join(map(re.escape, wanted)) + after, _folded(answer)))
 
 

@@ -27,7 +27,6 @@ from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.chat_template import TEMPLATE_FILE
 from modelkiln.runtime.dialogue import CHAT_CONFIG
-from modelkiln.runtime.prompter import Prompter
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq, open_model
 from modelkiln.source.adapted import AdaptedSource
@@ -274,9 +273,10 @@ def draw_up(recipe: Recipe, *, writes_config: bool = True) -> Blueprint:
     design = recipe.converter.design(spec.overrides.given(), vocabulary.active_size)
     if design and spec.gpu_memory:
         memory.require_fit(design, spec.gpu_memory, lean=recipe.lean)
-    if design and prompt.template:  # refuses prompts and a system message that are too long
-        prompter = Prompter(prompt.template, vocabulary.loaded, prompt.chat_template)
-        answers.questions(prompter, design.limits.context, spec.prompts, None)
+    context = spec.overrides.context_window_size or source.config.get("max_position_embeddings")
+    context = design.limits.context if design else context
+    if isinstance(context, int) and context > 0:  # refuses a system message or prompts too long
+        answers.questions(prompt.prompter(vocabulary), context, spec.prompts, None)
     generation = read_generation(source, spec.sampling, rows)
     return Blueprint(
         **vars(recipe), vocabulary=vocabulary, prompt=prompt, generation=generation, design=design

@@ -10,6 +10,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
 from modelkiln.runtime.chat_template import ChatTemplate
 from modelkiln.runtime.conv_template import OPENINGS, SYSTEM
+from modelkiln.runtime.prompter import Prompter
 from modelkiln.source.prompts import derive, named, proof
 from modelkiln.source.prompts.form import Form, conv_template, with_own_ids, with_start
 from modelkiln.source.vocabulary import Vocabulary
@@ -28,6 +29,13 @@ class Prompt:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Where MLC's engine departs from it in a way that leaves the format whole."""
+
+    def prompter(self, vocabulary: Vocabulary) -> Prompter:
+        """Until mlc-llm has given its format, prompts are bare text, and so no longer than it."""
+        template = self.template or conv_template(
+            named.FORMS["LM"], "LM", self.system_message or "", vocabulary, system_turn=True
+        )
+        return Prompter(template, vocabulary.loaded, self.chat_template)
 
     def from_mlc(self, lent: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
         system = {} if self.system_message is None else {"system_message": self.system_message}
