@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -44,12 +43,6 @@ def start_tokens(tokenizer: "Tokenizer") -> list[int]:
     """The tokens that a tokenizer's post-processor puts before any text."""
     encoding = tokenizer.encode("a")
     return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: str
 
 
 class Prompter:
@@ -97,9 +90,6 @@ class Prompter:
 
     def prompt(self, question: str) -> list[int]:
         return self.chat_prompt(exchange(None, [question]))
-
-    def prompt_of(self, turns: Sequence[Turn], system: str | None = None) -> list[int]:
-        return self.chat_prompt([*exchange(system, []), *map(vars, turns)])
 
     def chat_prompt(
         self,
