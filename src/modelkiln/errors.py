@@ -25,6 +25,14 @@ class OvertakenError(InputError):
     """What an operator decided about has changed since they looked."""
 
 
+class DecisionError(InputError):
+    """An operator's decision is refused. The next step differs between a shell and the page."""
+
+    def __init__(self, cause: str, *, shell: str, page: str = "") -> None:
+        super().__init__(f"{cause}\nNothing was changed. {shell}")
+        self.on_page = f"{cause}\nNothing was changed. {page}".rstrip()
+
+
 class StoreError(KilnError):
     """The store could not be read or written."""
 

@@ -1,4 +1,4 @@
-"""The Models page of `kiln ui`, on MinIO, in a real browser."""
+"""The Models page of `kiln ui`, on MinIO with a signing key, in a real browser."""
 
 import os
 import re
@@ -14,9 +14,10 @@ from modelkiln.store import desk
 from modelkiln.store.history import changes
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
+from modelkiln.store.standing import standing
 from modelkiln.store.status import Report, Status, status_key
-from support import CPU, open_store, servers, task, write_manifest
-from support.browser import ask, chromium, confirm, log_in, models_page
+from support import CPU, servers, task, write_manifest
+from support.browser import ask, chromium, confirm, log_in, models_page, signed_bucket
 from support.devices import report, roll_out
 from support.versions import made_up, offer, published, served, uploaded
 
@@ -34,13 +35,12 @@ def write_manifests(folder, **changes):
 
 @pytest.fixture(scope="module")
 def airflow(tmp_path_factory, minio):
-    folder, s3 = tmp_path_factory.mktemp("page"), {"AWS_ENDPOINT_URL": minio}
-    manifests, store = folder / "manifests", open_store("s3://page/mlc", s3)
-    store.client.create_bucket(Bucket="page")
+    folder = tmp_path_factory.mktemp("page")
+    manifests, (store, settings, key) = folder / "manifests", signed_bucket(folder, minio, "page")
     write_manifests(manifests)
-    environment = os.environ | s3 | {"KILN_HOME": str(folder), "KILN_STORE": store.address}
-    with chromium() as browser, servers.airflow_ui(manifests, environment) as ui:
+    with chromium() as browser, servers.airflow_ui(manifests, os.environ | settings) as ui:
         ui.browser, ui.page, ui.store, ui.manifests = browser, log_in(browser, ui), store, manifests
+        ui.public_key = key
         yield ui
 
 
@@ -62,7 +62,7 @@ def test_it_listens_on_loopback_only_and_the_page_needs_a_login(ui):
         with pytest.raises(urllib.error.HTTPError) as caught:
             urllib.request.urlopen(f"{ui.address}/modelkiln/{path}")
         with caught.value:
-            assert caught.value.code == 401
+            assert (caught.value.code, b"Log in again" in caught.value.read()) == (401, True)
 
 
 def test_an_empty_store_shows_every_build_as_never_built(ui):
@@ -179,6 +179,8 @@ def test_a_bad_version_is_held_and_rejected_and_a_good_one_promoted_and_rolled_b
     frame.get_by_role("link", name="Compare with the served one").click()
     marks = frame.locator("#differences mark")
     expect(marks).to_contain_text(["English", "Latin", "Austen.", SCRIPT])
+    sides = [f"Served: {first.version}", f"Held: {bad.version}"]
+    expect(frame.locator("#differences thead th")).to_have_text(sides)
     expect(frame.locator("#differences")).not_to_contain_text("Context")
     frame.get_by_role("link", name="Back to the model").click()
     ask(frame, "Reject")
@@ -198,12 +200,15 @@ def test_a_bad_version_is_held_and_rejected_and_a_good_one_promoted_and_rolled_b
     expect(frame.locator("h1 .state")).to_have_text(["held", "rolled back"])
     assert served(ui.store) == {NAME: first.version}
     authors = [c.author for c in changes(ui.store, read_index(ui.store), NAME) if c.author]
+    assert read_index(ui.store, ui.public_key).is_rolled_back(NAME)
     assert {author.by for author in authors} == {"admin"}
     assert [a.why for a in authors] == ["Too slow", "It reads well", SCRIPT, "A release freeze"]
 
     frame.get_by_role("combobox", name="Compare").select_option(label=bad.version)
     frame.get_by_role("button", name="Compare").click()
     expect(marks).to_contain_text(["Latin", "plain English"])
+    sides = [f"Rejected: {bad.version}", f"Rolled back: {good.version}"]
+    expect(frame.locator("#differences thead th")).to_have_text(sides)
     assert frame.locator("body").evaluate("() => window.injected") is None
 
 
@@ -220,6 +225,8 @@ def test_a_button_acts_only_on_the_version_that_was_on_the_screen(ui, when):
     else:
         frame.get_by_role("button", name="Promote").click()
     expect(frame.get_by_role("alert")).to_contain_text(f"{unseen.version} waits")
+    if when == "on the form":
+        expect(frame.get_by_label("Reason")).to_have_value("It reads well")
     assert served(ui.store) == {NAME: first.version}
 
 
@@ -245,7 +252,34 @@ def test_a_viewer_decides_nothing_and_nor_does_a_form_from_elsewhere(ui):
         post(url, form=form | {"reason": " "}).status,
     ] == [403, 403, 403, 403, 400]
     assert ui.store.read("index.json") == before
-    assert (post(url, form=form).ok, served(ui.store)) == (True, {NAME: held.version})
+    generation = read_index(ui.store).generation
+    twice = """([url, form]) => Promise.all([1, 2].map(async () =>
+        (await fetch(url, {method: "POST", body: new URLSearchParams(form)})).status))"""
+    assert ui.page.evaluate(twice, [url, form]) == [200, 200], "as a double click sends it"
+    assert (served(ui.store), read_index(ui.store).generation) == (
+        {NAME: held.version},
+        generation + 1,
+    )
+    published(ui.store, "other")
+    assert [post(url, form=form).status, post(url, form=form | {"reason": "No"}).status] == [
+        200,
+        409,
+    ]
+
+
+def test_an_ended_session_keeps_the_reason_and_leads_to_the_login(ui):
+    first, _ = version(ui, "English"), version(ui, "French", hold=True)
+    page = log_in(ui.browser, ui)
+    ask(frame := model_page(ui, page), "Promote")
+    page.context.clear_cookies()
+    confirm(frame, SCRIPT)
+    expect(frame.get_by_role("alert")).to_contain_text("session has ended")
+    expect(frame.get_by_role("alert")).to_have_css("border-left-width", "3px")
+    expect(frame.get_by_label("Reason")).to_have_value(SCRIPT)
+    frame.get_by_role("link", name="Log in again").click()
+    expect(page.locator("input[name=username]")).to_be_visible()
+    page.context.close()
+    assert served(ui.store) == {NAME: first.version}
 
 
 def test_every_state_that_applies_is_shown_also_while_the_manifest_has_a_typo(ui):
@@ -295,21 +329,25 @@ def test_the_sidebar_leaves_a_model_and_copied_resets_and_an_empty_answer_says_s
     expect(frame.locator("h1")).to_have_text("Models")
 
 
-def test_no_page_scrolls_sideways_on_a_phone(ui):
-    old, new = version(ui, "English"), version(ui, "x" * 200, hold=True, warnings=["y" * 200])
+def test_on_a_phone_no_page_scrolls_sideways_and_answers_have_its_width(ui):
+    answer = "Emma was written by Jane Austen, and first published in December 1815. " * 2
+    old = version(ui, "English", answer)
+    new = version(ui, "x" * 200, answer.replace("Jane", "John"), hold=True, warnings=["y" * 200])
     published(ui.store, "Meta-Llama-3.1-8B-Instruct_with_a_long_tail-q4f16_ft-MLC")
     report(ui.store, "d" * 128, old, failed=new, cause="z" * 300)
-    roll_out(ui.store, new, 5)
+    seen = standing(roll_out(ui.store, new, 5, ["d" * 128, "orin-01"]).index, NAME)
     phone = ui.page.context.new_page()
     phone.set_viewport_size({"width": 320, "height": 640})
     for path in (
         "?",
         "model?",
         f"compare?old={old.version}&new={new.version}",
-        f"decide?action=rollout&served={old.version}&held={new.version}&pinned=1"
-        f"&rolling={new.version}&to={new.version}",
+        f"decide?action=rollout&seen={seen.digest}&to={new.version}",
         "fleet?",
     ):
         assert phone.goto(f"{ui.address}/modelkiln/{path}&name={NAME}").ok
         assert phone.evaluate("document.documentElement.scrollWidth") <= 320, path
+        cells = phone.locator(".answers td, #differences tbody td").all()
+        assert bool(cells) == (path not in ("?", "fleet?"))
+        assert all(cell.bounding_box()["width"] > 240 for cell in cells), path
     phone.close()

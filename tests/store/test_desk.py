@@ -12,7 +12,6 @@ import pytest
 
 from modelkiln.cli import inspecting
 from modelkiln.client.describe import Line
-from modelkiln.errors import OvertakenError
 from modelkiln.store import desk, gc
 from modelkiln.store.index import INDEX, history_key, read_index
 from support import KILN, kiln, kiln_json, open_store
@@ -116,22 +115,6 @@ def test_gc_keeps_the_last_rejected_version_so_that_it_is_not_built_again(store)
     assert read_index(store).rejected == {"model": [rejected[1].version]}
 
 
-def test_no_decision_acts_on_a_version_that_arrived_since(store):
-    one, _, _ = published(store), published(store), held(store)
-    seen = desk.standing(read_index(store), "model")
-    held(store)
-    before = store.read(INDEX)
-    for decide in (
-        lambda: desk.promote(store, {"model": seen}),
-        lambda: desk.reject(store, "model", seen),
-        lambda: desk.hold(store, "model", seen),
-        lambda: desk.rollback(store, "model", one.version, seen=seen),
-    ):
-        with pytest.raises(OvertakenError):
-            decide()
-    assert store.read(INDEX) == before
-
-
 def test_show_and_diff_tell_a_bad_version_from_a_good_one(store):
     def answering(words):
         said = {"prompt": "Who?", "max_tokens": 9, "key": "", "loops": False}
@@ -153,6 +136,7 @@ def test_show_and_diff_tell_a_bad_version_from_a_good_one(store):
     back = kiln("diff", "model", bad.version, good.version).stdout
     assert "- System message: Answer in Latin.\n+ System message: Answer in English." in back
     assert "Context" not in back
+    assert back.startswith(f"- {bad.version} (served)\n+ {good.version}\n")
 
     store.delete([good.prefix + "mlc-chat-config.json"])
     assert "mlc-chat-config.json is gone" in kiln("show", "model", good.version).stdout

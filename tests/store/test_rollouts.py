@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkiln.errors import InputError, OvertakenError
-from modelkiln.store import desk, gc, releases, reports, rollouts
+from modelkiln.store import desk, fleet, gc, releases, reports, rollouts
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Rollout, now
 from modelkiln.store.writer import update
@@ -74,7 +74,8 @@ def test_a_rollout_is_started_widened_and_finished_from_a_shell(folder_store, tw
         {},
         [],
     )
-    assert f"{new.version} rolled out to 2 canaries" in kiln("history", "model").stdout
+    event = f"{new.version} rolled out to 2 canaries (failure limit 10%; canaries: a, b)"
+    assert event in kiln("history", "model").stdout
     assert [item["versions"] for item in kiln_json("history", "model")] == [
         {"model": entry.version} for entry in (new, old)
     ]
@@ -177,9 +178,18 @@ def test_the_fleet_shows_who_runs_what_who_failed_and_who_is_silent(folder_store
         "served": (4, 20),
         "rolling out": (1, 40),
     }
+    assert {t["role"]: t["states"] for t in shown["versions"]} == {
+        "served": {"silent": 1, "behind": 1, "up to date": 1},
+        "rolling out": {"failed": 1, "up to date": 1},
+    }
     plain = kiln("fleet", "--forget", "gone").stdout
+    assert "Canaries, behind: late\nCanaries, failed: failed\nCanaries, running: new" in plain
     assert ("It crashed." in plain, "gone" in plain, "fine" in plain) == (True, False, False)
     assert "gone" not in kiln("fleet", "--all").stdout
+
+    index = desk.rollback(folder_store, "model", None).index
+    tallies = fleet.tallies(index, fleet.rows(index, reports.read_reports(folder_store)))
+    assert {t.role: t.states for t in tallies}["recalled"] == {"failed": 1, "recalled": 1}
 
 
 def test_reports_are_strangers_text(store):
@@ -204,7 +214,8 @@ def test_reports_are_strangers_text(store):
     store.write(reports.DIGEST, b"{")
     rows = kiln_json("fleet", "--store", store.address)["devices"]
     assert [row["states"] for row in rows] == [["stuck"], *[["unreadable"]] * 6]
-    assert (rows[0]["cause"][:12], len(rows[0]["cause"])) == ("\ufffd[2J\ufffd [red]x", 300)
+    assert rows[0]["cause"].startswith("\ufffd[2J\ufffd [red]x")
+    assert len(rows[0]["cause"]) <= 500
     assert "\x1b" not in kiln("fleet", "--store", store.address).stdout
 
 

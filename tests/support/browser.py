@@ -2,9 +2,11 @@
 
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import tool
+from support import open_store, tool
+from support.versions import key_pair
 
 expect.set_options(timeout=60_000)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -14,6 +16,17 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def chromium():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
+
+
+def signed_bucket(folder, minio, name):
+    """A new store that signs its index, the environment that gives it to Airflow, and its key."""
+    private, public = key_pair(folder, "key")
+    given = {"AWS_ENDPOINT_URL": minio, "KILN_SIGNING_KEY": str(private)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_SIGNING_KEY", str(private))
+        store = open_store(f"s3://{name}/mlc", given)
+    store.client.create_bucket(Bucket=name)
+    return store, given | {"KILN_HOME": str(folder), "KILN_STORE": store.address}, public
 
 
 def log_in(browser, ui, user="admin"):

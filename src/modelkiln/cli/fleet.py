@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from modelkiln._util import spelling
-from modelkiln._util.text import size
+from modelkiln._util.text import size, some
 from modelkiln.cli.context import author, connect
 from modelkiln.cli.inspecting import rollout_json
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, printable, say
@@ -16,6 +16,7 @@ from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
     from modelkiln.store.fleet import Row, Tally
+    from modelkiln.store.records import Rollout
 
 _SHOWN = 50
 
@@ -68,6 +69,20 @@ def _print_rows(rows: "list[Row]") -> None:
         print(printable("\n".join("\t".join(line) for line in (headings, *cells))))
 
 
+def _print_rollout(rollout: "Rollout", found: "list[Row]") -> None:
+    from modelkiln.store.fleet import canaries, progress
+    from modelkiln.store.rollouts import stop_notice
+
+    name, version = rollout.entry.name, rollout.entry.version
+    if rollout.stopped:
+        print("\n" + printable(stop_notice(name, rollout)))
+    else:
+        print(f"\n{name} {version} is rolling out to {rollout}: {progress(rollout, found)}.")
+        print(f"Its failure limit is {rollout.max_failures:g}%.")
+    for state, devices in canaries(rollout, found).items():
+        print(printable(f"Canaries, {state}: {some(devices, _SHOWN)}"))
+
+
 def fleet(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this model.")] = None,
     store: StoreOption = None,
@@ -107,12 +122,15 @@ def fleet(
     if name and name not in known:
         raise InputError(f"{source.address} has no model {name!r}.{spelling.nearest(name, known)}")
     stopped = rollouts.guard(source, found, author()) if guard else {}
-    rolling = {n: r for n, r in (index.live_rollouts | stopped).items() if name in (None, n)}
+    index.rollouts |= stopped
+    rolling = {n: r for n, r in index.live_rollouts.items() if name in (None, n)}
     found = [row for row in found if name in (None, row.name)]
     tallies = view.tallies(index, found)
     if as_json:
         progress = {
-            key: (rollout_json(rollout) or {}) | asdict(view.progress(rollout, found))
+            key: (rollout_json(rollout) or {})
+            | asdict(view.progress(rollout, found))
+            | {"canary_states": view.canaries(rollout, found)}
             for key, rollout in rolling.items()
         }
         rows = list(map(_row_json, found))
@@ -122,12 +140,8 @@ def fleet(
             _print_tallies(tallies)
         else:
             say("No device has reported. Those that run `kiln sync` do so with KILN_REPORTS=true.")
-        for key, rollout in rolling.items():
-            going = f"{key} {rollout.entry.version} is rolling out to {rollout}"
-            words = f"{going}: {view.progress(rollout, found)}."
-            print(
-                "\n" + printable(rollouts.stop_notice(key, rollout) if rollout.stopped else words)
-            )
+        for rollout in rolling.values():
+            _print_rollout(rollout, found)
         troubled = [row for row in found if row.states[0] not in ("behind", "up to date")]
         if shown := found if everything else troubled[:_SHOWN]:
             _print_rows(shown)

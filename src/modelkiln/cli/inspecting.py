@@ -11,8 +11,8 @@ from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
     from modelkiln.store import Store
-    from modelkiln.store.history import Change
-    from modelkiln.store.records import Entry, Rollout
+    from modelkiln.store.history import Change, Event
+    from modelkiln.store.records import Entry, Index, Rollout
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="As `kiln list` shows it.")]
 
@@ -57,13 +57,14 @@ def _by_served_version(name: str, items: list[dict[str, Any]]) -> list[dict[str,
     return groups
 
 
+def _event_words(name: str, event: "Event") -> str:
+    words = f"{name} {event.entry.version} {event.word}" if event.entry else f"{name} {event.word}"
+    return f"{words} ({event.terms})" if event.terms else words
+
+
 def _row(change: "Change") -> tuple[str, ...]:
     item = _as_json(change)
-    events = [
-        " ".join([name, *([entry.version] if entry else []), word])
-        for name in change.names
-        for word, entry in change.events(name)
-    ]
+    events = [_event_words(name, event) for name in change.names for event in change.events(name)]
     what = "\n".join(filter(None, [change.reason, item["why"]]))
     return str(change.generation), item["at"], item["by"] or "", what, "\n".join(events)
 
@@ -91,7 +92,7 @@ def history(
 
 def _versions(
     address: str | None, name: str, given: list[str], count: int
-) -> "tuple[Store, list[Entry]]":
+) -> "tuple[Store, Index, list[Entry]]":
     """Those that were given. What is missing is filled in with the served one and the held one."""
     from modelkiln.client.choose import published_index
     from modelkiln.store import desk
@@ -109,7 +110,12 @@ def _versions(
     if len(entries) < count:
         past = read_generation(store, desk.earlier(store, index, name, None), key, name)
         entries[:0] = [past.models[name]] if past else []
-    return store, entries
+    return store, index, entries
+
+
+def _labelled(index: "Index", entry: "Entry") -> str:
+    role = index.role(entry.name, entry.version)
+    return f"{entry.version} ({role})" if role else entry.version
 
 
 def show(
@@ -124,12 +130,12 @@ def show(
     """Show a version: its source, template, limits, size, quality, warnings and answers."""
     from modelkiln.client.describe import describe
 
-    source, (entry,) = _versions(store, name, [version] if version else [], 1)
+    source, index, (entry,) = _versions(store, name, [version] if version else [], 1)
     facts = describe(source, entry)
     if as_json:
         print_json({"name": name, "version": entry.version, "facts": facts})
         return
-    print(f"{name} {entry.version}")
+    print(f"{name} {_labelled(index, entry)}")
     for title, lines in facts.items():
         if lines:
             print(f"\n{title}")
@@ -137,10 +143,12 @@ def show(
             print(printable(f"  {label}: {value}".replace("\n", "\n    ")))
 
 
-def print_differences(store: "Store", old: "Entry", new: "Entry", *, same: bool = False) -> None:
+def print_differences(
+    store: "Store", index: "Index", old: "Entry", new: "Entry", *, same: bool = False
+) -> None:
     from modelkiln.client.describe import compare, describe
 
-    print(f"- {old.version}\n+ {new.version}")
+    print(f"- {_labelled(index, old)}\n+ {_labelled(index, new)}")
     compared = compare(describe(store, old), describe(store, new))
     for title, lines in compared.items():
         if shown := [line for line in lines if same or line.differs]:
@@ -173,9 +181,9 @@ def diff(
 
     if versions and len(versions) > 2:
         raise InputError("Give at most two versions.")
-    source, (old, new) = _versions(store, name, versions or [], 2)
+    source, index, (old, new) = _versions(store, name, versions or [], 2)
     if not as_json:
-        print_differences(source, old, new, same=everything)
+        print_differences(source, index, old, new, same=everything)
         return
     lines = [
         {"section": title, "label": line.label, "old": line.old, "new": line.new}

@@ -15,9 +15,23 @@ from modelkiln.cli.output import JsonOption, StoreOption, print_json, printable,
 from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
+    from modelkiln.store.records import Index
     from modelkiln.store.writer import Updated
 
 ReasonOption = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
+ForceOption = Annotated[
+    bool,
+    typer.Option(
+        "--force", help="Also if devices failed it before a recall, or none has reported on it."
+    ),
+]
+
+
+def _remind(index: "Index", name: str, version: str) -> None:
+    from modelkiln.store.gate import remarks
+
+    for remark in remarks(index, name, version):
+        say(remark)
 
 
 def _report(updated: "Updated", shown: list[str]) -> None:
@@ -25,7 +39,7 @@ def _report(updated: "Updated", shown: list[str]) -> None:
         entry = updated.index.models.get(name)
         print(f"{name} serves {entry.version if entry else 'nothing'}.")
         if rollout := updated.index.live_rollouts.get(name):
-            print(f"{rollout.entry.version} is rolling out to {rollout}.")
+            print(f"{rollout.entry.version} is rolling out to {rollout} ({rollout.terms}).")
             if rollout.entry.degraded:
                 say(f"Warning: it is degraded: {rollout.entry.degraded}")
     print(
@@ -61,9 +75,11 @@ def promote(
     ] = None,
     reason: ReasonOption = "",
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
+    force: ForceOption = False,
 ) -> None:
     """Release a held version, to all or to some devices, and end a hold or a rollback."""
     from modelkiln.store import desk, rollouts
+    from modelkiln.store.gate import Gate
     from modelkiln.store.trust import read_head
 
     if bool(names) == everything:
@@ -74,28 +90,34 @@ def promote(
     if staged and not version:
         raise InputError("A rollout needs one name and its --version. `kiln list` shows both.")
     reach = rollouts.Reach.of(percent, canary or [], max_failures)
-    (source, _), who = connect(store), author(reason)
+    (source, settings), who = connect(store), author(reason)
+    gate = Gate(reports=settings.reports, named=version is not None, force=force)
     index = read_head(source).index
     seen = desk.waiting(index, names or [], version)
     if names and version and (staged or version == seen[names[0]].rolling):
         name, reach = names[0], reach if staged else rollouts.Reach(percent=100)
-        _report(rollouts.roll_out(source, name, seen[name], version, reach, who), [name])
+        updated = rollouts.roll_out(source, name, seen[name], version, reach, who, gate)
+        _remind(index, name, version)
+        _report(updated, [name])
         return
+    gate.check(source, index, {name: now.waiting for name, now in seen.items() if now.waiting})
     asks = bool(seen) and not (yes or version) and sys.stdin.isatty() and sys.stderr.isatty()
     for name, now in seen.items():
-        rollout = index.live_rollouts.get(name)
-        if not (held := index.held.get(name, rollout.entry if rollout else None)):
+        if not (held := index.held.get(name, now.rollout.entry if now.rollout else None)):
             say(f"{name}: nothing waits. This lets runs replace {now.served}.")
             continue
         say(f"{name}: this releases {held.version}, in place of {now.served or 'nothing'}.")
+        if now.rolling not in (None, held.version):
+            say(f"It ends the rollout of {now.rolling}.")
+        _remind(index, name, held.version)
         if held.degraded:
             say(f"Warning: it is degraded: {held.degraded}")
         if asks and now.served and len(seen) == 1:
             with redirect_stdout(sys.stderr):
-                print_differences(source, index.models[name], held)
+                print_differences(source, index, index.models[name], held)
     if asks:
         typer.confirm("Go on?", abort=True, err=True)
-    _report(rollouts.promote(source, seen, who), list(seen))
+    _report(desk.promote(source, seen, who, gate), list(seen))
 
 
 def reject(
@@ -109,9 +131,10 @@ def reject(
     """Turn down a held version. No run offers it again."""
     from modelkiln.store import desk
     from modelkiln.store.index import read_index
+    from modelkiln.store.standing import standing
 
     source, _ = connect(store)
-    seen = desk.standing(read_index(source), name)
+    seen = standing(read_index(source), name)
     if version is not None and version != seen.held:
         raise InputError(
             f"{version} is not the version that waits: {name} {seen}. Nothing was changed. "
@@ -126,9 +149,10 @@ def hold(name: NameArgument, store: StoreOption = None, reason: ReasonOption = "
     """Pin the served version. New versions wait, until `kiln promote`."""
     from modelkiln.store import desk
     from modelkiln.store.index import read_index
+    from modelkiln.store.standing import standing
 
     source, _ = connect(store)
-    seen = desk.standing(read_index(source), name)
+    seen = standing(read_index(source), name)
     _report(desk.hold(source, name, seen, author(reason)), [name])
     say(f"It stays so until `kiln promote {name}`.")
 
@@ -143,14 +167,31 @@ def rollback(
         str | None, typer.Option(help="A generation or a version. By default the one before.")
     ] = None,
     reason: ReasonOption = "",
+    force: ForceOption = False,
 ) -> None:
     """Recall a rollout, or else serve an earlier version. It lasts until `kiln promote`."""
     from modelkiln.store import desk
+    from modelkiln.store.gate import Gate
+    from modelkiln.store.standing import standing
+    from modelkiln.store.trust import read_head
 
     if bool(name) == everything:
         raise InputError("Name the model to roll back, or give --all.")
-    updated = desk.rollback(connect(store)[0], name, to, author(reason))
-    _report(updated, [name] if name else updated.index.pinned)
+    source, settings = connect(store)
+    before, gate = read_head(source).index, Gate(reports=settings.reports, force=force)
+    seen = standing(before, name) if name else None
+    updated = desk.rollback(source, name, to, author(reason), seen, gate)
+    names = [name] if name else updated.index.pinned
+    _report(updated, names)
+    for key in names:
+        then, now = standing(before, key), standing(updated.index, key)
+        if now.served and now.served != then.served:
+            _remind(before, key, now.served)
+        for version in (then.rolling, then.served):
+            if recall := updated.index.recall_of(key, version):
+                say(f"{version} is {recall.kind}. Devices leave it at their next sync.")
+        if now.held and now.held == then.rolling:
+            say(f"It is held. To drop it, run `kiln reject {key}`.")
     say(f"It stays so until `kiln promote {name or '--all'}`.")
 
 

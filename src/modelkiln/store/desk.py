@@ -3,64 +3,81 @@
 Each decision takes what the operator saw, and is refused if a run or a colleague came in between.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from modelkiln._util import spelling
 from modelkiln._util.text import some
-from modelkiln.errors import InputError, OvertakenError
+from modelkiln.errors import DecisionError, InputError, StoreError
+from modelkiln.store import fleet
 from modelkiln.store.base import Store
+from modelkiln.store.gate import DEFAULT_GATE, Gate
 from modelkiln.store.index import generations, read_generation
-from modelkiln.store.records import Author, Entry, Index
+from modelkiln.store.records import Author, Entry, Index, Recall, now
 from modelkiln.store.releases import owner
+from modelkiln.store.reports import read_reports
+from modelkiln.store.standing import Seen, Standing, require_as_seen, standing
 from modelkiln.store.trust import read_head, read_trusted
 from modelkiln.store.writer import Updated, update
 
-
-class Standing(NamedTuple):
-    """All that a decision about one name depends on."""
-
-    served: str | None
-    held: str | None
-    pinned: bool
-    rolling: str | None = None
-
-    @property
-    def waiting(self) -> str | None:
-        """What promoting releases."""
-        return self.held or self.rolling
-
-    def __str__(self) -> str:
-        waits = f", and {self.held} waits" if self.held else ""
-        waits += f", and {self.rolling} is rolling out" if self.rolling else ""
-        return f"serves {self.served or 'nothing'}{' (pinned)' * self.pinned}{waits}"
+log = logging.getLogger(__name__)
+_KEPT_RECALLS = 20
+"""For each name. Every device downloads the index, so it must not grow without end."""
+_READING_SECONDS = 2
 
 
-Seen = Mapping[str, Standing]
+@dataclass(frozen=True)
+class Recaller:
+    """Records in the index who took a version back, and what devices had said of it."""
+
+    author: Author | None
+    found: list[fleet.Row]
+
+    @classmethod
+    def of(cls, store: Store, index: Index, author: Author | None) -> "Recaller":
+        """Going back is urgent, so it neither waits long for the reports nor fails with them."""
+        try:
+            return cls(author, fleet.rows(index, read_reports(store, _READING_SECONDS)))
+        except StoreError as error:
+            log.warning("The devices' failures are not recorded with this decision. %s", error)
+            return cls(author, [])
+
+    def end_rollout(self, index: Index, name: str) -> None:
+        rollout = index.rollouts.pop(name)
+        self.record(index, rollout.entry, "recalled", rollout.stopped)
+
+    def record(
+        self,
+        index: Index,
+        entry: Entry,
+        kind: Literal["recalled", "rolled back"],
+        failures: str | None = None,
+    ) -> None:
+        if not failures and (failed := fleet.failures_of(entry.name, entry.version, self.found)):
+            devices = some(sorted(row.device for row in failed), 3)
+            failures = f"It failed on {devices}. {fleet.commonest_cause(failed)}"
+        by, why = (self.author.by, self.author.why) if self.author else ("", "")
+        recall = Recall(kind=kind, at=now(), by=by, why=why, failures=failures or "")
+        recalls = [*index.recalled.get(entry.name, {}).items(), (entry.version, recall)]
+        index.recalled[entry.name] = dict(recalls[-_KEPT_RECALLS:])
 
 
-def standing(index: Index, name: str) -> Standing:
-    served, held = index.models.get(name), index.held.get(name)
-    rollout = index.live_rollouts.get(name)
-    return Standing(
-        served.version if served else None,
-        held.version if held else None,
-        name in index.pinned,
-        rollout.entry.version if rollout else None,
-    )
+def reinstate(index: Index, name: str, version: str) -> None:
+    """Forget that a version was recalled or rejected, since an operator gives it out again."""
+    index.recalled.get(name, {}).pop(version, None)
+    if version in index.rejected.get(name, []):
+        index.rejected[name].remove(version)
 
 
 def _look(index: Index, names: Iterable[str]) -> Seen:
     return {name: standing(index, name) for name in names}
 
 
-def require_as_seen(index: Index, seen: Seen) -> None:
-    for name, then in seen.items():
-        if (now := standing(index, name)) != then:
-            raise OvertakenError(
-                f"{name} has changed since you looked: it now {now}. Nothing was changed. Look at "
-                "it again."
-            )
+def index_as_seen(store: Store, seen: Seen) -> Index:
+    require_as_seen(index := read_head(store).index, seen)
+    return index
 
 
 def decide(
@@ -88,33 +105,41 @@ def waiting(index: Index, wanted: list[str], version: str | None = None) -> Seen
         if name not in known:
             hint = spelling.nearest(name, known) or " `kiln list` shows what is."
             raise InputError(f"{name} is neither held nor rolled back.{hint}")
-        now = standing(index, name)
-        if version and version not in (now.waiting or now.served, now.rolling):
+        seen = standing(index, name)
+        if version and version not in (seen.waiting or seen.served, seen.rolling):
             raise InputError(
-                f"{version} is not the version that waits: {name} {now}. Nothing was changed. "
+                f"{version} is not the version that waits: {name} {seen}. Nothing was changed. "
                 f"`kiln diff {name}` shows that one. To serve {version} all the same, run `kiln "
                 f"rollback {name} --to {version}`."
             )
     return _look(index, wanted or known)
 
 
-def release(index: Index, name: str, version: str | None) -> None:
+def release(index: Index, name: str, version: str | None, author: Author | None) -> None:
     """Serve the version that is held or rolling out, and let runs change the name again."""
     held, rollout = index.held.get(name), index.rollouts.pop(name, None)
     if held and held.version == version:
         index.models[name] = index.held.pop(name)
     elif rollout and rollout.entry.version == version:
         index.models[name] = rollout.entry
+    if rollout and rollout.stopped and rollout.entry.version != version:
+        Recaller(author, []).record(index, rollout.entry, "recalled", rollout.stopped)
+    if version:
+        reinstate(index, name, version)
     index.pinned = [other for other in index.pinned if other != name]
     index.kept = [other for other in index.kept if other != name]
 
 
-def promote(store: Store, seen: Seen, author: Author | None = None) -> Updated:
+def promote(
+    store: Store, seen: Seen, author: Author | None = None, gate: Gate = DEFAULT_GATE
+) -> Updated:
     """Release what waits, and let runs change these names again."""
+    versions = {name: then.waiting for name, then in seen.items() if then.waiting}
+    gate.check(store, index_as_seen(store, seen), versions)
 
     def change(index: Index) -> None:
         for name, then in seen.items():
-            release(index, name, then.waiting)
+            release(index, name, then.waiting, author)
 
     names = ", ".join(seen) if len(seen) <= 10 else f"{len(seen)} models"
     return decide(store, seen, change, f"promote {names or 'all'}", author)
@@ -123,12 +148,14 @@ def promote(store: Store, seen: Seen, author: Author | None = None) -> Updated:
 def reject(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
     """Turn down the version that waits, so that no run offers it again."""
     if not seen.held:
-        raise InputError(f"No version of {name} waits. `kiln list` shows what does.")
+        raise DecisionError(f"No version of {name} waits.", shell="`kiln list` shows what does.")
+    rolling = seen.rolling == seen.held
+    recaller = Recaller.of(store, read_head(store).index, author) if rolling else None
 
     def change(index: Index) -> None:
         index.rejected.setdefault(name, []).append(index.held.pop(name).version)
-        if seen.rolling == seen.held:
-            del index.rollouts[name]
+        if recaller:
+            recaller.end_rollout(index, name)
 
     return decide(store, {name: seen}, change, f"reject {name} {seen.held}", author)
 
@@ -136,7 +163,7 @@ def reject(store: Store, name: str, seen: Standing, author: Author | None = None
 def hold(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
     """Go on serving what is served. New versions wait, until `promote`."""
     if not seen.served:
-        raise InputError(f"{name} is not served. `kiln list` shows what is.")
+        raise DecisionError(f"{name} is not served.", shell="`kiln list` shows what is.")
     return decide(
         store, {name: seen}, lambda i: pin(i, name, rolled_back=False), f"hold {name}", author
     )
@@ -150,10 +177,12 @@ def _returning(past: Index, name: str | None, to: str | None) -> dict[str, Entry
 
 
 def earlier(store: Store, current: Index, name: str | None, to: str | None) -> int:
-    """The generation that a rollback returns to."""
+    """The generation that a rollback returns to. Unasked, it passes over what was turned down."""
     served = {key: e.version for key, e in _returning(current, name, None).items()}
 
-    def is_older(entry: Entry) -> bool:
+    def is_way_back(entry: Entry) -> bool:
+        if current.role(entry.name, entry.version) in ("rejected", "recalled", "rolled back"):
+            return False
         newest = current.models.get(entry.name)
         return newest is None or entry.turn <= newest.turn
 
@@ -166,7 +195,7 @@ def earlier(store: Store, current: Index, name: str | None, to: str | None) -> i
         # Rolling back twice goes further back, not forward to what the first one undid.
         undone = entries.keys() & (current.held.keys() - current.models.keys())
         differs = {key: entry.version for key, entry in entries.items()} != served
-        return differs and all(map(is_older, entries.values())) and not undone
+        return differs and all(map(is_way_back, entries.values())) and not undone
 
     candidates: Iterable[Index | None] = generations(store, current, only=name)
     if to and to.isdecimal() and len(to) <= 10 and int(to) < current.generation:
@@ -174,9 +203,12 @@ def earlier(store: Store, current: Index, name: str | None, to: str | None) -> i
     for past in candidates:
         if past and is_wanted(past):
             return past.generation
-    raise InputError(
-        f"The history has no {f'version or generation {to!r}' if to else 'earlier version'} of "
-        f"{name or 'the index'}. `kiln history` shows what is kept."
+    wanted = f"version or generation {to!r}" if to else "earlier version"
+    unless = "" if to else ", other than any that was rejected, recalled or rolled back"
+    raise DecisionError(
+        f"The history has no {wanted} of {name or 'the index'}{unless}.",
+        shell="`kiln history` shows what is kept, and --to takes any of it.",
+        page="To serve a particular version, open it from the model's History.",
     )
 
 
@@ -186,48 +218,48 @@ def rollback(
     to: str | None,
     author: Author | None = None,
     seen: Standing | None = None,
+    gate: Gate = DEFAULT_GATE,
 ) -> Updated:
     """Serve an earlier version of one model, or of them all, until `promote`.
 
     Where a version is rolling out, the one that is served is the earlier one.
     """
     head = read_head(store)
-    if to is None and (rolling := [key for key in head.index.live_rollouts if name in (None, key)]):
-        return _recall(store, {name: seen} if name and seen else _look(head.index, rolling), author)
-    past = read_trusted(store, head, earlier(store, head.index, name, to))
-    returning = _returning(past, name, to)
-    names = [name] if name else sorted({*head.index.models, *returning})
+    current = head.index
+    if name and seen:
+        require_as_seen(current, {name: seen})
+    if to is None and (names := [key for key in current.live_rollouts if name in (None, key)]):
+        returning, reason = current.models, f"recall the rollout of {some(names)}"
+    else:
+        past = read_trusted(store, head, earlier(store, current, name, to))
+        returning = _returning(past, name, to)
+        names = [name] if name else sorted({*current.models, *returning})
+        reason = f"roll back {name or 'all'} to generation {past.generation}"
+        versions = {key: entry.version for key, entry in returning.items()}
+        replace(gate, named=to in versions.values()).check(store, current, versions)
+    recaller = Recaller.of(store, current, author)
 
     def change(index: Index) -> None:
         for key in names:
-            _serve(index, key, returning.get(key))
+            _serve(index, key, returning.get(key), recaller)
 
-    looked = {name: seen} if name and seen else _look(head.index, names)
-    reason = f"roll back {name or 'all'} to generation {past.generation}"
-    return decide(store, looked, change, reason, author)
+    return decide(store, _look(current, names), change, reason, author)
 
 
-def _recall(store: Store, seen: Seen, author: Author | None) -> Updated:
-    def change(index: Index) -> None:
-        for name in seen:
-            _serve(index, name, index.models.get(name))
-
-    return decide(store, seen, change, f"recall the rollout of {some(list(seen))}", author)
-
-
-def _serve(index: Index, name: str, entry: Entry | None) -> None:
+def _serve(index: Index, name: str, entry: Entry | None, recaller: Recaller) -> None:
     before, manifest = standing(index, name), owner(index, name)
     version = entry.version if entry else None
     pin(index, name, rolled_back=before.served != version or bool(before.rolling))
-    if rollout := index.rollouts.pop(name, None):
-        index.held.setdefault(name, rollout.entry)
+    if before.rollout:
+        index.held.setdefault(name, before.rollout.entry)
+        recaller.end_rollout(index, name)
     if before.served == version:
         return
     if before.waiting and before.waiting == version:
         del index.held[name]
     if leaving := index.models.pop(name, None):
         index.held.setdefault(name, leaving)
+        recaller.record(index, leaving, "rolled back")
     if entry:
         index.models[name] = entry.model_copy(update={"manifest": manifest or entry.manifest})
-        if entry.version in index.rejected.get(name, []):
-            index.rejected[name].remove(entry.version)
+        reinstate(index, name, entry.version)

@@ -10,7 +10,7 @@ from modelkiln.store.records import Index, Rollout, now
 from modelkiln.store.reports import HEARTBEAT, ModelReport, Reports
 
 SILENCE = 4 * HEARTBEAT
-STATES = ("failed", "stuck", "unreadable", "silent", "behind", "up to date")
+STATES = ("failed", "recalled", "stuck", "unreadable", "silent", "behind", "up to date")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Row:
     at: datetime
     hardware: str
     said: ModelReport
+
+    @property
+    def failed_version(self) -> str | None:
+        """The version that failed on the device, which is seldom the one that it runs."""
+        return (self.said.wanted or self.said.version) if self.said.result == "failed" else None
 
     @property
     def why(self) -> str:
@@ -41,15 +46,18 @@ def rows(index: Index, reports: Reports, silence: timedelta = SILENCE) -> list[R
 
 def _rows(index: Index, reports: Reports, cutoff: datetime) -> Iterator[Row]:
     for device, heard in reports.devices.items():
-        silent = ["silent"] * (heard.at < cutoff)
+        silent = ["silent"] if heard.at < cutoff else []
         if heard.report is None:
             yield Row(device, "", ["unreadable", *silent], heard.at, "", ModelReport())
             continue
         for name, said in heard.report.models.items():
             due = index.due_to(device, name, said.version)
-            states = [said.result] * (said.result != "ok") + silent
-            if said.result == "ok" and due and due[0].version != said.version:
+            states = [] if said.result == "ok" else [said.result]
+            if index.recall_of(name, said.version):
+                states.append("recalled")
+            elif said.result == "ok" and due and due[0].version != said.version:
                 states.append("behind")
+            states = sorted([*states, *silent], key=STATES.index)
             yield Row(device, name, states or ["up to date"], heard.at, heard.report.hardware, said)
 
 
@@ -69,13 +77,17 @@ class Progress:
 
 
 def failures(rollout: Rollout, found: list[Row]) -> list[Row]:
-    return [
-        row
-        for row in found
-        if (row.name, row.said.result, row.said.wanted)
-        == (rollout.entry.name, "failed", rollout.entry.version)
-        and rollout.reaches(row.device)
-    ]
+    failed = failures_of(rollout.entry.name, rollout.entry.version, found)
+    return [row for row in failed if rollout.reaches(row.device)]
+
+
+def failures_of(name: str, version: str, found: list[Row]) -> list[Row]:
+    return [row for row in found if (row.name, row.failed_version) == (name, version)]
+
+
+def commonest_cause(failed: list[Row]) -> str:
+    (cause, _), *_ = Counter(row.said.cause for row in failed).most_common()
+    return f"The commonest cause: {cause}"
 
 
 def progress(rollout: Rollout, found: list[Row]) -> Progress:
@@ -91,31 +103,67 @@ def progress(rollout: Rollout, found: list[Row]) -> Progress:
     return Progress(len(reached), running, len(failed))
 
 
+def verdict(rollout: Rollout, found: list[Row], max_failures: float) -> str | None:
+    """Why a rollout must stop, if more of its devices have failed than may."""
+    counted = progress(rollout, found)
+    if not counted.passes(max_failures):
+        return None
+    return (
+        f"{counted.failed:,} of {counted.devices:,} devices failed, and {max_failures:g}% may. "
+        f"{commonest_cause(failures(rollout, found))}"
+    )
+
+
+def canaries(rollout: Rollout, found: list[Row]) -> dict[str, list[str]]:
+    """A rollout's canaries, by what became of its version on each."""
+    version = rollout.entry.version
+    heard = {row.device: row for row in found if row.name == rollout.entry.name}
+
+    def state(row: Row | None) -> str:
+        if row is None:
+            return "no report"
+        if row.failed_version == version:
+            return "failed"
+        usual = "running" if row.said.version == version else "behind"
+        return next((s for s in ("silent", "stuck") if s in row.states), usual)
+
+    grouped = defaultdict(list)
+    for device in rollout.canaries:
+        grouped[state(heard.get(device))].append(device)
+    return dict(sorted(grouped.items()))
+
+
 @dataclass(frozen=True)
 class Tally:
-    """The devices that run one version."""
+    """The devices that run one version, and those on which it failed."""
 
     name: str
     version: str | None
     role: str
     devices: int
+    """How many run it."""
     tokens_per_second: float | None
     """The median."""
     states: dict[str, int] = field(default_factory=dict)
+    """`failed` counts the devices that failed this version, whatever they run."""
 
 
 def tallies(index: Index, found: list[Row]) -> list[Tally]:
-    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    running: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in found:
-        if row.name:
-            groups[row.name, row.said.version or ""].append(row)
-    roles = {(e.name, e.version): "served" for e in index.models.values()}
-    roles |= {(name, r.entry.version): "rolling out" for name, r in index.live_rollouts.items()}
+        if not row.name:
+            continue
+        runs = row.name, row.said.version or ""
+        running[runs].append(row)
+        counts[runs].update(state for state in row.states if state != "failed")
+        if "failed" in row.states:
+            counts[row.name, row.failed_version or ""]["failed"] += 1
     made = []
-    for (name, version), group in sorted(groups.items()):
+    for (name, version), counted in sorted(counts.items()):
+        group = running[name, version]
         speeds = [speed for row in group if (speed := row.said.tokens_per_second) is not None]
-        counts = Counter(state for row in group for state in row.states)
-        states = {state: counts[state] for state in STATES if counts[state]}
-        role, speed = roles.get((name, version), ""), median(speeds) if speeds else None
+        states = {state: counted[state] for state in STATES if counted[state]}
+        role, speed = index.role(name, version), median(speeds) if speeds else None
         made.append(Tally(name, version or None, role, len(group), speed, states))
     return made

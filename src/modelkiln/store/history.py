@@ -5,11 +5,21 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln.errors import InputError
 from modelkiln.store.base import Store
 from modelkiln.store.index import empty, generations
 from modelkiln.store.records import Author, Entry, Index, Rollout
+
+
+class Event(NamedTuple):
+    """What happened to a name, in a word or two, and to which version."""
+
+    word: str
+    entry: Entry | None = None
+    terms: str = ""
+    """A rollout's failure limit and canaries."""
 
 
 @dataclass(frozen=True)
@@ -31,19 +41,19 @@ class Change:
     def names(self) -> list[str]:
         return sorted({*self.versions, *self.held, *self.rejected, *self.pinned, *self.rollouts})
 
-    def events(self, name: str) -> Iterator[tuple[str, Entry | None]]:
-        """What happened to a name, each in a word or two, and to which version."""
+    def events(self, name: str) -> Iterator[Event]:
         if name in self.versions:
-            yield "served" if self.versions[name] else "removed", self.versions[name]
+            yield Event("served" if self.versions[name] else "removed", self.versions[name])
         for word, entries in (("held", self.held), ("rejected", self.rejected)):
             if name in entries:
-                yield word, entries[name]
+                yield Event(word, entries[name])
         if rollout := self.rollouts.get(name):
-            yield f"{'stopped at' if rollout.stopped else 'rolled out to'} {rollout}", rollout.entry
+            how = "stopped at" if rollout.stopped else "rolled out to"
+            yield Event(f"{how} {rollout}", rollout.entry, rollout.terms)
         elif name in self.rollouts:
-            yield "rollout ended", None
+            yield Event("rollout ended")
         if name in self.pinned:
-            yield "pinned" if self.pinned[name] else "unpinned", None
+            yield Event("pinned" if self.pinned[name] else "unpinned")
 
 
 def _version(entries: dict[str, Entry], name: str) -> str | None:
@@ -103,4 +113,6 @@ def locate_version(
         for entry in past.entries():
             if (entry.name, entry.version) == (name, version):
                 return past, entry
-    raise InputError(f"{name} has no version {version!r}. `kiln history {name}` lists them.")
+    raise InputError(
+        f"{name} has no version {version!r}. `kiln history {name}` and the model's page list them."
+    )

@@ -338,7 +338,7 @@ class Author(Record):
     """A digest of the Models page's form that asked for the change, to know it if sent again."""
 
     @classmethod
-    def of(cls, by: str, why: str) -> "Author":
+    def of(cls, by: str, why: str, form: str = "") -> "Author":
         words = " ".join(why.encode(errors="replace").decode().split())
         if len(words) > MAX_REASON:
             raise InputError(f"A reason may have {MAX_REASON} characters. Shorten it.")

@@ -16,9 +16,12 @@ from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAcces
 from modelkiln.store import signing, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX, history_key, is_gone, read_generation, read_index
-from modelkiln.store.records import Author, Entry, Index, Signature, now
+from modelkiln.store.records import Author, Entry, Index, Intent, Signature, now
+from modelkiln.store.standing import stamp_changes
 
 log = logging.getLogger(__name__)
+INTENT = "history/intent.json"
+"""A generation's copy can fail after it is published. By this, `kiln repair` knows of it."""
 _CONFLICTS = 200
 _UNKNOWNS = 3
 
@@ -94,7 +97,10 @@ def update(
             kept = sorted({*head.kept, old.generation})
             new.before_signing = trust.before_signing(store, old, kept)
         new.lost = False
+        stamp_changes(old, new, old.generation + 1)
         data = seal(store, new, old.generation + 1, reason, author)
+        if found:
+            note_intent(store, new)
         try:
             store.commit(INDEX, data, found.tag if found else None)
         except CommitConflictError:

@@ -9,75 +9,131 @@ from fastapi import APIRouter, Depends, Form, Header, Query, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import BaseModel
 
-from modelkiln.airflow.catalog import server
+from modelkiln._util.text import digest
+from modelkiln.airflow.catalog import devices, refusals, server
+from modelkiln.airflow.catalog.refusals import ForbiddenError
 from modelkiln.airflow.catalog.rendering import render
 from modelkiln.client.describe import compare, describe
 from modelkiln.errors import InputError
-from modelkiln.store import Store, desk, rollouts
+from modelkiln.store import Store, desk, fleet, rollouts
+from modelkiln.store.gate import Gate, remarks
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_generation, read_index
 from modelkiln.store.records import MAX_REASON, Author, Entry, Index
 from modelkiln.store.releases import owner
+from modelkiln.store.reports import read_reports
+from modelkiln.store.standing import Standing, require_standing
 
 
 class Decision(BaseModel):
     action: Literal["promote", "reject", "hold", "rollback", "rollout", "recall"]
     name: str
-    served: str = ""
-    held: str = ""
-    pinned: bool = False
-    rolling: str = ""
+    seen: str
+    """The digest of the model's standing, as it was on the screen."""
     to: str = ""
     """The version that a rollout gives out, or that a rollback serves. The form fills it in."""
 
-    @property
-    def seen(self) -> desk.Standing:
-        """What was on the screen."""
-        return desk.Standing(
-            self.served or None, self.held or None, self.pinned, self.rolling or None
-        )
+
+class Answers(BaseModel):
+    """What the operator entered in a decision's form."""
+
+    token: str = ""
+    reason: str = ""
+    percent: str = ""
+    canaries: str = ""
+    max_failures: str = ""
+    force: bool = False
 
 
-def _forbidden(why: str, decision: Decision) -> HTMLResponse:
-    return render("refused.html", 403, problems=[f"{why} Nothing was changed."], name=decision.name)
+def _require_role(user: Any, index: Index, name: str) -> None:
+    if (manifest := owner(index, name)) is None:
+        raise InputError(f"The store has no version of {name}. Nothing was changed.")
+    if not server.may_decide(user, manifest):
+        raise ForbiddenError(f"This needs a role that may edit the DAG of {manifest}.")
 
 
-def _refusal(user: Any, index: Index, decision: Decision) -> HTMLResponse | None:
-    if (manifest := owner(index, decision.name)) is None:
-        raise InputError(f"The store has no version of {decision.name}. Nothing was changed.")
-    if server.may_decide(user, manifest):
-        return None
-    return _forbidden(f"This needs a role that may edit the DAG of {manifest}.", decision)
-
-
-def _other(store: Store, index: Index, decision: Decision) -> Entry | None:
+def _other(store: Store, index: Index, decision: Decision, seen: Standing) -> Entry | None:
     """The version that the decision is about, beside the served one."""
     name = decision.name
-    if decision.action != "rollback":
-        version = {
-            "hold": None,
-            "rollout": decision.to,
-            "recall": decision.rolling,
-        }.get(decision.action, decision.seen.waiting)
-        return find_version(store, index, name, version) if version else None
-    if decision.to:
-        return find_version(store, index, name, decision.to)
-    past = read_generation(store, desk.earlier(store, index, name, None), only=name)
-    return past.models[name] if past else None
+    if decision.action == "rollback" and not decision.to:
+        past = read_generation(store, desk.earlier(store, index, name, None), only=name)
+        return past.models[name] if past else None
+    version = {
+        "hold": None,
+        "promote": seen.waiting,
+        "reject": seen.held,
+        "recall": seen.rolling,
+    }.get(decision.action, decision.to)
+    if not version and decision.action not in ("hold", "promote"):
+        raise InputError(f"No version of {name} waits or is rolling out.")
+    return find_version(store, index, name, version) if version else None
 
 
-def _carry_out(store: Store, decision: Decision, reach: rollouts.Reach, author: Author) -> None:
-    name, seen = decision.name, decision.seen
+def _form(
+    store: Store,
+    user: Any,
+    decision: Decision,
+    gate: Gate,
+    answers: Answers,
+    refusal: InputError | None = None,
+) -> HTMLResponse:
+    """The form of a decision. One that was refused comes back as it was filled in."""
+    index, name = read_index(store), decision.name
+    _require_role(user, index, name)
+    seen = require_standing(index, name, decision.seen)
+    served, other = index.models.get(name), _other(store, index, decision, seen)
+    decision.to = other.version if other and decision.action in ("rollback", "rollout") else ""
+    going, objection, said = None, None, []
+    if other and decision.action in ("promote", "rollback", "rollout"):
+        rollout = seen.rollout if other.version == seen.rolling else None
+        found = fleet.rows(index, read_reports(store)) if rollout else []
+        going = devices.rollout_status(rollout, found) if rollout else None
+        limit = rollout.max_failures if rollout and decision.action == "rollout" else None
+        objection = gate.objection(index, name, other.version, found, max_failures=limit)
+        said = [] if objection or going else remarks(index, name, other.version)
+    pair = [entry for entry in (served, other) if entry]
+    return render(
+        "decide.html",
+        400 if refusal else 200,
+        problems=[refusals.words(refusal)] if refusal else [],
+        decision=decision,
+        seen=seen,
+        answers=answers,
+        other=other,
+        going=going,
+        objection=objection,
+        remarks=said,
+        index=index,
+        pair=pair,
+        compared=compare(*(describe(store, e) for e in pair)) if len(pair) == 2 else None,
+        token=server.form_token(user, decision.model_dump()),
+        max_reason=MAX_REASON,
+        guarded=gate.reports,
+    )
+
+
+def _carry_out(
+    store: Store, decision: Decision, seen: Standing, answers: Answers, author: Author, gate: Gate
+) -> None:
+    name = decision.name
     if decision.action == "promote":
-        rollouts.promote(store, {name: seen}, author)
+        desk.promote(store, {name: seen}, author, gate)
     elif decision.action == "rollout":
-        rollouts.roll_out(store, name, seen, decision.to, reach, author)
-    elif decision.action == "recall":
-        desk.rollback(store, name, None, author, seen)
-    elif decision.action == "rollback":
-        desk.rollback(store, name, decision.to, author, seen)
+        share, limit = answers.percent or None, answers.max_failures or None
+        reach = rollouts.Reach.of(share, [answers.canaries], limit)
+        rollouts.roll_out(store, name, seen, decision.to, reach, author, gate)
+    elif decision.action in ("recall", "rollback"):
+        desk.rollback(store, name, decision.to or None, author, seen, gate)
     else:
         {"reject": desk.reject, "hold": desk.hold}[decision.action](store, name, seen, author)
+
+
+def _was_carried_out(store: Store, name: str, form: str) -> bool:
+    """Whether this very form made the model's last change, as the first of two clicks does."""
+    index = read_index(store)
+    generation = index.changed_in.get(name, index.generation)
+    last = index if generation == index.generation else read_generation(store, generation)
+    return bool(last and last.written_by and last.written_by.form == form)
 
 
 def make_router(connect: Callable[[], Store], *, guarded: bool) -> APIRouter:
@@ -89,52 +145,32 @@ def make_router(connect: Callable[[], Store], *, guarded: bool) -> APIRouter:
     def confirm(
         user: Annotated[Any, Depends(get_user)], decision: Annotated[Decision, Query()]
     ) -> HTMLResponse:
-        index = read_index(store := connect())
-        if refusal := _refusal(user, index, decision):
-            return refusal
-        desk.require_as_seen(index, {decision.name: decision.seen})
-        served, other = index.models.get(decision.name), _other(store, index, decision)
-        if other is None and decision.action in ("rollout", "recall"):
-            raise InputError(f"No version of {decision.name} waits or is rolling out.")
-        decision.to = other.version if other and decision.action in ("rollback", "rollout") else ""
-        pair = [entry for entry in (served, other) if entry]
-        return render(
-            "decide.html",
-            problems=[],
-            decision=decision,
-            other=other,
-            pair=pair,
-            compared=compare(*(describe(store, e) for e in pair)) if len(pair) == 2 else None,
-            token=server.form_token(user, decision.model_dump()),
-            max_reason=MAX_REASON,
-            rollout=index.live_rollouts.get(decision.name),
-            guarded=guarded,
-        )
+        return _form(connect(), user, decision, Gate(reports=guarded, named=True), Answers())
 
     @router.post("/decide")
     def decide(
         user: Annotated[Any, Depends(get_user)],
         decision: Annotated[Decision, Query()],
-        token: Annotated[str, Form()] = "",
-        reason: Annotated[str, Form()] = "",
-        percent: Annotated[str, Form()] = "",
-        canaries: Annotated[str, Form()] = "",
-        max_failures: Annotated[str, Form()] = "",
+        answers: Annotated[Answers, Form()],
         sec_fetch_site: Annotated[str, Header()] = "same-origin",
     ) -> Response:
-        store = connect()
-        if refusal := _refusal(user, read_index(store), decision):
-            return refusal
-        expected = server.form_token(user, decision.model_dump())
-        if sec_fetch_site != "same-origin" or not hmac.compare_digest(
-            token.encode(), expected.encode()
-        ):
-            return _forbidden("This is not a form that this Airflow gave you.", decision)
-        author = Author.of(str(user.get_name()), reason)
-        if not author.why:
-            raise InputError("Give a reason, for the history. Nothing was changed.")
-        reach = rollouts.Reach.of(percent or None, [canaries], max_failures or None)
-        _carry_out(store, decision, reach, author)
-        return RedirectResponse("model?" + urlencode({"name": decision.name}), 303)
+        store, name, form = connect(), decision.name, digest(answers.model_dump())
+        gate = Gate(reports=guarded, named=True, force=answers.force)
+        expected = server.form_token(user, decision.model_dump()).encode()
+        is_ours = hmac.compare_digest(answers.token.encode(), expected)
+        index = read_index(store)
+        try:
+            _require_role(user, index, name)
+            if sec_fetch_site != "same-origin" or not is_ours:
+                raise ForbiddenError("This is not a form that this Airflow gave you.")
+            author = Author.of(str(user.get_name()), answers.reason, form)
+            if not author.why:
+                raise InputError("Give a reason, for the history. Nothing was changed.")
+            seen = require_standing(index, name, decision.seen)
+            _carry_out(store, decision, seen, answers, author, gate)
+        except InputError as error:
+            if not _was_carried_out(store, name, form):
+                return _form(store, user, decision, gate, answers, error)
+        return RedirectResponse("model?" + urlencode({"name": name}), 303)
 
     return router

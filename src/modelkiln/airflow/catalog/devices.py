@@ -1,6 +1,7 @@
 """The page of devices: who runs what, who failed and why, and who has gone silent."""
 
 from collections import Counter
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 from fastapi.responses import HTMLResponse
@@ -8,10 +9,29 @@ from fastapi.responses import HTMLResponse
 from modelkiln.airflow.catalog.rendering import paged, render
 from modelkiln.store import Store, fleet
 from modelkiln.store.index import read_index
+from modelkiln.store.records import Rollout
 from modelkiln.store.reports import read_reports
 
 _READING_SECONDS = 2
 """For the reports that the digest lacks. Each visit adds those that it read to the digest."""
+
+
+class RolloutStatus(NamedTuple):
+    """A rollout, with what its devices say of it."""
+
+    rollout: Rollout
+    progress: fleet.Progress
+    failures: list[fleet.Row]
+    canaries: dict[str, list[str]]
+
+
+def rollout_status(rollout: Rollout, found: list[fleet.Row]) -> RolloutStatus:
+    return RolloutStatus(
+        rollout,
+        fleet.progress(rollout, found),
+        fleet.failures(rollout, found),
+        fleet.canaries(rollout, found),
+    )
 
 
 def fleet_page(store: Store, query: dict[str, str], page: int) -> HTMLResponse:
@@ -25,7 +45,7 @@ def fleet_page(store: Store, query: dict[str, str], page: int) -> HTMLResponse:
         "fleet.html",
         problems=[],
         unread=reports.unread,
-        rollouts=[(rollout, fleet.progress(rollout, found)) for rollout in rollouts],
+        rollouts=[rollout_status(rollout, found) for rollout in rollouts],
         tallies=tallies[:100],
         total=len(found),
         counts={s: counts[s] for s in fleet.STATES if counts[s] or s == query["state"]},

@@ -182,7 +182,9 @@ class _Rows:
             yield state, rollout.stopped or f"{rollout.entry.version} reaches {rollout}."
         held = index.held.get(name)
         if held and not (rollout and rollout.entry.version == held.version):
-            yield "held", f"{held.version} waits to be promoted or rejected."
+            recall = index.recall_of(name, held.version)
+            before = f" It was {recall}" if recall else ""
+            yield "held", f"{held.version} waits to be promoted or rejected.{before}"
         if name in index.pinned and not rollout:
             state = "rolled back" if index.is_rolled_back(name) else "pinned"
             yield state, "No run changes what is served, until it is promoted."

@@ -1,6 +1,8 @@
 """Templates, in which users' text stays text."""
 
+import secrets
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from fastapi.responses import HTMLResponse
@@ -11,12 +13,12 @@ from modelkiln.client.describe import shown_answer
 from modelkiln.store.records import now
 
 PAGE_ROWS = 100
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
-    "form-action 'self'; base-uri 'none'; frame-ancestors 'self'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
+STATIC = Path(__file__).with_name("static")
+_POLICY = (
+    "default-src 'none'; style-src {0}; script-src {0}; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'self'"
+)
+_HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 def _age(moment: datetime) -> str:
@@ -31,6 +33,7 @@ _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
 _templates.filters |= {"size": text.size, "age": _age, "answer": shown_answer}
+_templates.globals["static"] = lambda name: (STATIC / name).read_text()
 
 
 def paged(rows: list[Any], page: int) -> dict[str, Any]:
@@ -40,5 +43,11 @@ def paged(rows: list[Any], page: int) -> dict[str, Any]:
     return {"rows": shown, "matching": len(rows), "page": page, "pages": pages}
 
 
-def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-    return HTMLResponse(_templates.get_template(template).render(values), status, _HEADERS)
+def render(
+    template: str, status: int = 200, /, *, logged_out: bool = False, **values: Any
+) -> HTMLResponse:
+    """A user who is logged out cannot fetch the style and the script, so their page holds both."""
+    nonce = secrets.token_urlsafe() if logged_out else None
+    policy = _POLICY.format(f"'nonce-{nonce}'" if nonce else "'self'")
+    page = _templates.get_template(template).render(values, logged_out=logged_out, nonce=nonce)
+    return HTMLResponse(page, status, _HEADERS | {"Content-Security-Policy": policy})

@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI
 from fastapi.responses import FileResponse, HTMLResponse
 
-from modelkiln.airflow.catalog import decisions, details, devices, server
+from modelkiln.airflow.catalog import decisions, details, devices, refusals, server
 from modelkiln.airflow.catalog.listing import SORTS, STATES, Catalog, Row, load_catalog, ordered
-from modelkiln.airflow.catalog.rendering import paged, render
+from modelkiln.airflow.catalog.rendering import STATIC, paged, render
 from modelkiln.client.describe import compare, describe
-from modelkiln.errors import InputError, KilnError, OvertakenError, StoreError
+from modelkiln.errors import InputError, KilnError
 from modelkiln.settings import Settings
-from modelkiln.store import Store, desk, open_store
+from modelkiln.store import Store, open_store
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index
+from modelkiln.store.standing import standing
 
 
 def _connect(settings: Settings) -> Store:
@@ -34,13 +35,7 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
     app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
     connect = partial(_connect, settings)
     app.include_router(decisions.make_router(connect, guarded=settings.reports))
-
-    @app.exception_handler(KilnError)
-    def refused(request: Request, error: KilnError) -> HTMLResponse:
-        status = 409 if isinstance(error, OvertakenError) else 400
-        status = 503 if isinstance(error, StoreError) else status
-        name = request.query_params.get("name", "")
-        return render("refused.html", status, problems=[str(error)], name=name)
+    refusals.handle_errors(app)
 
     @app.get("/")
     def models(
@@ -92,11 +87,13 @@ def make_app(manifests: Path, settings: Settings) -> FastAPI:
         index = read_index(store := connect())
         pair = [_version(store, index, name, version) for version in (old, new)]
         compared = compare(*(describe(store, entry) for entry in pair))
-        return render("compare.html", problems=[], name=name, pair=pair, compared=compared)
+        return render(
+            "compare.html", problems=[], name=name, index=index, pair=pair, compared=compared
+        )
 
     @app.get("/static/{name}")
     def static(name: Literal["page.css", "page.js"]) -> FileResponse:
-        return FileResponse(Path(__file__).with_name("static") / name)
+        return FileResponse(STATIC / name)
 
     return app
 
@@ -115,7 +112,7 @@ def _version(store: Store, index: Index, name: str, reference: str) -> Entry:
 def _details(catalog: Catalog, row: Row, version: str, before: int | None) -> dict[str, Any]:
     store, index = catalog.store, catalog.index
     shown: dict[str, Any] = dict.fromkeys(("entry", "history", "earlier", "seen"))
-    shown["reference"] = version
+    shown |= {"reference": version, "index": index}
     if store is None or index is None:
         return shown
     entry = _version(store, index, row.name, version) if version else row.entry
@@ -125,7 +122,7 @@ def _details(catalog: Catalog, row: Row, version: str, before: int | None) -> di
     except KilnError as error:
         catalog.problems.append(f"The history cannot be read. {error}")
     if row.entry:
-        shown["seen"] = desk.standing(index, row.name)
+        shown["seen"] = standing(index, row.name)
     if entry:
         served = row.served is not None and row.served.version == entry.version
         shown |= {

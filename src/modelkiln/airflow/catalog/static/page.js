@@ -28,6 +28,11 @@ addEventListener("click", async (event) => {
     parent.history.pushState(null, "", link.href);
     parent.dispatchEvent(new PopStateEvent("popstate"));
   }
+  if (event.target.closest("a[data-login]") && parent !== window) {
+    // Airflow asks for a login when it loads, which it must do in its window and not in the frame.
+    event.preventDefault();
+    parent.location.reload();
+  }
   const button = event.target.closest("button[data-copy]");
   if (button) {
     const command = button.previousElementSibling;
