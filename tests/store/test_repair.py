@@ -9,6 +9,7 @@ from modelkiln.errors import InputError, StoreAccessError, StoreError
 from modelkiln.store import desk, gc
 from modelkiln.store.index import INDEX, generations, history_key, kept_generations, read_index
 from modelkiln.store.repair import repair
+from modelkiln.store.writer import INTENT
 from support import kiln, open_store
 from support.versions import key_pair, offer, published, served, uploaded
 
@@ -83,10 +84,35 @@ def test_repair_gives_up_a_change_only_when_told_to(store):
     for key in (INDEX, history_key(2)):
         store.write(key, b"{")
     assert "`kiln repair --to 1`" in kiln("repair", "--store", store.address, expect=2).stderr
-    assert "lost in the history: generation 2" in (
-        kiln("repair", "--to", 1, "--store", store.address).stdout
-    )
+    said = kiln("repair", "--to", 1, "--store", store.address).stdout
+    assert ("Gave up generation 2" in said, "history: generation 2" in said) == (True, True)
     assert served(store) == {"model": one.version}
+
+
+@pytest.mark.parametrize("evidence", ["intent", "index", "first release"])
+def test_repair_never_undoes_a_decision_that_the_history_lacks_unless_told_to(
+    folder_store, evidence
+):
+    store = folder_store
+    _, bad = published(store), published(store)
+    desk.rollback(store, "model", None)
+    cut = store.read(INDEX).data[:100]
+    store.delete([INDEX, history_key(3)] + ([] if evidence == "intent" else [INTENT]))
+    if evidence == "index":
+        store.write(INDEX, cut)
+    elif evidence == "first release":
+        raw = json.loads(store.read(history_key(2)).data)
+        del raw["author"]
+        store.write(history_key(2), json.dumps(raw).encode())
+    before = contents(store), store.find(INDEX)
+    with pytest.raises(InputError, match="`kiln repair --to 2`"):
+        repair(store)
+    assert (contents(store), store.find(INDEX)) == before
+    given_up = {"intent": {3: "roll back model to generation 1"}, "index": {3: "unknown"}}
+    assert repair(store, to=2).given_up == given_up.get(evidence, {})
+    store.delete([INDEX])
+    repair(store)
+    assert served(store) == {"model": bad.version}
 
 
 def test_repair_restores_no_missing_version_and_overwrites_no_newer_format(store):

@@ -259,11 +259,8 @@ def repair(
     done = mend(connect(store)[0], author(), to)
     if past := done.restored:
         print(f"Restored the index from generation {past.generation} ({printable(past.reason)}).")
-        if not past.written_by:
-            say(
-                "Warning: an earlier release may have written that generation. It kept none until "
-                "the next replaced it, so one later change may be lost. Check `kiln list`."
-            )
+    for number, reason in done.given_up.items():
+        print(f"Gave up generation {number} ({printable(reason)}).")
     if done.copied:
         print("Copied the current generation into the history.")
     if done.lost:

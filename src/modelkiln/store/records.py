@@ -342,7 +342,14 @@ class Author(Record):
         words = " ".join(why.encode(errors="replace").decode().split())
         if len(words) > MAX_REASON:
             raise InputError(f"A reason may have {MAX_REASON} characters. Shorten it.")
-        return cls(by=by, why=words)
+        return cls(by=by, why=words, form=form)
+
+
+class Intent(Record):
+    """The generation that a writer was last about to publish, noted before it does."""
+
+    generation: NonNegativeInt
+    reason: str
 
 
 class Index(Record):

@@ -1,27 +1,34 @@
 """Mends index.json from history/, and history/ from index.json."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pydantic import ValidationError
+
 from modelkiln.errors import DamagedIndexError, InputError, StoreAccessError
 from modelkiln.store import trust
-from modelkiln.store.base import Store
+from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import (
     INDEX,
+    empty,
     history_key,
     is_gone,
     kept_generations,
     parse,
     read_generation,
 )
-from modelkiln.store.records import Author, Index
-from modelkiln.store.writer import keep, seal
+from modelkiln.store.records import Author, Index, Intent
+from modelkiln.store.standing import stamp_changes
+from modelkiln.store.writer import INTENT, keep, note_intent, seal
 
 
 @dataclass
 class Repairs:
     restored: Index | None = None
     """The generation, as it was, that the index was made from."""
+    given_up: dict[int, str] = field(default_factory=dict)
+    """The generations after that one, each with what it did."""
     lost: list[int] = field(default_factory=list)
     """Generations of which no sound copy was left."""
     copied: bool = False
@@ -34,7 +41,7 @@ def repair(store: Store, author: Author | None = None, to: int | None = None) ->
     try:
         head = trust.read_head(store)
     except StoreAccessError as error:
-        repairs.restored = _restore(store, error, author, to)
+        repairs = _restore(store, error, author, to)
         head = trust.read_head(store)
     else:
         if to is not None:
@@ -82,7 +89,62 @@ def _sound(store: Store, generation: int, *, signed: bool) -> Index | None:
     return None if past.lost else past
 
 
-def _restore(store: Store, fault: StoreAccessError, author: Author | None, to: int | None) -> Index:
+def _unkept_change(store: Store, last: int, broken: Snapshot | None) -> str | None:
+    """What the generation after the history's last one did, if there is a sign that it exists."""
+    try:
+        intent = Intent.model_validate_json(noted.data) if (noted := store.find(INTENT)) else None
+    except ValidationError:
+        return "unknown"
+    if intent and intent.generation > last:
+        return intent.reason
+    # Earlier releases noted no intent, and what is left of their index may still give its number.
+    if broken and re.search(rb'"generation":\s*%d\b' % (last + 1), broken.data):
+        return "unknown"
+    return None
+
+
+def _is_of_first_release(index: Index) -> bool:
+    """That release kept a generation only once the next had replaced it, and wrote no author."""
+    return "author" not in index.model_fields_set or index.author != index.written_by
+
+
+def _require_last(
+    store: Store, past: Index, kept: list[int], unkept: str | None, *, signed: bool
+) -> None:
+    """Refuse to restore a generation if that may undo a later one."""
+    accept = (
+        f"Nothing was changed. To give up all that changed after generation {past.generation} "
+        f"({past.reason}), run `kiln repair --to {past.generation}`."
+    )
+    if past.generation != kept[-1]:
+        unsigned = ", or not signed with this key" if signed else ""
+        raise InputError(
+            f"The last generation, {kept[-1]}, is damaged in history/ too{unsigned}. {accept}"
+        )
+    latest = past
+    for other in filter(None, (_sound(store, n, signed=signed) for n in kept)):
+        latest = other if other.was_published_after(latest) else latest
+    if latest is not past:
+        raise InputError(
+            f"Generation {past.generation} is the highest in history/, and {latest.generation} "
+            "was written later, so the store may once have been begun afresh. Nothing was "
+            "changed. Choose one with `kiln repair --to GENERATION`."
+        )
+    if unkept:
+        raise InputError(
+            f"Generation {past.generation + 1} ({unkept}) may have been published, and history/ "
+            f"has no copy of it. {accept} Then make that change again."
+        )
+    if _is_of_first_release(past):
+        raise InputError(
+            f"Generation {past.generation} is from a release that kept no copy of its last "
+            f"change, so there was probably one more. {accept} Then check `kiln list`."
+        )
+
+
+def _restore(
+    store: Store, fault: StoreAccessError, author: Author | None, to: int | None
+) -> Repairs:
     kept, found = kept_generations(store), store.find(INDEX)
     try:
         claimed = parse(store, INDEX, found.data) if found else None  # a newer format ends here
@@ -95,35 +157,28 @@ def _restore(store: Store, fault: StoreAccessError, author: Author | None, to: i
     candidates = reversed(kept) if to is None else [to]
     past = next(filter(None, (_sound(store, n, signed=signed) for n in candidates)), None)
     if past is None:
+        with_key = ", signed with this key" if signed else ""
         raise StoreAccessError(
             f"{fault}\nhistory/ has no sound {'generation' if to is None else to} to make it from"
-            f"{', signed with this key' * signed}. Restore {INDEX} from the bucket's versions, or "
+            f"{with_key}. Restore {INDEX} from the bucket's versions, or "
             "delete it and history/ and run the manifests, which publish what is built again."
         )
-    if to is None and past.generation != kept[-1]:
-        raise InputError(
-            f"The last generation, {kept[-1]}, is damaged in history/ too"
-            f"{', or not signed with this key' * signed}. Nothing was changed. To give up all that "
-            f"changed after generation {past.generation} ({past.reason}), run "
-            f"`kiln repair --to {past.generation}`."
-        )
+    unkept = _unkept_change(store, kept[-1], found)
     if to is None:
-        latest = past
-        for other in filter(None, (_sound(store, n, signed=signed) for n in kept)):
-            latest = other if other.was_published_after(latest) else latest
-        if latest is not past:
-            raise InputError(
-                f"Generation {past.generation} is the highest in history/, and {latest.generation} "
-                "was written later, so the store may once have been begun afresh. Nothing was "
-                "changed. Choose one with `kiln repair --to GENERATION`."
-            )
+        _require_last(store, past, kept, unkept, signed=signed)
     if gone := [e for e in past.entries() if is_gone(store, past, e.prefix, e.files)]:
         raise StoreAccessError(
             f"Generation {past.generation} names {gone[0].prefix}, which is no longer whole. "
             "Nothing was changed. Restore its files, or choose another generation with --to."
         )
-    index = past.model_copy(deep=True)
-    data = seal(store, index, kept[-1] + 1, f"repair from generation {past.generation}", author)
+    later = {n: _sound(store, n, signed=signed) for n in kept if n > past.generation}
+    given_up = {number: other.reason if other else "unknown" for number, other in later.items()}
+    if unkept:
+        given_up[kept[-1] + 1] = unkept  # devices may have seen it, so its number is not reused
+    index, generation = past.model_copy(deep=True), max([past.generation, *given_up]) + 1
+    stamp_changes(empty(), index, generation)
+    data = seal(store, index, generation, f"repair from generation {past.generation}", author)
     store.commit(INDEX, data, found.tag if found else None)
-    keep(store, index.generation, data)
-    return past
+    keep(store, generation, data)
+    note_intent(store, index)
+    return Repairs(past, given_up)

@@ -52,6 +52,10 @@ def signed_bytes(store: Store, index: Index) -> bytes:
     return index.to_bytes()
 
 
+def note_intent(store: Store, index: Index) -> None:
+    store.write(INTENT, Intent(generation=index.generation, reason=index.reason).to_bytes())
+
+
 def keep(store: Store, generation: int, data: bytes) -> None:
     """The change has been made by now. If its copy fails, the next writer makes it."""
     try:
