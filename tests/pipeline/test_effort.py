@@ -123,7 +123,7 @@ def test_the_effort_follows_the_model_and_the_builder(
 def test_an_unchanged_manifest_is_calibrated_stays_so_and_can_decline(
     by_default, tmp_path, folder_store, monkeypatch
 ):
-    path = by_default()
+    path = by_default(quality={"max_kl": 1})  # a random model's answers loop by chance
     with monkeypatch.context() as patch:
         patch.setenv("KILN_CALIBRATION", "off")
         (plain,) = deliver(path, folder_store).outcomes
