@@ -75,6 +75,8 @@ def pull(
         allow_older=allow_older or bool(version),
         progress=lambda count: report(count, receipt.size),
     ).into(folder)
+    if recall := chosen.index.recall_of(entry.name, entry.version):
+        log.warning("%s was %s", entry.version, recall)
     if entry.degraded:
         log.warning("%s is degraded: %s", entry.name, entry.degraded)
     paths = tuple(folder / library.path for library in libraries)

@@ -7,7 +7,7 @@ from modelkiln._util.gpu import find_gpu
 from modelkiln.client.choose import Chosen, choose_libraries, choose_version, served_entry
 from modelkiln.client.install import Installation, with_libraries
 from modelkiln.client.ledger import Seen, distrust
-from modelkiln.client.runtimes import named_server
+from modelkiln.client.runtimes import cannot_compile, named_server
 from modelkiln.client.sync.machine import Machine, UnfitError
 from modelkiln.client.verify import pulled_targets
 from modelkiln.errors import CheckError, InputError, KilnError, MissingObjectError
@@ -144,6 +144,8 @@ class Follower:
     def _choose(self, entry: Entry) -> list[Library]:
         slot, wishes, good = self.machine.slot, self.machine.wishes, self.machine.state.good
         if wishes.weights_only:
+            if why := cannot_compile(entry):
+                log.warning("%s", why)
             return []
         had = map(Target.find, (pulled_targets(slot.folder(good.folder)) or ()) if good else ())
         if not wishes.targets and any(target and target.sm for target in had) and not find_gpu():
