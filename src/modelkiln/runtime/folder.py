@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from modelkiln._util.gpu import Gpu, find_gpu, misfit
 from modelkiln.client.runtimes import needs_of
-from modelkiln.client.verify import read_receipt, require_intact
+from modelkiln.client.verify import require_intact
 from modelkiln.errors import InputError, KilnError
 from modelkiln.libtvm import offers
 from modelkiln.libtvm.ffi import TvmError
@@ -34,14 +34,6 @@ def check_folder(folder: Path, wanted: str | None, public_key: Path | None) -> C
     return Checked(record, _best_target(folder, wanted, record, names))
 
 
-def record_of(folder: Path) -> Version | None:
-    """A folder that was put together by hand has none."""
-    try:
-        return read_receipt(folder)
-    except InputError:
-        return None
-
-
 def _obstacle(target: Target, library: Library | None, gpu: Gpu | None) -> str | None:
     if reason := misfit(target, gpu):
         return reason
@@ -52,10 +44,6 @@ def _obstacle(target: Target, library: Library | None, gpu: Gpu | None) -> str |
     load_runtime(gpu=bool(target.sm))
     lack = offers.lacking(needs_of(library), offers.loaded_offers()) if library else None
     return lack and f"it needs {lack}"
-
-
-def choose_target(folder: Path, wanted: str | None) -> Target:
-    return _best_target(folder, wanted, read_receipt(folder), {p.name for p in folder.iterdir()})
 
 
 def _best_target(folder: Path, wanted: str | None, record: Version, allowed: set[str]) -> Target:
