@@ -5,6 +5,7 @@ import random
 import shutil
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +18,7 @@ from support.killing import killed_at
 from support.site import Site
 from support.versions import offer, promote, uploaded
 
-STEPS = 30
+STEPS = 16
 
 
 class Life(Site):
@@ -30,19 +31,16 @@ class Life(Site):
         self.accepted, self.kills, self.damaged = None, 0, False
 
     def live(self):
-        events = {
-            self.build: 5,
-            self.decide: 4,
-            self.watcher_syncs: 6,
-            self.someone_syncs: 3,
-            self.syncs_offline: 2,
-            self.sync_is_killed: 4,
-            self.goes_back: 1,
-            self.retries: 1,
-            self.machine_changes: 1,
-            self.is_damaged: 2,
-        }
-        for event in self.random.choices(list(events), list(events.values()), k=STEPS):
+        """Each step is some news, and then one or two syncs."""
+        news = [self.build] * 7 + [self.decide] * 4 + [self.is_damaged] * 2
+        news += [self.goes_back, self.retries, self.machine_changes]
+        syncs = [self.watcher_syncs, self.someone_syncs, self.sync_is_killed] * 2
+        syncs.append(self.syncs_offline)
+        events = []
+        for _ in range(STEPS):
+            events.append(self.random.choice(news))
+            events += self.random.choices(syncs, k=self.random.randint(1, 2))
+        for event in events:
             self.story.append(event.__name__)
             event()
             if not self.damaged:
@@ -57,11 +55,14 @@ class Life(Site):
 
     def build(self):
         entry = uploaded(self.store)
-        if check := self.random.choice([None, None, "selftest", "command"]):
+        if check := self.random.choice([None, None, None, "selftest", "command", "command"]):
             self.bad[self.spoil(entry, check).version] = check
         if offer(self.store, entry, hold=self.random.random() < 0.5) == "held":
-            with suppress(InputError):
+            try:
                 roll_out(self.store, entry, canaries=["orin"])
+            except InputError:  # another is rolling out
+                promote(self.store)
+                self.recalled -= self.given_out()
 
     def decide(self):
         def stop(index):
@@ -161,10 +162,13 @@ class Life(Site):
         self.damaged = how in ("files", "copy", "link")
         if how == "state":
             self.watcher_syncs()  # so that the links, which it is made from, are those at rest
+            links = [(self.slot / link).resolve() for link in ("current", "previous")]
             state.write_text(self.random.choice(["", "{}"]))
+            self.hand.sync(self.offline)
+            assert links == [(self.slot / link).resolve() for link in ("current", "previous")]
             self.accepted = None
         elif how == "files":
-            for path in current.iterdir():
+            for path in filter(Path.is_file, current.iterdir()):
                 path.write_bytes(b"")
         elif how == "index":
             (self.root / ".kiln" / "index.json").write_text("{}")
