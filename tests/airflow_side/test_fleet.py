@@ -1,4 +1,4 @@
-"""Rollouts in `kiln ui`, on a signed MinIO store: the page in a real browser, and the DAG that guards them."""
+"""Rollouts in `kiln ui`, on MinIO with a signing key: the page, and the guard's DAG."""
 
 import json
 import os

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from modelkiln.errors import DecisionError, InputError, OvertakenError, StoreError
-from modelkiln.store import desk, fleet, rollouts
+from modelkiln.store import desk, fleet, recalls, rollouts
 from modelkiln.store.gate import Gate
 from modelkiln.store.index import INDEX, read_index
 from modelkiln.store.records import Author
@@ -157,7 +157,7 @@ def test_a_recall_does_not_depend_on_the_reports(store, monkeypatch):
         raise StoreError("injected")
 
     roll_out(store, new := held(store), 5)
-    monkeypatch.setattr(desk, "read_reports", fail)
+    monkeypatch.setattr(recalls, "read_reports", fail)
     desk.rollback(store, "model", None)
     assert read_index(store).role("model", new.version) == "recalled"
 

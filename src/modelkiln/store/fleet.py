@@ -52,7 +52,7 @@ def _rows(index: Index, reports: Reports, cutoff: datetime) -> Iterator[Row]:
             continue
         for name, said in heard.report.models.items():
             due = index.due_to(device, name, said.version)
-            states = [] if said.result == "ok" else [said.result]
+            states: list[str] = [] if said.result == "ok" else [said.result]
             if index.recall_of(name, said.version):
                 states.append("recalled")
             elif said.result == "ok" and due and due[0].version != said.version:

@@ -9,6 +9,7 @@ from modelkiln.store import desk, fleet
 from modelkiln.store.base import Store
 from modelkiln.store.gate import DEFAULT_GATE, Gate
 from modelkiln.store.index import read_index
+from modelkiln.store.recalls import Recaller, reinstate
 from modelkiln.store.records import Author, Index, Rollout, now
 from modelkiln.store.reports import device_id
 from modelkiln.store.standing import Standing
@@ -104,9 +105,9 @@ def roll_out(
             return
         rollout = _widened(index, name, version, reach)
         if seen.rolling not in (None, version):
-            desk.Recaller(author, []).end_rollout(index, name)
+            Recaller(author, []).end_rollout(index, name)
         index.rollouts[name] = rollout
-        desk.reinstate(index, name, version)
+        reinstate(index, name, version)
         desk.pin(index, name, rolled_back=False)
 
     return desk.decide(store, {name: seen}, change, f"roll out {name} {version}", author)
