@@ -176,16 +176,18 @@ def test_a_rollback_passes_over_a_rejected_version_unless_that_is_named(store):
     assert "lifts the rejection" in kiln("rollback", "model", "--to", bad.version).stderr
 
 
-@pytest.mark.parametrize("reports", ["are asked for", "come from others", "say stuck"])
-def test_a_rollout_grows_only_once_a_device_has_reported_on_it(store, reports):
+@pytest.mark.parametrize(
+    "reports", ["are asked for", "come from others", "say stuck", "say failed"]
+)
+def test_a_rollout_grows_only_once_a_device_reports_running_it(store, reports):
     old, new = published(store), held(store)
     gate = Gate(reports=reports == "are asked for")
     if not gate.reports:
-        stuck = {"result": "stuck", "wanted": new.version} if "stuck" in reports else {}
-        report(store, "a" if stuck else "other", old, **stuck)
+        said = {"result": reports[4:], "wanted": new.version} if "say" in reports else {}
+        report(store, "a" if said else "other", old, **said)
 
     def widen(percent=None, canaries=()):
-        reach = rollouts.Reach(percent, list(canaries))
+        reach = rollouts.Reach(percent, list(canaries), max_failures=100)
         rollouts.roll_out(store, "model", look(store), new.version, reach, gate=gate)
 
     widen(canaries=["a"])

@@ -22,7 +22,7 @@ ReasonOption = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the hi
 ForceOption = Annotated[
     bool,
     typer.Option(
-        "--force", help="Also if devices failed it before a recall, or none has reported on it."
+        "--force", help="Also if devices failed it before a recall, or none reports running it."
     ),
 ]
 

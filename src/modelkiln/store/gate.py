@@ -97,9 +97,10 @@ class Gate:
         progress = fleet.progress(rollout, found)
         grows = percent is not None and percent > rollout.percent
         expected = self.reports or any(row.name == name for row in found)
-        if grows and expected and not (progress.running or progress.failed):
+        if grows and expected and not progress.running:
             return Objection(
-                f"No device has reported on {version}, which reaches {rollout} ({rollout.terms}).",
+                f"No device has reported that it runs {version}, which reaches {rollout} "
+                f"({rollout.terms}).",
                 f"Wait until `kiln fleet {name}` shows one, add a --canary, or give --force.",
                 f"Wait for a report, or add a canary and keep the share. {_TICK}",
             )
