@@ -172,11 +172,12 @@ class Quality(Record):
         return (self.text_sha256, self.method) == (other.text_sha256, other.method)
 
     def __str__(self) -> str:
+        scored_by = f", by its {self.library} library" if self.library else ""
         return (
             f"KL {self.kl:.3f}, perplexity {self.perplexity:.1f} (source "
             f"{self.source_perplexity:.1f}), "
-            f"same top token {self.top1:.0%}, over {self.tokens:,} tokens of {self.text}"
-        ) + f", by its {self.library} library" * bool(self.library)
+            f"same top token {self.top1:.0%}, over {self.tokens:,} tokens of {self.text}{scored_by}"
+        )
 
 
 class Checks(Record):
