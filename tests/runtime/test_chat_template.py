@@ -201,6 +201,15 @@ def test_a_role_marker_that_is_not_special_stays_text(tmp_path, texts):
     assert [token for token in tokens if len(token) > 1] == ["<s>", *turns, "<think>"]
 
 
+def test_a_marker_that_is_the_start_of_another_stays_text(tmp_path):
+    source = small_model(
+        tmp_path / "source", "{% for m in messages %}<s>!{{ m.content }}{% endfor %}"
+    )
+    write_tokenizer(source, ["<s>", "<s>!"])
+    ours = delivered(source, tmp_path / "version")
+    assert list(map(ours.tokenizer.id_to_token, ours.prompt("<s>"))) == ["<s>!", "<", "s", ">"]
+
+
 def text_from(tmp_path, turn, messages):
     template = "{% for m in messages %}{{ m.role }}:" + turn + ";{% endfor %}"
     ours = delivered(small_model(tmp_path / "source", template), tmp_path / "version")

@@ -89,13 +89,16 @@ class Markers:
         speller.add_tokens([AddedToken(self._stand_in, normalized=False)])
         return speller
 
-    def encode(self, masked: str, mask: Mask, among: Collection[int]) -> list[int]:
-        """The tokens of a masked prompt. Only the markers `among` that are whole become tokens."""
+    def split(self, masked: str, among: Collection[int]) -> tuple[list[str], list[int]]:
+        """The texts of a masked prompt, and the markers between them, of those `among`."""
         ids = {self.tokens[number].content: number for number in among}
         longest_first = sorted(ids, key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, longest_first))})", masked)
-        texts = list(map(mask.off, pieces[::2]))
-        meant = [ids[marker] for marker in pieces[1::2]]
+        return pieces[::2], [ids[marker] for marker in pieces[1::2]]
+
+    def encode(self, between: Iterable[str], meant: list[int]) -> list[int]:
+        """The tokens of a prompt whose only markers are those `meant`, with texts around each."""
+        texts = list(between)
         for place, number in enumerate(meant):
             if self.tokens[number].lstrip:
                 texts[place] = texts[place].rstrip()

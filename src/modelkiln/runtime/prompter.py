@@ -98,6 +98,8 @@ class Prompter:
         most: int | None = None,
     ) -> list[int]:
         """The tokens after which the model answers. `variables` go to its chat template."""
+        if not messages:
+            raise ConversationError("There are no messages. Give at least one.")
         variables = variables or {}
         self._require_read(variables)
         try:
@@ -135,9 +137,10 @@ class Prompter:
         masked = mask.over(messages), {name: mask.over(value) for name, value in variables.items()}
         if masked != (messages, variables):
             text = self._format.prompt(*masked)
-        if all(count <= text.count(markers[number].content) for number, count in found.items()):
+        texts, meant = self._markers.split(text, found)
+        if Counter(found) <= Counter(meant):
             return tokens
-        return self._markers.encode(text, mask, found)
+        return self._markers.encode(map(mask.off, texts), meant)
 
     @cached_property
     def _markers(self) -> Markers:
