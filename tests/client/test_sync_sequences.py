@@ -179,7 +179,7 @@ class Life(Site):
                 shutil.copytree(folder, current)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_sequence_of_syncs_kills_failures_and_decisions_keeps_the_invariants(
     folder_store, tmp_path, seed
 ):
