@@ -23,7 +23,7 @@ from modelkiln.store import desk
 from modelkiln.store.export import export
 from modelkiln.store.index import read_index
 from modelkiln.store.reports import ModelReport, read_reports
-from support import DATA, open_store, wait_for, with_own_mounts
+from support import DATA, kiln, open_store, wait_for, with_own_mounts
 from support.devices import device, held, roll_out, sync
 from support.killing import killed_at
 from support.site import Site
@@ -249,6 +249,34 @@ def test_going_back_does_not_wait_for_a_watcher_on_a_dead_link(site, stalled):
         finally:
             alive.set()
         assert watching.result().models["model"].version == site.serving != old
+
+
+def test_going_back_does_nothing_if_the_trial_that_it_waited_for_has_gone_back(site, caplog):
+    _, good = taken(site, 2)
+    bad = published(site.store)
+    caplog.set_level("INFO", "modelkiln")
+    waiting = f"until [ -e {site.faults}/go ]; do sleep 0.05; done"
+    one = device(site.root, command=f'{waiting}; [ "$MODEL_VERSION" = {good} ]')
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(one.sync, site.store)
+            wait_for(
+                lambda: bad.version in (site.slot / "current").readlink().name, "the trial", 60
+            )
+            going = pool.submit(site.hand.go_back)
+            wait_for(lambda: "Waiting for" in caplog.text, "the wait", 60)
+        finally:
+            (site.faults / "go").touch()
+        with pytest.raises(InputError, match="has just moved"):
+            going.result()
+    assert site.current == good
+
+
+def test_a_consumer_is_told_of_a_recall(site, tmp_path):
+    recalled, where = canary(site).version, {"KILN_STORE": site.store.address}
+    desk.rollback(site.store, "model", None)
+    for words in (["list"], ["pull", "model", "--version", recalled, "--output", tmp_path / "out"]):
+        assert f"{recalled} was recalled" in kiln(*words, **where).stderr
 
 
 def test_going_back_after_a_killed_trial_refuses_the_version_on_trial(site):
