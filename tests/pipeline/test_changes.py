@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from modelkiln.errors import InputError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.publish import publish
 from modelkiln.store import builds
@@ -143,7 +144,9 @@ def test_a_degraded_version_waits_through_later_runs_and_stays_once_promoted(run
     (first,) = run(wanted, checks={"degraded": "It loops."}).waiting
     assert f"Would hold {first.version}, because it is degraded" in str(run(wanted, dry_run=True))
     assert (run(wanted).waiting, served(folder_store)) == ([], {})
-    promote(folder_store, NAME)
+    with pytest.raises(InputError, match=rf"It loops.\n.* --version {first.version}"):
+        promote(folder_store, NAME)
+    promote(folder_store, NAME, named=True)
     assert (run(wanted).changes, served(folder_store)) == ([], {NAME: first.version})
     (same_weights,) = run(wanted | {"license": "mit"}, checks={"degraded": "It loops."}).outcomes
     assert served(folder_store) == {NAME: same_weights.version} != {NAME: first.version}

@@ -6,6 +6,7 @@ import os
 import subprocess
 
 from modelkiln.store import desk, releases
+from modelkiln.store.gate import Gate
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, new_version, now
 from modelkiln.store.writer import update
@@ -79,8 +80,8 @@ def published(store, name="model", **options):
     return entry
 
 
-def promote(store, name="model"):
-    desk.promote(store, desk.waiting(read_index(store), [name]))
+def promote(store, name="model", **gate):
+    desk.promote(store, desk.waiting(read_index(store), [name]), gate=Gate(**gate))
 
 
 class Interrupted:

@@ -73,6 +73,12 @@ class Gate:
                 f"{name} {version} was {recall}",
                 f"To release it regardless, name it. {_how_to_drop(index, name, version)}",
             )
+        held = index.held.get(name)
+        if held and held.version == version and held.degraded and not self.named:
+            return Objection(
+                f"{name} {version} is degraded: {held.degraded}",
+                f"To release it regardless, run `kiln promote {name} --version {version}`.",
+            )
         return None
 
     def _to_widening(
