@@ -13,12 +13,10 @@ pytestmark = pytest.mark.cluster
 DOCTOR_RUNS = int(os.environ.get("DOCTOR_RUNS", "3"))
 # A worker that has deferred stays until its task has resumed, as one on a busy machine can.
 SLOW_EXIT = """
-import time
-from pathlib import Path
-from airflow.sdk.execution_time import task_runner
+import functools, pathlib, time
 
-def run(ti, *arguments, run=task_runner.run):
-    resumed = Path(__file__).with_name(str(ti.id))
+def slowly(run, ti, *arguments):
+    resumed = pathlib.Path(__file__).with_name(str(ti.id))
     if ti._ti_context_from_server.next_method:
         resumed.touch()
         time.sleep(5)
@@ -28,7 +26,10 @@ def run(ti, *arguments, run=task_runner.run):
     return result
 
 def task_policy(task):
-    task_runner.run = run
+    from airflow.sdk.execution_time import task_runner
+
+    if not isinstance(task_runner.run, functools.partial):
+        task_runner.run = functools.partial(slowly, task_runner.run)
 """
 
 
@@ -42,12 +43,6 @@ def test_a_pod_that_ends_before_its_worker_has_exited_fails_no_task_and_does_not
     (config / "airflow_local_settings.py").write_text(SLOW_EXIT)
     slow = {"PYTHONPATH": str(config), "KILN_RETRIES": "0"}
     with servers.airflow_ui(manifests(deployment), deployment.environment | slow) as ui:
-        for _ in range(DOCTOR_RUNS):
-            state, states = ui.end_of(ui.trigger("modelkiln_models", doctor=True))
-            assert (state, states["toolchain"]) == ("success", "success")
-            deployment.require_no_pods()
-        assert len(deployment.pods) == DOCTOR_RUNS
-
         # The pod's own first request is refused, so it ends at once.
         deployment.hub.fault = lambda request: (
             deployment.builds() and (404, {"X-Error-Code": "RepoNotFound"}, b"")
@@ -59,6 +54,12 @@ def test_a_pod_that_ends_before_its_worker_has_exited_fails_no_task_and_does_not
             deployment.hub.fault = lambda request: None
         assert (config / ui.tasks(run)["tiny"]["id"]).exists()
         assert "org/tiny" in ui.summary(run)["outcomes"][0]["detail"]
+
+        for _ in range(DOCTOR_RUNS):
+            state, states = ui.end_of(ui.trigger("modelkiln_models", doctor=True))
+            assert (state, states["toolchain"]) == ("success", "success")
+            deployment.require_no_pods()
+        assert len(deployment.pods) == 2 + DOCTOR_RUNS
         assert ui.api("eventLogs?event=state%20mismatch")["event_logs"] == []
 
 
