@@ -120,7 +120,7 @@ def test_the_generated_docs_are_current_and_the_shipped_manifests_meet_their_sch
 
 def test_the_docs_link_to_files_and_name_settings_that_exist():
     known = set(re.findall(r"KILN_[A-Z0-9_]+", (ROOT / "docs" / "reference.md").read_text()))
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         content = page.read_text()
         assert set(re.findall(r"KILN_[A-Z0-9_]+", content)) <= known, page
         for link in re.findall(r"\]\((?!http)([^)#]+)", content):
