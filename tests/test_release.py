@@ -16,11 +16,12 @@ from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.store import desk, gc
 from modelkiln.store.index import history_key, read_index
 from support import CPU, DATA, ROOT, kiln, kiln_json, open_store, task, write_manifest
-from support.delivery import finish, plan, this_toolchain
+from support.delivery import deliver, finish, plan, this_toolchain
 from support.devices import held, roll_out
+from support.models import edit_json, write_model
 from support.versions import key_pair, offer, promote, published, served, uploaded
 
-RELEASE = "ab88213"
+FIRST_RELEASE, LAST_RELEASE = "ab88213", "a21eb10"
 NAME = "lorem-q4f16_ft-MLC"
 
 
@@ -51,14 +52,46 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     assert served(store)[NAME] == index.held[NAME].version
 
 
+def source_of(commit, folder):
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy lacks the commit {commit}")
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    return folder / "src"
+
+
+def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_library(
+    folder_store, tmp_path
+):
+    old = {"PYTHONPATH": source_of(LAST_RELEASE, tmp_path), "KILN_STORE": folder_store.address}
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+    edit_json(write_model(tmp_path / "m") / "tokenizer_config.json", chat_template=template)
+    path = write_manifest(tmp_path, task(tmp_path / "m", conv_template=None))
+    (built,) = kiln_json("run", path, **old)["outcomes"]
+    kiln("pull", built["name"], "--output", folder := tmp_path / "pulled", **old)
+    assert not (folder / "chat_template.jinja").exists()
+    question = "chat", folder, "Hello", "--max-tokens", 8, "--temperature", 0
+    answer = kiln(*question, **old).stdout.replace("\ufffd", "")
+    assert kiln(*question).stdout.replace("\ufffd", "") == answer
+    before = read_index(folder_store).models[built["name"]]
+
+    (upgraded,) = deliver(path, folder_store).outcomes
+    assert ("reuse weights, " in upgraded.detail, "make" in upgraded.detail) == (True, False)
+    after = read_index(folder_store).models[upgraded.name]
+    assert (after.weights.key, after.libraries[0].key) == (
+        before.weights.key,
+        before.libraries[0].key,
+    )
+    assert verify_store(folder_store, read_index(folder_store))[1] == []
+    kiln("pull", upgraded.name, "--output", folder, **old)
+    assert (folder / "chat_template.jinja").read_text() == template
+    assert kiln(*question).stdout.replace("\ufffd", "") == answer
+
+
 @pytest.fixture
 def released(bucket, tmp_path):
-    """The environment in which `kiln` is that of the release."""
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy lacks the commit {RELEASE}")
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
-    released = {"PYTHONPATH": tmp_path / "src", "KILN_STORE": bucket}
+    """The environment in which `kiln` is that of the first release."""
+    released = {"PYTHONPATH": source_of(FIRST_RELEASE, tmp_path), "KILN_STORE": bucket}
     assert "repair" not in kiln("--help", **released).stdout
     return released
 
