@@ -7,10 +7,10 @@ import torch
 
 from modelkiln import families
 from modelkiln.errors import InputError, KilnError
-from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model, progress, writing
-from modelkiln.quantization.calibrated.basis import Basis, can_rotate
-from modelkiln.quantization.calibrated.evening import column_factors
+from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model, progress, self_generation
 from modelkiln.quantization.calibrated.model import Calibration, Lessons
+from modelkiln.quantization.calibrated.rotation import Basis, can_rotate
+from modelkiln.quantization.calibrated.smoothing import column_factors
 from modelkiln.reference import process, texts
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -88,7 +88,9 @@ def test_a_stretch_that_costs_too_much_is_not_made(tmp_path, monkeypatch, caplog
 def test_the_model_writes_what_it_finds_likely(tmp_path, name):
     source = write_model(tmp_path / "source", name)
     forward = calibration(source, tmp_path / "out").forward
-    ids = writing.write(forward, [1], 500, 1024, progress.Progress("", {"writing": 1}, None))
+    ids = self_generation.write(
+        forward, [1], 500, 1024, progress.Progress("", {"writing": 1}, None)
+    )
     assert (ids[:, 0].tolist(), len(ids[:, 1].unique()) > 4, ids.max() < 500) == (
         [1] * 8,
         True,

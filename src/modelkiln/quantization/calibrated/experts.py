@@ -6,9 +6,9 @@ Each `down` has inputs of its own, from the tokens that go to it, weighted by th
 
 import torch
 
+from modelkiln.quantization.calibrated.gptq import Rounded
+from modelkiln.quantization.calibrated.hessian import Moments
 from modelkiln.quantization.calibrated.layers import Both, LayerRounding, States
-from modelkiln.quantization.calibrated.moments import Moments
-from modelkiln.quantization.calibrated.rounding import Rounded
 from modelkiln.reference.layerwise import times
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import torch
 
-from modelkiln.quantization.calibrated.evening import column_factors
 from modelkiln.quantization.calibrated.forward import POST_NORMS, Forward, Tensors
-from modelkiln.quantization.calibrated.moments import Moments
-from modelkiln.quantization.calibrated.rounding import Rounded, Rounder
+from modelkiln.quantization.calibrated.gptq import Rounded, Rounder
+from modelkiln.quantization.calibrated.hessian import Moments
+from modelkiln.quantization.calibrated.smoothing import column_factors
 from modelkiln.reference.layerwise import times
 from modelkiln.weights.formats import Format
 

@@ -13,14 +13,14 @@ from modelkiln._util.text import size
 from modelkiln.errors import KilnError
 from modelkiln.families import Decoder, Param
 from modelkiln.families.layer import SPLIT
-from modelkiln.quantization.calibrated import cost, writing
-from modelkiln.quantization.calibrated.basis import Basis, can_rotate
+from modelkiln.quantization.calibrated import cost, self_generation
 from modelkiln.quantization.calibrated.experts import ExpertRounding
 from modelkiln.quantization.calibrated.forward import MATRICES, Forward, Tensors, key
+from modelkiln.quantization.calibrated.gptq import Rounded, Rounder
 from modelkiln.quantization.calibrated.layers import LayerRounding, States
 from modelkiln.quantization.calibrated.progress import Progress
-from modelkiln.quantization.calibrated.rounding import Rounded, Rounder
-from modelkiln.quantization.calibrated.survey import survey
+from modelkiln.quantization.calibrated.rotation import Basis, can_rotate
+from modelkiln.quantization.calibrated.tied_embedding import survey
 from modelkiln.quantization.plain import write_rows
 from modelkiln.reference.layerwise import TABLE_ROWS, start_torch, stored_reader, times
 from modelkiln.settings import Settings
@@ -88,7 +88,7 @@ class Calibration:
         progress = Progress(label, cost.work(decoder, texts[0].numel(), lessons.written), limit)
         if lessons.written:
             prefix, active = list(lessons.prefix), lessons.active_vocab_size
-            texts.append(writing.write(forward, prefix, active, lessons.written, progress))
+            texts.append(self_generation.write(forward, prefix, active, lessons.written, progress))
         batches = [ids for text in texts for ids in text.split(max(_BATCH // text.shape[1], 1))]
 
         basis, last = self._choose_basis(texts, label, progress)

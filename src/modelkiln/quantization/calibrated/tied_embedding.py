@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from modelkiln.quantization.calibrated.basis import Stretch
 from modelkiln.quantization.calibrated.forward import Forward
 from modelkiln.quantization.calibrated.progress import Progress
+from modelkiln.quantization.calibrated.rotation import Stretch
 from modelkiln.reference.layerwise import TABLE_ROWS, times
 
 _TRIAL = (slice(8), slice(64))
