@@ -13,7 +13,7 @@ import pytest
 
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
-from modelkiln.store import desk, gc
+from modelkiln.store import gc, promotion
 from modelkiln.store.index import history_key, read_index
 from support import CPU, DATA, ROOT, kiln, kiln_json, open_store, task, write_manifest
 from support.delivery import deliver, finish, plan, this_toolchain
@@ -45,7 +45,7 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     )
     assert verify_folder(pulled.folder) == (7, [])
     assert verify_folder(store.root / index.models[NAME].prefix) == (6, [])
-    desk.rollback(store, NAME, None)
+    promotion.rollback(store, NAME, None)
     published(store, "new")
     assert read_index(store).models[NAME].conv_template == "LM"
     promote(store, NAME)

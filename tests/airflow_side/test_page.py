@@ -10,7 +10,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from modelkiln.store import desk
+from modelkiln.store import promotion
 from modelkiln.store.history import changes
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
@@ -285,7 +285,7 @@ def test_an_ended_session_keeps_the_reason_and_leads_to_the_login(ui):
 def test_every_state_that_applies_is_shown_also_while_the_manifest_has_a_typo(ui):
     version(ui, "English", checks={"degraded": "It loops."}, warnings=["It is cut short."])
     version(ui, "French")
-    desk.rollback(ui.store, NAME, None)
+    promotion.rollback(ui.store, NAME, None)
     failure = Report(request="", cause="No disk.", run_id="run", at=now())
     ui.store.write(status_key("scheduled"), Status(builds={NAME: failure}).to_bytes())
     row = models_page(ui).locator("tbody tr", has_text="nightly")

@@ -17,7 +17,7 @@ from modelkiln.client.sync import reporting
 from modelkiln.client.sync.watch import LONGEST_PAUSE, watch
 from modelkiln.client.verify import read_receipt
 from modelkiln.errors import CheckError, StoreError
-from modelkiln.store import desk
+from modelkiln.store import promotion
 from modelkiln.store.records import now
 from modelkiln.store.reports import HEARTBEAT, read_reports
 from support import CPU, CUDA, KILN, kiln, kiln_json, open_store, wait_for, with_own_mounts
@@ -88,7 +88,7 @@ def test_a_rollback_fetches_and_tests_nothing_and_back_needs_no_store(folder_sto
     one.sync(folder_store)
     new = published(folder_store)
     one.sync(folder_store)
-    desk.rollback(folder_store, "model", None)
+    promotion.rollback(folder_store, "model", None)
     with Web(folder_store.root) as web:
         sync(one, web.url)
     assert (running(one), len(tested), web.asked) == (old.version, 2, [("index.json", None)])
@@ -143,7 +143,7 @@ def test_a_device_that_fails_a_rollouts_version_takes_the_served_one(folder_stor
     one = device(root, command=command(root, bad.version))
     said = one.sync(folder_store).models["model"]
     assert (running(one), said.result, said.wanted) == (served.version, "failed", bad.version)
-    desk.rollback(folder_store, "model", None)
+    promotion.rollback(folder_store, "model", None)
     assert one.sync(folder_store).models["model"].result == "ok"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from modelkiln.errors import InputError
-from modelkiln.store import desk
+from modelkiln.store import promotion
 from modelkiln.store.index import read_index
 from modelkiln.store.writer import update
 from support.devices import roll_out, sync
@@ -69,10 +69,10 @@ class Life(Site):
             for rollout in index.rollouts.values():
                 rollout.stopped = "Others failed."
 
-        before, seen = self.given_out(), desk.standing(read_index(self.store), "model")
+        before, seen = self.given_out(), promotion.standing(read_index(self.store), "model")
         decisions = {
-            "rollback": partial(desk.rollback, self.store, "model", None),
-            "reject": partial(desk.reject, self.store, "model", seen),
+            "rollback": partial(promotion.rollback, self.store, "model", None),
+            "reject": partial(promotion.reject, self.store, "model", seen),
             "promote": partial(promote, self.store),
             "stop": partial(update, self.store, stop, "stop"),
         }

@@ -15,7 +15,7 @@ from modelkiln._util import text
 from modelkiln.client.ledger import LEDGER, SIGNED_INDEX
 from modelkiln.client.verify import RECEIPT, read_receipt, verify_folder
 from modelkiln.errors import InputError
-from modelkiln.store import desk
+from modelkiln.store import promotion
 from support import CPU, kiln, kiln_json, open_store, with_own_mounts
 from support.killing import killed_at
 from support.versions import key_pair, published
@@ -162,7 +162,7 @@ def test_a_rollback_and_a_store_begun_afresh_are_not_stale(folder_store, tmp_pat
     old, _ = published(folder_store), published(folder_store)
     mirror = shutil.copytree(folder_store.root, tmp_path / "mirror")
     pull()
-    desk.rollback(folder_store, "model", None)
+    promotion.rollback(folder_store, "model", None)
     assert pull().version == old.version
     with pytest.raises(InputError, match="stale mirror"):
         pull(store=mirror)

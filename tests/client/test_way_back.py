@@ -19,7 +19,7 @@ from modelkiln.client.sync.device import Device
 from modelkiln.client.sync.machine import Wishes
 from modelkiln.client.verify import require_intact
 from modelkiln.errors import CheckError, InputError
-from modelkiln.store import desk
+from modelkiln.store import promotion
 from modelkiln.store.export import export
 from modelkiln.store.index import read_index
 from modelkiln.store.reports import ModelReport, read_reports
@@ -76,7 +76,7 @@ def test_a_recalled_version_is_left_though_the_served_one_was_refused(site, earl
     site.spoil(published(site.store), "selftest")
     site.watch()
     assert canary(site).version == site.watch().version
-    desk.rollback(site.store, "model", None)
+    promotion.rollback(site.store, "model", None)
     assert (site.watch().version, site.current, site.serving) == (good, good, good)
     assert not (site.slot / "previous").exists()
     with pytest.raises(InputError, match="no earlier good version"):
@@ -88,9 +88,9 @@ def test_a_recalled_first_version_is_left_and_its_server_stopped(site, tmp_path,
     first = canary(site)
     site.watch()
     if decision == "reject":
-        desk.reject(site.store, "model", desk.standing(read_index(site.store), "model"))
+        promotion.reject(site.store, "model", promotion.standing(read_index(site.store), "model"))
     else:
-        desk.rollback(site.store, "model", None)
+        promotion.rollback(site.store, "model", None)
     if decision == "export":
         export(site.store, ["model"], tmp_path / "stick")
         site.store = open_store(tmp_path / "stick")
@@ -103,7 +103,7 @@ def test_a_recall_reaches_the_server_after_a_killed_sync_and_one_by_hand(site):
     (good,) = taken(site)
     recalled = canary(site)
     die_in(site, f"{site.watcher.wishes.command}; kill -9 $PPID")
-    desk.rollback(site.store, "model", None)
+    promotion.rollback(site.store, "model", None)
     site.hand.sync(site.store)
     assert (site.current, site.serving) == (good, recalled.version)
     assert (site.watch().result, site.serving) == ("ok", good)
@@ -274,7 +274,7 @@ def test_going_back_does_nothing_if_the_trial_that_it_waited_for_has_gone_back(s
 
 def test_a_consumer_is_told_of_a_recall(site, tmp_path):
     recalled, where = canary(site).version, {"KILN_STORE": site.store.address}
-    desk.rollback(site.store, "model", None)
+    promotion.rollback(site.store, "model", None)
     for words in (["list"], ["pull", "model", "--version", recalled, "--output", tmp_path / "out"]):
         assert f"{recalled} was recalled" in kiln(*words, **where).stderr
 

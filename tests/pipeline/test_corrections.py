@@ -9,7 +9,7 @@ from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.runtime.dialogue import Dialogue
 from modelkiln.source import tokenizer_formats
 from modelkiln.store.index import read_index
-from modelkiln.weights import leftovers
+from modelkiln.weights import unexpected_keys
 from support import task, write_manifest
 from support.delivery import deliver, plan
 from support.models import edit_json, edit_tensors, write_model
@@ -38,7 +38,7 @@ def test_only_the_models_that_a_correction_touches_are_built_again(
     with pytest.MonkeyPatch.context() as earlier:
         earlier.setattr("modelkiln.source.REVISION", 1)
         earlier.setattr(tokenizer_formats, "for_engines", lambda tokenizer: tokenizer)
-        earlier.setattr(leftovers, "account", lambda *_, **__: True)
+        earlier.setattr(unexpected_keys, "account", lambda *_, **__: True)
         assert not deliver(path, folder_store).failures
 
     outcomes = dict(zip(SOURCES, deliver(path, folder_store).outcomes, strict=True))

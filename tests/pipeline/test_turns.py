@@ -7,7 +7,7 @@ import pytest
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.publish import publish
-from modelkiln.store import builds, desk
+from modelkiln.store import builds, promotion
 from modelkiln.store.index import INDEX, read_index
 from modelkiln.store.records import now
 from modelkiln.store.status import read_status
@@ -92,6 +92,6 @@ def test_a_version_is_said_to_wait_once_and_after_that_to_be_rejected(store, pla
     version = uploaded(store)
     assert f"waits for approval, as {version.version}" in str(planned(store, version, hold=True)())
     assert planned(store, version, hold=True)().waiting == []
-    desk.reject(store, "model", desk.standing(read_index(store), "model"))
+    promotion.reject(store, "model", promotion.standing(read_index(store), "model"))
     assert "was rejected" in planned(store, version)().outcomes[0].detail
     assert served(store) == {}

@@ -11,7 +11,7 @@ import pytest
 import modelkiln
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import StoreAccessError, StoreError
-from modelkiln.store import builds, desk, gc, releases
+from modelkiln.store import builds, gc, promotion, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.reports import DIGEST, read_reports, report_key
 from modelkiln.store.writer import update
@@ -185,7 +185,7 @@ def test_each_shipped_policy_allows_its_work_and_no_more(bucket, minio, tmp_path
     for store in (airflow, operator):
         store.write(DIGEST, b"{}")
     kiln("fleet", "--store", bucket, "--forget", one.id)
-    desk.rollback(operator, "tiny-q4f16_1-MLC", None)
+    promotion.rollback(operator, "tiny-q4f16_1-MLC", None)
     abandoned = uploaded(admin)
     assert (
         abandoned.prefix in gc.collect(operator, 1, timedelta(minutes=-1), dry_run=False).versions

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from modelkiln.errors import DecisionError, InputError, OvertakenError, StoreError
-from modelkiln.store import desk, fleet, recalls, rollouts
+from modelkiln.store import fleet, promotion, recalls, rollouts
 from modelkiln.store.gate import Gate
 from modelkiln.store.index import INDEX, read_index
 from modelkiln.store.records import Author
@@ -41,10 +41,10 @@ def decisions(store, seen):
         return rollouts.roll_out(store, "model", seen, version, rollouts.Reach(**reach), gate=FORCE)
 
     return {
-        "promote": lambda: desk.promote(store, {"model": seen}, gate=FORCE),
-        "reject": lambda: desk.reject(store, "model", seen),
-        "hold": lambda: desk.hold(store, "model", seen),
-        "back": lambda: desk.rollback(store, "model", None, seen=seen),
+        "promote": lambda: promotion.promote(store, {"model": seen}, gate=FORCE),
+        "reject": lambda: promotion.reject(store, "model", seen),
+        "hold": lambda: promotion.hold(store, "model", seen),
+        "back": lambda: promotion.rollback(store, "model", None, seen=seen),
         "canary": lambda: widen(canaries=["a"]),
         "widen": lambda: widen(percent=50),
         "limit": lambda: widen(max_failures=90),
@@ -93,7 +93,7 @@ def test_a_change_to_another_model_refuses_nothing(store):
     _, new = published(store), held(store)
     seen = look(store)
     published(store, "other")
-    desk.promote(store, {"model": seen})
+    promotion.promote(store, {"model": seen})
     assert served(store)["model"] == new.version
 
 
@@ -106,10 +106,10 @@ def test_a_version_that_failed_and_was_recalled_goes_out_again_only_by_force(sto
     said = kiln("promote", "model", expect=2).stderr
     assert "(Crashes). It failed on a. The commonest cause: It crashed." in said
     for release in (
-        lambda: desk.promote(store, {"model": look(store)}, gate=Gate(named=True)),
+        lambda: promotion.promote(store, {"model": look(store)}, gate=Gate(named=True)),
         lambda: roll_out(store, bad, 5),
         lambda: roll_out(store, bad, 100),
-        lambda: desk.rollback(store, "model", bad.version),
+        lambda: promotion.rollback(store, "model", bad.version),
     ):
         with pytest.raises(DecisionError, match="It failed on a") as refusal:
             release()
@@ -123,7 +123,7 @@ def test_a_version_that_failed_and_was_recalled_goes_out_again_only_by_force(sto
 def test_a_recalled_version_that_no_device_failed_must_be_named(store):
     _, new = published(store), held(store)
     roll_out(store, new, 5)
-    desk.rollback(store, "model", None, Author.of("ada", "Not today"))
+    promotion.rollback(store, "model", None, Author.of("ada", "Not today"))
     with pytest.raises(DecisionError, match=r"recalled by ada on .* \(Not today\)"):
         promote(store)
     roll_out(store, new, 5)
@@ -137,14 +137,14 @@ def test_the_index_names_a_rollout_that_was_taken_back_and_no_run_serves_it(stor
     report(store, "a", old or bad, failed=bad)
     guard(store)
     if how == "reject":
-        desk.reject(store, "model", look(store))
+        promotion.reject(store, "model", look(store))
     elif how == "replace":
         roll_out(store, held(store), 5)
     elif how == "promote another":
         held(store)
         promote(store)
     else:
-        desk.rollback(store, "model", None)
+        promotion.rollback(store, "model", None)
     assert "1 of 1 devices failed" in read_index(store).recall_of("model", bad.version).failures
     held(store)
     promote(store)
@@ -158,7 +158,7 @@ def test_a_recall_does_not_depend_on_the_reports(store, monkeypatch):
 
     roll_out(store, new := held(store), 5)
     monkeypatch.setattr(recalls, "read_reports", fail)
-    desk.rollback(store, "model", None)
+    promotion.rollback(store, "model", None)
     assert read_index(store).role("model", new.version) == "recalled"
 
 
@@ -166,11 +166,11 @@ def test_a_rollback_passes_over_a_rejected_version_unless_that_is_named(store):
     one, bad, three = (published(store) for _ in range(3))
     again = bad.model_copy(update={"planned_from": read_index(store).generation})
     assert offer(store, again, hold=True) == "held"
-    desk.reject(store, "model", look(store))
+    promotion.reject(store, "model", look(store))
     for name in ("model", None):
         with pytest.raises(DecisionError, match="was rejected"):
-            desk.rollback(store, name, "2")
-    index = desk.rollback(store, "model", None).index
+            promotion.rollback(store, name, "2")
+    index = promotion.rollback(store, "model", None).index
     roles = [index.role("model", entry.version) for entry in (one, bad, three)]
     assert roles == ["served", "rejected", "rolled back"]
     assert "lifts the rejection" in kiln("rollback", "model", "--to", bad.version).stderr
@@ -194,8 +194,8 @@ def test_a_rollout_grows_only_once_a_device_reports_running_it(store, reports):
     for grow in (
         lambda: widen(50),
         lambda: widen(100),
-        lambda: desk.promote(store, {"model": look(store)}, gate=gate),
-        lambda: desk.rollback(store, "model", new.version, gate=gate),
+        lambda: promotion.promote(store, {"model": look(store)}, gate=gate),
+        lambda: promotion.rollback(store, "model", new.version, gate=gate),
     ):
         with pytest.raises(DecisionError, match="No device has reported"):
             grow()

@@ -4,7 +4,7 @@ import pytest
 
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError, KilnError
-from modelkiln.store import builds, desk, gc
+from modelkiln.store import builds, gc, promotion
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
 from support import kiln, kiln_json, open_store
@@ -44,10 +44,10 @@ def test_gc_keeps_the_last_generations_and_what_is_held(store):
     assert builds.find_build(store, "model", one.key) is None
     tag = store.read("index.json").tag
     assert (collect(store, later(), keep=2).versions, store.read("index.json").tag) == ({}, tag)
-    desk.rollback(store, "model", None)
+    promotion.rollback(store, "model", None)
     assert served(store) == {"model": two.version}
     with pytest.raises(InputError, match="has no version"):
-        desk.rollback(store, "model", one.version)
+        promotion.rollback(store, "model", one.version)
 
 
 def test_gc_keeps_what_was_written_reused_or_current_within_the_grace_period(store):
@@ -79,7 +79,7 @@ def test_gc_and_a_rival_at_every_point_of_each_other_delete_nothing_live(store, 
         def revive(target, old=old, again=again):
             if rival == "reuse":
                 return offer(target, again)
-            return refused(lambda: desk.rollback(target, "model", old.version))
+            return refused(lambda: promotion.rollback(target, "model", old.version))
 
         def sweep(target):
             collect(target, later())

@@ -7,7 +7,7 @@ import pytest
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
 from modelkiln.errors import InputError, StoreAccessError
-from modelkiln.store import builds, desk
+from modelkiln.store import builds, promotion
 from modelkiln.store.index import generations, read_index
 from modelkiln.store.writer import update
 from support import kiln, kiln_json, open_store, wait_for
@@ -134,16 +134,16 @@ def test_a_rollback_lasts_through_later_runs_until_it_is_released(store):
     kiln("rollback", "model", "--store", store.address)
     assert served(store) == {"model": two.version, "other": other.version}
     assert offer(store, three) == "held"
-    desk.rollback(store, "model", None)
+    promotion.rollback(store, "model", None)
     assert served(store)["model"] == one.version
     with pytest.raises(InputError, match="no earlier version"):
-        desk.rollback(store, "model", None)
+        promotion.rollback(store, "model", None)
     four = uploaded(store)
     assert (offer(store, four), served(store)["model"]) == ("held", one.version)
     promote(store, "model")
     assert served(store)["model"] == four.version
     five = published(store)
-    desk.rollback(store, "model", two.version)
+    promotion.rollback(store, "model", two.version)
     listed = [
         change["versions"]["model"]
         for change in kiln_json("history", "model", "--store", store.address)
@@ -160,7 +160,7 @@ def test_the_whole_index_rolls_back_and_returns(store):
     promoted = kiln("promote", "--all", "--store", store.address)
     assert f"b serves {later[1].version}" in promoted.stdout
     assert served(store) == {entry.name: entry.version for entry in later}
-    desk.rollback(store, None, None)
+    promotion.rollback(store, None, None)
     assert served(store) == {"a": a.version}
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from modelkiln.errors import InputError, StoreAccessError, StoreError
-from modelkiln.store import desk, gc
+from modelkiln.store import gc, promotion
 from modelkiln.store.index import INDEX, generations, history_key, kept_generations, read_index
 from modelkiln.store.repair import repair
 from modelkiln.store.writer import INTENT
@@ -52,7 +52,7 @@ HARMS = {
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_harmed_index_stops_every_writer_and_repair_keeps_the_last_change(store, harm):
     one, two, later = published(store), published(store), uploaded(store)
-    desk.rollback(store, "model", None)
+    promotion.rollback(store, "model", None)
     HARMS[harm](store)
     before = contents(store)
     for write in (lambda: sweep(store), lambda: offer(store, later)):
@@ -95,7 +95,7 @@ def test_repair_never_undoes_a_decision_that_the_history_lacks_unless_told_to(
 ):
     store = folder_store
     _, bad = published(store), published(store)
-    desk.rollback(store, "model", None)
+    promotion.rollback(store, "model", None)
     cut = store.read(INDEX).data[:100]
     store.delete([INDEX, history_key(3)] + ([] if evidence == "intent" else [INTENT]))
     if evidence == "index":
@@ -140,8 +140,8 @@ def test_a_harmed_generation_costs_only_itself(store, harm):
     assert served(store) == {"model": four.version}
     assert not {one.prefix, three.prefix} & sweep(store, keep=10).versions.keys()
     with pytest.raises(InputError, match="no version or generation '2'"):
-        desk.rollback(store, "model", "2")
-    desk.rollback(store, "model", one.version)
+        promotion.rollback(store, "model", "2")
+    promotion.rollback(store, "model", one.version)
     assert served(store) == {"model": one.version}
 
 
@@ -211,6 +211,6 @@ def test_a_rollback_signs_what_came_before_the_key_and_nothing_that_was_altered(
     for generation in (2, 3):
         alter(store, history_key(generation))
         with pytest.raises(StoreAccessError, match="was altered"):
-            desk.rollback(signer, "model", str(generation))
-    desk.rollback(signer, "model", "1")
+            promotion.rollback(signer, "model", str(generation))
+    promotion.rollback(signer, "model", "1")
     assert read_index(store, sign.public).models["model"] == one

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkiln.errors import InputError, OvertakenError
-from modelkiln.store import desk, fleet, gc, releases, reports, rollouts
+from modelkiln.store import fleet, gc, promotion, releases, reports, rollouts
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Rollout, now
 from modelkiln.store.writer import update
@@ -125,10 +125,10 @@ def test_neither_a_run_nor_gc_disturbs_a_rollout(store):
 
 def test_a_rollout_ends_when_another_version_is_served_or_the_name_is_pruned(folder_store, two):
     _, new = two
-    seen = desk.standing(read_index(folder_store), "model")
+    seen = promotion.standing(read_index(folder_store), "model")
     roll_out(folder_store, new, canaries=["a"])
     with pytest.raises(OvertakenError, match="is rolling out"):
-        desk.promote(folder_store, {"model": seen})
+        promotion.promote(folder_store, {"model": seen})
     newer = held(folder_store)
     promote(folder_store)
     assert due(folder_store) == [newer.version]
@@ -187,7 +187,7 @@ def test_the_fleet_shows_who_runs_what_who_failed_and_who_is_silent(folder_store
     assert ("It crashed." in plain, "gone" in plain, "fine" in plain) == (True, False, False)
     assert "gone" not in kiln("fleet", "--all").stdout
 
-    index = desk.rollback(folder_store, "model", None).index
+    index = promotion.rollback(folder_store, "model", None).index
     tallies = fleet.tallies(index, fleet.rows(index, reports.read_reports(folder_store)))
     assert {t.role: t.states for t in tallies}["recalled"] == {"failed": 1, "recalled": 1}
 

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 
-from modelkiln.store import desk, releases
+from modelkiln.store import promotion, releases
 from modelkiln.store.gate import Gate
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, new_version, now
@@ -81,7 +81,7 @@ def published(store, name="model", **options):
 
 
 def promote(store, name="model", **gate):
-    desk.promote(store, desk.waiting(read_index(store), [name]), gate=Gate(**gate))
+    promotion.promote(store, promotion.waiting(read_index(store), [name]), gate=Gate(**gate))
 
 
 class Interrupted:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, Asset, BaseOperator, Param, chain
 
-from modelkiln.airflow import handover
+from modelkiln.airflow import xcom
 from modelkiln.airflow.operators import (
     AnnounceOperator,
     LocalBuildOperator,
@@ -72,9 +72,9 @@ def build_dag(manifest: Manifest, settings: Settings) -> DAG:
     ) as dag:
         # A builder that cannot be asked holds back only the models that need it.
         plan = PlanOperator(
-            task_id=handover.PLAN, manifest=manifest, settings=settings, trigger_rule="all_done"
+            task_id=xcom.PLAN, manifest=manifest, settings=settings, trigger_rule="all_done"
         )
-        publish = PublishOperator(task_id=handover.PUBLISH, manifest=manifest, settings=settings)
+        publish = PublishOperator(task_id=xcom.PUBLISH, manifest=manifest, settings=settings)
         rows = _build_tasks(manifest, settings, plan)
         for row in rows:
             chain(*row)
@@ -83,12 +83,12 @@ def build_dag(manifest: Manifest, settings: Settings) -> DAG:
         publish.set_upstream(builds)
         # Not a teardown: while one is pending, Airflow lets a run that is marked failed end green.
         announce = AnnounceOperator(
-            task_id=handover.ANNOUNCE,
+            task_id=xcom.ANNOUNCE,
             outlets=[index_asset(settings.store)],
             trigger_rule="all_done",
         )
         # A run takes the state of its last tasks, and through this one that of publish_index.
-        publish.set_downstream([announce, EmptyOperator(task_id=handover.SUCCEEDED)])
+        publish.set_downstream([announce, EmptyOperator(task_id=xcom.SUCCEEDED)])
     # Added last: each new task would copy them, and the list of models grows with the tasks.
     dag.params.update(_params(manifest))
     return dag
@@ -109,19 +109,19 @@ def _build_tasks(
             common |= {"pool": pool[0], "pool_slots": pool[1]}
         if builder:  # the task before it is skipped where its part is done
             common["trigger_rule"] = "none_failed"
-        task_id = handover.task_of(model, builder)
+        task_id = xcom.task_of(model, builder)
         return BuildPodOperator(task_id=task_id, model=model, builder=builder, **common)
 
-    for builder in handover.pod_builders(manifest.builds, settings):
+    for builder in xcom.pod_builders(manifest.builds, settings):
         from modelkiln.airflow.pods import ToolchainPodOperator
 
-        task_id = handover.task_of(handover.TOOLCHAIN, builder)
+        task_id = xcom.task_of(xcom.TOOLCHAIN, builder)
         plan.set_upstream(
             ToolchainPodOperator(
                 task_id=task_id, manifest=manifest, settings=settings, builder=builder
             )
         )
     return [
-        [task(b.name, n) for n in (None, *filter(None, handover.pod_builders([b], settings)))]
+        [task(b.name, n) for n in (None, *filter(None, xcom.pod_builders([b], settings)))]
         for b in manifest.builds
     ]

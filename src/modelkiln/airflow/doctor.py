@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from airflow.sdk import Context
 
-from modelkiln.airflow import handover, pools
+from modelkiln.airflow import pools, xcom
 from modelkiln.airflow.connections import credentials
 from modelkiln.doctor import builder, rights, sources
 from modelkiln.doctor.findings import FINDINGS, Finding, about, tried
@@ -52,13 +52,13 @@ def _namespace(settings: Settings) -> str:
 
 
 def _pod(context: Context, name: str | None) -> list[Finding]:
-    task = handover.task_of(handover.TOOLCHAIN, name)
-    if reply := context["ti"].xcom_pull(task_ids=task, key=handover.REPLY):
+    task = xcom.task_of(xcom.TOOLCHAIN, name)
+    if reply := context["ti"].xcom_pull(task_ids=task, key=xcom.REPLY):
         return [
             Finding(subject="pod", state="ok", detail="It ran."),
             *FINDINGS.validate_json(reply),
         ]
-    cause = handover.cause_of(context, task) or f"The task {task} gave no reply. See its log."
+    cause = xcom.cause_of(context, task) or f"The task {task} gave no reply. See its log."
     return [Finding(subject="pod", state="problem", detail=cause)]
 
 
@@ -77,7 +77,7 @@ def examine(context: Context, builds: list[BuildSpec], settings: Settings) -> It
     except Exception as error:  # such as a role that cannot be assumed
         detail = f"{error} Check the connection {settings.aws_conn_id}, and KILN_STORE."
         yield Finding(subject="Airflow: the store", state="problem", detail=detail)
-    if in_pods := handover.pod_builders(builds, settings):
+    if in_pods := xcom.pod_builders(builds, settings):
         yield tried(f"namespace {settings.namespace}", lambda: _namespace(settings))
         told = (context["dag_run"].conf or {}).get(pools.POOLS)
         yield from pools.examine(told, in_pods, settings)

@@ -15,7 +15,7 @@ from pydantic import ImportString, TypeAdapter
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import child_environment, module_command
 from modelkiln._util.machine import scratch_folder, user_name
-from modelkiln.airflow import handover
+from modelkiln.airflow import xcom
 from modelkiln.airflow.connections import credentials
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import Manifest
@@ -25,7 +25,7 @@ log = logging.getLogger("modelkiln.progress")
 
 
 def _delete_orphans(context: Context, manifest: Manifest, settings: Settings) -> None:
-    if handover.pod_builders(manifest.builds, settings):
+    if xcom.pod_builders(manifest.builds, settings):
         from modelkiln.airflow.orphans import delete_orphans
 
         delete_orphans(context, settings)
@@ -43,29 +43,29 @@ class PlanOperator(BaseBranchOperator):
 
         ti = context["ti"]
         _delete_orphans(context, self.manifest, self.settings)
-        with handover.reporting(context):
+        with xcom.reporting(context):
             if self.manifest.schedule and missed.stands_down(context):
                 log.info(
                     "This scheduled run is late, and the DAG has been triggered since it was due. "
                     "It does nothing, so that only what was asked for is done. Clear it to run it."
                 )
                 return []
-            if handover.is_doctor(context):
-                return [handover.PUBLISH]
+            if xcom.is_doctor(context):
+                return [xcom.PUBLISH]
             options = planning.options_of(context)
             log.info("Planning %s%s", self.manifest.path.name, ", as a dry run" * options.dry_run)
             plan = planning.plan_run(context, self.manifest, self.settings, options)
             if not options.dry_run:
                 planning.await_tasks(context, [d for d in plan.decisions if d.action != "reuse"])
-        follow = [handover.PUBLISH]
+        follow = [xcom.PUBLISH]
         for decision in plan.decisions:
             log.info("%s: %s (%s)", decision.name, decision.action, decision.why.partition(". ")[0])
             if decision.action != "reuse" and not options.dry_run:
-                ti.xcom_push(handover.order_key(decision.name), decision.model_dump(mode="json"))
-                working = [handover.task_of(decision.name, job.builder) for job in decision.jobs]
+                ti.xcom_push(xcom.order_key(decision.name), decision.model_dump(mode="json"))
+                working = [xcom.task_of(decision.name, job.builder) for job in decision.jobs]
                 follow += working or [decision.name]
         plan.decisions = [decision.without_jobs() for decision in plan.decisions]
-        ti.xcom_push(handover.PLAN, plan.model_dump(mode="json"))
+        ti.xcom_push(xcom.PLAN, plan.model_dump(mode="json"))
         return follow
 
 
@@ -81,7 +81,7 @@ class LocalBuildOperator(BaseOperator):
     def execute(self, context: Context) -> None:
         from modelkiln.airflow.planning import job_for
 
-        with handover.reporting(context):
+        with xcom.reporting(context):
             if (job := job_for(context, self.manifest, self.settings, self.task_id, None)) is None:
                 return
             # The scratch folder is this task's, because a killed build cannot remove its own.
@@ -100,8 +100,8 @@ class LocalBuildOperator(BaseOperator):
                 finally:
                     if find_gpu():
                         seconds = time.monotonic() - start
-                        handover.note_gpu_time(context, str(context["ti"].try_number), seconds)
-                handover.require_success(
+                        xcom.note_gpu_time(context, str(context["ti"].try_number), seconds)
+                xcom.require_success(
                     "The build", code, reply.read_text("utf-8") if reply.exists() else None
                 )
 
@@ -147,12 +147,12 @@ class PublishOperator(BaseOperator):
         from modelkiln.store.records import now
 
         _delete_orphans(context, self.manifest, self.settings)
-        if handover.is_doctor(context):
+        if xcom.is_doctor(context):
             self._examine(context)
             return
         ti, run = context["ti"], context["dag_run"]
         by = run.triggering_user_name or "Airflow"
-        with handover.reporting(context), credentials(self.settings):
+        with xcom.reporting(context), credentials(self.settings):
             plan = current_plan(context, self.manifest)
             attempted = {
                 d.name: build_tasks(self.manifest, d.name)
@@ -160,7 +160,7 @@ class PublishOperator(BaseOperator):
                 if d.action == "build" or d.turn
             }
             causes = {
-                name: next(filter(None, (handover.cause_of(context, t) for t in tasks)), "")
+                name: next(filter(None, (xcom.cause_of(context, t) for t in tasks)), "")
                 for name, tasks in attempted.items()
             }
             log.info(
@@ -173,15 +173,15 @@ class PublishOperator(BaseOperator):
                 causes,
                 run.run_id,
                 hold=self.settings.hold,
-                by=user_name() if handover.is_embedded(context) else by,
+                by=user_name() if xcom.is_embedded(context) else by,
             )
             summary.seconds = (now() - (run.start_date or plan.planned_at)).total_seconds()
             summary.gpu_seconds = sum(
-                ti.xcom_pull(task_ids=task, key=handover.GPU_SECONDS) or 0
+                ti.xcom_pull(task_ids=task, key=xcom.GPU_SECONDS) or 0
                 for tasks in attempted.values()
                 for task in tasks
             )
-            ti.xcom_push(handover.SUMMARY, summary.model_dump(mode="json"))
+            ti.xcom_push(xcom.SUMMARY, summary.model_dump(mode="json"))
             for line in [
                 *([] if summary.dry_run else summary.outcomes),
                 *str(summary).splitlines(),
@@ -194,11 +194,11 @@ class PublishOperator(BaseOperator):
         from modelkiln.airflow import doctor
         from modelkiln.doctor.findings import problems
 
-        with handover.reporting(context):
+        with xcom.reporting(context):
             log.info("Trying the store, the models and the builders")
             builds = self.manifest.select(context["params"]["models"] or [])
             found = list(doctor.examine(context, builds, self.settings))
-            context["ti"].xcom_push(handover.FINDINGS, [f.model_dump() for f in found])
+            context["ti"].xcom_push(xcom.FINDINGS, [f.model_dump() for f in found])
             for finding in found:
                 self.log.info("%s", finding)
             if faults := problems(found):
@@ -212,7 +212,7 @@ class AnnounceOperator(BaseOperator):
     """
 
     def execute(self, context: Context) -> None:
-        summary = context["ti"].xcom_pull(task_ids=handover.PUBLISH, key=handover.SUMMARY)
+        summary = context["ti"].xcom_pull(task_ids=xcom.PUBLISH, key=xcom.SUMMARY)
         if not (summary and summary["index_changed"]):
             raise AirflowSkipException("The index did not change.")
         context["outlet_events"][self.outlets[0]].extra = {"generation": summary["generation"]}
@@ -223,9 +223,9 @@ def notify(context: Context) -> None:
     from modelkiln.pipeline.summary import Summary
 
     settings = cast(PublishOperator, context["task"]).settings
-    if not settings.notifier or context["params"].get("dry_run") or handover.is_doctor(context):
+    if not settings.notifier or context["params"].get("dry_run") or xcom.is_doctor(context):
         return
-    left = context["ti"].xcom_pull(task_ids=handover.PUBLISH, key=handover.SUMMARY)
+    left = context["ti"].xcom_pull(task_ids=xcom.PUBLISH, key=xcom.SUMMARY)
     summary = Summary.model_validate(left) if left else None
     if summary is None or summary.failures or summary.waiting:
         send(context, settings, str(summary or context.get("exception")))

@@ -9,7 +9,7 @@ from airflow.sdk import Context
 from airflow.sdk.configuration import conf
 from pydantic import ValidationError
 
-from modelkiln.airflow import handover
+from modelkiln.airflow import xcom
 from modelkiln.airflow.connections import credentials
 from modelkiln.backends.choose import local_toolchain
 from modelkiln.backends.toolchain import Toolchain
@@ -39,13 +39,13 @@ def options_of(context: Context) -> Options:
 
 def _toolchain(context: Context, builder: str | None) -> Toolchain | str:
     """Or why the builder did not tell it."""
-    task = handover.task_of(handover.TOOLCHAIN, builder)
-    if reply := context["ti"].xcom_pull(task_ids=task, key=handover.REPLY):
+    task = xcom.task_of(xcom.TOOLCHAIN, builder)
+    if reply := context["ti"].xcom_pull(task_ids=task, key=xcom.REPLY):
         try:
             return Toolchain.load(reply, "The worker image's reply")
         except InputError as error:
             return str(error)
-    return handover.cause_of(context, task) or f"The task {task} gave no reply. Start a new run."
+    return xcom.cause_of(context, task) or f"The task {task} gave no reply. Start a new run."
 
 
 def _deployment() -> str:
@@ -57,7 +57,7 @@ def _deployment() -> str:
 
 def plan_run(context: Context, manifest: Manifest, settings: Settings, options: Options) -> Plan:
     ti = context["ti"]
-    told = {n: _toolchain(context, n) for n in handover.pod_builders(manifest.builds, settings)}
+    told = {n: _toolchain(context, n) for n in xcom.pod_builders(manifest.builds, settings)}
     with credentials(settings, manifest.select(options.only)):
         toolchain = told.get(None) or local_toolchain(settings)
         if isinstance(toolchain, str):
@@ -73,7 +73,7 @@ def plan_run(context: Context, manifest: Manifest, settings: Settings, options: 
 
 def tasks_of(decision: Decision) -> list[str]:
     """The first, which also tells a refusal, and those of the named builders that have a job."""
-    return [handover.task_of(decision.name, builder) for builder in (None, *decision.builders)]
+    return [xcom.task_of(decision.name, builder) for builder in (None, *decision.builders)]
 
 
 def await_tasks(context: Context, decisions: list[Decision]) -> None:
@@ -96,9 +96,9 @@ def await_tasks(context: Context, decisions: list[Decision]) -> None:
 
 
 def _planned(context: Context) -> Plan:
-    planned = context["ti"].xcom_pull(task_ids=handover.PLAN, key=handover.PLAN)
+    planned = context["ti"].xcom_pull(task_ids=xcom.PLAN, key=xcom.PLAN)
     if planned is None:
-        causes = (handover.cause_of(context, task) for task in (handover.PLAN, handover.TOOLCHAIN))
+        causes = (xcom.cause_of(context, task) for task in (xcom.PLAN, xcom.TOOLCHAIN))
         cause = next(filter(None, causes), "See the log of the plan task.")
         raise InputError(f"Nothing was planned. {cause}")
     return Plan.model_validate(planned)
@@ -106,7 +106,7 @@ def _planned(context: Context) -> Plan:
 
 def build_tasks(manifest: Manifest, name: str) -> list[str]:
     named = [builder for spec in manifest.builds if spec.name == name for builder in spec.builders]
-    return [handover.task_of(name, builder) for builder in (None, *named)]
+    return [xcom.task_of(name, builder) for builder in (None, *named)]
 
 
 def current_plan(context: Context, manifest: Manifest) -> Plan:
@@ -114,7 +114,7 @@ def current_plan(context: Context, manifest: Manifest) -> Plan:
     plan = _planned(context)
     for number, decision in enumerate(plan.decisions):
         for task in build_tasks(manifest, decision.name) if decision.action != "reuse" else []:
-            if again := context["ti"].xcom_pull(task_ids=task, key=handover.PLAN):
+            if again := context["ti"].xcom_pull(task_ids=task, key=xcom.PLAN):
                 fresh = Decision.model_validate(again)
                 # An older one is left over from an earlier plan.
                 if plan.turn_of(fresh) > plan.turn_of(plan.decisions[number]):
@@ -128,7 +128,7 @@ def job_for(
     """A build task's work, if it has any. A refusal fails the task, with its reason."""
     ti, task = context["ti"], context["task"]
     spec = next(build for build in manifest.builds if build.name == name)
-    order = ti.xcom_pull(task_ids=handover.PLAN, key=handover.order_key(spec.name))
+    order = ti.xcom_pull(task_ids=xcom.PLAN, key=xcom.order_key(spec.name))
     if order is None:
         raise InputError(f"This run's plan has no work for {spec.name}. Start a new run.")
     decision = Decision.model_validate(order)
@@ -145,7 +145,7 @@ def job_for(
         (decision,) = again.decisions
         decision.turn = again.turn
         log.info("%s: planned again, to %s (%s)", spec.name, decision.action, decision.why)
-        ti.xcom_push(handover.PLAN, decision.without_jobs().model_dump(mode="json"))
+        ti.xcom_push(xcom.PLAN, decision.without_jobs().model_dump(mode="json"))
     if decision.action == "refuse":
         raise InputError(decision.why)
     return next((job for job in decision.jobs if job.builder == builder), None)

@@ -13,7 +13,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from kubernetes.client import ApiException
 from kubernetes.client import models as k8s
 
-from modelkiln.airflow import endings, handover, orphans, pod_template
+from modelkiln.airflow import endings, orphans, pod_template, xcom
 from modelkiln.airflow.connections import credentials
 from modelkiln.airflow.pod_template import ARCHITECTURE, GPU
 from modelkiln.airflow.trigger import BuildPodTrigger
@@ -121,7 +121,7 @@ class KilnPodOperator(KubernetesPodOperator):
         return self.settings.schedule_timeout
 
     def execute(self, context: Context) -> None:
-        with handover.reporting(context):
+        with xcom.reporting(context):
             self.schedule_timeout_seconds = self.startup_timeout_seconds = self.patience(context)
             if self.prepare(context):
                 self.annotations = _UNDISTURBED | orphans.annotations(context)
@@ -129,7 +129,7 @@ class KilnPodOperator(KubernetesPodOperator):
                 self._settle(context, lambda: KubernetesPodOperator.execute(self, context))
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
-        with handover.reporting(context):
+        with xcom.reporting(context):
             self.schedule_timeout_seconds = self.startup_timeout_seconds = self.patience(context)
             self._settle(
                 context, lambda: KubernetesPodOperator.trigger_reentry(self, context, event)
@@ -168,7 +168,7 @@ class KilnPodOperator(KubernetesPodOperator):
             # A pod holds its GPUs from the moment that it has a node, also while its image comes.
             end = max(status.start_time, (ended and ended.finished_at) or now())
             seconds = (end - status.start_time).total_seconds() * self.gpus
-            handover.note_gpu_time(context, self._seen.metadata.uid, seconds)
+            xcom.note_gpu_time(context, self._seen.metadata.uid, seconds)
         if ended is None and self.has_delivered(context):
             self.log.info("The pod is gone, and the store has what it was to build.")
             return
@@ -185,9 +185,9 @@ class KilnPodOperator(KubernetesPodOperator):
             raise KilnError(
                 f"The pod was lost before it ended: deleted, or its node is gone. ({failure!r})"
             ) from failure
-        handover.require_success("The pod", ended.exit_code, ended.message)
+        xcom.require_success("The pod", ended.exit_code, ended.message)
         # The XCom sidecar needs another image, and has a history of hangs.
-        context["ti"].xcom_push(handover.REPLY, ended.message)
+        context["ti"].xcom_push(xcom.REPLY, ended.message)
 
     def has_delivered(self, context: Context) -> bool:
         """For a pod of which nothing is left to tell."""
@@ -231,14 +231,14 @@ class ToolchainPodOperator(KilnPodOperator):
 
     def patience(self, context: Context) -> int:
         usual = super().patience(context)
-        return min(usual, _DOCTOR_SECONDS) if handover.is_doctor(context) else usual
+        return min(usual, _DOCTOR_SECONDS) if xcom.is_doctor(context) else usual
 
     def prepare(self, context: Context) -> bool:
-        if handover.is_doctor(context):
+        if xcom.is_doctor(context):
             from modelkiln.doctor.builder import Order
 
             builds = self.manifest.select(context["params"]["models"] or [])
-            if self.builder not in handover.pod_builders(builds, self.deployment):
+            if self.builder not in xcom.pod_builders(builds, self.deployment):
                 return False
             order = Order.of(builds, self.builder, self.deployment)
             self.arguments = ["doctor", "--order", order.encode(), *_REPLY]
@@ -262,7 +262,7 @@ class BuildPodOperator(KilnPodOperator):
         self.model, self.gpus = model, self.settings.gpus
 
     def defer(self, *, trigger: Any, **kwargs: Any) -> NoReturn:
-        if not handover.is_embedded(get_current_context()):  # which has no scheduler
+        if not xcom.is_embedded(get_current_context()):  # which has no scheduler
             trigger = BuildPodTrigger(**trigger.serialize()[1])
         super().defer(trigger=trigger, **kwargs)
 

@@ -18,7 +18,7 @@ from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
 from modelkiln.store.records import Runtime
 from modelkiln.targets import CompilerName, Target
-from modelkiln.weights import leftovers
+from modelkiln.weights import unexpected_keys
 from modelkiln.weights.design import Design
 from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
 
@@ -58,7 +58,7 @@ class Converter(ABC):
         if gptq.method(source.config) not in (None, "gptq"):
             return True  # only mlc-llm reads it
         if not families.covers(source.config):
-            leftovers.refuse_other_formats(tensors or {})
+            unexpected_keys.refuse_other_formats(tensors or {})
             return True  # only mlc-llm knows which tensors it will want
         decoder = families.describe(source.config)
         if tensors is not None and preview_checkpoint(decoder, tensors):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from modelkiln.backends.capabilities import NEUTRAL
 from modelkiln.backends.mlc.commands import gen_config
 from modelkiln.backends.mlc.installation import require_mlc
-from modelkiln.backends.reach import NEUTRAL
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families.decoder import MAX_BATCH

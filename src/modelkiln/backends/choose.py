@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln import __version__
 from modelkiln._util.gpu import Gpu, find_gpu, runs_on
 from modelkiln._util.machine import installed_version
-from modelkiln.backends import mlc, native, reach
+from modelkiln.backends import capabilities, mlc, native
 from modelkiln.backends.base import Compiler, Converter
 from modelkiln.backends.mlc.converter import READS
 from modelkiln.backends.toolchain import Toolchain
@@ -59,7 +59,7 @@ def can_compile(
     """Whether the compiler accepts that target for the model of `config`, as `spec` asks for it."""
     try:
         compiler.require_target(target)
-        compiler.require_model(config, spec.quantization, reach.overrides_of(spec), target)
+        compiler.require_model(config, spec.quantization, capabilities.overrides_of(spec), target)
     except InputError:
         return False
     return True
@@ -124,7 +124,7 @@ def choose_converter(source: Source, quantization: str, settings: Settings) -> C
     candidates = (backend.converter(source, quantization, settings) for backend in BACKENDS)
     chosen = next(converter for converter in candidates if converter.claims())
     if isinstance(source, AdaptedSource) and not chosen.merges:
-        raise reach.cannot_merge(quantization)
+        raise capabilities.cannot_merge(quantization)
     if (earlier := gptq.method(source.config)) and not chosen.reads(earlier):
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(

@@ -95,7 +95,7 @@ def _versions(
 ) -> "tuple[Store, Index, list[Entry]]":
     """Those that were given. What is missing is filled in with the served one and the held one."""
     from modelkiln.client.choose import published_index
-    from modelkiln.store import desk
+    from modelkiln.store import promotion
     from modelkiln.store.history import find_version
     from modelkiln.store.index import read_generation
 
@@ -108,7 +108,7 @@ def _versions(
         raise InputError(f"{store.address} has no model {name!r}.{spelling.nearest(name, known)}")
     entries = [*now[: count - len(entries)], *entries]
     if len(entries) < count:
-        past = read_generation(store, desk.earlier(store, index, name, None), key, name)
+        past = read_generation(store, promotion.earlier(store, index, name, None), key, name)
         entries[:0] = [past.models[name]] if past else []
     return store, index, entries
 

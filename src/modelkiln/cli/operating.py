@@ -78,7 +78,7 @@ def promote(
     force: ForceOption = False,
 ) -> None:
     """Release a held version, to all or to some devices, and end a hold or a rollback."""
-    from modelkiln.store import desk, rollouts
+    from modelkiln.store import promotion, rollouts
     from modelkiln.store.gate import Gate
     from modelkiln.store.trust import read_head
 
@@ -93,7 +93,7 @@ def promote(
     (source, settings), who = connect(store), author(reason)
     gate = Gate(reports=settings.reports, named=version is not None, force=force)
     index = read_head(source).index
-    seen = desk.waiting(index, names or [], version)
+    seen = promotion.waiting(index, names or [], version)
     if names and version and (staged or version == seen[names[0]].rolling):
         name, reach = names[0], reach if staged else rollouts.Reach(percent=100)
         updated = rollouts.roll_out(source, name, seen[name], version, reach, who, gate)
@@ -117,7 +117,7 @@ def promote(
                 print_differences(source, index, index.models[name], held)
     if asks:
         typer.confirm("Go on?", abort=True, err=True)
-    _report(desk.promote(source, seen, who, gate), list(seen))
+    _report(promotion.promote(source, seen, who, gate), list(seen))
 
 
 def reject(
@@ -129,7 +129,7 @@ def reject(
     reason: ReasonOption = "",
 ) -> None:
     """Turn down a held version. No run offers it again."""
-    from modelkiln.store import desk
+    from modelkiln.store import promotion
     from modelkiln.store.index import read_index
     from modelkiln.store.standing import standing
 
@@ -140,20 +140,20 @@ def reject(
             f"{version} is not the version that waits: {name} {seen}. Nothing was changed. "
             f"`kiln diff {name}` shows what does."
         )
-    updated = desk.reject(source, name, seen, author(reason))
+    updated = promotion.reject(source, name, seen, author(reason))
     print(f"Rejected {seen.held}.")
     _report(updated, [name])
 
 
 def hold(name: NameArgument, store: StoreOption = None, reason: ReasonOption = "") -> None:
     """Pin the served version. New versions wait, until `kiln promote`."""
-    from modelkiln.store import desk
+    from modelkiln.store import promotion
     from modelkiln.store.index import read_index
     from modelkiln.store.standing import standing
 
     source, _ = connect(store)
     seen = standing(read_index(source), name)
-    _report(desk.hold(source, name, seen, author(reason)), [name])
+    _report(promotion.hold(source, name, seen, author(reason)), [name])
     say(f"It stays so until `kiln promote {name}`.")
 
 
@@ -170,7 +170,7 @@ def rollback(
     force: ForceOption = False,
 ) -> None:
     """Recall a rollout, or else serve an earlier version. It lasts until `kiln promote`."""
-    from modelkiln.store import desk
+    from modelkiln.store import promotion
     from modelkiln.store.gate import Gate
     from modelkiln.store.standing import standing
     from modelkiln.store.trust import read_head
@@ -180,7 +180,7 @@ def rollback(
     source, settings = connect(store)
     before, gate = read_head(source).index, Gate(reports=settings.reports, force=force)
     seen = standing(before, name) if name else None
-    updated = desk.rollback(source, name, to, author(reason), seen, gate)
+    updated = promotion.rollback(source, name, to, author(reason), seen, gate)
     names = [name] if name else updated.index.pinned
     _report(updated, names)
     for key in names:

@@ -145,11 +145,11 @@ def convert(
     adapter: AdapterOption = None,
 ) -> None:
     """Convert and quantize a model's weights."""
-    from modelkiln.pipeline import alone
+    from modelkiln.pipeline import standalone
 
     model, quantization = _open(source, quantization, adapter)
     calibrate = calibrate or calibration_text is not None
-    written = alone.convert(
+    written = standalone.convert(
         model,
         quantization,
         output,
@@ -181,14 +181,14 @@ def compile_(
     adapter: AdapterOption = None,
 ) -> None:
     """Compile a library from config.json alone. With a tokenizer, padding is masked."""
-    from modelkiln.pipeline import alone
+    from modelkiln.pipeline import standalone
     from modelkiln.targets import Target
 
     model, quantization = _open(source, quantization, adapter)
     limits = {"context_window_size": context_window_size, "prefill_chunk_size": prefill_chunk_size}
     overrides = {key: value for key, value in limits.items() if value}
     chosen = Target.parse(target_names([target])[0])
-    alone.compile_library(model, quantization, overrides, chosen, output, read_settings())
+    standalone.compile_library(model, quantization, overrides, chosen, output, read_settings())
     print(output)
 
 

@@ -3,7 +3,7 @@
 import logging
 
 from modelkiln._util import text
-from modelkiln.backends.reach import NEUTRAL
+from modelkiln.backends.capabilities import NEUTRAL
 from modelkiln.errors import KilnError
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.parts import weights_of

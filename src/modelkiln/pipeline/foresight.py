@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln import families
 from modelkiln._util import text
-from modelkiln.backends import reach
+from modelkiln.backends import capabilities
 from modelkiln.checks import gate
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
@@ -91,9 +91,9 @@ def _require_converter(spec: BuildSpec, config: _Config, settings: Settings) -> 
     context, chunk = spec.overrides.context_window_size, spec.overrides.prefill_chunk_size
     if not _is_ours(spec, config):
         if spec.adapter:
-            raise reach.cannot_merge(spec.quantization)
+            raise capabilities.cannot_merge(spec.quantization)
         _require_mlc(families.beyond_ours(config, spec.quantization), settings)
-        reach.require_of_mlc_converter(spec, (config or {}).get("model_type", spec.model_id))
+        capabilities.require_of_mlc_converter(spec, (config or {}).get("model_type", spec.model_id))
     elif config:
         families.describe(config).limits(context, chunk)
     elif chunk and context and context > 0:
@@ -104,18 +104,18 @@ def _require_compiler(
     spec: BuildSpec, config: _Config, choice: TargetChoice, settings: Settings
 ) -> None:
     there, target = settings.of_builder(choice.builder), Target.parse(choice.target)
-    reach.require_gpu_exists(target)
+    capabilities.require_gpu_exists(target)
     if settings.require_run and not there.worker_image and target.cpu != host_cpu():
-        raise reach.cannot_run(target, host_cpu())
+        raise capabilities.cannot_run(target, host_cpu())
     name = choice.compiler or settings.compiler
     if name == "auto" and there.worker_image:
         return  # its image decides
     if name == "mlc" or (name == "auto" and target.cuda and there.mlc_python):
         _require_mlc(f"The mlc compiler, for {target},", there)
-        reach.require_of_mlc(spec.quantization, target)
+        capabilities.require_of_mlc(spec.quantization, target)
         return
-    reach.require_tvm_target(target)
-    reach.require_of_tvm(reach.overrides_of(spec), target)
+    capabilities.require_tvm_target(target)
+    capabilities.require_of_tvm(capabilities.overrides_of(spec), target)
     if not _is_ours(spec, config) and (there.mlc_python or there.worker_image):
         beyond = families.beyond_ours(config, spec.quantization)
         raise InputError(f"{beyond} needs the mlc compiler, and {target} has tvm. Choose mlc.")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from modelkiln.backends import reach
+from modelkiln.backends import capabilities
 from modelkiln.checks import gate
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
-from modelkiln.pipeline import effort
+from modelkiln.pipeline import calibration_policy
 from modelkiln.pipeline.decisions import Options
 from modelkiln.pipeline.job import Job, LibraryJob
 from modelkiln.pipeline.resolve import Blueprint
@@ -39,7 +39,7 @@ class Orders:
         compiler, config = blueprint.compilers[target], blueprint.source.config
         compiler.require_model(config, blueprint.spec.quantization, blueprint.overrides, target)
         if self.settings.require_run and target.cpu != compiler.toolchain.cpu:
-            raise reach.cannot_run(target, compiler.toolchain.cpu)
+            raise capabilities.cannot_run(target, compiler.toolchain.cpu)
         key = blueprint.library_key(target)
         reuse = self._can_reuse(key)
         return LibraryJob(target=str(target), compiler=compiler.name, key=key, reuse=reuse)
@@ -60,7 +60,9 @@ class Orders:
         """Plain weights that were asked for are not compared with calibrated ones."""
         if published is None:
             return None
-        declined = published.weights.calibrated and effort.declined_because(spec, self.settings)
+        declined = published.weights.calibrated and calibration_policy.declined_because(
+            spec, self.settings
+        )
         return None if declined else published.checks.measured
 
     def job(
@@ -101,7 +103,7 @@ class Orders:
             measure=measure,
             published_quality=self._baseline(spec, published),
             published_rank=published.weights.rank if published else 0,
-            calibration_limit=effort.ALLOWED_SHARE * self.settings.build_timeout,
+            calibration_limit=calibration_policy.ALLOWED_SHARE * self.settings.build_timeout,
             require_run=self.settings.require_run,
             memory_bytes=memory,
             disk_bytes=blueprint.building_disk(fetching=not extends),

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from modelkiln.errors import InputError, KilnError
-from modelkiln.pipeline import effort
+from modelkiln.pipeline import calibration_policy
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
@@ -80,7 +80,9 @@ class Parts:
             log.warning("%s: calibrating with light effort instead. %s", job.spec.name, error)
             light = replace(method, effort="light")
             self._write(light, self._time_left(light, start))
-            self.weights = replace(self._blueprint, choice=effort.Choice(light)).weights()
+            self.weights = replace(
+                self._blueprint, choice=calibration_policy.Choice(light)
+            ).weights()
 
     def _time_left(self, method: Calibrated, start: float) -> float | None:
         """The least calibration that a manifest insists on has all of the build's time."""

@@ -10,7 +10,7 @@ from modelkiln.checks import answers, gate, scoring
 from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.pipeline import changes, corrections, effort, explain, keys
+from modelkiln.pipeline import calibration_policy, changes, corrections, explain, keys
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision, Options, Plan
 from modelkiln.pipeline.job import Job
@@ -132,7 +132,9 @@ class _Planner:
             recipe = with_effort(recipe, lambda key: self.orders.stored(key) is not None)
         published = self.index.models.get(spec.name) or self.index.held.get(spec.name)
         weights = _published_weights(spec, published) if spec.gen_config_only else recipe.weights()
-        effort.require_calibration_kept(spec, weights, self.index.models.get(spec.name), settings)
+        calibration_policy.require_calibration_kept(
+            spec, weights, self.index.models.get(spec.name), settings
+        )
         key = recipe.key(weights)
 
         found = builds.find_build(self.store, spec.name, key)
@@ -193,7 +195,7 @@ class _Planner:
         ]
 
     def _policy(self, spec: BuildSpec, weights: Weights) -> Policy:
-        plain = not weights.calibrated and effort.declined_because(spec, self.settings)
+        plain = not weights.calibrated and calibration_policy.declined_because(spec, self.settings)
         return Policy(
             may_be_degraded=bool(plain) or gate.allows_degraded(spec.quality),
             may_withdraw=names_targets(spec, self.options.targets, self.settings),

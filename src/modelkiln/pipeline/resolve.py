@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelkiln import families
 from modelkiln._util import text
-from modelkiln.backends import memory, reach
+from modelkiln.backends import capabilities, memory
 from modelkiln.backends.base import Compiler, Converter, Order
 from modelkiln.backends.chat_config import ChatConfig, require_template, template_lender
 from modelkiln.backends.choose import (
@@ -16,13 +16,13 @@ from modelkiln.backends.choose import (
     choose_converter,
     design_compiler,
 )
-from modelkiln.backends.mlc import departures
+from modelkiln.backends.mlc import limitations
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.checks import answers
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import HUB_PREFIX
-from modelkiln.pipeline import effort, keys
+from modelkiln.pipeline import calibration_policy, keys
 from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.chat_template import TEMPLATE_FILE
@@ -50,7 +50,7 @@ class Recipe:
     toolchain: Toolchain
     settings: Settings
     converter: Converter
-    choice: effort.Choice
+    choice: calibration_policy.Choice
     compilers: dict[Target, Compiler]
 
     def weights(self) -> Weights:
@@ -120,7 +120,7 @@ class Blueprint(Recipe):
 
     @property
     def overrides(self) -> dict[str, int]:
-        return reach.overrides_of(self.spec)
+        return capabilities.overrides_of(self.spec)
 
     @property
     def limits(self) -> dict[str, int]:
@@ -158,7 +158,7 @@ class Blueprint(Recipe):
 
     @property
     def only_our_libraries(self) -> str | None:
-        return departures.only_ours(self.design) if self.design else None
+        return limitations.only_ours(self.design) if self.design else None
 
     @property
     def _compiles_with_mlc(self) -> bool:
@@ -166,7 +166,7 @@ class Blueprint(Recipe):
 
     @property
     def _departure(self) -> str | None:
-        return departures.of_library(self.design, self.overrides) if self.design else None
+        return limitations.of_library(self.design, self.overrides) if self.design else None
 
     @property
     def measurable(self) -> bool:
@@ -247,18 +247,21 @@ def resolve(
 ) -> Recipe:
     """With plain weights, until `with_effort` decides."""
     converter = choose_converter(source, spec.quantization, settings)
-    return Recipe(spec, source, toolchain, settings, converter, effort.Choice(Plain()), compilers)
+    return Recipe(
+        spec, source, toolchain, settings, converter, calibration_policy.Choice(Plain()), compilers
+    )
 
 
 def with_effort(recipe: Recipe, is_stored: Callable[[str], bool]) -> Recipe:
     """`is_stored` says whether the store has the weights with a key."""
 
     def has(method: Method) -> bool:
-        return is_stored(replace(recipe, choice=effort.Choice(method)).weights().key)
+        return is_stored(replace(recipe, choice=calibration_policy.Choice(method)).weights().key)
 
     spec, settings = recipe.spec, recipe.settings
     return replace(
-        recipe, choice=effort.choose(spec, recipe.converter, recipe.toolchain, settings, has)
+        recipe,
+        choice=calibration_policy.choose(spec, recipe.converter, recipe.toolchain, settings, has),
     )
 
 
@@ -297,5 +300,5 @@ def resolve_job(job: Job, toolchain: Toolchain, settings: Settings) -> Blueprint
         method = Calibrated(
             spec.calibration_text, "full" if job.weights.effort == "full" else "light"
         )
-        recipe = replace(recipe, choice=effort.Choice(method))
+        recipe = replace(recipe, choice=calibration_policy.Choice(method))
     return draw_up(recipe, writes_config=job.extends is None)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from modelkiln.errors import DecisionError, InputError
-from modelkiln.store import desk, fleet
+from modelkiln.store import fleet, promotion
 from modelkiln.store.base import Store
 from modelkiln.store.gate import DEFAULT_GATE, Gate
 from modelkiln.store.index import read_index
@@ -95,22 +95,22 @@ def roll_out(
     """Start, widen or resume a rollout. At 100% the version is served, and the rollout is over."""
     if reach.percent == 100 and version not in (seen.held, seen.rolling):
         raise InputError(f"{version} neither waits nor is rolling out: {name} {seen}.")
-    current = desk.index_as_seen(store, {name: seen})
+    current = promotion.index_as_seen(store, {name: seen})
     gate = replace(gate, named=True)
     gate.check(store, current, {name: version}, reach.percent, reach.max_failures)
 
     def change(index: Index) -> None:
         if reach.percent == 100:
-            desk.release(index, name, version, author)
+            promotion.release(index, name, version, author)
             return
         rollout = _widened(index, name, version, reach)
         if seen.rolling not in (None, version):
             Recaller(author, []).end_rollout(index, name)
         index.rollouts[name] = rollout
         reinstate(index, name, version)
-        desk.pin(index, name, rolled_back=False)
+        promotion.pin(index, name, rolled_back=False)
 
-    return desk.decide(store, {name: seen}, change, f"roll out {name} {version}", author)
+    return promotion.decide(store, {name: seen}, change, f"roll out {name} {version}", author)
 
 
 def guard(store: Store, found: list[fleet.Row], author: Author | None = None) -> dict[str, Rollout]:

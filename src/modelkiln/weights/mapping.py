@@ -10,7 +10,7 @@ from modelkiln._util.tensors import FLOATS, Array, FileTensor, Tensor, numpy_dty
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Param
 from modelkiln.source.tensor_names import HEAD, bare, by_bare_name
-from modelkiln.weights import leftovers
+from modelkiln.weights import unexpected_keys
 from modelkiln.weights.kernels import Kernels
 
 
@@ -93,11 +93,11 @@ def _account(
     tables = {item.param.role: item.pieces[0] for item in mapped if item.param.layer is None}
     embedding = tables["embed"]
     tied = tables.get("head", embedding).name == embedding.name
-    return leftovers.account(spare, embedding.tensor if tied else None, values=values)
+    return unexpected_keys.account(spare, embedding.tensor if tied else None, values=values)
 
 
 def _mapped(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
-    leftovers.refuse_other_formats(tensors)
+    unexpected_keys.refuse_other_formats(tensors)
     params, saved_as = decoder.params(), by_bare_name(tensors)
     if HEAD not in {bare(name) for param in params for name in param.sources} and HEAD in saved_as:
         # Of two tied tensors, a file may keep either.

@@ -15,7 +15,7 @@ from modelkiln.airflow.catalog.refusals import ForbiddenError
 from modelkiln.airflow.catalog.rendering import render
 from modelkiln.client.describe import compare, describe
 from modelkiln.errors import InputError
-from modelkiln.store import Store, desk, fleet, rollouts
+from modelkiln.store import Store, fleet, promotion, rollouts
 from modelkiln.store.gate import Gate, remarks
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_generation, read_index
@@ -56,7 +56,7 @@ def _other(store: Store, index: Index, decision: Decision, seen: Standing) -> En
     """The version that the decision is about, beside the served one."""
     name = decision.name
     if decision.action == "rollback" and not decision.to:
-        past = read_generation(store, desk.earlier(store, index, name, None), only=name)
+        past = read_generation(store, promotion.earlier(store, index, name, None), only=name)
         return past.models[name] if past else None
     version = {
         "hold": None,
@@ -117,15 +117,17 @@ def _carry_out(
 ) -> None:
     name = decision.name
     if decision.action == "promote":
-        desk.promote(store, {name: seen}, author, gate)
+        promotion.promote(store, {name: seen}, author, gate)
     elif decision.action == "rollout":
         share, limit = answers.percent or None, answers.max_failures or None
         reach = rollouts.Reach.of(share, [answers.canaries], limit)
         rollouts.roll_out(store, name, seen, decision.to, reach, author, gate)
     elif decision.action in ("recall", "rollback"):
-        desk.rollback(store, name, decision.to or None, author, seen, gate)
+        promotion.rollback(store, name, decision.to or None, author, seen, gate)
     else:
-        {"reject": desk.reject, "hold": desk.hold}[decision.action](store, name, seen, author)
+        {"reject": promotion.reject, "hold": promotion.hold}[decision.action](
+            store, name, seen, author
+        )
 
 
 def _was_carried_out(store: Store, name: str, form: str) -> bool:

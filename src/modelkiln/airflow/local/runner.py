@@ -25,7 +25,7 @@ def _run(conf: dict[str, Any], events: IO[str]) -> dict[str, Any]:
     from airflow.utils.session import create_session
     from sqlalchemy import select
 
-    from modelkiln.airflow import handover, operators
+    from modelkiln.airflow import operators, xcom
     from modelkiln.airflow.dag import build_dag
     from modelkiln.airflow.local.embedded import MANIFEST_VARIABLE
     from modelkiln.manifest import load_manifest
@@ -39,18 +39,14 @@ def _run(conf: dict[str, Any], events: IO[str]) -> dict[str, Any]:
         rows = session.execute(select(XComModel.task_id, XComModel.key, XComModel.value))
         left = {(task, key): value for task, key, value in rows}
     first = next(
-        (
-            t
-            for t in (handover.TOOLCHAIN, handover.PLAN, handover.PUBLISH)
-            if (t, handover.CAUSE) in left
-        ),
+        (t for t in (xcom.TOOLCHAIN, xcom.PLAN, xcom.PUBLISH) if (t, xcom.CAUSE) in left),
         "",
     )
-    found = left.get((handover.PUBLISH, handover.FINDINGS))
+    found = left.get((xcom.PUBLISH, xcom.FINDINGS))
     return {
-        "summary": {"findings": found} if found else left.get((handover.PUBLISH, handover.SUMMARY)),
-        "cause": left.get((first, handover.CAUSE)),
-        "lasting": left.get((first, handover.LASTING), False),
+        "summary": {"findings": found} if found else left.get((xcom.PUBLISH, xcom.SUMMARY)),
+        "cause": left.get((first, xcom.CAUSE)),
+        "lasting": left.get((first, xcom.LASTING), False),
     }
 
 

@@ -9,9 +9,9 @@ from modelkiln import families
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
-from modelkiln.backends import reach
+from modelkiln.backends import capabilities
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
-from modelkiln.backends.mlc import commands, departures, externals, installation
+from modelkiln.backends.mlc import commands, externals, installation, limitations
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError
 from modelkiln.libtvm import offers
@@ -44,11 +44,11 @@ class MlcCompiler(Compiler):
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
         if families.covers(config):
-            departures.require_decoder(families.describe(config), quantization, overrides)
+            limitations.require_decoder(families.describe(config), quantization, overrides)
         installation.require_model(
             self._mlc, str(config.get("model_type")), quantization, overrides
         )
-        reach.require_of_mlc(quantization, target)
+        capabilities.require_of_mlc(quantization, target)
         if quantization == "q4f16_ft" and self._mlc.lacks:
             raise InputError(self._cannot_load(target, self._mlc.lacks))
 
@@ -64,7 +64,7 @@ class MlcCompiler(Compiler):
         return [self.name, found.identity, *filter(None, [found.sources, found.options])]
 
     def _compile(self, order: Order, target: Target, output: Path) -> None:
-        lower = departures.limits(order.design, order.overrides) if order.design else {}
+        lower = limitations.limits(order.design, order.overrides) if order.design else {}
         overrides = order.overrides | lower
         commands.compile_library(self.settings, order.chat_config, overrides, target, output)
         called = externals.called_by(output.read_bytes()) if output.exists() else []

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from modelkiln import families
-from modelkiln.backends import reach
+from modelkiln.backends import capabilities
 from modelkiln.backends.base import Converter
 from modelkiln.backends.mlc import commands, installation
 from modelkiln.backends.toolchain import Mlc, Toolchain
@@ -39,7 +39,7 @@ class MlcConverter(Converter):
 
     def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
         self._require_model(toolchain.mlc_llm)
-        reach.require_of_mlc_converter(spec, self._model_type)
+        capabilities.require_of_mlc_converter(spec, self._model_type)
 
     def require_here(self, output: Path) -> None:
         self._require_model(installation.find(self.settings))

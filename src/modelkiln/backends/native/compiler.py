@@ -10,7 +10,7 @@ from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.isolate import isolated
 from modelkiln._util.linker import no_linker
 from modelkiln._util.tensors import Array
-from modelkiln.backends import reach
+from modelkiln.backends import capabilities
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
 from modelkiln.backends.native.installation import BUILD_EXTRA, require_tvm
 from modelkiln.errors import InputError
@@ -64,7 +64,7 @@ class NativeCompiler(Compiler):
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
         own_design(config, quantization, {}, None)
-        reach.require_of_tvm(overrides, target)
+        capabilities.require_of_tvm(overrides, target)
 
     def identity(self, target: Target) -> list[object]:
         tools = self.toolchain

@@ -12,7 +12,7 @@ from modelkiln.backends.base import Order
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.choose import choose_compiler, choose_converter, local_toolchain
 from modelkiln.errors import InputError
-from modelkiln.pipeline import effort
+from modelkiln.pipeline import calibration_policy
 from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import weight_files
@@ -49,8 +49,13 @@ def convert(
                 f"Calibration is for {', '.join(full.quantizations)}, in the families that "
                 "modelkiln converts itself."
             )
-        decoder, builder = families.describe(source.config), effort.Builder.here(settings)
-        method = Calibrated(text_file, effort.most_effort(full, decoder, builder, settings))
+        decoder, builder = (
+            families.describe(source.config),
+            calibration_policy.Builder.here(settings),
+        )
+        method = Calibrated(
+            text_file, calibration_policy.most_effort(full, decoder, builder, settings)
+        )
     converter.require_here(output)
     with _scratch_in(output) as fresh:
         with source.steady():

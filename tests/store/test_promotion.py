@@ -12,7 +12,7 @@ import pytest
 
 from modelkiln.cli import inspecting
 from modelkiln.client.describe import Line
-from modelkiln.store import desk, gc
+from modelkiln.store import gc, promotion
 from modelkiln.store.index import INDEX, history_key, read_index
 from support import KILN, kiln, kiln_json, open_store
 from support.versions import offer, promote, published, served, uploaded
@@ -108,7 +108,7 @@ def test_gc_keeps_the_last_rejected_version_so_that_it_is_not_built_again(store)
     rejected = []
     for _ in range(2):
         rejected.append(held(store))
-        desk.reject(store, "model", desk.standing(read_index(store), "model"))
+        promotion.reject(store, "model", promotion.standing(read_index(store), "model"))
     published(store, "other")
     gone = gc.collect(store, 1, timedelta(minutes=-1), dry_run=False).versions
     assert list(gone) == [rejected[0].prefix]
@@ -160,7 +160,7 @@ def test_memory_does_not_grow_with_the_history(store, command, capsys):
     run = {
         "history": lambda: inspecting.history(None, store.address),
         "history NAME": lambda: inspecting.history("model", store.address),
-        "rollback": lambda: desk.earlier(store, read_index(store), "model", first.version),
+        "rollback": lambda: promotion.earlier(store, read_index(store), "model", first.version),
         "gc": lambda: gc.collect(store, 99, timedelta(0), dry_run=True),
     }[command]
     run()  # what it imports is not counted

@@ -2,7 +2,7 @@
 
 import pytest
 
-from modelkiln.backends.mlc import departures
+from modelkiln.backends.mlc import limitations
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.client.commands import serve_commands
 from modelkiln.families import FAMILIES
@@ -101,7 +101,7 @@ def test_mlc_llms_library_ends_at_a_window_unless_it_is_asked_for_its_own(tmp_pa
 
     assert "is this model for 32 tokens" in decided().warnings[0]
     design = blueprint(tmp_path / "models.json").design
-    assert departures.limits(design, {}) == {"context_window_size": 32, "prefill_chunk_size": 32}
+    assert limitations.limits(design, {}) == {"context_window_size": 32, "prefill_chunk_size": 32}
     assert "past this model's sliding window of 32" in decided(context_window_size=33).why
     assert "needs the override sliding_window_size" in decided(context_window_size=-1).why
     assert "cannot honour context_window_size -1" in decided(CPU, None, context_window_size=-1).why

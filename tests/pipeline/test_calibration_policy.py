@@ -3,7 +3,7 @@
 import pytest
 
 from modelkiln.errors import KilnError
-from modelkiln.pipeline import effort
+from modelkiln.pipeline import calibration_policy
 from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model
 from modelkiln.reference import texts
 from modelkiln.store import builds
@@ -21,7 +21,7 @@ FULL, LIGHT = "calibrated with full effort", "calibrated with light effort"
 def by_default(monkeypatch, tmp_path):
     """Writes a manifest for a small model, on a builder whose settings are the defaults."""
     monkeypatch.setenv("KILN_CALIBRATION", "auto")
-    monkeypatch.setattr(effort, "find_gpu", lambda: None)
+    monkeypatch.setattr(calibration_policy, "find_gpu", lambda: None)
     monkeypatch.setitem(WRITTEN, "full", 256)
     source = write_model(tmp_path / "source")
     (tmp_path / "text.txt").write_text(texts.calibration(None).content[:1500])
@@ -107,7 +107,7 @@ def test_the_effort_follows_the_model_and_the_builder(
     by_default, tmp_path, folder_store, monkeypatch, config, keys, variables, expected
 ):
     monkeypatch.setitem(WRITTEN, "full", 16384)
-    monkeypatch.setattr(effort, "usable_memory", lambda: 16 * 2**30)
+    monkeypatch.setattr(calibration_policy, "usable_memory", lambda: 16 * 2**30)
     monkeypatch.setattr("modelkiln.backends.base.Converter.require_weights", lambda _: True)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
@@ -159,7 +159,7 @@ def no_memory(patch, _):
 
 
 def too_slow(patch, _):
-    patch.setattr(effort, "ALLOWED_SHARE", 1e-9)
+    patch.setattr(calibration_policy, "ALLOWED_SHARE", 1e-9)
     patch.setattr(
         "modelkiln.quantization.calibrated.progress.monotonic", iter(range(0, 10**6, 9)).__next__
     )
@@ -171,7 +171,13 @@ def text_not_in_the_pod(patch, folder):
 
 
 def serving(store, effort, **fields):
-    weights = {"key": "k", "converter": "c", "commit": "0", "calibrated": True, "effort": effort}
+    weights = {
+        "key": "k",
+        "converter": "c",
+        "commit": "0",
+        "calibrated": True,
+        "effort": effort,
+    }
     return {NAME: published(store, NAME, weights=weights, **fields).version}
 
 
