@@ -8,7 +8,7 @@ import torch
 from modelkiln import families
 from modelkiln.errors import InputError, KilnError
 from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model, progress, self_generation
-from modelkiln.quantization.calibrated.model import Calibration, Lessons
+from modelkiln.quantization.calibrated.model import Calibration, CalibrationSet
 from modelkiln.quantization.calibrated.rotation import Basis, can_rotate
 from modelkiln.quantization.calibrated.smoothing import column_factors
 from modelkiln.reference import process, texts
@@ -36,7 +36,7 @@ def calibration(source, output, quantization="q4f16_ft"):
 def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, quantization):
     source, plain, better = write_model(tmp_path / "source", name), tmp_path / "a", tmp_path / "b"
     design = converted(source, quantization, plain)
-    calibration(source, better, quantization).run(Lessons(SAMPLE, 256, (1,), 500))
+    calibration(source, better, quantization).run(CalibrationSet(SAMPLE, 256, (1,), 500))
     assert (better / "tensor-cache.json").read_bytes() == (plain / "tensor-cache.json").read_bytes()
     share = measure(source, design, better)["kl"] / measure(source, design, plain)["kl"]
     assert share < (0.8 if name == "qwen3" else 0.75)
@@ -70,7 +70,7 @@ def test_a_tied_model_whose_table_cannot_take_its_last_norm_is_not_rotated(tmp_p
         converted(source, "q4f16_ft", tmp_path / "a"),
         calibration(source, tmp_path / "b"),
     )
-    made.run(Lessons(SAMPLE))
+    made.run(CalibrationSet(SAMPLE))
     gains = made.stored(next(p for p in made.forward.params if p.role == "final_norm"), 0, 64)
     assert (len(set(gains)) == 1) == rotated
     plain, better = (measure(source, design, tmp_path / name)["kl"] for name in "ab")
@@ -80,7 +80,7 @@ def test_a_tied_model_whose_table_cannot_take_its_last_norm_is_not_rotated(tmp_p
 def test_a_stretch_that_costs_too_much_is_not_made(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(model, "_MAX_STRETCH_KL", 1e-6)
     with caplog.at_level(logging.INFO, "modelkiln"):
-        calibration(write_model(tmp_path / "source"), tmp_path / "out").run(Lessons(SAMPLE))
+        calibration(write_model(tmp_path / "source"), tmp_path / "out").run(CalibrationSet(SAMPLE))
     assert "so it is not" in caplog.text
 
 
@@ -113,14 +113,14 @@ def test_evening_keeps_inputs_well_inside_float16():
 def test_what_was_stored_wrongly_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(model, "pack", lambda codes, form, real=model.pack: real(codes[::-1], form))
     with pytest.raises(KilnError, match="values that q4f16_ft did not keep"):
-        calibration(write_model(tmp_path / "source"), tmp_path / "out").run(Lessons(SAMPLE))
+        calibration(write_model(tmp_path / "source"), tmp_path / "out").run(CalibrationSet(SAMPLE))
 
 
 def test_a_damaged_checkpoint_is_refused_by_its_tensors_name(tmp_path):
     source = write_model(tmp_path / "source")
     edit_tensors(source, lambda t: t["model.layers.1.mlp.up_proj.weight"][3].fill(np.nan))
     with pytest.raises(InputError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
-        calibration(source, tmp_path / "out").run(Lessons(SAMPLE))
+        calibration(source, tmp_path / "out").run(CalibrationSet(SAMPLE))
 
 
 def test_progress_gives_the_time_left_and_gives_up_early(monkeypatch, caplog):

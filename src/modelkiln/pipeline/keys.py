@@ -60,9 +60,9 @@ def build(
     )
 
 
-def weights(commit: str, quantization: str, converter: str, lessons: str | None) -> str:
-    """`lessons` stands for the text that the method learns from. Released keys have a 1 with it."""
-    return digest([commit, quantization, converter, lessons and digest([1, lessons])])
+def weights(commit: str, quantization: str, converter: str, dataset: str | None) -> str:
+    """`dataset` stands for the text that the method learns from. Released keys have a 1 with it."""
+    return digest([commit, quantization, converter, dataset and digest([1, dataset])])
 
 
 def library(

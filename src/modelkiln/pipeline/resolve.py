@@ -57,7 +57,7 @@ class Recipe:
         method, commit = self.choice.method, self.source.commit
         converter = self.converter.identity(self.toolchain, method)
         return Weights(
-            key=keys.weights(commit, self.spec.quantization, converter, method.lessons()),
+            key=keys.weights(commit, self.spec.quantization, converter, method.dataset_key()),
             converter=converter,
             commit=commit,
             calibrated=isinstance(method, Calibrated),

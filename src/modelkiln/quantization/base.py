@@ -23,7 +23,7 @@ class Method(ABC):
     """What a build's progress and record call the work."""
     quantizations: ClassVar[tuple[str, ...]]
 
-    def lessons(self) -> str | None:
+    def dataset_key(self) -> str | None:
         """Stands for the text that it learns from, if any."""
         return None
 

@@ -44,7 +44,7 @@ class Calibrated(Method):
     step = "calibrate"
     quantizations = names.CALIBRATED_QUANTIZATIONS
 
-    def lessons(self) -> str:
+    def dataset_key(self) -> str:
         own = f" and {WRITTEN[self.effort]} tokens of its own" if WRITTEN[self.effort] else ""
         return texts.calibration(self.text_file).sha256 + own
 
@@ -76,9 +76,9 @@ class Calibrated(Method):
         tokens = vocabulary.loaded.encode(content, add_special_tokens=False).ids
         prefix = [] if vocabulary.bos is None else [vocabulary.bos]
         sequences = texts.sequences(tokens, prefix, min(texts.SEQUENCE, decoder.context), TOKENS)
-        lessons = (sequences, WRITTEN[self.effort], tuple(prefix), vocabulary.active_size)
+        dataset = (sequences, WRITTEN[self.effort], tuple(prefix), vocabulary.active_size)
         call = partial(
-            self._run, decoder, source.tensors(), quantization, folder, settings, lessons
+            self._run, decoder, source.tensors(), quantization, folder, settings, dataset
         )
         with_torch(call, "Calibrating")
         for path in weight_files(folder):
@@ -91,15 +91,15 @@ class Calibrated(Method):
         quantization: str,
         folder: Path,
         settings: Settings,
-        lessons: tuple[list[list[int]], int, tuple[int, ...], int],
+        dataset: tuple[list[list[int]], int, tuple[int, ...], int],
     ) -> None:
         import torch
 
-        from modelkiln.quantization.calibrated.model import Calibration, Lessons
+        from modelkiln.quantization.calibrated.model import Calibration, CalibrationSet
 
         calibration = Calibration(decoder, tensors, quantization, folder, settings)
         try:
-            calibration.run(Lessons(*lessons), self.label, self.limit)
+            calibration.run(CalibrationSet(*dataset), self.label, self.limit)
         except torch.OutOfMemoryError:
             raise KilnError(
                 "Calibrating needs more memory than this GPU has. Use a larger one."

@@ -41,7 +41,7 @@ _STORED = 0.02
 
 
 @dataclass(frozen=True)
-class Lessons:
+class CalibrationSet:
     """What a model is calibrated on."""
 
     sequences: list[list[int]]
@@ -75,20 +75,20 @@ class Calibration:
             item.rows(self.kernels, start, stop, format_of(item.param, self.quantization).dtype)
         return torch.from_numpy(rows)
 
-    def run(self, lessons: Lessons, label: str = "", limit: float | None = None) -> None:
+    def run(self, dataset: CalibrationSet, label: str = "", limit: float | None = None) -> None:
         """With a `limit` in seconds, it gives up as soon as it sees that it will not fit."""
         forward, decoder = self.forward, self.decoder
-        texts = [torch.tensor(lessons.sequences, device=forward.device)]
-        needed = cost.memory(decoder, texts[0].numel(), lessons.written)
+        texts = [torch.tensor(dataset.sequences, device=forward.device)]
+        needed = cost.memory(decoder, texts[0].numel(), dataset.written)
         if limit and forward.device.type == "cpu" and needed > usable_memory():
             raise KilnError(
                 f"Calibrating without a GPU that torch can use needs {size(needed)} of memory, "
                 f"and has {size(usable_memory())}. Give it more, or check the GPU's driver."
             )
-        progress = Progress(label, cost.work(decoder, texts[0].numel(), lessons.written), limit)
-        if lessons.written:
-            prefix, active = list(lessons.prefix), lessons.active_vocab_size
-            texts.append(self_generation.write(forward, prefix, active, lessons.written, progress))
+        progress = Progress(label, cost.work(decoder, texts[0].numel(), dataset.written), limit)
+        if dataset.written:
+            prefix, active = list(dataset.prefix), dataset.active_vocab_size
+            texts.append(self_generation.write(forward, prefix, active, dataset.written, progress))
         batches = [ids for text in texts for ids in text.split(max(_BATCH // text.shape[1], 1))]
 
         basis, last = self._choose_basis(texts, label, progress)
