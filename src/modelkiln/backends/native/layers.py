@@ -101,17 +101,24 @@ class Layers:
             (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width),
             self.dtype,
         )
-        return self._call(heads.kernel, kind, arguments, fused)[0]
+        return self._call("heads_kernel", heads.kernel, kind, arguments, fused)[0]
 
     def _experts(self, layer: int, kind: Experts, state: Expr, x: Expr) -> Expr:
         """`state` plus the output of each token's experts."""
         choices, slots = (x.ty.shape[0], kind.chosen), (x.ty.shape[0] * kind.chosen,)
         scores = self._linear("router", layer, x, "float32")
         ids, shares = self._call(
-            experts.choose, kind, [scores], (choices, "int32"), (choices, "float32")
+            "experts_choose",
+            experts.choose,
+            kind,
+            [scores],
+            (choices, "int32"),
+            (choices, "float32"),
         )
         lists = [(shape, "int32") for shape in (choices, slots, slots, (kind.count + 1,))]
-        slot_of, token_of, expert_of, starts = self._call(experts.sort, kind, [ids], *lists)
+        slot_of, token_of, expert_of, starts = self._call(
+            "experts_sort", experts.sort, kind, [ids], *lists
+        )
         x, routes = self._apply(operators.take_rows, x, token_of), (starts, expert_of)
         x = self._linear("down", layer, self._inner(layer, x, routes), "float32", routes=routes)
         return self._apply(experts.combine, state, x, slot_of, shares, experts=kind)
@@ -121,11 +128,18 @@ class Layers:
         return self._linear("up", layer, x, routes=routes, mlp=self.decoder.layers[layer].mlp)
 
     def _call(
-        self, make: Callable[..., Any], kind: object, arguments: list[Expr], *results: Any
+        self,
+        name: str,
+        make: Callable[..., Any],
+        kind: object,
+        arguments: list[Expr],
+        *results: Any,
     ) -> list[Expr]:
-        """`results` are shapes and dtypes. Layers of one `kind` share a kernel."""
+        """Calls the kernel that `make` builds, which layers of one `kind` share.
+
+        `name` is its symbol in the library, and `results` are its outputs' shapes and dtypes.
+        """
         if (make, kind) not in self._kernels:
-            name = f"{make.__module__.rpartition('.')[2]}_{make.__name__}"
             self._kernels[make, kind] = self.builder.add_func(make(kind, gpu=self.gpu), name)
         types = [relax.TensorType(*result) for result in results]
         made = self.builder.emit(relax.call_tir(self._kernels[make, kind], arguments, types))
@@ -207,7 +221,9 @@ class Layers:
         arguments = [x, *weights, *[residual] * kind.residual]
         if lazy and self._one_token and kind.width * width(self.dtype) <= _SHARED_BYTES:
             return _Unnormed(kind, arguments)
-        return self._call(norms.kernel, kind, arguments, (x.ty.shape, kind.out_dtype))[0]
+        return self._call(
+            "norms_kernel", norms.kernel, kind, arguments, (x.ty.shape, kind.out_dtype)
+        )[0]
 
     def _linear(
         self,
