@@ -7,8 +7,9 @@ from pathlib import Path
 
 from benchmarks.converting import write_generated
 from benchmarks.measure import downloaded, row
-from modelkiln.backends.native import library, nvrtc
-from modelkiln.backends.native.graph import Graph
+from modelkiln.backends.native import library
+from modelkiln.backends.native.cuda import nvrtc
+from modelkiln.backends.native.graph.functions import Graph
 from modelkiln.source import open_source
 from modelkiln.targets import Target, host_cpu
 from support import cuda_emulator

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.native import library
-from modelkiln.backends.native.activations import activate
-from modelkiln.backends.native.cache import cached_attention
-from modelkiln.backends.native.graph import Graph
-from modelkiln.backends.native.linear import Linear
+from modelkiln.backends.native.graph.functions import Graph
+from modelkiln.backends.native.graph.kv_cache import cached_attention
+from modelkiln.backends.native.ops.activations import activate
+from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target

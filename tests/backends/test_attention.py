@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from modelkiln.backends.native import attention_cpu, decoding_cuda
+from modelkiln.backends.native.cpu import attention as cpu_attention
+from modelkiln.backends.native.cuda import attention_decode
 from modelkiln.families.layer import Attention
 from modelkiln.kit.checks import ACTIVE
 from modelkiln.kit.models import LIMITS
@@ -84,8 +85,8 @@ def test_decoding_attends_to_contexts_of_any_length(
 
     def make():
         if target == CUDA:
-            return decoding_cuda.kernel(attention, "float16")
-        return attention_cpu.kernel(attention, "float16", "decode")
+            return attention_decode.kernel(attention, "float16")
+        return cpu_attention.kernel(attention, "float16", "decode")
 
     results = run_kernel(make, target, tmp_path, [arguments for arguments, *_ in cases])
     for (*_, got, got_weights), (_, mixed, log_weights) in zip(results, cases, strict=True):

@@ -11,8 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from modelkiln.backends import memory
 from modelkiln.backends.native import library
-from modelkiln.backends.native.cache import cached_attention
-from modelkiln.backends.native.graph import Graph
+from modelkiln.backends.native.graph.functions import Graph
+from modelkiln.backends.native.graph.kv_cache import cached_attention
 from modelkiln.errors import CheckError, InputError
 from modelkiln.families.layer import Mlp
 from modelkiln.kit import checks

@@ -11,8 +11,10 @@ import pytest
 
 from modelkiln.backends import cubin
 from modelkiln.backends.choose import design_compiler
-from modelkiln.backends.native import library, nvrtc, operators
-from modelkiln.backends.native.graph import Graph, tensor
+from modelkiln.backends.native import library
+from modelkiln.backends.native.cuda import nvrtc
+from modelkiln.backends.native.graph import operators
+from modelkiln.backends.native.graph.functions import Graph, tensor
 from modelkiln.errors import CheckError
 from modelkiln.kit import linears
 from modelkiln.kit.timing import Layer

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from modelkiln.backends.native import library, nvrtc
-from modelkiln.backends.native.graph import Graph
+from modelkiln.backends.native import library
+from modelkiln.backends.native.cuda import nvrtc
+from modelkiln.backends.native.graph.functions import Graph
 from modelkiln.errors import KilnError
 from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.design import own_design

@@ -8,8 +8,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from modelkiln.backends.native import avx512, linear_cpu, linear_cuda, vectors
-from modelkiln.backends.native.linear import Linear
+from modelkiln.backends.native.cpu import avx512, simd
+from modelkiln.backends.native.cpu import linear as cpu_linear
+from modelkiln.backends.native.cuda import linear as cuda_linear
+from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.runtime.probe import relative_error
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import QUANTIZATIONS
@@ -36,7 +38,7 @@ def matrix(quantization):
 
 def multiply(folder, target, quantization, batches, **more):
     layer = Linear(QUANTIZATIONS[quantization], ROWS, COLUMNS, "float32", None, False, **more)
-    module, (stored, _) = linear_cuda if target == CUDA else linear_cpu, matrix(quantization)
+    module, (stored, _) = cuda_linear if target == CUDA else cpu_linear, matrix(quantization)
     calls = [[x, *stored, np.zeros((len(x), layer.outputs), "float32")] for x in batches]
     return [out for *_, out in run_kernel(lambda: module.kernel(layer), target, folder, calls)]
 
@@ -87,7 +89,7 @@ def test_the_code_for_every_cpu_gives_the_same_bits(tmp_path, quantization):
     here = results()
     with patch.object(avx512, "_FOUND", "0"):
         np.testing.assert_array_equal(results(), here)
-    with patch.object(vectors, "has_avx2", lambda: False):
+    with patch.object(simd, "has_avx2", lambda: False):
         np.testing.assert_array_equal(results(), here)
     assert f"kiln_avx512_{quantization}" not in machine_code(tmp_path)
 
@@ -103,7 +105,7 @@ def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, monkeypatch, fou
     stored = [a[: len(counts) * rows].reshape(len(counts), rows, -1) for a in matrix("q4f16_1")[0]]
     chosen = np.repeat(np.arange(len(counts), dtype="int32"), counts)
     call = [x, *stored, np.cumsum([0, *counts], dtype="int32"), chosen, np.zeros((15, rows), "f4")]
-    ((*_, out),) = run_kernel(lambda: linear_cpu.kernel(layer), CPU, tmp_path, [call])
+    ((*_, out),) = run_kernel(lambda: cpu_linear.kernel(layer), CPU, tmp_path, [call])
     expected = np.take_along_axis(whole, chosen[:, None] * rows + np.arange(rows), 1)
     np.testing.assert_array_equal(out, expected)
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from modelkiln.backends.native import nvrtc
+from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.settings import load_settings
 from support import tool
 

@@ -3,7 +3,7 @@
 from modelkiln import source
 from modelkiln._util.linker import find_linker, no_linker
 from modelkiln._util.machine import installed_version
-from modelkiln.backends.native import nvrtc
+from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families import FAMILIES

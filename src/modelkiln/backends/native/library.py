@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
-from modelkiln.backends.native import avx512, nvrtc, pointers
-from modelkiln.backends.native.graph import Graph
+from modelkiln.backends.native.cpu import avx512
+from modelkiln.backends.native.cuda import nvrtc, pointers
+from modelkiln.backends.native.graph.functions import Graph
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design
 from modelkiln.weights.ir import cpu_target, relax, tvm

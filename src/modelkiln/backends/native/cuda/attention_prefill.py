@@ -6,8 +6,8 @@ time. Each thread first scores one key of the tile, and then mixes one column of
 
 from typing import Any
 
-from modelkiln.backends.native.attention import NO_SCORE, Kind, Operands
-from modelkiln.backends.native.threads import WARP, barrier, held, launch, shared
+from modelkiln.backends.native.ops.attention import NO_SCORE, Kind, Operands
+from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared
 from modelkiln.families.layer import Attention
 from modelkiln.weights.ir import Expr, Kernel, T, lanes, local, put, tirx, when
 

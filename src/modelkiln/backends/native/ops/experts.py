@@ -8,7 +8,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.threads import each
+from modelkiln.backends.native.ops.threads import each
 from modelkiln.families.layer import Experts
 from modelkiln.weights.ir import (
     Buffer,

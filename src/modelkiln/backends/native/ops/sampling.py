@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln.backends.native.threads import barrier, each, launch, strided, total
+from modelkiln.backends.native.ops.threads import barrier, each, launch, strided, total
 from modelkiln.weights.ir import (
     Expr,
     Kernel,

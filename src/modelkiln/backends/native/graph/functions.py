@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln.backends import memory
-from modelkiln.backends.native import operators, sampling
-from modelkiln.backends.native.cache import add_cache_creator, cached_attention
-from modelkiln.backends.native.layers import Layers
+from modelkiln.backends.native.graph import operators
+from modelkiln.backends.native.graph.kv_cache import add_cache_creator, cached_attention
+from modelkiln.backends.native.graph.layers import Layers
+from modelkiln.backends.native.ops import sampling
 from modelkiln.families.decoder import MAX_BATCH
 from modelkiln.weights.ir import Expr, relax, size
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 
-from modelkiln.backends.native import norms
-from modelkiln.backends.native.activations import Exp2, activate
+from modelkiln.backends.native.ops import norms
+from modelkiln.backends.native.ops.activations import Exp2, activate
 from modelkiln.families.layer import Activation
 from modelkiln.weights.formats import WORDS, Format
 from modelkiln.weights.ir import Buffer, Expr, T, argument, flat, lanes, put, size, tirx, wide

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.threads import WARP, launch, strided, total
+from modelkiln.backends.native.ops.threads import WARP, launch, strided, total
 from modelkiln.weights.ir import (
     Buffer,
     Expr,

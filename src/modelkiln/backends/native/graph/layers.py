@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from modelkiln._util.tensors import width
-from modelkiln.backends.native import experts, heads, linear_cpu, linear_cuda, norms, operators
-from modelkiln.backends.native.linear import Linear
+from modelkiln.backends.native.cpu import linear as cpu_linear
+from modelkiln.backends.native.cuda import linear as cuda_linear
+from modelkiln.backends.native.graph import operators
+from modelkiln.backends.native.ops import experts, norms, qk_norm_rope
+from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.families.layer import SPLIT, Experts, Mlp, Role
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import Stored, format_of, main_format, stored_tensors
@@ -46,7 +49,7 @@ class Layers:
         return isinstance(self._weights.ty, relax.TupleType)
 
     def linear_kernel(self, layer: Linear) -> Any:
-        return (linear_cuda if self.gpu else linear_cpu).kernel(layer)
+        return (cuda_linear if self.gpu else cpu_linear).kernel(layer)
 
     def _layers(self, x: Expr, cache: Expr) -> Expr:
         decoder = self.decoder
@@ -87,7 +90,7 @@ class Layers:
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
         gains = [*self._tensors("query_norm", layer), *self._tensors("key_norm", layer)]
-        kind = heads.Heads(
+        kind = qk_norm_rope.Heads(
             (attention.heads, attention.kv_heads, attention.kv_heads),
             attention.head_dim,
             self.dtype,
@@ -101,7 +104,7 @@ class Layers:
             (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width),
             self.dtype,
         )
-        return self._call("heads_kernel", heads.kernel, kind, arguments, fused)[0]
+        return self._call("heads_kernel", qk_norm_rope.kernel, kind, arguments, fused)[0]
 
     def _experts(self, layer: int, kind: Experts, state: Expr, x: Expr) -> Expr:
         """`state` plus the output of each token's experts."""

@@ -4,9 +4,9 @@ Four warps unpack a tile of weights into shared memory, and each multiplies a qu
 next tile is on its way to their registers meanwhile.
 """
 
-from modelkiln.backends.native.linear import Operands
-from modelkiln.backends.native.threads import WARP, barrier, held, launch, shared, strided
-from modelkiln.backends.native.unpack_cuda import Runs, copy_eight
+from modelkiln.backends.native.cuda.dequantize import Runs, copy_eight
+from modelkiln.backends.native.ops.linear import Operands
+from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared, strided
 from modelkiln.weights.ir import Expr, T, lanes, local, put, splat, tirx, when
 
 _TILE = 64

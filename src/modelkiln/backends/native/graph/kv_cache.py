@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.backends.native import attention_cpu, attention_cuda, decoding_cuda
-from modelkiln.backends.native.attention import NO_SCORE, PAGE, Kind
-from modelkiln.backends.native.heads import turn
-from modelkiln.backends.native.threads import each
+from modelkiln.backends.native.cpu import attention as cpu_attention
+from modelkiln.backends.native.cuda import attention_decode, attention_prefill
+from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Kind
+from modelkiln.backends.native.ops.qk_norm_rope import turn
+from modelkiln.backends.native.ops.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
 from modelkiln.weights.design import Design
@@ -140,11 +141,11 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
 
     def attending(kind: Kind, name: str, *arguments: object) -> Any:
         if gpu and kind == "decode":
-            added = builder.add_func(decoding_cuda.kernel(attention, dtype), "attention_decode")
+            added = builder.add_func(attention_decode.kernel(attention, dtype), "attention_decode")
         elif gpu and not (attention.window or attention.cap):
             added = kernel(name, kv_heads, heads, width, *arguments, {})
         else:
-            own = (attention_cuda if gpu else attention_cpu).kernel(attention, dtype, kind)
+            own = (attention_prefill if gpu else cpu_attention).kernel(attention, dtype, kind)
             added = builder.add_func(own, f"attention_{kind}")
         return relax.Tuple([relax.StringImm("tirx"), added])
 

@@ -3,7 +3,7 @@
 4-bit weights with float16 scales are unpacked in pairs, and the others one by one in float32.
 """
 
-from modelkiln.backends.native.linear import Operands
+from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.weights.formats import WORDS
 from modelkiln.weights.ir import Buffer, Expr, T, lanes, local, put, splat, tirx
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from modelkiln.backends.native.threads import WARP, launch, strided, total
+from modelkiln.backends.native.ops.threads import WARP, launch, strided, total
 from modelkiln.weights.ir import (
     Buffer,
     Expr,

@@ -3,7 +3,7 @@
 All of them compute in float32, whatever they read and write.
 """
 
-from modelkiln.backends.native.activations import tanh
+from modelkiln.backends.native.ops.activations import tanh
 from modelkiln.runtime.sampling import GREEDY
 from modelkiln.weights.formats import Format
 from modelkiln.weights.ir import Expr, te, tirx

@@ -4,9 +4,9 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.attention import NO_SCORE, Kind, Operands
-from modelkiln.backends.native.threads import held
-from modelkiln.backends.native.vectors import FLOATS, LANES, exp2, folded, totals
+from modelkiln.backends.native.cpu.simd import FLOATS, LANES, exp2, folded, totals
+from modelkiln.backends.native.ops.attention import NO_SCORE, Kind, Operands
+from modelkiln.backends.native.ops.threads import held
 from modelkiln.families.layer import Attention
 from modelkiln.weights.ir import Expr, Kernel, T, lanes, on_stack, put, splat, tirx
 

@@ -7,8 +7,8 @@ kernel joins their results.
 
 from typing import Any
 
-from modelkiln.backends.native.attention import NO_SCORE, PAGE, Operands
-from modelkiln.backends.native.threads import (
+from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Operands
+from modelkiln.backends.native.ops.threads import (
     BLOCK,
     WARP,
     barrier,

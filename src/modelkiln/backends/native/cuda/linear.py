@@ -6,10 +6,19 @@ longer than compiling all of this.
 
 from typing import Any
 
-from modelkiln.backends.native import norms, tensor_cores
-from modelkiln.backends.native.linear import Linear, Operands
-from modelkiln.backends.native.threads import WARP, barrier, held, launch, shared, strided, total
-from modelkiln.backends.native.unpack_cuda import Runs
+from modelkiln.backends.native.cuda import gemm
+from modelkiln.backends.native.cuda.dequantize import Runs
+from modelkiln.backends.native.ops import norms
+from modelkiln.backends.native.ops.linear import Linear, Operands
+from modelkiln.backends.native.ops.threads import (
+    WARP,
+    barrier,
+    held,
+    launch,
+    shared,
+    strided,
+    total,
+)
 from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when, wide
 
 _FEW_TOKENS = 8
@@ -38,7 +47,7 @@ def _any_tokens(on: Operands) -> None:
             _dot_products(on, 4)
     if has_tensor_cores:
         with when(on.tokens > few):
-            tensor_cores.emit(on)
+            gemm.emit(on)
 
 
 def _dot_products(on: Operands, tokens: int) -> None:

@@ -7,8 +7,7 @@ from abc import ABC, abstractmethod
 from functools import reduce
 from operator import add
 
-from modelkiln.backends.native.linear import Operands
-from modelkiln.backends.native.vectors import (
+from modelkiln.backends.native.cpu.simd import (
     FLOATS,
     LANES,
     ROUNDER,
@@ -18,6 +17,7 @@ from modelkiln.backends.native.vectors import (
     pair_products,
     prefetch,
 )
+from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.weights.formats import WORDS
 from modelkiln.weights.ir import Expr, T, lanes, on_stack, put, splat, tirx
 

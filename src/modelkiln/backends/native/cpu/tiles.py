@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from modelkiln.backends.native.vectors import LANES
+from modelkiln.backends.native.cpu.simd import LANES
 from modelkiln.weights.ir import Buffer, Expr, T, lanes, on_stack, put, splat, when
 
 ROWS = 2 * LANES

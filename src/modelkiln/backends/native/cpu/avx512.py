@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from modelkiln.backends.native import vectors
-from modelkiln.backends.native.dots_cpu import AHEAD, PAIR, Dots, Integers, integer_sum, unpacked
-from modelkiln.backends.native.linear import Operands
-from modelkiln.backends.native.tiles_cpu import ROWS, Sums, Tile, fitting
-from modelkiln.backends.native.vectors import LANES, joined, prefetch
+from modelkiln.backends.native.cpu import simd
+from modelkiln.backends.native.cpu.gemv import AHEAD, PAIR, Dots, Integers, integer_sum, unpacked
+from modelkiln.backends.native.cpu.simd import LANES, joined, prefetch
+from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
+from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 from modelkiln.weights.ir import (
     Expr,
@@ -37,7 +37,7 @@ _FOUND = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in _FEAT
 
 
 def covers(dots: Dots) -> bool:
-    return isinstance(dots, Integers) and vectors.has_avx2()
+    return isinstance(dots, Integers) and simd.has_avx2()
 
 
 def present() -> Expr:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from modelkiln.backends.native import avx512, dots_cpu
-from modelkiln.backends.native.dots_cpu import Dots
-from modelkiln.backends.native.linear import Linear, Operands
-from modelkiln.backends.native.tiles_cpu import ROWS, Sums, Tile, fitting
-from modelkiln.backends.native.vectors import LANES, exp2, totals
+from modelkiln.backends.native.cpu import avx512, gemv
+from modelkiln.backends.native.cpu.gemv import Dots
+from modelkiln.backends.native.cpu.simd import LANES, exp2, totals
+from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
+from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, on_stack, put, when
 
 _TILES = (Tile(1, 8, 6), Tile(1, 4, 3), Tile(4, 1, 1))
@@ -15,7 +15,7 @@ _TILES = (Tile(1, 8, 6), Tile(1, 4, 3), Tile(4, 1, 1))
 def kernel(layer: Linear) -> Any:
     with Kernel() as built:
         on = Operands(layer)
-        dots = dots_cpu.choose(on)
+        dots = gemv.choose(on)
         with T.parallel(-(-layer.rows // ROWS)) as task:
             if layer.experts:
                 with T.serial(layer.experts) as expert:

@@ -1,0 +1,1 @@
+"""What the model computes: the Relax functions that MLC's engine calls."""
