@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from modelkiln.backends.native.cpu import simd
-from modelkiln.backends.native.cpu.gemv import AHEAD, PAIR, Dots, Integers, integer_sum, unpacked
+from modelkiln.backends.native.cpu.gemv import AHEAD, PAIR, Gemv, Integers, integer_sum, unpacked
 from modelkiln.backends.native.cpu.simd import LANES, joined, prefetch
 from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
 from modelkiln.backends.native.ops.linear import Operands
@@ -36,7 +36,7 @@ _FOUND = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in _FEAT
 """In C. It also asks whether the operating system keeps those registers."""
 
 
-def covers(dots: Dots) -> bool:
+def covers(dots: Gemv) -> bool:
     return isinstance(dots, Integers) and simd.has_avx2()
 
 
@@ -44,7 +44,7 @@ def present() -> Expr:
     return T.call_extern("int32", _ASKS) != 0
 
 
-def fill(task: Sums, on: Operands, dots: Dots, left: Expr) -> Expr:
+def fill(task: Sums, on: Operands, dots: Gemv, left: Expr) -> Expr:
     """The task's sums for some of the tokens that are left. It returns for how many."""
     assert isinstance(dots, Integers)
     count, places = T.Bind(T.min(left, TILES[0].tokens)), on_stack(2 * ROWS, "int64")

@@ -28,7 +28,7 @@ AHEAD = 8
 _LARGEST = 2**15 - 1
 
 
-class Dots(ABC):
+class Gemv(ABC):
     """A row is taken in `steps`. Its sum has `width` lanes of `dtype`."""
 
     steps: int
@@ -47,13 +47,13 @@ class Dots(ABC):
         return total
 
 
-def choose(on: Operands) -> Dots:
+def choose(on: Operands) -> Gemv:
     layer, form = on.layer, on.layer.form
     fits = form.bits == 4 and form.layout != "columns" and layer.columns % PAIR == 0
     return Integers(on) if fits and form.dtype == "float16" else Floats(on)
 
 
-class Floats(Dots):
+class Floats(Gemv):
     """A vector of float32 for each packed word."""
 
     def __init__(self, on: Operands) -> None:
@@ -94,7 +94,7 @@ class Floats(Dots):
         return total
 
 
-class Integers(Dots):
+class Integers(Gemv):
     """4-bit codes times 16-bit inputs. A token's largest value gets the largest integer.
 
     8-bit inputs would be faster, and would cost far more accuracy than float16 does.

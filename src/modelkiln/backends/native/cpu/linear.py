@@ -3,7 +3,7 @@
 from typing import Any
 
 from modelkiln.backends.native.cpu import avx512, gemv
-from modelkiln.backends.native.cpu.gemv import Dots
+from modelkiln.backends.native.cpu.gemv import Gemv
 from modelkiln.backends.native.cpu.simd import LANES, exp2, totals
 from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
 from modelkiln.backends.native.ops.linear import Linear, Operands
@@ -29,7 +29,7 @@ def kernel(layer: Linear) -> Any:
 class _Task(Sums):
     """In a gated layer, the second half of its rows are the partners of the first."""
 
-    def __init__(self, on: Operands, dots: Dots, number: Expr) -> None:
+    def __init__(self, on: Operands, dots: Gemv, number: Expr) -> None:
         self.on, self.layer, self.dots = on, on.layer, dots
         self.steps, self.width, self.dtype = dots.steps, dots.width, dots.dtype
         self.outputs = ROWS // on.layer.sides

@@ -28,7 +28,7 @@ def kernel(layer: Linear) -> Any:
     with Kernel() as built:
         on = Operands(layer)
         if layer.norm:
-            _dot_products(on, 1)
+            _gemv(on, 1)
         else:
             _any_tokens(on)
     return built.function
@@ -41,16 +41,16 @@ def _any_tokens(on: Operands) -> None:
     # Tokens that go to different experts have no weights to share.
     alone = few if layer.experts else 1
     with when(on.tokens <= few if layer.experts else tirx.EQ(on.tokens, wide(1))):
-        _dot_products(on, 1)
+        _gemv(on, 1)
     if alone < few:
         with when(tirx.all(on.tokens > alone, on.tokens <= few)):
-            _dot_products(on, 4)
+            _gemv(on, 4)
     if has_tensor_cores:
         with when(on.tokens > few):
             gemm.emit(on)
 
 
-def _dot_products(on: Operands, tokens: int) -> None:
+def _gemv(on: Operands, tokens: int) -> None:
     """Several threads share some rows, arranged so that a warp reads neighbouring words."""
     layer = on.layer
     by_lane = layer.form.layout == "columns"
