@@ -15,8 +15,8 @@ from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
+from modelkiln.tir import Expr, relax, size, te, tirx
 from modelkiln.weights.design import own_design
-from modelkiln.weights.ir import Expr, relax, size, te, tirx
 
 QUANTIZATION = "q4f16_1"
 """dlight's rules cannot follow the q4f16_ft layout."""

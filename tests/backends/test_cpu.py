@@ -24,9 +24,9 @@ from modelkiln.runtime.vm import shape_of
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
+from modelkiln.tir import relax
 from modelkiln.weights.design import own_design
 from modelkiln.weights.formats import main_format
-from modelkiln.weights.ir import relax
 from support import CPU, DATA, THREADS, reference
 from support.libraries import shared_library
 from support.models import case, write_model

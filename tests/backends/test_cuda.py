@@ -22,8 +22,8 @@ from modelkiln.libtvm import offers
 from modelkiln.settings import load_settings
 from modelkiln.store.records import Runtime
 from modelkiln.targets import CPUS, Target, host_cpu
+from modelkiln.tir import relax
 from modelkiln.weights.design import own_design
-from modelkiln.weights.ir import relax
 from support import CUDA, OTHER_CPU, THREADS, cuda_emulator, kiln, tool, with_tvm
 from support.delivery import this_toolchain
 from support.libraries import shared_library

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 from modelkiln.backends.native import library
 from modelkiln.targets import Target
-from modelkiln.weights.ir import relax
+from modelkiln.tir import relax
 from support import THREADS, cuda_emulator
 
 _CALL = """

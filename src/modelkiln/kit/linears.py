@@ -8,8 +8,8 @@ from modelkiln.backends.native.cuda import linear as cuda_linear
 from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.kit.timing import Layer
 from modelkiln.targets import Target
+from modelkiln.tir import relax
 from modelkiln.weights.formats import main_format
-from modelkiln.weights.ir import relax
 
 
 def build(layers: list[Layer], target: Target, output: Path, threads: int) -> None:

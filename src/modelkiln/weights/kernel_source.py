@@ -11,8 +11,7 @@ from typing import Any
 
 from modelkiln._util.linker import link
 from modelkiln.targets import host_cpu
-from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
-from modelkiln.weights.ir import (
+from modelkiln.tir import (
     Buffer,
     Expr,
     T,
@@ -25,6 +24,7 @@ from modelkiln.weights.ir import (
     tirx,
     write_c_functions,
 )
+from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
 
 _BITS = {"bfloat16": "uint16", "float16": "uint16", "float32": "uint32"}

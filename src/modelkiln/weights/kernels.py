@@ -27,8 +27,8 @@ def _compile(output: Path) -> None:
 def _load(cache_folder: Path) -> ctypes.CDLL:
     if host_cpu() == "x86_64" and " avx2" not in Path("/proc/cpuinfo").read_text():
         raise InputError("Converting needs an x86-64 CPU with AVX2. Use a newer machine.")
-    sources = ("kernel_source.py", "kernel_names.py", "formats.py", "ir.py")
-    version = text.digest([text.file_sha256(Path(__file__).with_name(name)) for name in sources])
+    sources = ("kernel_source.py", "kernel_names.py", "formats.py", "../tir.py")
+    version = text.digest([text.file_sha256(Path(__file__).parent / name) for name in sources])
     library = cache_folder / f"kernels-{host_cpu()}-{version}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)

@@ -12,8 +12,8 @@ from modelkiln.backends.native.cpu import avx512
 from modelkiln.backends.native.cuda import nvrtc, pointers
 from modelkiln.backends.native.graph.functions import Graph
 from modelkiln.targets import Target
+from modelkiln.tir import cpu_target, relax, tvm
 from modelkiln.weights.design import Design
-from modelkiln.weights.ir import cpu_target, relax, tvm
 
 _SOURCE_FORMAT = struct.pack("<Q", 4) + b"cuda"
 

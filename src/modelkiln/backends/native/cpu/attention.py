@@ -8,7 +8,7 @@ from modelkiln.backends.native.cpu.simd import FLOATS, LANES, exp2, folded, tota
 from modelkiln.backends.native.ops.attention import NO_SCORE, Kind, Operands
 from modelkiln.backends.native.ops.threads import held
 from modelkiln.families.layer import Attention
-from modelkiln.weights.ir import Expr, Kernel, T, lanes, on_stack, put, splat, tirx
+from modelkiln.tir import Expr, Kernel, T, lanes, on_stack, put, splat, tirx
 
 
 def kernel(attention: Attention, dtype: str, kind: Kind) -> Any:

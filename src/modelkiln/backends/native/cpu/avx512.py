@@ -14,8 +14,7 @@ from modelkiln.backends.native.cpu.gemv import AHEAD, PAIR, Gemv, Integers, inte
 from modelkiln.backends.native.cpu.simd import LANES, joined, prefetch
 from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
 from modelkiln.backends.native.ops.linear import Operands
-from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
-from modelkiln.weights.ir import (
+from modelkiln.tir import (
     Expr,
     T,
     c_arguments,
@@ -26,6 +25,7 @@ from modelkiln.weights.ir import (
     wide,
     write_c_functions,
 )
+from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 
 TILES = (Tile(2, 6, 5), Tile(2, 4, 3), Tile(2, 2, 2), Tile(2, 1, 1))
 """Their rows are pairs. With more tokens, the sums no longer stay in registers."""

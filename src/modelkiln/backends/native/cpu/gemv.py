@@ -18,8 +18,8 @@ from modelkiln.backends.native.cpu.simd import (
     prefetch,
 )
 from modelkiln.backends.native.ops.linear import Operands
+from modelkiln.tir import Expr, T, lanes, on_stack, put, splat, tirx
 from modelkiln.weights.formats import WORDS
-from modelkiln.weights.ir import Expr, T, lanes, on_stack, put, splat, tirx
 
 PAIR = 64
 """The weights of two 4-bit runs, which fill a vector."""

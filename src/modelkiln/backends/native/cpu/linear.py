@@ -7,7 +7,7 @@ from modelkiln.backends.native.cpu.gemv import Gemv
 from modelkiln.backends.native.cpu.simd import LANES, exp2, totals
 from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
 from modelkiln.backends.native.ops.linear import Linear, Operands
-from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, on_stack, put, when
+from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, on_stack, put, when
 
 _TILES = (Tile(1, 8, 6), Tile(1, 4, 3), Tile(4, 1, 1))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from operator import add
 
-from modelkiln.weights.ir import Expr, T, tirx, tvm
+from modelkiln.tir import Expr, T, tirx, tvm
 
 LANES = 8
 FLOATS = f"float32x{LANES}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from modelkiln.backends.native.cpu.simd import LANES
-from modelkiln.weights.ir import Buffer, Expr, T, lanes, on_stack, put, splat, when
+from modelkiln.tir import Buffer, Expr, T, lanes, on_stack, put, splat, when
 
 ROWS = 2 * LANES
 """Of a task."""

@@ -20,7 +20,7 @@ from modelkiln.backends.native.ops.threads import (
     total,
 )
 from modelkiln.families.layer import Attention
-from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when
+from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when
 
 SLICE = 1024
 """The fewest keys that are worth a block of their own."""

@@ -9,7 +9,7 @@ from typing import Any
 from modelkiln.backends.native.ops.attention import NO_SCORE, Kind, Operands
 from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared
 from modelkiln.families.layer import Attention
-from modelkiln.weights.ir import Expr, Kernel, T, lanes, local, put, tirx, when
+from modelkiln.tir import Expr, Kernel, T, lanes, local, put, tirx, when
 
 _QUERIES = 8
 _SHARED = 4096

@@ -4,8 +4,8 @@
 """
 
 from modelkiln.backends.native.ops.linear import Operands
+from modelkiln.tir import Buffer, Expr, T, lanes, local, put, splat, tirx
 from modelkiln.weights.formats import WORDS
-from modelkiln.weights.ir import Buffer, Expr, T, lanes, local, put, splat, tirx
 
 _PAIR = "float16x2"
 _SHRINK = 32

@@ -7,7 +7,7 @@ next tile is on its way to their registers meanwhile.
 from modelkiln.backends.native.cuda.dequantize import Runs, copy_eight
 from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared, strided
-from modelkiln.weights.ir import Expr, T, lanes, local, put, splat, tirx, when
+from modelkiln.tir import Expr, T, lanes, local, put, splat, tirx, when
 
 _TILE = 64
 """A block makes this many tokens by this many rows."""

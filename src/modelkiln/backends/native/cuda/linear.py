@@ -19,7 +19,7 @@ from modelkiln.backends.native.ops.threads import (
     strided,
     total,
 )
-from modelkiln.weights.ir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when, wide
+from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when, wide
 
 _FEW_TOKENS = 8
 

@@ -10,7 +10,7 @@ from modelkiln.backends.native.graph.kv_cache import add_cache_creator, cached_a
 from modelkiln.backends.native.graph.layers import Layers
 from modelkiln.backends.native.ops import sampling
 from modelkiln.families.decoder import MAX_BATCH
-from modelkiln.weights.ir import Expr, relax, size
+from modelkiln.tir import Expr, relax, size
 
 
 def tensor(name: str, shape: tuple[Expr, ...], dtype: str) -> Expr:

@@ -16,8 +16,8 @@ from modelkiln.backends.native.ops.qk_norm_rope import turn
 from modelkiln.backends.native.ops.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
+from modelkiln.tir import Expr, Kernel, T, argument, on_stack, put, relax, size, tirx, when
 from modelkiln.weights.design import Design
-from modelkiln.weights.ir import Expr, Kernel, T, argument, on_stack, put, relax, size, tirx, when
 
 _TVM_NO_SCORE = -5e4
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")

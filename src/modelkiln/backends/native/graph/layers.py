@@ -13,9 +13,9 @@ from modelkiln.backends.native.graph import operators
 from modelkiln.backends.native.ops import experts, norms, qk_norm_rope
 from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.families.layer import SPLIT, Experts, Mlp, Role
+from modelkiln.tir import Expr, relax
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import Stored, format_of, main_format, stored_tensors
-from modelkiln.weights.ir import Expr, relax
 
 _SHARED_BYTES = 2**15
 """The most that a normed token may take of a block's shared memory."""

@@ -5,8 +5,8 @@ All of them compute in float32, whatever they read and write.
 
 from modelkiln.backends.native.ops.activations import tanh
 from modelkiln.runtime.sampling import GREEDY
+from modelkiln.tir import Expr, te, tirx
 from modelkiln.weights.formats import Format
-from modelkiln.weights.ir import Expr, te, tirx
 
 
 def _f32(value: Expr) -> Expr:

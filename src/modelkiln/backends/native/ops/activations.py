@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from modelkiln.families.layer import Activation
-from modelkiln.weights.ir import Expr, tirx
+from modelkiln.tir import Expr, tirx
 
 Exp2 = Callable[[Expr], Expr]
 

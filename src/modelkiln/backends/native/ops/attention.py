@@ -11,7 +11,7 @@ import math
 from typing import Literal
 
 from modelkiln.families.layer import Attention
-from modelkiln.weights.ir import Expr, T, argument, flat, lanes, size, tirx, wide
+from modelkiln.tir import Expr, T, argument, flat, lanes, size, tirx, wide
 
 PAGE = 16
 NO_SCORE = -1e30

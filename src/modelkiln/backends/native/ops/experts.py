@@ -10,7 +10,7 @@ from typing import Any
 
 from modelkiln.backends.native.ops.threads import each
 from modelkiln.families.layer import Experts
-from modelkiln.weights.ir import (
+from modelkiln.tir import (
     Buffer,
     Expr,
     Kernel,

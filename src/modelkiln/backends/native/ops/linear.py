@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from modelkiln.backends.native.ops import norms
 from modelkiln.backends.native.ops.activations import Exp2, activate
 from modelkiln.families.layer import Activation
+from modelkiln.tir import Buffer, Expr, T, argument, flat, lanes, put, size, tirx, wide
 from modelkiln.weights.formats import WORDS, Format
-from modelkiln.weights.ir import Buffer, Expr, T, argument, flat, lanes, put, size, tirx, wide
 
 
 @dataclass(frozen=True)

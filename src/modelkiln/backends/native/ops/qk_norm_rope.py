@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelkiln.backends.native.ops.threads import WARP, launch, strided, total
-from modelkiln.weights.ir import (
+from modelkiln.tir import (
     Buffer,
     Expr,
     Kernel,

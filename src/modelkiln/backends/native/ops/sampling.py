@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln.backends.native.ops.threads import barrier, each, launch, strided, total
-from modelkiln.weights.ir import (
+from modelkiln.tir import (
     Expr,
     Kernel,
     T,

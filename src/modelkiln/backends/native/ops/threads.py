@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from modelkiln.weights.ir import Buffer, Expr, T, local, put, tirx, when, wide
+from modelkiln.tir import Buffer, Expr, T, local, put, tirx, when, wide
 
 BLOCK = 256
 WARP = 32
