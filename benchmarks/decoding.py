@@ -14,7 +14,7 @@ from benchmarks.measure import downloaded, process, row
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.native.compiler import compile_library
 from modelkiln.kit import timing
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target, host_cpu, target_for
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors

@@ -29,8 +29,8 @@ _SIZES = {
 # The context is reserved and not computed, which changes no count. The first token records graphs.
 _DECODE = f"""
 import pathlib, sys
-from modelkiln.runtime.model import Model
-from modelkiln.runtime.vm import builtin
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.vm import builtin
 folder = pathlib.Path(sys.argv[1])
 model = Model(folder, folder / "cuda.so", threads=1, gpu=True, capacity={_CONTEXT})
 model.decode(1)

@@ -19,7 +19,7 @@ from modelkiln.reference.layerwise import (
     start_torch,
     stored_reader,
 )
-from modelkiln.runtime.prompter import load_tokenizer
+from modelkiln.runtime.chat.prompter import load_tokenizer
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source

@@ -10,8 +10,8 @@ from huggingface_hub import snapshot_download
 
 from modelkiln._util.machine import user_name
 from modelkiln.backends import cubin
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.model import Model
 from modelkiln.store.index import read_index
 from support import (
     CPU,

@@ -21,7 +21,7 @@ from support.shapes import prepare
 
 STEP = """
 import sys, pathlib, numpy
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
 folder = pathlib.Path(sys.argv[1])
 model = Model(folder, folder / "library.so", threads=1, gpu="sm" in sys.argv[2])
 numpy.save(folder / "logits", [model.prefill([7] * 3), model.prefill([7] * 2), model.decode(7)])

@@ -18,9 +18,9 @@ from modelkiln.families.layer import Mlp
 from modelkiln.kit import checks
 from modelkiln.kit.models import LIMITS
 from modelkiln.quantization.plain import convert
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.vm import shape_of
 from modelkiln.runtime.probe import relative_error
-from modelkiln.runtime.vm import shape_of
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target

@@ -20,7 +20,7 @@ from support.shapes import prepare
 
 DECODE = """
 import sys, pathlib
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.probe import relative_error
 folder = pathlib.Path(sys.argv[1])
 gpu, cpu = (Model(folder, folder / f"{n}.so", threads=1, gpu=n == "cuda") for n in ("cuda", "cpu"))

@@ -7,7 +7,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.client.commands import serve_commands
 from modelkiln.families import FAMILIES
 from modelkiln.manifest.names import OWN_QUANTIZATIONS
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.store.index import read_index
 from support import CPU, DATA, kiln, task, write_manifest
 from support.delivery import blueprint, deliver, plan, refusal

@@ -6,7 +6,7 @@ import torch
 from modelkiln.checks import answers
 from modelkiln.errors import ManifestError
 from modelkiln.manifest import load_manifest
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Checks, Sample, Weights
 from support import kiln, task, write_manifest

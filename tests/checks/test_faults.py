@@ -11,7 +11,7 @@ from modelkiln import families
 from modelkiln._util import sandbox
 from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.quantization import plain
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
 from modelkiln.source import tokenizer_formats
 from modelkiln.store.index import read_index
 from modelkiln.weights.mapping import Mapped

@@ -35,7 +35,7 @@ ENDS = [7, 3 * WINDOW + 10, *range(3 * WINDOW + 11, len(IDS) + 1)]
 """A short prefill, one that takes two chunks, and decoding."""
 STEPS = f"""
 import itertools, sys, pathlib, numpy
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
 folder = pathlib.Path(sys.argv[1])
 model = Model(folder, folder / "library.so", threads=1, gpu="sm" in sys.argv[2])
 steps = [{IDS}[start:end] for start, end in itertools.pairwise({[0, *ENDS]})]

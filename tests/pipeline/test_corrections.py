@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.source import tokenizer_formats
 from modelkiln.store.index import read_index
 from modelkiln.weights import unexpected_keys

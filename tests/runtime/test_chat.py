@@ -6,7 +6,7 @@ import pytest
 
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.chat import Conversation
+from modelkiln.runtime.conversation import Conversation
 from support import KILN, THREADS, kiln
 from support.serving import pulled
 

@@ -15,8 +15,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from modelkiln._util import sandbox
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.messages import ConversationError, exchange
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.messages import ConversationError, exchange
 from support import task, write_manifest
 from support.delivery import blueprint
 from support.models import edit_json, pieces, write_model, write_tokenizer

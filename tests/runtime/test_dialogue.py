@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from modelkiln._util import text
-from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.messages import ConversationError, exchange, probe
-from modelkiln.runtime.prompter import OverlongError, Prompter
+from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.messages import ConversationError, exchange, probe
+from modelkiln.runtime.chat.prompter import OverlongError, Prompter
 from modelkiln.source import open_source
 from support.models import SMOLLM, prompt_for
 

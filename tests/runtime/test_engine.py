@@ -3,12 +3,12 @@ import random
 import pytest
 
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.engine import Engine, Request
-from modelkiln.runtime.model import Model
-from modelkiln.runtime.prompter import load_tokenizer
-from modelkiln.runtime.sampling import Sampler
-from modelkiln.runtime.vm import builtin
+from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.prompter import load_tokenizer
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.sampling import Sampler
+from modelkiln.runtime.engine.scheduler import Engine, Request
+from modelkiln.runtime.engine.vm import builtin
 from support import THREADS
 from support.models import write_tokenizer
 from support.shapes import prepare

@@ -11,8 +11,8 @@ import pytest
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
 
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.engine import Engine
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.scheduler import Engine
 from modelkiln.runtime.folder import check_folder, open_model
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.protocol import ChatCompletion, ServedModel

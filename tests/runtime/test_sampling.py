@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling, unapplied
-from modelkiln.runtime.sampling import Sampler
+from modelkiln.runtime.engine.sampling import Sampler
 
 TRANSFORMERS_DEFAULTS = Sampling(do_sample=False, top_k=50)
 END, PROMPT = 2, [5, 7, 9, 5, 7, 3]

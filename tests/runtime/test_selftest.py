@@ -14,8 +14,8 @@ from modelkiln.client.verify import RECEIPT, read_receipt
 from modelkiln.errors import CheckError
 from modelkiln.kit.models import LIMITS, MODELS, write_source
 from modelkiln.runtime import selftest
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.probe import Probe
 from modelkiln.settings import load_settings
 from modelkiln.store.records import PROVENANCE

@@ -14,8 +14,8 @@ from modelkiln.reference import texts
 from modelkiln.reference.layerwise import Network, source_reader, start_torch
 from modelkiln.reference.original import Original
 from modelkiln.reference.view import lay_out
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.probe import divergence, relative_error
 from modelkiln.settings import load_settings
 from modelkiln.source import open_model

@@ -3,7 +3,7 @@
 import pytest
 
 from modelkiln.errors import InputError
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from support import task, write_manifest
 from support.delivery import blueprint, plan
 from support.models import edit_json, write_model

@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from modelkiln.errors import InputError
 from modelkiln.kit.models import tensors_for
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
 from support import CPU, DATA, THREADS, task, write_manifest

@@ -9,10 +9,10 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import names
 from modelkiln.reference import wording
 from modelkiln.reference.view import lay_out
-from modelkiln.runtime.conv_template import OPENINGS
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.messages import exchange
-from modelkiln.runtime.prompter import Prompter
+from modelkiln.runtime.chat.conv_template import OPENINGS
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.messages import exchange
+from modelkiln.runtime.chat.prompter import Prompter
 from modelkiln.source.prompts import named
 from support import DATA, task, write_manifest
 from support.delivery import blueprint, plan, refusal

@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from modelkiln.errors import InputError
-from modelkiln.runtime.messages import ConversationError, exchange
-from modelkiln.runtime.prompter import Prompter
+from modelkiln.runtime.chat.messages import ConversationError, exchange
+from modelkiln.runtime.chat.prompter import Prompter
 from support import task, write_manifest
 from support.delivery import deliver, measuring, plan
 from support.models import edit_json, prompt_for, write_model, write_tokenizer

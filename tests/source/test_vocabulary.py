@@ -6,7 +6,7 @@ import sentencepiece
 
 from modelkiln.errors import InputError
 from modelkiln.reference import texts
-from modelkiln.runtime.prompter import load_tokenizer
+from modelkiln.runtime.chat.prompter import load_tokenizer
 from modelkiln.source import open_source
 from modelkiln.source.vocabulary import read_vocabulary
 from support.models import SMOLLM, edit_json, write_model

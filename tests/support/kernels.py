@@ -13,7 +13,7 @@ from support import THREADS, cuda_emulator
 
 _CALL = """
 import pathlib, pickle, sys, numpy
-from modelkiln.runtime.vm import Vm, to_numpy
+from modelkiln.runtime.engine.vm import Vm, to_numpy
 vm, calls = Vm(pathlib.Path(sys.argv[1]), gpu="sm" in sys.argv[2], threads=2), []
 for given in pickle.load(sys.stdin.buffer):
     made = {n: vm.tensor(a, str(a.dtype)) for n, a in enumerate(given) if hasattr(a, "dtype")}

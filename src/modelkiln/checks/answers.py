@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from modelkiln._util.text import digest
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import PromptCheck
+from modelkiln.runtime.chat.prompter import Prompter
 from modelkiln.runtime.probe import ANSWER_TOKENS
-from modelkiln.runtime.prompter import Prompter
 from modelkiln.store.records import Sample
 from modelkiln.weights.design import Design
 

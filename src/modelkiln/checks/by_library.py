@@ -14,7 +14,7 @@ from modelkiln.checks.scoring import REVISION
 from modelkiln.reference import texts, whole
 from modelkiln.reference.process import with_torch
 from modelkiln.reference.view import lay_out
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.probe import divergence
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import Vocabulary

@@ -11,7 +11,7 @@ from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.checks.answers import Question
 from modelkiln.errors import CheckError
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.probe import (
     ANSWER_TOKENS,
     MAX_DIVERGENCE,

@@ -20,8 +20,8 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 
 if TYPE_CHECKING:
-    from modelkiln.runtime.chat import Conversation
-    from modelkiln.runtime.thinking import Said
+    from modelkiln.runtime.chat.reasoning import Said
+    from modelkiln.runtime.conversation import Conversation
 
 
 def _as_of_now(folder: Path) -> Path:
@@ -122,7 +122,7 @@ def chat(
     public_key: PublicKeyOption = None,
 ) -> None:
     """Print a model's answer to one question, or hold a conversation."""
-    from modelkiln.runtime.chat import Conversation
+    from modelkiln.runtime.conversation import Conversation
 
     settings = read_settings()
     conversation = Conversation(

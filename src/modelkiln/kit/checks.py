@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.vm import to_numpy
 from modelkiln.runtime.probe import relative_error
-from modelkiln.runtime.vm import to_numpy
 
 ACTIVE = 500
 """The tokens of the small models that are not padding."""

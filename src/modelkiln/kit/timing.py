@@ -12,7 +12,7 @@ import numpy as np
 from modelkiln._util.tensors import Array
 from modelkiln.kit.checks import require_close
 from modelkiln.libtvm import ffi
-from modelkiln.runtime.vm import Vm, to_numpy
+from modelkiln.runtime.engine.vm import Vm, to_numpy
 
 _PAST_CACHES = 2**28
 """Reading this many bytes in turn leaves none of them in a GPU's cache."""

@@ -11,7 +11,7 @@ from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
 from modelkiln.reference import texts
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part, Stop
 from modelkiln.store.records import NOT_MEASURED, Checks, Quality

@@ -9,7 +9,7 @@ from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.parts import weights_of
 from modelkiln.pipeline.resolve import Blueprint
 from modelkiln.pipeline.upload import Attempt
-from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
 from modelkiln.store.records import PROVENANCE, Checks, Library, Version, now

@@ -25,8 +25,8 @@ from modelkiln.manifest.names import HUB_PREFIX
 from modelkiln.pipeline import calibration_policy, keys
 from modelkiln.pipeline.job import Job
 from modelkiln.quantization import Calibrated, Method, Plain
-from modelkiln.runtime.chat_template import TEMPLATE_FILE
-from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE
+from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq, open_model
 from modelkiln.source.adapted import AdaptedSource

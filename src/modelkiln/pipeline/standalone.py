@@ -14,7 +14,7 @@ from modelkiln.backends.choose import choose_compiler, choose_converter, local_t
 from modelkiln.errors import InputError
 from modelkiln.pipeline import calibration_policy
 from modelkiln.quantization import Calibrated, Method, Plain
-from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import weight_files
 from modelkiln.settings import Settings
 from modelkiln.source import Source

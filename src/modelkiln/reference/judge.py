@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln.reference import texts
 from modelkiln.reference.view import View
-from modelkiln.runtime.chat_template import ChatTemplate
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import Settings
 from modelkiln.weights.design import Design

@@ -9,9 +9,9 @@ import transformers
 from modelkiln._util import text
 from modelkiln.reference.agreement import disagreement
 from modelkiln.reference.view import View
-from modelkiln.runtime.chat_template import ChatTemplate
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.messages import CALL_ID, ConversationError, Message, exchange
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.messages import CALL_ID, ConversationError, Message, exchange
 from modelkiln.source.base import PROCESSOR_TEMPLATE
 from modelkiln.source.prompts.derive import shared_length
 from modelkiln.source.prompts.proof import CONVERSATIONS

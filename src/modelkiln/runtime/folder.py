@@ -11,8 +11,8 @@ from modelkiln.client.verify import require_intact
 from modelkiln.errors import InputError, KilnError
 from modelkiln.libtvm import offers
 from modelkiln.libtvm.ffi import TvmError
-from modelkiln.runtime.model import Model
-from modelkiln.runtime.vm import load_runtime
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.vm import load_runtime
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 

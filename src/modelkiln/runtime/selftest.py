@@ -10,9 +10,10 @@ import numpy as np
 from modelkiln._util.gpu import device_name
 from modelkiln._util.isolate import isolated, peak_memory
 from modelkiln.errors import CheckError, InputError
-from modelkiln.runtime.dialogue import Dialogue
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.vm import free_gpu_memory
 from modelkiln.runtime.folder import check_folder, open_model
-from modelkiln.runtime.model import Model
 from modelkiln.runtime.probe import (
     ANSWER_TOKENS,
     MAX_DIVERGENCE,
@@ -22,7 +23,6 @@ from modelkiln.runtime.probe import (
     divergence,
     relative_error,
 )
-from modelkiln.runtime.vm import free_gpu_memory
 from modelkiln.store.records import Run, Version
 from modelkiln.targets import Target
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
-from modelkiln.runtime.prompter import load_tokenizer, start_tokens
+from modelkiln.runtime.chat.prompter import load_tokenizer, start_tokens
 from modelkiln.source import tokenizer_formats
 from modelkiln.source.base import TOKENIZER_FILES, Source
 from modelkiln.source.tokenizer_settings import (

@@ -16,7 +16,7 @@ from modelkiln._util.isolate import describe_exit
 from modelkiln.backends.mlc.externals import FASTER_TRANSFORMER
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError, KilnError
-from modelkiln.runtime.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import INDEX_NAMES
 from modelkiln.settings import Settings
 from modelkiln.targets import Target

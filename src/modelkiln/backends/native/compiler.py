@@ -15,8 +15,8 @@ from modelkiln.backends.base import Compiler, Order, Trial, targets_of
 from modelkiln.backends.native.installation import BUILD_EXTRA, require_tvm
 from modelkiln.errors import InputError
 from modelkiln.libtvm import offers
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.model import Model
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.model import Model
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design, own_design

@@ -18,15 +18,15 @@ from typing_extensions import Self
 
 from modelkiln._util.text import decode
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.engine import PromptLengthError, Request, require_room
-from modelkiln.runtime.prompter import THINKING_SWITCH, ConversationError, OverlongError
-from modelkiln.runtime.sampling import Sampler
+from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.prompter import THINKING_SWITCH, ConversationError, OverlongError
+from modelkiln.runtime.chat.reasoning import ThinkingParser
+from modelkiln.runtime.engine.sampling import Sampler
+from modelkiln.runtime.engine.scheduler import PromptLengthError, Request, require_room
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import ChatReply, Reply, TextReply
 from modelkiln.runtime.serve.unsupported import refuse_unsupported
-from modelkiln.runtime.thinking import ThinkingParser
 
 _MOST_MESSAGES = 4096
 _TEXT_TOKENS = 16

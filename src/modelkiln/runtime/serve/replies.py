@@ -5,8 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from modelkiln.runtime.engine import Ending, Request
-from modelkiln.runtime.thinking import ThinkingParser
+from modelkiln.runtime.chat.reasoning import ThinkingParser
+from modelkiln.runtime.engine.scheduler import Ending, Request
 
 
 class Reply(ABC):

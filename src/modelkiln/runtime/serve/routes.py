@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from modelkiln.errors import CheckError, KilnError
-from modelkiln.runtime.engine import Piece
+from modelkiln.runtime.engine.scheduler import Piece
 from modelkiln.runtime.serve.body import BodyReader
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.protocol import ChatCompletion, Completion, ServedModel, TextCompletion

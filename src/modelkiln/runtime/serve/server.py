@@ -16,8 +16,8 @@ from pathlib import Path
 from aiohttp import web
 
 from modelkiln.errors import InputError, KilnError
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.engine import Engine
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.scheduler import Engine
 from modelkiln.runtime.folder import check_folder, open_model
 from modelkiln.runtime.serve.protocol import ServedModel
 from modelkiln.runtime.serve.routes import Routes

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from modelkiln.runtime.engine import Engine, Piece, Request
+from modelkiln.runtime.engine.scheduler import Engine, Piece, Request
 from modelkiln.runtime.serve.errors import ApiError
 
 

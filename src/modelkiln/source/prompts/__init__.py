@@ -8,9 +8,9 @@ from modelkiln._util import text
 from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
-from modelkiln.runtime.chat_template import ChatTemplate
-from modelkiln.runtime.conv_template import OPENINGS, SYSTEM
-from modelkiln.runtime.prompter import Prompter
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.runtime.chat.conv_template import OPENINGS, SYSTEM
+from modelkiln.runtime.chat.prompter import Prompter
 from modelkiln.source.prompts import derive, named, proof
 from modelkiln.source.prompts.form import Form, conv_template, with_own_ids, with_start
 from modelkiln.source.vocabulary import Vocabulary

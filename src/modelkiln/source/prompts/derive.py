@@ -10,10 +10,10 @@ from typing import Any
 
 from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
-from modelkiln.runtime.chat_template import ChatTemplate
-from modelkiln.runtime.conv_template import SYSTEM
-from modelkiln.runtime.messages import Message, exchange
-from modelkiln.runtime.prompter import THINKING_SWITCH
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.runtime.chat.conv_template import SYSTEM
+from modelkiln.runtime.chat.messages import Message, exchange
+from modelkiln.runtime.chat.prompter import THINKING_SWITCH
 from modelkiln.source.prompts.form import Form
 from modelkiln.source.vocabulary import Vocabulary
 

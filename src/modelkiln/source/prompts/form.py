@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from modelkiln.runtime.conv_template import SYSTEM
+from modelkiln.runtime.chat.conv_template import SYSTEM
 from modelkiln.source.vocabulary import Vocabulary
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from modelkiln.runtime.conv_template import SYSTEM
+from modelkiln.runtime.chat.conv_template import SYSTEM
 from modelkiln.source.prompts.form import Form
 from modelkiln.source.vocabulary import Vocabulary
 

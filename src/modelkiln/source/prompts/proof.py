@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from modelkiln.runtime.chat_template import ChatTemplate
-from modelkiln.runtime.messages import exchange
-from modelkiln.runtime.prompter import Prompter
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.runtime.chat.messages import exchange
+from modelkiln.runtime.chat.prompter import Prompter
 from modelkiln.source.prompts.derive import render, shared_length
 from modelkiln.source.vocabulary import Vocabulary
 

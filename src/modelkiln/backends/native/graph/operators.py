@@ -4,7 +4,7 @@ All of them compute in float32, whatever they read and write.
 """
 
 from modelkiln.backends.native.ops.activations import tanh
-from modelkiln.runtime.sampling import GREEDY
+from modelkiln.runtime.engine.sampling import GREEDY
 from modelkiln.tir import Expr, te, tirx
 from modelkiln.weights.formats import Format
 

@@ -10,8 +10,8 @@ import numpy as np
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.libtvm import ffi
+from modelkiln.runtime.engine.vm import Vm, builtin, shape_of, to_numpy
 from modelkiln.runtime.shards import read_shards
-from modelkiln.runtime.vm import Vm, builtin, shape_of, to_numpy
 
 _PAGE = 16
 _CHUNK = 256

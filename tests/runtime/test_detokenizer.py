@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.thinking import ThinkingParser
+from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.reasoning import ThinkingParser
 
 
 def a_token_a_byte(*, fallback):

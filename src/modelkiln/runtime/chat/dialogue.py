@@ -6,9 +6,9 @@ from pathlib import Path
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.chat_template import TEMPLATE_FILE, ChatTemplate
-from modelkiln.runtime.prompter import Prompter, load_tokenizer
+from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE, ChatTemplate
+from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.prompter import Prompter, load_tokenizer
 
 CHAT_CONFIG = "mlc-chat-config.json"
 _ENDLESS = 2**31

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.dialogue import Dialogue
-from modelkiln.runtime.engine import Engine, Request, require_room
+from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.prompter import Message
+from modelkiln.runtime.chat.reasoning import Said, ThinkingParser
+from modelkiln.runtime.engine.sampling import Sampler
+from modelkiln.runtime.engine.scheduler import Engine, Request, require_room
 from modelkiln.runtime.folder import check_folder, open_model
-from modelkiln.runtime.prompter import Message
-from modelkiln.runtime.sampling import Sampler
-from modelkiln.runtime.thinking import Said, ThinkingParser
 
 log = logging.getLogger(__name__)
 _HISTORY = 4096

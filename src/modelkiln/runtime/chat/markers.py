@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.runtime.messages import THINKING_TAGS
+from modelkiln.runtime.chat.messages import THINKING_TAGS
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken, Tokenizer

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from modelkiln._util import sandbox
-from modelkiln.runtime.messages import CALL_ID, PROBE, Message, probe, text_of
+from modelkiln.runtime.chat.messages import CALL_ID, PROBE, Message, probe, text_of
 
 TEMPLATE_FILE = "chat_template.jinja"
 _REASONING = ("reasoning_content", "thinking", "reasoning")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from modelkiln.runtime.messages import THINKING_TAGS
+from modelkiln.runtime.chat.messages import THINKING_TAGS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
-from modelkiln.runtime.chat_template import ChatTemplate
-from modelkiln.runtime.conv_template import ConvTemplate
-from modelkiln.runtime.markers import Markers, Mask
-from modelkiln.runtime.messages import ConversationError, Message, exchange, probe
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.runtime.chat.conv_template import ConvTemplate
+from modelkiln.runtime.chat.markers import Markers, Mask
+from modelkiln.runtime.chat.messages import ConversationError, Message, exchange, probe
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

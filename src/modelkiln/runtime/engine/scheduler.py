@@ -11,9 +11,9 @@ from typing import Literal
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
-from modelkiln.runtime.answer import Answer
-from modelkiln.runtime.model import Model
-from modelkiln.runtime.sampling import Sampler
+from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.sampling import Sampler
 
 Ending = Literal["stop", "length"]
 _PREFILLED_A_DECODE = 16

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.model import require_finite
+from modelkiln.runtime.engine.model import require_finite
 
 GREEDY = 1e-5
 """MLC's engine means "take the top token" by any temperature up to this."""

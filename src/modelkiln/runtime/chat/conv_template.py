@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from modelkiln.runtime.messages import ConversationError, Message, text_of
+from modelkiln.runtime.chat.messages import ConversationError, Message, text_of
 
 SYSTEM = "{system_message}"
 OPENINGS = "openings"

@@ -1,0 +1,1 @@
+"""Turns conversations into prompts, and tokens into answers. It runs no model."""

@@ -1,0 +1,1 @@
+"""Generates tokens: the scheduler, the model that it steps, and sampling."""
