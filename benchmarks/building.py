@@ -71,7 +71,7 @@ def compiling(scratch: Path) -> None:
 
 
 def whole_build(scratch: Path) -> None:
-    from modelkiln.pipeline.upload import Attempt
+    from modelkiln.pipeline.build.attempt import Attempt
 
     model, folder, output = smollm("1.7B"), downloaded("1.7B"), scratch / "pulled"
     manifest = write_manifest(

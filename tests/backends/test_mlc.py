@@ -14,7 +14,7 @@ from modelkiln.backends.mlc.compiler import MlcCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.job import REPLY_BYTES
+from modelkiln.pipeline.build_plan import REPLY_BYTES
 from modelkiln.runtime.probe import relative_error
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings

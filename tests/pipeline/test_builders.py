@@ -13,8 +13,8 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.build import build
-from modelkiln.pipeline.job import GPUS_VARIABLE, SECONDS_VARIABLE
+from modelkiln.pipeline.build.stage import build
+from modelkiln.pipeline.build_plan import GPUS_VARIABLE, SECONDS_VARIABLE
 from modelkiln.pipeline.publish import publish
 from modelkiln.runtime.probe import PROBE_FILE, Probe
 from modelkiln.settings import load_settings

@@ -3,7 +3,7 @@
 import pytest
 
 from modelkiln.errors import KilnError
-from modelkiln.pipeline import calibration_policy
+from modelkiln.pipeline.plan import calibration_policy
 from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model
 from modelkiln.reference import texts
 from modelkiln.store import builds

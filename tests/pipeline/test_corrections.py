@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from modelkiln.pipeline.resolve import Blueprint
+from modelkiln.pipeline.model import Blueprint
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.source import tokenizer_formats
 from modelkiln.store.index import read_index

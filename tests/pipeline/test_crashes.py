@@ -12,7 +12,7 @@ import pytest
 from modelkiln.checks import smoke
 from modelkiln.client.verify import verify_store
 from modelkiln.errors import MissingObjectError, StoreError
-from modelkiln.pipeline import libraries
+from modelkiln.pipeline.build import libraries
 from modelkiln.store.index import read_index
 from support import open_store, task, write_manifest
 from support.delivery import deliver

@@ -14,7 +14,7 @@ from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import KilnError, ManifestError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.build import build
+from modelkiln.pipeline.build.stage import build
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from modelkiln.weights.design import own_design
@@ -80,7 +80,7 @@ def test_with_nothing_set_the_targets_are_this_cpu_with_and_without_a_gpu(tmp_pa
 
 def test_a_library_that_cannot_be_run_may_be_forbidden(tmp_path, folder_store, monkeypatch):
     monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
-    monkeypatch.setattr("modelkiln.pipeline.libraries.find_gpu", lambda: None)
+    monkeypatch.setattr("modelkiln.pipeline.build.libraries.find_gpu", lambda: None)
     job = plan(write_manifest(tmp_path, task(targets=[CPU, CUDA])), folder_store).decisions[0].job
     with pytest.raises(
         KilnError, match=f"forbids publishing a library that was not run, and {CUDA}"

@@ -11,8 +11,8 @@ from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline import keys
-from modelkiln.pipeline.build import build
-from modelkiln.pipeline.resolve import draw_up
+from modelkiln.pipeline.build.stage import build
+from modelkiln.pipeline.model import draw_up
 from modelkiln.quantization import plain
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
@@ -303,7 +303,7 @@ def test_an_unforeseen_error_in_planning_one_model_leaves_the_others_alone(
             raise KeyError("injected")
         return draw_up(recipe)
 
-    monkeypatch.setattr("modelkiln.pipeline.plan.draw_up", draw_up_or_fail)
+    monkeypatch.setattr("modelkiln.pipeline.plan.planner.draw_up", draw_up_or_fail)
     path = write_manifest(tmp_path, task(model_id="odd"), task())
     odd, tiny = plan(path, folder_store).decisions
     assert (odd.action, tiny.action) == ("refuse", "build")

@@ -1,7 +1,7 @@
 import pytest
 
 from modelkiln.errors import InputError
-from modelkiln.pipeline.build import build
+from modelkiln.pipeline.build.stage import build
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index

@@ -7,11 +7,11 @@ import pytest
 from modelkiln.backends.choose import local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.build import build
+from modelkiln.pipeline.build.stage import build
 from modelkiln.pipeline.decisions import Options
-from modelkiln.pipeline.plan import make_plan
+from modelkiln.pipeline.model import draw_up, resolve
+from modelkiln.pipeline.plan.planner import make_plan
 from modelkiln.pipeline.publish import publish
-from modelkiln.pipeline.resolve import draw_up, resolve
 from modelkiln.reference import process
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source

@@ -16,9 +16,9 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import Manifest
 from modelkiln.pipeline import keys
+from modelkiln.pipeline.build_plan import Job
 from modelkiln.pipeline.decisions import Decision, Options, Plan
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.plan import make_plan
+from modelkiln.pipeline.plan.planner import make_plan
 from modelkiln.pipeline.publish import is_settled
 from modelkiln.settings import Settings
 from modelkiln.store import open_store

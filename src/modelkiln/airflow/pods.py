@@ -19,7 +19,7 @@ from modelkiln.airflow.pod_template import ARCHITECTURE, GPU
 from modelkiln.airflow.trigger import BuildPodTrigger
 from modelkiln.errors import KilnError
 from modelkiln.manifest import Manifest
-from modelkiln.pipeline.job import GPUS_VARIABLE, SECONDS_VARIABLE
+from modelkiln.pipeline.build_plan import GPUS_VARIABLE, SECONDS_VARIABLE
 from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
 from modelkiln.store.records import now

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from modelkiln._util.isolate import describe_exit
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec
-from modelkiln.pipeline.job import Reply
+from modelkiln.pipeline.build_plan import Reply
 from modelkiln.settings import Settings
 
 TOOLCHAIN, PLAN, PUBLISH, ANNOUNCE = "toolchain", "plan", "publish_index", "announce_index"

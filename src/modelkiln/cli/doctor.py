@@ -15,7 +15,7 @@ from modelkiln.errors import InputError
 
 def _as_a_pod(order: str, reply: Path) -> None:
     from modelkiln.doctor import builder, findings
-    from modelkiln.pipeline.job import REPLY_BYTES
+    from modelkiln.pipeline.build_plan import REPLY_BYTES
 
     with replying(reply):
         found = list(builder.examine(builder.Order.load(order), read_settings(), in_pod=True))

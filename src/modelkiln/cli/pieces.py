@@ -56,7 +56,7 @@ def _open(source: str, quantization: str, adapter: str | None) -> "tuple[Source,
 
 @contextmanager
 def replying(path: Path | None, if_late: str = "The task's log has its output.") -> Iterator[None]:
-    from modelkiln.pipeline.job import Reply
+    from modelkiln.pipeline.build_plan import Reply
     from modelkiln.pipeline.pod import time_limit
 
     try:
@@ -91,8 +91,8 @@ def build(
     signal.signal(signal.SIGTERM, _terminated)
     end_with_parent(signal.SIGTERM)
     with replying(reply, "If it is only slow, raise KILN_BUILD_TIMEOUT."):
-        from modelkiln.pipeline.build import build as run_build
-        from modelkiln.pipeline.job import Job, Reply
+        from modelkiln.pipeline.build.stage import build as run_build
+        from modelkiln.pipeline.build_plan import Job, Reply
         from modelkiln.pipeline.pod import given_gpu
 
         given_gpu()

@@ -10,7 +10,7 @@ from modelkiln.errors import KilnError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.builds import Whereabouts
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline.job import Argument
+from modelkiln.pipeline.build_plan import Argument
 from modelkiln.pipeline.pod import given_gpu
 from modelkiln.settings import Settings
 from modelkiln.store import open_store, store_address

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from modelkiln.manifest.target_choice import TargetChoice
+from modelkiln.pipeline.build_plan import Job
 from modelkiln.pipeline.changes import Change, Policy
-from modelkiln.pipeline.job import Job
 from modelkiln.store.listings import Listing
 from modelkiln.store.records import Turn
 

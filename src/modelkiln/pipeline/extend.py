@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from modelkiln.checks import smoke
 from modelkiln.errors import InputError
-from modelkiln.pipeline.check import remembering_stops
-from modelkiln.pipeline.commit import seal
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.libraries import Libraries
-from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.pipeline.upload import new_attempt
+from modelkiln.pipeline.build.attempt import new_attempt
+from modelkiln.pipeline.build.checks import remembering_stops
+from modelkiln.pipeline.build.commit import seal
+from modelkiln.pipeline.build.libraries import Libraries
+from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.model import Blueprint
 from modelkiln.runtime.probe import PROBE_FILE
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part

@@ -6,11 +6,11 @@ from modelkiln.backends import capabilities
 from modelkiln.checks import gate
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
-from modelkiln.pipeline import calibration_policy
+from modelkiln.pipeline.build_plan import Job, LibraryJob
 from modelkiln.pipeline.decisions import Options
-from modelkiln.pipeline.job import Job, LibraryJob
-from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.pipeline.stages import Stage
+from modelkiln.pipeline.model import Blueprint
+from modelkiln.pipeline.plan import calibration_policy
+from modelkiln.pipeline.plan.targets import Stage
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.store import Store, builds

@@ -7,8 +7,8 @@ import logging
 from dataclasses import replace
 
 from modelkiln.backends.choose import library_for_gpu
-from modelkiln.pipeline.job import Job, LibraryJob
-from modelkiln.pipeline.resolve import Blueprint
+from modelkiln.pipeline.build_plan import Job, LibraryJob
+from modelkiln.pipeline.model import Blueprint
 
 log = logging.getLogger(__name__)
 

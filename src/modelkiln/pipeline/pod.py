@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelkiln._util.gpu import Gpu, look_for_gpu
 from modelkiln.errors import KilnError
-from modelkiln.pipeline.job import GPUS_VARIABLE, SECONDS_VARIABLE, Reply
+from modelkiln.pipeline.build_plan import GPUS_VARIABLE, SECONDS_VARIABLE, Reply
 
 
 def given_gpu() -> Gpu | None:

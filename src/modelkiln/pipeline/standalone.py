@@ -12,7 +12,7 @@ from modelkiln.backends.base import Order
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.choose import choose_compiler, choose_converter, local_toolchain
 from modelkiln.errors import InputError
-from modelkiln.pipeline import calibration_policy
+from modelkiln.pipeline.plan import calibration_policy
 from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import weight_files

@@ -5,7 +5,7 @@ Which models a correction touches shows only in their files, and a key is made w
 
 from modelkiln._util import text
 from modelkiln._util.machine import scratch_folder
-from modelkiln.pipeline.resolve import Blueprint, Recipe
+from modelkiln.pipeline.model import Blueprint, Recipe
 from modelkiln.store import Store, builds
 from modelkiln.store.records import Version, Weights
 

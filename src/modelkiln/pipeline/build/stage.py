@@ -4,15 +4,15 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from modelkiln.backends.choose import local_toolchain
-from modelkiln.pipeline.check import check, remembering_stops
-from modelkiln.pipeline.commit import describe, seal
+from modelkiln.pipeline.build.attempt import new_attempt
+from modelkiln.pipeline.build.checks import check, remembering_stops
+from modelkiln.pipeline.build.commit import describe, seal
+from modelkiln.pipeline.build.libraries import Libraries
+from modelkiln.pipeline.build.weights import Parts
+from modelkiln.pipeline.build_plan import Job
 from modelkiln.pipeline.extend import extend
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.libraries import Libraries
+from modelkiln.pipeline.model import resolve_job
 from modelkiln.pipeline.own_gpu import with_own_gpu
-from modelkiln.pipeline.parts import Parts
-from modelkiln.pipeline.resolve import resolve_job
-from modelkiln.pipeline.upload import new_attempt
 from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
 from modelkiln.store.builds import Part

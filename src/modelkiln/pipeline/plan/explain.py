@@ -1,7 +1,7 @@
 """Puts into words why a build is needed, and what it will do."""
 
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.resolve import Blueprint
+from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.model import Blueprint
 from modelkiln.store.records import Entry, Weights
 
 

@@ -5,10 +5,10 @@ import logging
 from modelkiln._util import text
 from modelkiln.backends.capabilities import NEUTRAL
 from modelkiln.errors import KilnError
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.parts import weights_of
-from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.pipeline.upload import Attempt
+from modelkiln.pipeline.build.attempt import Attempt
+from modelkiln.pipeline.build.weights import weights_of
+from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.model import Blueprint
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part

@@ -5,7 +5,7 @@ import pytest
 from modelkiln.backends import capabilities
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.foresight import refusals
+from modelkiln.pipeline.plan.offline import refusals
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from support import CPU, CUDA, DATA, OTHER_CPU, ROOT, kiln, kiln_json, task, write_manifest

@@ -5,9 +5,9 @@ from concurrent.futures import Executor, Future
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.base import Compiler
 from modelkiln.errors import InputError
-from modelkiln.pipeline.job import Job, LibraryJob
-from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.pipeline.upload import Attempt
+from modelkiln.pipeline.build.attempt import Attempt
+from modelkiln.pipeline.build_plan import Job, LibraryJob
+from modelkiln.pipeline.model import Blueprint
 from modelkiln.store import builds
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Library

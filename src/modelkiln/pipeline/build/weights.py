@@ -5,10 +5,10 @@ import time
 from dataclasses import replace
 
 from modelkiln.errors import InputError, KilnError
-from modelkiln.pipeline import calibration_policy
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.pipeline.upload import Attempt
+from modelkiln.pipeline.build.attempt import Attempt
+from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.model import Blueprint
+from modelkiln.pipeline.plan import calibration_policy
 from modelkiln.quantization import Calibrated, Method
 from modelkiln.runtime.shards import is_weight_file, weight_files
 from modelkiln.source import WEIGHTS_REVISION

@@ -22,8 +22,9 @@ from modelkiln.checks import answers
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import HUB_PREFIX
-from modelkiln.pipeline import calibration_policy, keys
-from modelkiln.pipeline.job import Job
+from modelkiln.pipeline import keys
+from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.plan import calibration_policy
 from modelkiln.quantization import Calibrated, Method, Plain
 from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG

@@ -10,20 +10,21 @@ from modelkiln.checks import answers, gate, scoring
 from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.pipeline import calibration_policy, changes, corrections, explain, keys
+from modelkiln.pipeline import changes, keys
+from modelkiln.pipeline.build.libraries import unproven
+from modelkiln.pipeline.build_plan import Job
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision, Options, Plan
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.libraries import unproven
-from modelkiln.pipeline.orders import Orders
-from modelkiln.pipeline.resolve import (
+from modelkiln.pipeline.model import (
     Blueprint,
     Recipe,
     draw_up,
     resolve,
     with_effort,
 )
-from modelkiln.pipeline.stages import Builders, Stage, names_targets, stages_of
+from modelkiln.pipeline.orders import Orders
+from modelkiln.pipeline.plan import calibration_policy, corrections, explain
+from modelkiln.pipeline.plan.targets import Builders, Stage, names_targets, stages_of
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, open_model

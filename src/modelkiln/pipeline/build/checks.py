@@ -7,9 +7,9 @@ from modelkiln.backends.base import Compiler
 from modelkiln.checks import answers, by_library, gate, scoring, smoke
 from modelkiln.errors import CheckError
 from modelkiln.pipeline import keys
-from modelkiln.pipeline.job import Job
-from modelkiln.pipeline.resolve import Blueprint
-from modelkiln.pipeline.upload import Attempt
+from modelkiln.pipeline.build.attempt import Attempt
+from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.model import Blueprint
 from modelkiln.reference import texts
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.store import Store, builds

@@ -1,0 +1,1 @@
+"""Does what a BuildPlan says, one stage at a time."""

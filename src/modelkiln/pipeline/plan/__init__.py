@@ -1,0 +1,1 @@
+"""Decides what each build will be, before any weight is fetched."""
