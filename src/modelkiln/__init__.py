@@ -10,7 +10,7 @@ from modelkiln.errors import InputError, KilnError
 if TYPE_CHECKING:
     from modelkiln.client.pull import Pulled, pull
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "KilnError", "Pulled", "__version__", "pull"]
 
 

@@ -14,7 +14,7 @@ from support.delivery import blueprint, deliver, plan, refusal
 from support.models import MLC_CASES, case, edit_json, write_model
 from support.versions import made_up
 
-WITH_MLC = Toolchain.load((DATA / "toolchain.json").read_text(), "")
+WITH_MLC = Toolchain.model_validate_json((DATA / "toolchain.json").read_text())
 SM90 = "x86_64-cu130-sm90"
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 

@@ -26,7 +26,7 @@ from support.models import converted, edit_json, edit_tensors, write_model
 from support.shapes import prepare
 
 # What mlc-llm 79d603f0 said of itself, beside CUDA 13.0.
-RECORDED = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+RECORDED = Toolchain.model_validate_json((DATA / "toolchain.json").read_text()).mlc_llm
 SM80 = f"{host_cpu()}-cu130-sm80"
 # As the real one does, it waits for ever for a loop that has died.
 DYING_ENGINE = """

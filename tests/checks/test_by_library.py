@@ -41,7 +41,7 @@ def made(tmp_path, monkeypatch):
     (mlc / "config").mkdir()
     drawn.write_config(mlc / "config")
     shared_library(drawn.design, Target.parse(CPU), mlc / f"{CPU}.so")
-    recorded = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+    recorded = Toolchain.model_validate_json((DATA / "toolchain.json").read_text()).mlc_llm
     (mlc / "described.json").write_text(recorded.model_dump_json())
     (mlc / "mlc_llm.py").touch()
     (mlc / "python").write_text(SCRIPT)

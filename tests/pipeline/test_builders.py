@@ -7,12 +7,12 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
+from modelkiln import __version__
 from modelkiln._util import text
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import CheckError, InputError
-from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.build.stage import build
 from modelkiln.pipeline.build_plan import GPUS_VARIABLE, SECONDS_VARIABLE
 from modelkiln.pipeline.publish import publish
@@ -156,8 +156,8 @@ def test_a_builder_that_is_unknown_silent_or_of_another_release_is_refused(
     assert "has no builder 'egde'. Did you mean 'edge'?" in refusal(typo, folder_store)
     path = write(ON_EDGE)
     assert "not known. No node." in refusal(path, folder_store, builders={"edge": "No node."})
-    older = {"edge": edge["edge"].model_copy(update={"revisions": {}})}
-    assert "another release of modelkiln" in refusal(path, folder_store, builders=older)
+    older = kiln("plan", path, f"--builder=edge={DATA / 'toolchain.json'}", expect=2).stderr
+    assert f"is from modelkiln 0.1.0, and the planner is {__version__}" in older
 
     assert "--builder edge=FILE" in kiln("plan", path, expect=2).stdout
     (tmp_path / "edge.json").write_text(kiln("toolchain", "--json").stdout)
@@ -177,14 +177,6 @@ def test_a_mistake_in_a_builder_is_named(builders, cause, monkeypatch):
     monkeypatch.setenv("KILN_BUILDERS", json.dumps(builders))
     with pytest.raises(InputError, match=cause):
         load_settings()
-
-
-def test_a_job_with_no_named_builder_has_no_key_that_an_earlier_image_refuses(write):
-    (spec,) = load_manifest(write(CPU, ON_EDGE | {"target": CUDA})).builds
-    assert [list(choice) for choice in json.loads(spec.model_dump_json())["targets"]] == [
-        ["target", "compiler"],
-        ["target", "compiler", "builder"],
-    ]
 
 
 def test_a_pod_adds_a_library_for_its_own_gpu_runs_it_and_later_versions_keep_it(
@@ -230,7 +222,7 @@ def test_by_default_every_supported_gpu_of_a_builder_gets_a_library_that_runs_on
     monkeypatch.delenv("KILN_TARGETS")
     tools = this_toolchain()
     if with_mlc:  # whose q4f16_ft is for some of the GPUs only
-        found = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+        found = Toolchain.model_validate_json((DATA / "toolchain.json").read_text()).mlc_llm
         defaults = [f"{host_cpu()}-cu130-sm{sm}" for sm in (80, 90)]
         tools = tools.model_copy(update={"mlc_llm": found, "default_targets": defaults})
     source = write_model(tmp_path / "source", "llama2")

@@ -76,7 +76,9 @@ def keys_of(hub, tmp_path, folder_store, monkeypatch):
         edit_json(source / "config.json", **config)
         hub.push(repo, source, commit="c0" * 20)
         path = write_manifest(tmp_path, task(f"HF://{repo}", **({"targets": OURS} | changes)))
-        (decision,) = plan(path, folder_store, toolchain or Toolchain.load(BUILDER, "")).decisions
+        (decision,) = plan(
+            path, folder_store, toolchain or Toolchain.model_validate_json(BUILDER)
+        ).decisions
         assert decision.job, decision.why
         job = decision.job
         return {
@@ -97,7 +99,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
-    pinned = Toolchain.load(BUILDER, "").model_copy(
+    pinned = Toolchain.model_validate_json(BUILDER).model_copy(
         update={"compiler_revision": 5, "revisions": {"source": 3, "calibrated": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
@@ -107,16 +109,12 @@ def test_an_upgrade_recompiles_our_libraries_and_keeps_plain_weights(keys_of):
     now = this_toolchain().model_dump(
         include={"compiler_revision", "revisions", "nvrtc_13", "gpus_13"}
     )
-    builder = Toolchain.load(BUILDER, "").model_copy(update=now)
+    builder = Toolchain.model_validate_json(BUILDER).model_copy(update=now)
     new, old = keys_of("llama3", builder), PINNED["llama3"]
     assert {name for name in new if new[name] != old[name]} == {"build", "libraries"}
     changed = new["libraries"].items() - old["libraries"].items()
     assert dict(changed).keys() == {"x86_64-cpu", "aarch64-cu126-sm87"}
     assert keys_of("sharded", builder) | {"build": ""} == PINNED["sharded"] | {"build": ""}
-
-
-def test_a_builder_of_an_earlier_release_keeps_its_fingerprint():
-    assert Toolchain.load(BUILDER, "").fingerprint == json.loads(BUILDER)["fingerprint"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +133,7 @@ def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
     monkeypatch.setattr("modelkiln.source.REVISION", 1)
     monkeypatch.setattr("modelkiln.quantization.Calibrated.revision", 1)
     monkeypatch.setattr(f"modelkiln.{mended}", 100)
-    released = Toolchain.load(BUILDER, "")
+    released = Toolchain.model_validate_json(BUILDER)
     builder = released.model_copy(update={"revisions": this_toolchain().revisions})
     assert builder.fingerprint != released.fingerprint
     for request in FOUR:

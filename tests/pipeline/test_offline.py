@@ -71,7 +71,7 @@ def test_both_name_the_same_cause(tmp_path, folder_store, monkeypatch, keys, con
     ],
 )
 def test_with_mlc_llm_they_agree_too(tmp_path, folder_store, monkeypatch, keys, cause):
-    found = Toolchain.load((DATA / "toolchain.json").read_text(), "").mlc_llm
+    found = Toolchain.model_validate_json((DATA / "toolchain.json").read_text()).mlc_llm
     tools = this_toolchain().model_copy(update={"mlc_llm": found.model_copy(update={"cuda": 126})})
     monkeypatch.setenv("KILN_MLC_PYTHON", "/nowhere/python")
     path = write_manifest(tmp_path, task(write_model(tmp_path / "source", "llama2"), **keys))

@@ -196,7 +196,7 @@ def test_a_source_is_vetted_for_mlc_llms_converter_too(
         tmp_path, task(source, quantization="q4f16_2", targets="x86_64-cu130-sm90")
     )
     assert cause in refusal(
-        path, folder_store, Toolchain.load((DATA / "toolchain.json").read_text(), "")
+        path, folder_store, Toolchain.model_validate_json((DATA / "toolchain.json").read_text())
     )
 
 

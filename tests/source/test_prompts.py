@@ -343,7 +343,7 @@ def test_a_system_message_is_held_to_the_context_before_mlc_llm_gives_the_format
 ):
     own = task(chat_model(tmp_path / "source", None), conv_template="dolly")
     path = write_manifest(tmp_path, own | {"system_message": "a" * 19_000})
-    with_mlc = Toolchain.load((DATA / "toolchain.json").read_text(), "")
+    with_mlc = Toolchain.model_validate_json((DATA / "toolchain.json").read_text())
     assert "shorter system_message" in refusal(path, folder_store, with_mlc)
 
 

@@ -4,9 +4,19 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError, computed_field
 
+from modelkiln import __version__
 from modelkiln._util import text
 from modelkiln._util.gpu import Gpu
 from modelkiln.errors import InputError
+
+
+def require_this_release(version: str, origin: str) -> None:
+    """Refuse a builder of another release. No other code allows for a difference."""
+    if version != __version__:
+        raise InputError(
+            f"{origin} is from modelkiln {version}, and the planner is {__version__}. They must be "
+            "of one release: build the images again, and start a new run."
+        )
 
 
 class Mlc(BaseModel):
@@ -58,8 +68,8 @@ class Toolchain(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fingerprint(self) -> str:
-        """A digest of what is installed. Fields at their defaults are left out."""
-        return text.digest(self.model_dump(exclude={"fingerprint", "gpu"}, exclude_defaults=True))
+        """A digest of what is installed, by which a build knows the builder it was planned for."""
+        return text.digest(self.model_dump(exclude={"fingerprint", "gpu"}))
 
     @property
     def source_revision(self) -> int:
@@ -69,14 +79,17 @@ class Toolchain(BaseModel):
         return {name: self.revisions[name] for name in names if name in self.revisions}
 
     @classmethod
-    def load(cls, content: str | bytes | None, origin: str) -> "Toolchain":
+    def load(cls, content: str, origin: str) -> "Toolchain":
+        """Read the output of `kiln toolchain --json`. `origin` names it in errors."""
         try:
-            return cls.model_validate_json(content or "")
+            toolchain = cls.model_validate_json(content)
         except ValidationError:
             raise InputError(
                 f"{origin} is not the output of `kiln toolchain --json`. Check that it comes from "
                 "the same release of modelkiln."
             ) from None
+        require_this_release(toolchain.modelkiln, origin)
+        return toolchain
 
     @property
     def versions(self) -> dict[str, str]:

@@ -1,9 +1,8 @@
 """A target in a manifest."""
 
 import re
-from typing import Any
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_serializer, model_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from modelkiln.targets import BUILDER_NAME, CompilerName, Target
 
@@ -33,8 +32,3 @@ class TargetChoice(BaseModel):
         if value is not None and not re.fullmatch(BUILDER_NAME, value := value.strip().lower()):
             raise ValueError("give a name from KILN_BUILDERS: up to 30 letters, digits, - and _")
         return value
-
-    @model_serializer(mode="wrap")
-    def _as_released(self, dump: Any) -> Any:
-        """The worker image of an earlier release refuses a job with a key that it does not know."""
-        return {k: v for k, v in dump(self).items() if k != "builder" or v}

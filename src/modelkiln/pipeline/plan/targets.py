@@ -20,7 +20,6 @@ from modelkiln.targets import Target
 
 Builders = Mapping[str, Toolchain | str]
 """Each named builder's toolchain, or why that is not known."""
-_RELEASE = {"modelkiln", "converter_revision", "revisions"}
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,4 @@ def _toolchain_of(
     found = builders.get(name, f"Give `kiln plan` its toolchain, with --builder {name}=FILE.")
     if isinstance(found, str):
         raise InputError(f"What the builder {name} can make is not known. {found}")
-    if found.model_dump(include=_RELEASE) != default.model_dump(include=_RELEASE):
-        raise InputError(
-            f"The builder {name} has another release of modelkiln than the default builder, so its "
-            "libraries may not fit the weights. Build both images from the same source."
-        )
     return found
