@@ -17,7 +17,7 @@ from modelkiln.quantization import Finished, Method
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
 from modelkiln.store.records import Runtime
-from modelkiln.targets import CompilerName, Target
+from modelkiln.targets import Target
 from modelkiln.weights import unexpected_keys
 from modelkiln.weights.design import Design
 from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
@@ -26,26 +26,27 @@ from modelkiln.weights.mapping import map_checkpoint, preview_checkpoint
 class Converter(ABC):
     """Turns one source into the weights of one quantization."""
 
+    name: ClassVar[str]
     merges: ClassVar[bool] = False
-    """Whether it takes a source with an adapter."""
+    """Whether the converter merges a source's adapter."""
 
     def __init__(self, source: Source, quantization: str, settings: Settings) -> None:
         self.source, self.quantization, self.settings = source, quantization, settings
 
     @abstractmethod
     def claims(self) -> bool:
-        """Whether this family and quantization are its work."""
+        """Whether this converter is the one for the source's family and the quantization."""
 
     @abstractmethod
     def reads(self, quantized_with: str) -> bool:
-        """Whether it can start from a source that is already quantized, as with gptq."""
+        """Whether the converter can start from a source that is quantized, as with gptq."""
 
     @abstractmethod
     def offers(self, method: Method) -> bool: ...
 
     @abstractmethod
     def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
-        """Refuse a build that it would fail at on this builder."""
+        """Refuse a conversion that would fail on this builder."""
 
     @abstractmethod
     def require_here(self, output: Path) -> None:
@@ -75,12 +76,12 @@ class Converter(ABC):
 
     @abstractmethod
     def design(self, overrides: dict[str, int], active_vocab_size: int) -> Design | None:
-        """None if it cannot describe the model, which then cannot be sized or measured."""
+        """The model as our compiler and checks see it, or None if no family describes it."""
 
     @property
     @abstractmethod
     def weight_bytes(self) -> int:
-        """The size of its output, or a bound on that."""
+        """The size of the converted weights, or a bound on that."""
 
     @abstractmethod
     def convert(self, method: Method, folder: Path, finished: Finished) -> None: ...
@@ -100,7 +101,7 @@ class Trial:
     """What a library is asked, to show that it works."""
 
     questions: list[tuple[str, int]]
-    """Each with the most tokens of its answer."""
+    """Each question, with the most tokens of its answer."""
     steps: list[list[int]]
     """The tokens of one sequence. A step of one token is a decode, and a longer one a prefill."""
 
@@ -108,24 +109,24 @@ class Trial:
 class Compiler(ABC):
     """Makes libraries on one builder, and knows what runs them."""
 
-    name: ClassVar[CompilerName]
+    name: ClassVar[str]
     memory: ClassVar[int]
     """The bytes that compiling one library takes."""
     max_kl: ClassVar[float]
     """How far its libraries may diverge from their weights, beyond what float16 costs the model."""
     lean: ClassVar[bool] = False
-    """Whether its libraries need only what `memory.scratch` calls lean."""
+    """Whether its libraries need only the smaller of `memory.scratch`'s two workspaces."""
 
     def __init__(self, toolchain: Toolchain, settings: Settings) -> None:
         self.toolchain, self.settings = toolchain, settings
 
     @abstractmethod
     def targets(self) -> list[Target]:
-        """All that it can make."""
+        """Every target that the compiler can make on this builder."""
 
     @abstractmethod
     def claims(self, target: Target) -> bool:
-        """Whether `auto` may choose it."""
+        """Whether `auto` may choose this compiler for the target."""
 
     @abstractmethod
     def _require_tools(self, target: Target) -> None: ...
@@ -144,7 +145,7 @@ class Compiler(ABC):
     def require_model(
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
-        """Refuse what it would fail at, or leave out."""
+        """Refuse a model that the compiler would fail at, or whose overrides it would ignore."""
 
     @abstractmethod
     def identity(self, target: Target) -> list[object]:
@@ -159,23 +160,23 @@ class Compiler(ABC):
 
     @abstractmethod
     def runtime(self) -> Runtime:
-        """The one that it compiles with."""
+        """The runtime that the compiler belongs to."""
 
     def runtime_sources(self) -> str | None:
-        """A digest of that one's code, if its version does not say enough."""
+        """A digest of the runtime's code, if its version does not say enough."""
         return None
 
     def loads_on(self) -> list[Runtime]:
-        """Those that its libraries are known to load on."""
+        """The runtimes that the compiler's libraries are known to load on."""
         return [self.runtime()]
 
     @abstractmethod
     def needs(self, library: Path, target: Target) -> list[str]:
-        """What any other must offer, in the words of `libtvm.offers`."""
+        """What a runtime must offer to load the library, in the words of `libtvm.offers`."""
 
     @abstractmethod
     def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
-        """Why its library cannot be run on this machine, or None if it can."""
+        """Why the target's library cannot be run on this machine, or None if it can."""
 
     @abstractmethod
     def run(self, folder: Path, target: Target, trial: Trial) -> tuple[list[str], Array]:
@@ -184,13 +185,15 @@ class Compiler(ABC):
 
 @dataclass(frozen=True)
 class Backend:
+    """A converter and a compiler that are installed together."""
+
     converter: type[Converter]
     compiler: type[Compiler]
     describe: Callable[[Settings], dict[str, object]]
-    """Its fields of this machine's Toolchain."""
+    """Gives the backend's fields of this machine's Toolchain."""
 
 
 def targets_of(cpus: list[str], cuda: int | None, gpus: list[int]) -> list[Target]:
-    """Each CPU alone, and with each GPU."""
+    """The targets of each CPU alone, and of each CPU with each GPU."""
     devices = [(None, None), *((cuda, sm) for sm in gpus if cuda)]
     return [Target(cpu, *device) for cpu in cpus for device in devices]

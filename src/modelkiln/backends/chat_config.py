@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from modelkiln.backends.capabilities import NEUTRAL
 from modelkiln.backends.mlc.commands import gen_config
-from modelkiln.backends.mlc.installation import require_mlc
+from modelkiln.backends.mlc.refusals import require_installed
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.manifest.names import NEUTRAL_OVERRIDES
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.generation import Generation
@@ -52,7 +52,11 @@ def own_chat_config(
         "vocab_size": decoder.vocab_size,
         "active_vocab_size": design.active_vocab_size,
         # mlc-llm compiles with these in place of the model's own, and its Mistral needs a sink.
-        **(limits | {key: model.get(key, value) for key, value in NEUTRAL.items()} | overrides),
+        **(
+            limits
+            | {key: model.get(key, value) for key, value in NEUTRAL_OVERRIDES.items()}
+            | overrides
+        ),
         **{
             key: next((c[key] for c in configs if c.get(key) is not None), default)
             for key, default in _GENERATION.items()
@@ -70,8 +74,9 @@ def template_lender(template: str | None, toolchain: Toolchain) -> str | None:
 
 
 def require_template(prompt: Prompt, toolchain: Toolchain) -> None:
+    """Refuse a named format that neither we nor the builder's mlc-llm have."""
     if prompt.template is None:
-        found = require_mlc(toolchain.mlc_llm, f"The template {prompt.name}")
+        found = require_installed(toolchain.mlc_llm, f"The template {prompt.name}")
         if prompt.name not in found.templates.split():
             raise InputError(
                 f"mlc-llm {found.version} has no template {prompt.name}. Choose another."
@@ -80,6 +85,8 @@ def require_template(prompt: Prompt, toolchain: Toolchain) -> None:
 
 @dataclass(frozen=True)
 class ChatConfig:
+    """Makes a model's mlc-chat-config.json."""
+
     source: Source
     quantization: str
     design: Design | None
@@ -91,7 +98,7 @@ class ChatConfig:
         return gen_config(self.settings, folder, self.quantization, template, self.overrides)
 
     def for_compiling(self, active_vocab_size: int | None) -> dict[str, Any]:
-        """All that a compiler reads. It needs no tokenizer."""
+        """The part of the config that a compiler reads, which needs no tokenizer."""
         if self.design:
             return own_chat_config(self.design, self.overrides)
         active = {"active_vocab_size": active_vocab_size} if active_vocab_size else {}

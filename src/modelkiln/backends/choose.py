@@ -1,14 +1,19 @@
 """The backends, and which of them does what. There is no falling back from one to another."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from modelkiln import __version__
-from modelkiln._util.gpu import Gpu, find_gpu, runs_on
+from modelkiln._util.gpu import find_gpu, runs_on
 from modelkiln._util.machine import installed_version
-from modelkiln.backends import capabilities, mlc, native
-from modelkiln.backends.base import Compiler, Converter
-from modelkiln.backends.mlc.converter import READS
+from modelkiln.backends import refusals
+from modelkiln.backends.base import Backend, Compiler, Converter
+from modelkiln.backends.mlc import installation as mlc
+from modelkiln.backends.mlc.compiler import MlcCompiler
+from modelkiln.backends.mlc.converter import READS, MlcConverter
+from modelkiln.backends.native import installation as native
+from modelkiln.backends.native.compiler import NativeCompiler
+from modelkiln.backends.native.converter import NativeConverter
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
@@ -18,11 +23,15 @@ from modelkiln.source import Source, gptq
 from modelkiln.source.adapted import AdaptedSource
 from modelkiln.targets import Target, default_targets, host_cpu
 
-BACKENDS = (native.BACKEND, mlc.BACKEND)
-"""The first that claims a model converts it. Under `auto`, the last that claims a target has it."""
+BACKENDS = [
+    Backend(MlcConverter, MlcCompiler, mlc.describe),
+    Backend(NativeConverter, NativeCompiler, native.describe),
+]
+"""The first that claims a model converts it. So it is with a target, under `auto`."""
 
 
 def local_toolchain(settings: Settings) -> Toolchain:
+    """What this machine has installed."""
     fields: dict[str, object] = {
         "modelkiln": __version__,
         "cpu": host_cpu(),
@@ -45,10 +54,10 @@ def all_compilers(toolchain: Toolchain, settings: Settings) -> dict[str, Compile
 def choose_compiler(
     target: Target, asked: str | None, toolchain: Toolchain, settings: Settings
 ) -> Compiler:
-    """The one that was asked for, or else the builder's default."""
+    """The compiler that was asked for, or else the builder's default for that target."""
     known = all_compilers(toolchain, settings)
     name = asked if asked and asked != "auto" else toolchain.default_compiler
-    chosen = known.get(name) or next(c for c in reversed(known.values()) if c.claims(target))
+    chosen = known.get(name) or next(c for c in known.values() if c.claims(target))
     chosen.require_target(target)
     return chosen
 
@@ -59,72 +68,73 @@ def can_compile(
     """Whether the compiler accepts that target for the model of `config`, as `spec` asks for it."""
     try:
         compiler.require_target(target)
-        compiler.require_model(config, spec.quantization, capabilities.overrides_of(spec), target)
+        compiler.require_model(config, spec.quantization, spec.effective_overrides, target)
     except InputError:
         return False
     return True
 
 
-def _fits(target: Target, cpu: str, gpu: Gpu) -> bool:
-    if not (target.cpu == cpu and target.cuda and target.sm):
-        return False
-    return runs_on(target.sm, gpu.sm) and target.cuda // 10 <= gpu.cuda // 10
-
-
-def _gpu_candidates(
-    targets: Iterable[Target], toolchain: Toolchain, settings: Settings
-) -> list[tuple[Target, Compiler]]:
-    """The libraries that would run on the builder's GPU, best first, if none of `targets` does."""
-    cpu, gpu = toolchain.cpu, toolchain.gpu
-    if gpu is None or any(_fits(target, cpu, gpu) for target in targets):
-        return []
-    asked = toolchain.default_compiler if settings.compiler == "auto" else settings.compiler
-    return [
-        (target, compiler)
-        for compiler in reversed(all_compilers(toolchain, settings).values())
-        if asked in ("auto", compiler.name)
-        # The oldest CUDA and GPU of its generation, which the most devices can run.
-        for target in sorted(compiler.targets(), key=Target.rank)
-        if _fits(target, cpu, gpu)
-    ]
-
-
-def library_for_gpu(
-    libraries: Mapping[Target, Compiler],
-    spec: BuildSpec,
-    config: dict[str, Any],
+def gpu_libraries(
+    present: Mapping[Target, Compiler],
     toolchain: Toolchain,
     settings: Settings,
-) -> tuple[Target, Compiler] | None:
-    """What to add to a model's `libraries`, so that one runs on the builder's own GPU.
+    accepts: Callable[[Compiler, Target], bool] = lambda *_: True,
+) -> dict[Target, Compiler]:
+    """The libraries that a builder could add to `present` for a GPU of its own, the best first.
 
-    The compiler of their other GPUs comes first, since it decides which runtimes load them.
+    The compiler of the other GPUs comes first, since it decides which runtimes load them. Then
+    come the oldest CUDA and GPU, which the most devices can run.
     """
-    usual = {compiler.name for target, compiler in libraries.items() if target.sm}
-    candidates = _gpu_candidates(libraries, toolchain, settings)
-    candidates.sort(key=lambda candidate: candidate[1].name not in usual)
-    return next(((t, c) for t, c in candidates if can_compile(c, t, spec, config)), None)
+    asked = toolchain.default_compiler if settings.compiler == "auto" else settings.compiler
+    usual = {compiler.name for target, compiler in present.items() if target.sm}
+    compilers = all_compilers(toolchain, settings).values()
+    found: dict[Target, Compiler] = {}
+    for compiler in sorted(compilers, key=lambda compiler: compiler.name not in usual):
+        for target in sorted(compiler.targets(), key=Target.rank):
+            fits = target.sm and target.cpu == toolchain.cpu and target not in present
+            if fits and asked in ("auto", compiler.name) and accepts(compiler, target):
+                found.setdefault(target, compiler)
+    return found
+
+
+def target_to_add(
+    present: Iterable[Target], candidates: Iterable[Target], toolchain: Toolchain
+) -> Target | None:
+    """The first of `candidates` that runs on the builder's GPU, unless one of `present` does."""
+    gpu = toolchain.gpu
+
+    def runs(target: Target) -> bool:
+        if not (gpu and target.cpu == toolchain.cpu and target.cuda and target.sm):
+            return False
+        return runs_on(target.sm, gpu.sm) and target.cuda // 10 <= gpu.cuda // 10
+
+    return None if any(map(runs, present)) else next(filter(runs, candidates), None)
 
 
 def builder_targets(toolchain: Toolchain, settings: Settings) -> list[TargetChoice]:
     """The builder's default targets, with one for its own GPU if none of those runs on it."""
-    own = _gpu_candidates(map(Target.parse, toolchain.default_targets), toolchain, settings)
-    return [
-        *(TargetChoice(target=target) for target in toolchain.default_targets),
-        *(TargetChoice(target=str(t), compiler=compiler.name) for t, compiler in own[:1]),
-    ]
+    choices = [TargetChoice(target=target) for target in toolchain.default_targets]
+    candidates = gpu_libraries({}, toolchain, settings)
+    if own := target_to_add(map(Target.parse, toolchain.default_targets), candidates, toolchain):
+        choices.append(TargetChoice(target=str(own), compiler=candidates[own].name))
+    return choices
 
 
 def design_compiler(toolchain: Toolchain, settings: Settings) -> Compiler:
-    """The one that makes a library for this CPU from any Design."""
-    return native.BACKEND.compiler(toolchain, settings)
+    """The compiler that makes a library for this CPU from any Design."""
+    return NativeCompiler(toolchain, settings)
+
+
+def named_converter(name: str) -> type[Converter]:
+    return next(backend.converter for backend in BACKENDS if backend.converter.name == name)
 
 
 def choose_converter(source: Source, quantization: str, settings: Settings) -> Converter:
+    """The converter that claims a model. It must be able to read the source."""
     candidates = (backend.converter(source, quantization, settings) for backend in BACKENDS)
     chosen = next(converter for converter in candidates if converter.claims())
     if isinstance(source, AdaptedSource) and not chosen.merges:
-        raise capabilities.cannot_merge(quantization)
+        raise refusals.cannot_merge(quantization)
     if (earlier := gptq.method(source.config)) and not chosen.reads(earlier):
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(

@@ -8,6 +8,7 @@ from modelkiln import __version__
 from modelkiln._util import text
 from modelkiln._util.gpu import Gpu
 from modelkiln.errors import InputError
+from modelkiln.targets import Target
 
 
 def require_this_release(version: str, origin: str) -> None:
@@ -28,16 +29,16 @@ class Mlc(BaseModel):
     gpus: list[int]
     abilities: list[str]
     models: dict[str, int]
-    """A bit for each of `abilities` that the model has."""
+    """For each model type, a bit for each of `abilities` that it has."""
     quantizations: dict[str, int]
-    """The ability that each needs."""
+    """For each quantization, the number of the ability that it needs."""
     templates: str
     sources: str | None = None
     """A digest of its code, since one version has named many commits."""
     options: str | None = None
-    """What it is told to optimize with. None is its own O2."""
+    """The `--opt` that it compiles with. None is its own O2."""
     lacks: list[str] = []
-    """Of the functions that a quantization needs, those that its runtime was built without."""
+    """The functions of q4f16_ft that its runtime was built without."""
 
     @property
     def identity(self) -> str:
@@ -50,11 +51,11 @@ class Toolchain(BaseModel):
     converter_revision: int
     compiler_revision: int
     revisions: dict[str, int] = {}
-    """Of the families, the quantization methods and `source`, where past their first."""
+    """The revision of each family, each method and `source` that is past its first."""
     tvm: str | None
     nvrtc: str | None
     gpus: list[int]
-    """Those of CUDA 12."""
+    """The GPUs that `nvrtc`, of CUDA 12, compiles for."""
     nvrtc_13: str | None = None
     gpus_13: list[int] = []
     linkers: list[str]
@@ -63,7 +64,9 @@ class Toolchain(BaseModel):
     default_compiler: Literal["auto", "tvm", "mlc"]
     default_targets: list[str]
     gpu: Gpu | None = None
-    """The one in sight. The pod that reports a toolchain has none, and its builds may."""
+    """The GPU in sight. The pod that reports a toolchain has none, though its builds may."""
+    other_tools: dict[str, str] = {}
+    """The version of each tool that a backend from outside this package brings."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -74,6 +77,12 @@ class Toolchain(BaseModel):
     @property
     def source_revision(self) -> int:
         return self.revisions.get("source", 1)
+
+    def nvrtc_for(self, target: Target) -> str | None:
+        """The version of NVIDIA's compiler for a target's CUDA."""
+        if target.cuda is None:
+            return None
+        return self.nvrtc_13 if target.cuda >= 130 else self.nvrtc
 
     def revisions_of(self, *names: str) -> dict[str, int]:
         return {name: self.revisions[name] for name in names if name in self.revisions}
@@ -99,5 +108,6 @@ class Toolchain(BaseModel):
             "nvrtc": self.nvrtc,
             "nvrtc-13": self.nvrtc_13,
             "mlc-llm": self.mlc_llm.identity if self.mlc_llm else None,
+            **self.other_tools,
         }
         return {name: version for name, version in tools.items() if version}

@@ -30,6 +30,8 @@ class Whereabouts(NamedTuple):
 
 
 class BuildSpec(BaseModel):
+    """One model in one quantization, as a task asks for it, with the defaults filled in."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -38,7 +40,7 @@ class BuildSpec(BaseModel):
     """`HF://org/name`, `s3://bucket/prefix`, `_lorem`, or a folder's absolute path."""
     revision: str | None = None
     adapter: str | Literal[False] | None = None
-    """Where it is, in the same forms. False passes over one that lies beside the weights."""
+    """A LoRA, in the forms of `model`. False passes over one that lies beside the weights."""
     adapter_revision: str | None = None
     license: str | None = None
     conv_template: str | None = None
@@ -53,13 +55,19 @@ class BuildSpec(BaseModel):
     gen_config_only: bool = False
     gpu_memory: int | None = None
     calibrate: bool | None = None
-    """None leaves it to the plan."""
+    """Whether the task insists on calibration or declines it. None leaves it to the planner."""
     calibration_text: Path | None = None
     evaluation_text: Path | None = None
     quality: QualityLimits = QualityLimits()
     prompts: list[PromptCheck] = []
     warnings: list[str] = []
-    """About keys of its task that have no effect."""
+    """One warning for each key of the task that has no effect."""
+
+    @property
+    def effective_overrides(self) -> dict[str, int]:
+        """The overrides that ask for something, and so matter to a compiler."""
+        given = self.overrides.given()
+        return {k: value for k, value in given.items() if names.NEUTRAL_OVERRIDES.get(k) != value}
 
     @property
     def reads_s3(self) -> bool:
@@ -67,7 +75,7 @@ class BuildSpec(BaseModel):
 
     @property
     def builders(self) -> list[str]:
-        """Those that its targets name, in the order in which they work."""
+        """The builders that the targets name, in the order in which they work."""
         return sorted({choice.builder for choice in self.targets or [] if choice.builder})
 
     @property

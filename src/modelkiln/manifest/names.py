@@ -10,7 +10,7 @@ OWN_TEMPLATE = "own"
 
 OWN_QUANTIZATIONS = ("q4f16_ft", "q4f16_1", "q4f16_0", "q3f16_1", "q4f32_1", "q0f16", "q0f32")
 INSISTED_QUANTIZATIONS = ("q4f16_ft", "q4f16_1")
-"""Those that fail rather than stay plain under a whole manifest's `"calibrate": true`.
+"""The formats that fail rather than stay plain under a whole manifest's `"calibrate": true`.
 
 Released manifests have that beside builds in other formats, which must go on building.
 """
@@ -23,6 +23,14 @@ QUANTIZATIONS = (
     q4f16_autoawq
     """.split(),
 )
+
+NEUTRAL_OVERRIDES = {
+    "sliding_window_size": -1,
+    "attention_sink_size": -1,
+    "tensor_parallel_shards": 1,
+    "pipeline_parallel_stages": 1,
+}
+"""The overrides that not every compiler can honour, each with the value that asks for nothing."""
 
 TEMPLATES = tuple(
     """

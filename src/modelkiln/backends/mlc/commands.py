@@ -14,6 +14,7 @@ from modelkiln._util import text
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.isolate import describe_exit
 from modelkiln.backends.mlc.externals import FASTER_TRANSFORMER
+from modelkiln.backends.mlc.refusals import HOW_TO_GET
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
@@ -22,10 +23,6 @@ from modelkiln.settings import Settings
 from modelkiln.targets import Target
 
 BRIDGE = Path(__file__).with_name("bridge.py")
-HOW_TO_GET = (
-    "Install mlc-llm from https://mlc.ai/wheels into an environment of its own and set "
-    "KILN_MLC_PYTHON to that environment's python, or use the image from Dockerfile.worker"
-)
 OPTIONS = "flashinfer=0;cublas_gemm=1;faster_transformer=0;cudagraph=1;cutlass=1"
 """mlc-llm's O2 without FlashInfer, which compiles for the builder's GPU, or silently not at all."""
 _TOOLKIT = Path("/usr/local/cuda")

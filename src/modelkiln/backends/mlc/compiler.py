@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln import families
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
-from modelkiln.backends import capabilities
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
-from modelkiln.backends.mlc import commands, externals, installation, limitations
+from modelkiln.backends.mlc import commands, externals, limitations, refusals
 from modelkiln.backends.toolchain import Mlc
-from modelkiln.errors import CheckError, InputError
+from modelkiln.errors import CheckError
 from modelkiln.libtvm import offers
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
@@ -28,7 +26,7 @@ class MlcCompiler(Compiler):
 
     @property
     def _mlc(self) -> Mlc:
-        return installation.require_mlc(self.toolchain.mlc_llm)
+        return refusals.require_installed(self.toolchain.mlc_llm)
 
     def targets(self) -> list[Target]:
         found = self.toolchain.mlc_llm
@@ -38,26 +36,12 @@ class MlcCompiler(Compiler):
         return bool(target.cuda and self.toolchain.mlc_llm)
 
     def _require_tools(self, target: Target) -> None:
-        installation.require_mlc(self.toolchain.mlc_llm, f"The mlc compiler, for {target},")
+        refusals.require_installed(self.toolchain.mlc_llm, f"The mlc compiler, for {target},")
 
     def require_model(
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
-        if families.covers(config):
-            limitations.require_decoder(families.describe(config), quantization, overrides)
-        installation.require_model(
-            self._mlc, str(config.get("model_type")), quantization, overrides
-        )
-        capabilities.require_of_mlc(quantization, target)
-        if quantization == "q4f16_ft" and self._mlc.lacks:
-            raise InputError(self._cannot_load(target, self._mlc.lacks))
-
-    def _cannot_load(self, target: Target, lacking: list[str]) -> str:
-        return (
-            f"mlc-llm {self._mlc.version} could not load its own library for {target}: its TVM "
-            f"was built without {', '.join(lacking)}. Use MLC's CUDA wheels, q4f16_1, or the tvm "
-            "compiler for this target."
-        )
+        refusals.require_library(config, quantization, overrides, target, self._mlc)
 
     def identity(self, target: Target) -> list[object]:
         found = self._mlc
@@ -69,7 +53,7 @@ class MlcCompiler(Compiler):
         commands.compile_library(self.settings, order.chat_config, overrides, target, output)
         called = externals.called_by(output.read_bytes()) if output.exists() else []
         if lacking := commands.lacking(self.settings, called):
-            raise CheckError(self._cannot_load(target, lacking))
+            raise CheckError(refusals.cannot_load(self._mlc, target, lacking))
 
     def runtime(self) -> Runtime:
         return Runtime(package="mlc-llm", version=self._mlc.version)
@@ -80,7 +64,8 @@ class MlcCompiler(Compiler):
     def needs(self, library: Path, target: Target) -> list[str]:
         data = library.read_bytes()
         interface = offers.FFI if b"__tvm_ffi_" in data else offers.OLD_ABI
-        return [interface, *[offers.CUDA] * bool(target.sm), *externals.called_by(data)]
+        cuda = [offers.CUDA] if target.sm else []
+        return [interface, *cuda, *externals.called_by(data)]
 
     def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
         spans = any(overrides.get(key, 1) > 1 for key in _SPANS)

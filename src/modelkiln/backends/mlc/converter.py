@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from modelkiln import families
-from modelkiln.backends import capabilities
 from modelkiln.backends.base import Converter
-from modelkiln.backends.mlc import commands, installation
+from modelkiln.backends.mlc import commands, installation, refusals
+from modelkiln.backends.native.refusals import covers
 from modelkiln.backends.toolchain import Mlc, Toolchain
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
@@ -16,36 +16,38 @@ READS = {"awq": "q4f16_autoawq", "fp8": "fp8_e4m3fn_bf16_block_scale"}
 
 
 class MlcConverter(Converter):
+    name = "mlc-llm"
+
     @property
     def _model_type(self) -> str:
         return str(self.source.config.get("model_type"))
 
     def _installed(self, found: Mlc | None) -> Mlc:
-        return installation.require_mlc(
+        return refusals.require_installed(
             found, families.beyond_ours(self.source.config, self.quantization)
         )
 
     def _require_model(self, found: Mlc | None) -> None:
-        installation.require_model(self._installed(found), self._model_type, self.quantization, {})
+        refusals.require_supported(self._installed(found), self._model_type, self.quantization, {})
 
     def claims(self) -> bool:
-        return True
+        return not covers(self.source.config, self.quantization)
 
     def reads(self, quantized_with: str) -> bool:
         return quantized_with in READS and self.quantization.startswith(READS[quantized_with])
 
     def offers(self, method: Method) -> bool:
-        return isinstance(method, Plain)
+        return method.name == Plain.name
 
     def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
         self._require_model(toolchain.mlc_llm)
-        capabilities.require_of_mlc_converter(spec, self._model_type)
+        refusals.require_convertible(spec, self._model_type)
 
     def require_here(self, output: Path) -> None:
         self._require_model(installation.find(self.settings))
 
     def identity(self, toolchain: Toolchain, method: Method) -> str:
-        return f"mlc-llm {self._installed(toolchain.mlc_llm).identity}"
+        return f"{self.name} {self._installed(toolchain.mlc_llm).identity}"
 
     def design_revisions(self, toolchain: Toolchain) -> dict[str, int]:
         return {}

@@ -8,25 +8,22 @@ import numpy as np
 
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.isolate import isolated
-from modelkiln._util.linker import no_linker
 from modelkiln._util.tensors import Array
-from modelkiln.backends import capabilities
 from modelkiln.backends.base import Compiler, Order, Trial, targets_of
-from modelkiln.backends.native.installation import BUILD_EXTRA, require_tvm
-from modelkiln.errors import InputError
+from modelkiln.backends.native import refusals
 from modelkiln.libtvm import offers
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.engine.model import Model
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
-from modelkiln.weights.design import Design, own_design
+from modelkiln.weights.design import Design
 
 _PINNED = "0.26.0"
 _TRIED = [
     Runtime(package="apache-tvm", version=version)
     for version in ("0.25.dev23+gbedfcb2b85", "0.25.0.post1", _PINNED, "0.27.0.post1")
 ]
-"""The first is TVM's source of mid-May 2026, the generation of MLC's 0.20.0 wheels."""
+"""The runtimes that our libraries were loaded on. The first is that of MLC's 0.20.0 wheels."""
 
 
 class NativeCompiler(Compiler):
@@ -34,12 +31,6 @@ class NativeCompiler(Compiler):
     memory = 2**30
     max_kl = 0.001
     lean = True
-
-    def _nvrtc(self, target: Target) -> str | None:
-        """The version of NVIDIA's compiler for that target."""
-        if target.cuda is None:
-            return None
-        return self.toolchain.nvrtc_13 if target.cuda >= 130 else self.toolchain.nvrtc
 
     def targets(self) -> list[Target]:
         tools, found = self.toolchain, []
@@ -52,23 +43,16 @@ class NativeCompiler(Compiler):
         return True
 
     def _require_tools(self, target: Target) -> None:
-        require_tvm(self.toolchain)
-        if target.cpu not in self.toolchain.linkers:
-            raise InputError(f"Cannot make {target}: {no_linker(target.cpu, self.toolchain.cpu)}.")
-        if target.cuda and not self._nvrtc(target):
-            raise InputError(
-                f"Cannot make {target} without NVIDIA's compiler wheels. {BUILD_EXTRA}."
-            )
+        refusals.require_tools(self.toolchain, target)
 
     def require_model(
         self, config: dict[str, Any], quantization: str, overrides: dict[str, int], target: Target
     ) -> None:
-        own_design(config, quantization, {}, None)
-        capabilities.require_of_tvm(overrides, target)
+        refusals.require_library(config, quantization, overrides, target)
 
     def identity(self, target: Target) -> list[object]:
         tools = self.toolchain
-        return [self.name, tools.compiler_revision, tools.tvm, self._nvrtc(target)]
+        return [self.name, tools.compiler_revision, tools.tvm, tools.nvrtc_for(target)]
 
     def _compile(self, order: Order, target: Target, output: Path) -> None:
         assert order.design, "require_model refuses a model that has no design"
@@ -82,7 +66,7 @@ class NativeCompiler(Compiler):
         return _TRIED if self.toolchain.tvm == _PINNED else [self.runtime()]
 
     def needs(self, library: Path, target: Target) -> list[str]:
-        return [offers.FFI, offers.VM, *[offers.CUDA] * bool(target.sm)]
+        return [offers.FFI, offers.VM, offers.CUDA] if target.sm else [offers.FFI, offers.VM]
 
     def obstacle(self, target: Target, gpu: Gpu | None, overrides: dict[str, int]) -> str | None:
         return misfit(target, gpu)

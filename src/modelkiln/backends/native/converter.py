@@ -6,17 +6,18 @@ from pathlib import Path
 from modelkiln import families
 from modelkiln._util.machine import require_disk
 from modelkiln.backends.base import Converter
-from modelkiln.backends.native.installation import require_tvm
+from modelkiln.backends.native import refusals
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.families import Decoder
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.source import gptq
-from modelkiln.weights.design import Design, can_design, own_design
+from modelkiln.weights.design import Design, own_design
 from modelkiln.weights.formats import stored_tensors
 
 
 class NativeConverter(Converter):
+    name = "modelkiln"
     merges = True
 
     @cached_property
@@ -24,7 +25,7 @@ class NativeConverter(Converter):
         return families.describe(self.source.config)
 
     def claims(self) -> bool:
-        return can_design(self.source.config, self.quantization)
+        return refusals.covers(self.source.config, self.quantization)
 
     def reads(self, quantized_with: str) -> bool:
         if quantized_with != "gptq":
@@ -36,14 +37,14 @@ class NativeConverter(Converter):
         return self.quantization in method.quantizations
 
     def require_builder(self, toolchain: Toolchain, spec: BuildSpec) -> None:
-        require_tvm(toolchain)
+        refusals.require_installed(toolchain)
 
     def require_here(self, output: Path) -> None:
         require_disk(output, self.weight_bytes, "Free some, or choose another output.")
 
     def identity(self, toolchain: Toolchain, method: Method) -> str:
         later = self.design_revisions(toolchain) | toolchain.revisions_of(method.name)
-        revisions = {"modelkiln": toolchain.converter_revision} | later
+        revisions = {self.name: toolchain.converter_revision} | later
         return ", ".join(f"{name} {revision}" for name, revision in revisions.items())
 
     def design_revisions(self, toolchain: Toolchain) -> dict[str, int]:

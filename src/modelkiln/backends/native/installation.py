@@ -1,11 +1,9 @@
 """Our backend's part of a toolchain."""
 
 from modelkiln import source
-from modelkiln._util.linker import find_linker, no_linker
+from modelkiln._util.linker import find_linker
 from modelkiln._util.machine import installed_version
 from modelkiln.backends.native.cuda import nvrtc
-from modelkiln.backends.toolchain import Toolchain
-from modelkiln.errors import InputError
 from modelkiln.families import FAMILIES
 from modelkiln.quantization import METHODS
 from modelkiln.settings import Settings
@@ -15,7 +13,6 @@ CONVERTER_REVISION = 1
 """Raise it when every family's weights or chat config would change. It rebuilds them all."""
 COMPILER_REVISION = 5
 """Raise it when the same design would give another library. It recompiles them all."""
-BUILD_EXTRA = "Install modelkiln's `build` extra where builds run"
 
 
 def describe(_settings: Settings) -> dict[str, object]:
@@ -33,10 +30,3 @@ def describe(_settings: Settings) -> dict[str, object]:
         "gpus_13": nvrtc.BY_MAJOR[13].gpus(),
         "linkers": [cpu for cpu in CPUS if find_linker(cpu)],
     }
-
-
-def require_tvm(toolchain: Toolchain) -> None:
-    if toolchain.tvm is None:
-        raise InputError(f"The builder has no apache-tvm. {BUILD_EXTRA}.")
-    if toolchain.cpu not in toolchain.linkers:
-        raise InputError(f"Nothing can be built: {no_linker(toolchain.cpu, toolchain.cpu)}.")
