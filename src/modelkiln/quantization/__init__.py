@@ -6,4 +6,5 @@ from modelkiln.quantization.plain import Plain
 
 __all__ = ["METHODS", "Calibrated", "Finished", "Method", "Plain"]
 
-METHODS = (Plain, Calibrated)
+METHODS: list[type[Method]] = [Calibrated, Plain]
+"""A build gets the first method that its converter offers and its builder can afford."""

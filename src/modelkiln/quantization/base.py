@@ -10,11 +10,11 @@ from modelkiln.settings import Settings
 from modelkiln.source import Source
 
 Finished = Callable[[Path], object]
-"""Is called with each file as soon as it is whole."""
+"""A callback for each file of weights, as soon as the file is whole."""
 
 
 class Method(ABC):
-    """A way to choose codes and scales. They all write the same formats."""
+    """A way to choose codes and scales. Each is a frozen dataclass of its settings."""
 
     name: ClassVar[str]
     revision: ClassVar[int]
@@ -22,14 +22,33 @@ class Method(ABC):
     step: ClassVar[str]
     """What a build's progress and record call the work."""
     quantizations: ClassVar[tuple[str, ...]]
+    effort: str | None = None
+    """`light` or `full` for a method that calibrates, and None for any other."""
 
-    def dataset_key(self) -> str | None:
-        """Stands for the text that it learns from, if any."""
+    @classmethod
+    def variants(cls, calibration_text: Path | None) -> "list[Method]":
+        """The method with each of the settings that a planner may choose, the best first."""
+        return [cls()]
+
+    def fallback(self) -> "Method | None":
+        """A cheaper variant, for a build in which this one fails."""
         return None
 
-    @abstractmethod
+    def for_build(self, name: str, seconds: float | None) -> "Method":
+        """The method as it runs in a build: with progress under `name`, and with a time limit."""
+        return self
+
+    def key(self) -> str | None:
+        """What tells the method's weights from those of every other method and variant."""
+        return self.name
+
+    def work(self, decoder: Decoder) -> float:
+        """An estimate of the operations that calibrating takes."""
+        return 0
+
     def memory(self, decoder: Decoder) -> int:
-        """An estimate of the bytes that it needs, beyond those of a build that does nothing."""
+        """An estimate of the bytes that the method needs, beyond those of an idle build."""
+        return 0
 
     @abstractmethod
     def write(

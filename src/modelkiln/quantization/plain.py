@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln import families
@@ -26,14 +27,17 @@ _TRANSPOSED_BLOCK = 2**23
 Block = tuple[Mapped, Format, int, int]
 
 
+@dataclass(frozen=True)
 class Plain(Method):
+    """Rounding to the nearest code."""
+
     name = "plain"
     revision = 1
     step = "convert"
     quantizations = names.OWN_QUANTIZATIONS
 
-    def memory(self, decoder: Decoder) -> int:
-        return 0
+    def key(self) -> None:
+        return None
 
     def write(
         self,

@@ -1,7 +1,7 @@
 """Quantizes so that the model's outputs on some text stay close to the source's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,29 +22,41 @@ from modelkiln.source import Source
 from modelkiln.source.vocabulary import read_vocabulary
 
 TOKENS = 16384
-"""The most that are taken from a text."""
+"""The most tokens that are taken from a calibration text."""
 WRITTEN = {"light": 0, "full": 16384}
 """The tokens that the model adds of its own, at each effort."""
 _CHARACTERS = 3.5
-"""In a token, for estimates."""
+"""The characters in a token, for estimates."""
 
 
 @dataclass(frozen=True)
 class Calibrated(Method):
+    """Rotation, smoothing and GPTQ, on a calibration text."""
+
     text_file: Path | None = None
-    """None is the text that ships."""
+    """The calibration text. None is the one that ships."""
     effort: Literal["light", "full"] = "light"
     label: str = "calibrating"
     """What its progress is shown under."""
     limit: float | None = None
-    """Seconds. It fails as soon as it sees that it will need more, or more memory than there is."""
+    """The seconds that calibrating may take. It fails as soon as it sees that it needs more."""
 
     name = "calibrated"
     revision = 2
     step = "calibrate"
     quantizations = names.CALIBRATED_QUANTIZATIONS
 
-    def dataset_key(self) -> str:
+    @classmethod
+    def variants(cls, calibration_text: Path | None) -> list[Method]:
+        return [cls(calibration_text, "full"), cls(calibration_text, "light")]
+
+    def fallback(self) -> Method | None:
+        return replace(self, effort="light") if self.effort == "full" else None
+
+    def for_build(self, name: str, seconds: float | None) -> Method:
+        return replace(self, label=f"{name}: calibrate", limit=seconds)
+
+    def key(self) -> str:
         own = f" and {WRITTEN[self.effort]} tokens of its own" if WRITTEN[self.effort] else ""
         return texts.calibration(self.text_file).sha256 + own
 
