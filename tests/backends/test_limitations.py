@@ -76,7 +76,7 @@ def test_the_index_and_a_pull_say_that_only_our_library_serves_it(tmp_path, fold
 def test_a_rope_that_mlc_llm_would_get_wrong_is_noted_for_devices_and_refused_for_builders(
     tmp_path, folder_store, name, changes, cause
 ):
-    (note,) = blueprint(manifest(tmp_path, name, **changes)).notes
+    (note,) = blueprint(manifest(tmp_path, name, **changes)).notes()
     assert cause in note
     assert serve_commands(tmp_path, made_up("m", {}, notes=[note]), None) == {}
     path = manifest(tmp_path, name, targets=SM90, **changes)
@@ -85,13 +85,13 @@ def test_a_rope_that_mlc_llm_would_get_wrong_is_noted_for_devices_and_refused_fo
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_the_command_for_weights_alone_ends_the_context_at_a_window(tmp_path, name):
-    notes = blueprint(manifest(tmp_path, name, sliding_window=32)).notes
+    notes = blueprint(manifest(tmp_path, name, sliding_window=32)).notes()
     (command,) = serve_commands(tmp_path, made_up("m", {}, notes=notes), None).values()
     assert command.endswith("--overrides 'context_window_size=32;prefill_chunk_size=32'")
 
 
 def test_a_vision_tower_that_is_left_out_is_noted(tmp_path):
-    assert "text model alone" in blueprint(manifest(tmp_path, "gemma3")).notes[0]
+    assert "text model alone" in blueprint(manifest(tmp_path, "gemma3")).notes()[0]
 
 
 def test_mlc_llms_library_ends_at_a_window_unless_it_is_asked_for_its_own(tmp_path, folder_store):

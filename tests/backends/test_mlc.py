@@ -1,5 +1,6 @@
 """The mlc-llm path. Tests that use `real` run wherever KILN_MLC_PYTHON is set."""
 
+import json
 import struct
 import sys
 
@@ -14,7 +15,7 @@ from modelkiln.backends.mlc.compiler import MlcCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.build_plan import REPLY_BYTES
+from modelkiln.pipeline.pod import REPLY_BYTES
 from modelkiln.runtime.probe import relative_error
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
@@ -295,8 +296,9 @@ def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
             overrides={"q4f16_1": {"prefill_chunk_size": 32}},
         ),
     )
-    drawn = blueprint(path)
-    config = drawn.chat_config.for_serving(drawn.prompt, drawn.vocabulary, [])
+    (folder := tmp_path / "written").mkdir()
+    blueprint(path).write_config(folder)
+    config = json.loads((folder / "mlc-chat-config.json").read_text())
     assert (config["model_type"], config["prefill_chunk_size"], config["active_vocab_size"]) == (
         "internlm",
         32,

@@ -101,7 +101,7 @@ def test_where_it_cannot_be_measured_a_version_says_why_and_limits_stop_it(
         edit_json(source / "config.json", model_type="internlm")
     else:
         keys["targets"] = target = f"{host_cpu()}-cu130-sm75"
-        monkeypatch.setattr("modelkiln.pipeline.build.libraries.find_gpu", lambda: None)
+        monkeypatch.setattr("modelkiln.backends.choose.find_gpu", lambda: None)
         monkeypatch.setattr("modelkiln.backends.cubin.require_target", lambda *_: None)
         shutil.copy(source.parent / "mlc" / f"{CPU}.so", source.parent / "mlc" / f"{target}.so")
     assert cause in build(source, folder_store, quality={"max_kl": 1}, **keys).detail

@@ -13,8 +13,7 @@ from modelkiln._util.gpu import Gpu, misfit
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.client.verify import verify_folder
 from modelkiln.errors import CheckError, InputError
-from modelkiln.pipeline.build.stage import build
-from modelkiln.pipeline.build_plan import GPUS_VARIABLE, SECONDS_VARIABLE
+from modelkiln.pipeline.build.stage import run_stage
 from modelkiln.pipeline.publish import publish
 from modelkiln.runtime.probe import PROBE_FILE, Probe
 from modelkiln.settings import load_settings
@@ -53,7 +52,8 @@ def write(tmp_path):
 
 
 def jobs(planned):
-    return [(job.builder, len(job.libraries)) for job in planned.decisions[0].jobs]
+    job = planned.decisions[0].job
+    return [(stage.builder, len(stage.libraries)) for stage in (job.stages if job else [])]
 
 
 def test_a_named_builder_adds_its_library_and_runs_it_on_its_own_gpu(
@@ -64,9 +64,9 @@ def test_a_named_builder_adds_its_library_and_runs_it_on_its_own_gpu(
     path = write(CPU, {"target": CUDA, "builder": "edge"})
     planned = plan(path, folder_store, builders=edge)
     (decision,) = planned.decisions
-    assert (decision.why, decision.job) == (
+    assert (decision.why, jobs(planned)) == (
         f"targets changed: make {CUDA} on edge; reuse weights",
-        None,
+        [("edge", 1)],
     )
 
     # A builder with no GPU compiles it, so that the emulator has its kernels. Then it gets one.
@@ -77,7 +77,7 @@ def test_a_named_builder_adds_its_library_and_runs_it_on_its_own_gpu(
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KILN_REQUIRE_RUN", "true")
         planned = plan(path, folder_store, builders=edge)
-    (job,) = planned.decisions[0].jobs
+    job = planned.decisions[0].job
     kiln("build", job.encode(), **cuda_emulator.build_driver(tmp_path / "driver"))
     publish(folder_store, planned, {NAME: job.spec}, {}, "test", hold=False)
 
@@ -104,8 +104,8 @@ def test_only_the_last_builders_version_is_published_and_each_works_only_when_it
     planned = plan(path, store, builders=edge)
     assert jobs(planned) == [(None, 0), ("edge", 1)]
     with pytest.raises(InputError, match="The builder before edge has not delivered"):
-        build(planned.decisions[0].later_jobs[0], load_settings())
-    planned.decisions[0].later_jobs.clear()
+        run_stage(planned.decisions[0].job, load_settings(), 1)
+    planned.decisions[0].job.stages.pop()
     assert (len(finish(path, store, planned).failures), read_index(store).models) == (1, {})
 
     planned = plan(path, store, builders=edge)
@@ -121,7 +121,7 @@ def test_only_the_last_builders_version_is_published_and_each_works_only_when_it
     newer = {"edge": edge["edge"].model_copy(update={"compiler_revision": 99})}
     (decision,) = plan(path, store, builders=newer).decisions
     assert decision.why == f"toolchain changed: make {CPU} on edge; reuse weights"
-    assert [job.fingerprint for job in decision.jobs] == [
+    assert [stage.fingerprint for stage in decision.job.stages] == [
         this_toolchain().fingerprint,
         newer["edge"].fingerprint,
     ]
@@ -136,16 +136,16 @@ def test_a_library_that_was_not_run_is_built_again_once_it_has_a_builder(edge, w
 
 def test_a_named_builders_library_is_held_to_the_recorded_logits(edge, write, folder_store):
     path = write(ON_EDGE)
-    first, second = plan(path, folder_store, builders=edge).decisions[0].jobs
+    job = plan(path, folder_store, builders=edge).decisions[0].job
     with in_this_process():
-        base = build(first, load_settings())
+        base = run_stage(job, load_settings())
         folder = folder_store.root / base.prefix
         probe = Probe.load(folder)
         changed = Probe(probe.tokens, np.roll(probe.logits, 1)).save(folder)
         next(f for f in base.files if f.path == PROBE_FILE).sha256 = text.file_sha256(changed)
-        folder_store.write(builds.build_key(NAME, first.key), base.to_bytes())
+        folder_store.write(builds.build_key(NAME, job.stages[0].key), base.to_bytes())
         with pytest.raises(CheckError, match=f"The {CPU} library's logits differ"):
-            build(second, load_settings())
+            run_stage(job, load_settings(), 1)
     assert "An earlier run stopped this build" in refusal(path, folder_store, builders=edge)
 
 
@@ -194,13 +194,13 @@ def test_a_pod_adds_a_library_for_its_own_gpu_runs_it_and_later_versions_keep_it
     def targets(planned):
         return [library.target for library in planned.decisions[0].job.libraries]
 
-    (named,) = plan(write(CUDA, hopper), folder_store, without_gpu).decisions[0].jobs
+    named = plan(write(CUDA, hopper), folder_store, without_gpu).decisions[0].job
     assert f"{CUDA} cannot run here" in kiln("build", named.encode(), expect=2, **h100).stderr
 
     path = write_manifest(tmp_path, task(source))
     planned = plan(path, folder_store, without_gpu)
     assert targets(planned) == [CUDA, CPU]
-    (job,) = planned.decisions[0].jobs
+    job = planned.decisions[0].job
     kiln("build", job.encode(), **h100)
     summary = publish(folder_store, planned, {NAME: job.spec}, {}, "test", hold=False)
     assert f"Targets added: {CUDA}, {CPU}, {hopper}." in str(summary)
@@ -245,8 +245,9 @@ def test_a_pod_that_was_given_a_gpu_finds_it_where_gke_mounts_it_or_fails(
     write, folder_store, tmp_path
 ):
     job = plan(write(CPU, CUDA), folder_store).decisions[0].job.encode()
-    nothing = {"CUDA_VISIBLE_DEVICES": "", GPUS_VARIABLE: 1}
-    assert "given a GPU, and sees none: NVIDIA's" in kiln("build", job, expect=1, **nothing).stderr
+    said = kiln("build", job, "--needs-gpu", expect=1, CUDA_VISIBLE_DEVICES="").stderr
+    assert "given a GPU, and sees none: NVIDIA's" in said
+    assert "last stage is 0" in kiln("build", job, "--stage=1", expect=2).stderr
     assert not list(folder_store.scan("models/"))
 
     deliver(write(CPU, CUDA), folder_store)
@@ -259,8 +260,8 @@ def test_a_pod_that_was_given_a_gpu_finds_it_where_gke_mounts_it_or_fails(
             [ "$entry" = /usr/local/nvidia/ ] || mount --rbind "$entry" "local/$(basename "$entry")"
         done
         mount --rbind local /usr/local
-        export {GPUS_VARIABLE}=1 EMULATED_KERNELS={kernels}
-        kiln build {job}
+        export EMULATED_KERNELS={kernels}
+        kiln build {job} --needs-gpu
     """
     assert f"check {CUDA}" in with_own_mounts(script, tmp_path).stderr
 
@@ -270,6 +271,6 @@ def test_a_pod_keeps_its_own_time(hub, folder_store, tmp_path):
     job = plan(write_manifest(tmp_path, task("HF://org/tiny")), folder_store).decisions[0].job
     release = threading.Event()
     hub.fault = lambda _: release.wait(600) and None
-    kiln("build", job.encode(), "--reply", tmp_path / "reply", expect=1, **{SECONDS_VARIABLE: 1})
+    kiln("build", job.encode(), "--reply", tmp_path / "reply", "--seconds=1", expect=1)
     release.set()
     assert "did not finish in 1 s. If it is only slow" in (tmp_path / "reply").read_text()

@@ -151,7 +151,7 @@ def no_room_to_write(patch, _):
     def write(*_):
         raise KilnError("Calibrating was killed.")
 
-    patch.setattr(model.writing, "write", write)
+    patch.setattr(model.self_generation, "write", write)
 
 
 def no_memory(patch, _):

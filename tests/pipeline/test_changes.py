@@ -27,9 +27,7 @@ def run(folder_store, tmp_path):
         if name:
             edit_json(path, name=name)
         planned = plan(path, folder_store, toolchain, **options)
-        for job in [
-            job for d in planned.decisions for job in d.jobs if not planned.options.dry_run
-        ]:
+        for job in [d.job for d in planned.decisions if d.job and not planned.options.dry_run]:
             made = uploaded(
                 folder_store,
                 job.spec.name,
@@ -38,7 +36,7 @@ def run(folder_store, tmp_path):
                 weights=job.weights,
                 checks=checks or {},
             )
-            builds.commit_build(folder_store, made, job.replaces)
+            builds.commit_build(folder_store, made, job.stages[-1].replaces)
         specs = {spec.name: spec for spec in load_manifest(path).builds}
         return publish(folder_store, planned, specs, {}, "test", hold=hold)
 

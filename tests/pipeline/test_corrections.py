@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from modelkiln.pipeline.model import Blueprint
+from modelkiln.pipeline.model import SourceModel
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.source import tokenizer_formats
 from modelkiln.store.index import read_index
@@ -67,15 +67,15 @@ def test_an_upgrade_gives_a_served_model_its_template_and_makes_no_weights_or_li
     edit_json(chat / "chat_template.json", chat_template=template)
     edit_json(chat / "tokenizer_config.json", chat_template=template)
     tasks = (task(source, source.name, conv_template=None) for source in (chat, bare))
-    path, write = write_manifest(tmp_path, *tasks), Blueprint.write_config
+    path, write = write_manifest(tmp_path, *tasks), SourceModel.write_config
 
-    def without_template(blueprint, folder):
-        prompt = replace(blueprint.prompt, chat_template=None)
-        return write(replace(blueprint, prompt=prompt), folder)
+    def without_template(model, folder):
+        prompt = replace(model.prompt, chat_template=None)
+        return write(replace(model, prompt=prompt), folder)
 
     with pytest.MonkeyPatch.context() as earlier:
         earlier.setattr("modelkiln.source.REVISION", 2)
-        earlier.setattr(Blueprint, "write_config", without_template)
+        earlier.setattr(SourceModel, "write_config", without_template)
         assert not deliver(path, folder_store).failures
     before = read_index(folder_store).models
 

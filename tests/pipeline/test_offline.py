@@ -2,7 +2,7 @@
 
 import pytest
 
-from modelkiln.backends import capabilities
+from modelkiln.backends.native.refusals import GPUS_BY_CUDA
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline.plan.offline import refusals
@@ -114,7 +114,7 @@ def test_what_the_settings_forbid_is_foreseen(tmp_path, folder_store, monkeypatc
 
 def test_the_gpus_that_it_knows_are_those_of_the_installed_compilers():
     tools = this_toolchain()
-    assert {126: tuple(tools.gpus), 130: tuple(tools.gpus_13)} == capabilities.TVM_GPUS
+    assert {126: tuple(tools.gpus), 130: tuple(tools.gpus_13)} == GPUS_BY_CUDA
 
 
 def test_a_certain_refusal_fails_the_check(tmp_path):

@@ -14,7 +14,7 @@ from modelkiln.backends.native.compiler import NativeCompiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import KilnError, ManifestError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.build.stage import build
+from modelkiln.pipeline.build.stage import run_stage
 from modelkiln.settings import load_settings
 from modelkiln.targets import host_cpu
 from modelkiln.weights.design import own_design
@@ -74,18 +74,19 @@ def test_with_nothing_set_the_targets_are_this_cpu_with_and_without_a_gpu(tmp_pa
     path = write_manifest(tmp_path, task())
     unset = {"KILN_TARGETS": "", "CUDA_VISIBLE_DEVICES": ""}
     (decision,) = kiln_json("plan", path, "--store", tmp_path / "store", **unset)["decisions"]
-    assert [library["target"] for library in decision["job"]["libraries"]] == [CUDA, CPU]
+    assert [x["target"] for x in decision["job"]["stages"][0]["libraries"]] == [CUDA, CPU]
+    assert min(decision["job"]["memory_bytes"], decision["job"]["disk_bytes"]) > 2**30
     assert not (tmp_path / "store").exists()
 
 
 def test_a_library_that_cannot_be_run_may_be_forbidden(tmp_path, folder_store, monkeypatch):
     monkeypatch.setenv("KILN_REQUIRE_RUN", "true")
-    monkeypatch.setattr("modelkiln.pipeline.build.libraries.find_gpu", lambda: None)
+    monkeypatch.setattr("modelkiln.backends.choose.find_gpu", lambda: None)
     job = plan(write_manifest(tmp_path, task(targets=[CPU, CUDA])), folder_store).decisions[0].job
     with pytest.raises(
         KilnError, match=f"forbids publishing a library that was not run, and {CUDA}"
     ):
-        build(job, load_settings())
+        run_stage(job, load_settings())
     both = this_toolchain().model_copy(update={"linkers": ["x86_64", "aarch64"]})
     assert "cannot run" in refusal(
         write_manifest(tmp_path, task(targets=f"{OTHER_CPU}-cpu")), folder_store, both
@@ -232,7 +233,7 @@ def test_scratch_disk_is_checked_before_downloading(hub, tmp_path, folder_store,
     job = plan(write_manifest(tmp_path, task("HF://org/tiny")), folder_store).decisions[0].job
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("usage", "free")(10**8))
     with pytest.raises(KilnError, match="KILN_SCRATCH"):
-        build(job, load_settings())
+        run_stage(job, load_settings())
     assert "model.safetensors" not in hub.downloads
 
 

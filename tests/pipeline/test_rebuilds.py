@@ -11,8 +11,8 @@ from modelkiln.client.verify import verify_store
 from modelkiln.errors import InputError
 from modelkiln.manifest import load_manifest
 from modelkiln.pipeline import keys
-from modelkiln.pipeline.build.stage import build
-from modelkiln.pipeline.model import draw_up
+from modelkiln.pipeline.build.stage import run_stage
+from modelkiln.pipeline.model import SourceModel
 from modelkiln.quantization import plain
 from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
@@ -290,7 +290,7 @@ def test_a_build_refuses_what_changed_since_its_plan_and_a_killed_one_is_a_failu
     assert json.loads((tmp_path / "reply").read_text())["error"] in other.stderr
     fine_tune(tmp_path / "source")
     with pytest.raises(InputError, match="has changed since the plan"):
-        build(job, load_settings())
+        run_stage(job, load_settings())
     planned.decisions[0].job = None
     assert "probably killed" in finish(path, folder_store, planned).failures[0].detail
 
@@ -298,12 +298,12 @@ def test_a_build_refuses_what_changed_since_its_plan_and_a_killed_one_is_a_failu
 def test_an_unforeseen_error_in_planning_one_model_leaves_the_others_alone(
     tmp_path, folder_store, monkeypatch
 ):
-    def draw_up_or_fail(recipe):
-        if recipe.spec.model_id == "odd":
+    def read_or_fail(spec, converter, read=SourceModel.read):
+        if spec.model_id == "odd":
             raise KeyError("injected")
-        return draw_up(recipe)
+        return read(spec, converter)
 
-    monkeypatch.setattr("modelkiln.pipeline.plan.planner.draw_up", draw_up_or_fail)
+    monkeypatch.setattr(SourceModel, "read", read_or_fail)
     path = write_manifest(tmp_path, task(model_id="odd"), task())
     odd, tiny = plan(path, folder_store).decisions
     assert (odd.action, tiny.action) == ("refuse", "build")

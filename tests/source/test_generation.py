@@ -62,9 +62,9 @@ def test_the_models_stop_strings_end_an_answer(tmp_path):
 
 def test_what_cannot_be_applied_is_named(tmp_path):
     beams = planned(tmp_path, QWEN | {"num_beams": 4})
-    assert ["num_beams" in warning for warning in beams.warnings] == [True]
-    assert any("engine does not apply top_k" in note for note in beams.notes)
-    assert planned(tmp_path, {"num_beams": 4}, sampling={"do_sample": False}).warnings == []
+    assert ["num_beams" in warning for warning in beams.warnings()] == [True]
+    assert any("engine does not apply top_k" in note for note in beams.notes())
+    assert planned(tmp_path, {"num_beams": 4}, sampling={"do_sample": False}).warnings() == []
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from modelkiln.errors import InputError
-from modelkiln.pipeline.build.stage import build
+from modelkiln.pipeline.build.stage import run_stage
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.store.index import read_index
@@ -47,7 +47,7 @@ def test_without_versions_an_object_that_was_replaced_fails_the_build(
     )
     retrain(source, bucket)
     with pytest.raises(InputError, match=r"model\.safetensors has changed since the plan"):
-        build(job, load_settings())
+        run_stage(job, load_settings())
 
 
 def test_planning_reads_only_the_header_of_the_weights(bucket, folder_store, tmp_path):

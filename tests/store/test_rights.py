@@ -7,7 +7,7 @@ import pytest
 
 from modelkiln.doctor import rights
 from modelkiln.doctor.findings import FINDINGS, Finding, within
-from modelkiln.pipeline.build_plan import REPLY_BYTES
+from modelkiln.pipeline.pod import REPLY_BYTES
 from modelkiln.store import gc
 from support import kiln, kiln_json, open_store, servers
 from support.parties import parties

@@ -4,13 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from modelkiln.backends.choose import local_toolchain
+from modelkiln.backends.choose import choose_converter, local_toolchain
 from modelkiln.errors import KilnError
 from modelkiln.manifest import load_manifest
-from modelkiln.pipeline.build.stage import build
+from modelkiln.pipeline.build.stage import run_stage
 from modelkiln.pipeline.decisions import Options
-from modelkiln.pipeline.model import draw_up, resolve
-from modelkiln.pipeline.plan.planner import make_plan
+from modelkiln.pipeline.model import SourceModel
+from modelkiln.pipeline.plan.run import make_plan
 from modelkiln.pipeline.publish import publish
 from modelkiln.reference import process
 from modelkiln.settings import load_settings
@@ -39,9 +39,10 @@ def plan(path, store, toolchain=None, builders=None, deployment="", **options):
 
 
 def blueprint(path):
-    """Of a manifest's first build, with no library."""
+    """The model of a manifest's first build."""
     spec = load_manifest(path).builds[0]
-    return draw_up(resolve(spec, open_source(spec.model), {}, this_toolchain(), load_settings()))
+    source = open_source(spec.model)
+    return SourceModel.read(spec, choose_converter(source, spec.quantization, load_settings()))
 
 
 @contextmanager
@@ -57,9 +58,9 @@ def finish(path, store, planned):
     causes = {}
     for decision in planned.decisions:
         try:
-            for job in decision.jobs:
+            for number in range(len(decision.job.stages) if decision.job else 0):
                 with in_this_process():
-                    build(job, load_settings())
+                    run_stage(decision.job, load_settings(), number)
         except KilnError as error:
             causes[decision.name] = str(error)
     specs = {spec.name: spec for spec in load_manifest(path).builds}

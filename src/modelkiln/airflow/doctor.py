@@ -6,6 +6,7 @@ from airflow.sdk import Context
 
 from modelkiln.airflow import pools, xcom
 from modelkiln.airflow.connections import credentials
+from modelkiln.backends.toolchain import require_this_release
 from modelkiln.doctor import builder, rights, sources
 from modelkiln.doctor.findings import FINDINGS, Finding, about, tried
 from modelkiln.errors import InputError
@@ -53,13 +54,17 @@ def _namespace(settings: Settings) -> str:
 
 def _pod(context: Context, name: str | None) -> list[Finding]:
     task = xcom.task_of(xcom.TOOLCHAIN, name)
-    if reply := context["ti"].xcom_pull(task_ids=task, key=xcom.REPLY):
-        return [
-            Finding(subject="pod", state="ok", detail="It ran."),
-            *FINDINGS.validate_json(reply),
-        ]
-    cause = xcom.cause_of(context, task) or f"The task {task} gave no reply. See its log."
-    return [Finding(subject="pod", state="problem", detail=cause)]
+    reply = context["ti"].xcom_pull(task_ids=task, key=xcom.REPLY)
+    release, _, found = (reply or "").rpartition("\n")
+
+    def ran() -> str:
+        if not reply:
+            cause = xcom.cause_of(context, task)
+            raise InputError(cause or f"The task {task} gave no reply. See its log.")
+        require_this_release(release or "before 0.3.0", "Its image")
+        return "It ran."
+
+    return [tried("pod", ran), *FINDINGS.validate_json(found or "[]")]
 
 
 def _airflow(builds: list[BuildSpec], settings: Settings) -> Iterator[Finding]:
@@ -67,7 +72,7 @@ def _airflow(builds: list[BuildSpec], settings: Settings) -> Iterator[Finding]:
         yield from about("Airflow", rights.examine(open_store(None, settings), "airflow", ""))
         yield from about("Airflow", sources.examine((b.whereabouts for b in builds), settings))
         if not settings.worker_image:
-            order = builder.Order.of(builds, None, settings)
+            order = builder.Examination.of(builds, None, settings)
             yield from about("default builder", builder.examine(order, settings, in_pod=False))
 
 

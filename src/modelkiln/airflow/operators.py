@@ -53,7 +53,8 @@ class PlanOperator(BaseBranchOperator):
             if xcom.is_doctor(context):
                 return [xcom.PUBLISH]
             options = planning.options_of(context)
-            log.info("Planning %s%s", self.manifest.path.name, ", as a dry run" * options.dry_run)
+            how = ", as a dry run" if options.dry_run else ""
+            log.info("Planning %s%s", self.manifest.path.name, how)
             plan = planning.plan_run(context, self.manifest, self.settings, options)
             if not options.dry_run:
                 planning.await_tasks(context, [d for d in plan.decisions if d.action != "reuse"])
@@ -62,9 +63,9 @@ class PlanOperator(BaseBranchOperator):
             log.info("%s: %s (%s)", decision.name, decision.action, decision.why.partition(". ")[0])
             if decision.action != "reuse" and not options.dry_run:
                 ti.xcom_push(xcom.order_key(decision.name), decision.model_dump(mode="json"))
-                working = [xcom.task_of(decision.name, job.builder) for job in decision.jobs]
-                follow += working or [decision.name]
-        plan.decisions = [decision.without_jobs() for decision in plan.decisions]
+                builders = [s.builder for s in decision.job.stages] if decision.job else [None]
+                follow += [xcom.task_of(decision.name, builder) for builder in builders]
+        plan.decisions = [decision.without_job() for decision in plan.decisions]
         ti.xcom_push(xcom.PLAN, plan.model_dump(mode="json"))
         return follow
 
@@ -79,11 +80,13 @@ class LocalBuildOperator(BaseOperator):
         self.manifest, self.settings = manifest, settings
 
     def execute(self, context: Context) -> None:
-        from modelkiln.airflow.planning import job_for
+        from modelkiln.airflow.planning import stage_for
 
         with xcom.reporting(context):
-            if (job := job_for(context, self.manifest, self.settings, self.task_id, None)) is None:
+            work = stage_for(context, self.manifest, self.settings, self.task_id, None)
+            if work is None:
                 return
+            job, _ = work  # the default builder's stage is the first
             # The scratch folder is this task's, because a killed build cannot remove its own.
             with (
                 credentials(self.settings, [job.spec]),
@@ -219,7 +222,7 @@ class AnnounceOperator(BaseOperator):
 
 
 def notify(context: Context) -> None:
-    """Of a run that failed, or that left a version waiting for approval."""
+    """Call KILN_NOTIFIER for a run that failed, or that left a version waiting for approval."""
     from modelkiln.pipeline.summary import Summary
 
     settings = cast(PublishOperator, context["task"]).settings

@@ -16,9 +16,9 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import Manifest
 from modelkiln.pipeline import keys
-from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.build_plan import BuildPlan
 from modelkiln.pipeline.decisions import Decision, Options, Plan
-from modelkiln.pipeline.plan.planner import make_plan
+from modelkiln.pipeline.plan.run import make_plan
 from modelkiln.pipeline.publish import is_settled
 from modelkiln.settings import Settings
 from modelkiln.store import open_store
@@ -38,7 +38,7 @@ def options_of(context: Context) -> Options:
 
 
 def _toolchain(context: Context, builder: str | None) -> Toolchain | str:
-    """Or why the builder did not tell it."""
+    """A builder's toolchain, or why its task did not report one."""
     task = xcom.task_of(xcom.TOOLCHAIN, builder)
     if reply := context["ti"].xcom_pull(task_ids=task, key=xcom.REPLY):
         try:
@@ -72,12 +72,12 @@ def plan_run(context: Context, manifest: Manifest, settings: Settings, options: 
 
 
 def tasks_of(decision: Decision) -> list[str]:
-    """The first, which also tells a refusal, and those of the named builders that have a job."""
+    """A build's first task, which also tells a refusal, and each named builder's with a stage."""
     return [xcom.task_of(decision.name, builder) for builder in (None, *decision.builders)]
 
 
 def await_tasks(context: Context, decisions: list[Decision]) -> None:
-    """A run gets the task of a new entry only once Airflow has read the manifest again."""
+    """Wait for the tasks of new entries, which a run gets once Airflow rereads the manifest."""
     ti, deadline = context["ti"], time.monotonic() + _PARSE_SECONDS
     while decisions:
         present = ti.get_task_states(ti.dag_id, run_ids=[ti.run_id]).get(ti.run_id, {})
@@ -88,7 +88,7 @@ def await_tasks(context: Context, decisions: list[Decision]) -> None:
         time.sleep(5)
     for decision in [decision for decision in decisions if decision.action == "build"]:
         decision.action, decision.key = "refuse", None
-        decision.job, decision.later_jobs, decision.builders = None, [], []
+        decision.job, decision.builders = None, []
         decision.why = (
             "Airflow has not read the manifest since this entry was added, so this run has no task "
             "for it. Trigger the DAG again once it shows the task."
@@ -110,7 +110,7 @@ def build_tasks(manifest: Manifest, name: str) -> list[str]:
 
 
 def current_plan(context: Context, manifest: Manifest) -> Plan:
-    """That of `plan`, with the entries that their own tasks have planned since."""
+    """The run's plan, with the entries that their own tasks have planned again since."""
     plan = _planned(context)
     for number, decision in enumerate(plan.decisions):
         for task in build_tasks(manifest, decision.name) if decision.action != "reuse" else []:
@@ -122,10 +122,10 @@ def current_plan(context: Context, manifest: Manifest) -> Plan:
     return plan
 
 
-def job_for(
+def stage_for(
     context: Context, manifest: Manifest, settings: Settings, name: str, builder: str | None
-) -> Job | None:
-    """A build task's work, if it has any. A refusal fails the task, with its reason."""
+) -> tuple[BuildPlan, int] | None:
+    """A build task's plan and the number of its stage, if it has one. A refusal fails the task."""
     ti, task = context["ti"], context["task"]
     spec = next(build for build in manifest.builds if build.name == name)
     order = ti.xcom_pull(task_ids=xcom.PLAN, key=xcom.order_key(spec.name))
@@ -145,7 +145,9 @@ def job_for(
         (decision,) = again.decisions
         decision.turn = again.turn
         log.info("%s: planned again, to %s (%s)", spec.name, decision.action, decision.why)
-        ti.xcom_push(xcom.PLAN, decision.without_jobs().model_dump(mode="json"))
+        ti.xcom_push(xcom.PLAN, decision.without_job().model_dump(mode="json"))
     if decision.action == "refuse":
         raise InputError(decision.why)
-    return next((job for job in decision.jobs if job.builder == builder), None)
+    job = decision.job
+    builders = [stage.builder for stage in job.stages] if job else []
+    return (job, builders.index(builder)) if job and builder in builders else None

@@ -19,16 +19,15 @@ from modelkiln.airflow.pod_template import ARCHITECTURE, GPU
 from modelkiln.airflow.trigger import BuildPodTrigger
 from modelkiln.errors import KilnError
 from modelkiln.manifest import Manifest
-from modelkiln.pipeline.build_plan import GPUS_VARIABLE, SECONDS_VARIABLE
+from modelkiln.pipeline.pod import QUICK_POD_SECONDS
 from modelkiln.settings import Settings
 from modelkiln.store import builds, open_store
 from modelkiln.store.records import now
 
 _REPLY = ["--reply", "/dev/termination-log"]
 _USER = 10001
-_TOOLCHAIN_SECONDS = 600
 _DOCTOR_SECONDS = 600
-"""Enough for a GPU node to be made."""
+"""How long the doctor's pod waits for a node: enough for a GPU node to be made."""
 _SLACK_SECONDS = 300
 _LOG_SECONDS = 10
 _GOAL = "goal"
@@ -61,7 +60,6 @@ class KilnPodOperator(KubernetesPodOperator):
     ) -> None:
         deployment, settings = settings, settings.of_builder(builder)
         environment = {
-            SECONDS_VARIABLE: str(seconds),
             "HOME": "/scratch",
             "TMPDIR": "/scratch",
             "KILN_CHECK_TIMEOUT": str(settings.check_timeout),
@@ -113,11 +111,11 @@ class KilnPodOperator(KubernetesPodOperator):
         self._seen: k8s.V1Pod | None = None
 
     def prepare(self, context: Context) -> bool:
-        """Whether there is anything to run."""
+        """Set the pod's arguments and resources, and say whether there is anything to run."""
         raise NotImplementedError
 
     def patience(self, context: Context) -> int:
-        """Airflow's two minutes are too short for a GPU queue, or for pulling a CUDA image."""
+        """The seconds that the pod may take to start. Airflow's 120 are too few for a GPU queue."""
         return self.settings.schedule_timeout
 
     def execute(self, context: Context) -> None:
@@ -148,7 +146,7 @@ class KilnPodOperator(KubernetesPodOperator):
         super().cleanup(*args, **kwargs)
 
     def _settle(self, context: Context, wait: Callable[[], object]) -> None:
-        """KubernetesPodOperator calls a killed task a success, and gives every failure one type."""
+        """Wait for the pod and raise its true cause. Airflow calls even a killed task a success."""
         failure: BaseException | None = None
         try:
             wait()
@@ -190,11 +188,11 @@ class KilnPodOperator(KubernetesPodOperator):
         context["ti"].xcom_push(xcom.REPLY, ended.message)
 
     def has_delivered(self, context: Context) -> bool:
-        """For a pod of which nothing is left to tell."""
+        """Whether the store shows that a pod which has vanished did its work."""
         return False
 
     def equip(self, cpus: int, memory: str, disk: str) -> None:
-        """With what a build gets: its node, its GPUs and its credentials."""
+        """Give the pod what a build gets: its node, its GPUs and its credentials."""
         settings = self.settings
         secret = k8s.V1SecretEnvSource(name=settings.secret, optional=True)
         self.env_from = [k8s.V1EnvFromSource(secret_ref=secret)]
@@ -203,7 +201,6 @@ class KilnPodOperator(KubernetesPodOperator):
         if settings.gpus:
             wanted[GPU] = str(settings.gpus)
             self.tolerations = [_ON_GPU_NODES]
-            self.env_vars = [*self.env_vars, k8s.V1EnvVar(name=GPUS_VARIABLE, value=wanted[GPU])]
         self.container_resources = k8s.V1ResourceRequirements(requests=wanted, limits=wanted)
         if settings.model_cache_claim:
             claim = k8s.V1PersistentVolumeClaimVolumeSource(claim_name=settings.model_cache_claim)
@@ -227,7 +224,7 @@ class ToolchainPodOperator(KilnPodOperator):
     """
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(seconds=_TOOLCHAIN_SECONDS, deferrable=False, **kwargs)
+        super().__init__(seconds=QUICK_POD_SECONDS, deferrable=False, **kwargs)
 
     def patience(self, context: Context) -> int:
         usual = super().patience(context)
@@ -235,12 +232,12 @@ class ToolchainPodOperator(KilnPodOperator):
 
     def prepare(self, context: Context) -> bool:
         if xcom.is_doctor(context):
-            from modelkiln.doctor.builder import Order
+            from modelkiln.doctor.builder import Examination
 
             builds = self.manifest.select(context["params"]["models"] or [])
             if self.builder not in xcom.pod_builders(builds, self.deployment):
                 return False
-            order = Order.of(builds, self.builder, self.deployment)
+            order = Examination.of(builds, self.builder, self.deployment)
             self.arguments = ["doctor", "--order", order.encode(), *_REPLY]
             self.equip(self.settings.pod_cpus, self.settings.pod_memory or "2Gi", "1Gi")
             return True
@@ -267,15 +264,18 @@ class BuildPodOperator(KilnPodOperator):
         super().defer(trigger=trigger, **kwargs)
 
     def prepare(self, context: Context) -> bool:
-        from modelkiln.airflow.planning import job_for
+        from modelkiln.airflow.planning import stage_for
 
-        job = job_for(context, self.manifest, self.deployment, self.model, self.builder)
-        if job is None:
+        work = stage_for(context, self.manifest, self.deployment, self.model, self.builder)
+        if work is None:
             return False
-        context["ti"].xcom_push(_GOAL, [job.store, job.key, job.replaces])
-        self.arguments = ["build", job.encode(), *_REPLY]
-        memory = self.settings.pod_memory or _mebibytes(job.memory_bytes)
-        self.equip(self.settings.pod_cpus, memory, _mebibytes(job.disk_bytes))
+        job, number = work
+        stage, settings = job.stages[number], self.settings
+        context["ti"].xcom_push(_GOAL, [job.store, stage.key, stage.replaces])
+        options = [f"--stage={number}", f"--seconds={settings.build_timeout}", *_REPLY]
+        self.arguments = ["build", job.encode(), *options, *(["--needs-gpu"] if self.gpus else [])]
+        memory = settings.pod_memory or _mebibytes(stage.memory_bytes)
+        self.equip(settings.pod_cpus, memory, _mebibytes(stage.disk_bytes))
         return True
 
     def has_delivered(self, context: Context) -> bool:

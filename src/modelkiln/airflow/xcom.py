@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from modelkiln._util.isolate import describe_exit
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import BuildSpec
-from modelkiln.pipeline.build_plan import Reply
+from modelkiln.pipeline import pod
 from modelkiln.settings import Settings
 
 TOOLCHAIN, PLAN, PUBLISH, ANNOUNCE = "toolchain", "plan", "publish_index", "announce_index"
@@ -24,7 +24,7 @@ def reporting(context: Context) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error) if isinstance(error, KilnError) else f"{type(error).__name__}: {error}"
+        cause = pod.cause_of(error)
         context["ti"].xcom_push(CAUSE, cause[:4000])
         if isinstance(error, InputError) or is_doctor(context):
             context["ti"].xcom_push(LASTING, True)
@@ -52,9 +52,9 @@ def task_of(name: str, builder: str | None) -> str:
 
 
 def pod_builders(builds: Iterable[BuildSpec], settings: Settings) -> list[str | None]:
-    """Those that work on these builds in pods. None is the default one."""
+    """The builders that work on these builds in pods. None is the default one."""
     named = {name for build in builds for name in build.builders} & settings.builders.keys()
-    return [*[None] * bool(settings.worker_image), *sorted(named)]
+    return [None, *sorted(named)] if settings.worker_image else [*sorted(named)]
 
 
 def order_key(name: str) -> str:
@@ -62,7 +62,7 @@ def order_key(name: str) -> str:
 
 
 def note_gpu_time(context: Context, attempt: str, seconds: float) -> None:
-    """Each try begins by clearing its task's XComs, so the earlier ones' times are kept apart."""
+    """Add one try's GPU seconds to its task's. Each try clears XComs, so they are kept apart."""
     kept = context["task_state_store"]
     times = {**cast(dict[str, float], kept.get(GPU_SECONDS, {})), attempt: seconds}
     kept.set(GPU_SECONDS, {**times})
@@ -70,7 +70,7 @@ def note_gpu_time(context: Context, attempt: str, seconds: float) -> None:
 
 
 def require_success(what: str, exit_code: int, last_words: str | None) -> None:
-    reply = Reply.parse(last_words)
+    reply = pod.Reply.parse(last_words)
     if exit_code == InputError.exit_code and reply.error:
         raise InputError(reply.error)
     if exit_code:

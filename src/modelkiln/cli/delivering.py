@@ -56,7 +56,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run the manifest's DAG to the end, on an embedded Airflow."""
-    import modelkiln.pipeline.plan.planner  # noqa: F401  # A missing extra is told before Airflow starts.
+    import modelkiln.pipeline.plan.run  # noqa: F401  # A missing extra is told before Airflow starts.
     from modelkiln.airflow.local.embedded import run_dag
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.summary import Summary
@@ -188,7 +188,7 @@ def plan(
     from modelkiln.backends.toolchain import Toolchain
     from modelkiln.manifest import load_manifest
     from modelkiln.pipeline.decisions import Options
-    from modelkiln.pipeline.plan.planner import make_plan
+    from modelkiln.pipeline.plan.run import make_plan
     from modelkiln.pipeline.summary import spared_words
 
     loaded = load_manifest(manifest)

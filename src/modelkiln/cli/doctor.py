@@ -5,23 +5,25 @@ from typing import Annotated, get_args
 
 import typer
 
+from modelkiln import __version__
 from modelkiln._util import spelling
 from modelkiln.cli.context import connect, read_settings
 from modelkiln.cli.delivering import OnlyOption
 from modelkiln.cli.output import JsonOption, StoreOption, print_json, print_table, say
-from modelkiln.cli.pieces import replying
 from modelkiln.errors import InputError
 
 
 def _as_a_pod(order: str, reply: Path) -> None:
+    """Examine this builder. The reply is a line with our release, and then the findings."""
     from modelkiln.doctor import builder, findings
-    from modelkiln.pipeline.build_plan import REPLY_BYTES
+    from modelkiln.pipeline.pod import REPLY_BYTES, replying
 
     with replying(reply):
-        found = list(builder.examine(builder.Order.load(order), read_settings(), in_pod=True))
+        found = list(builder.examine(builder.Examination.load(order), read_settings(), in_pod=True))
     for finding in found:
         say(str(finding))
-    reply.write_bytes(findings.within(found, REPLY_BYTES))
+    release = f"{__version__}\n".encode()
+    reply.write_bytes(release + findings.within(found, REPLY_BYTES - len(release)))
 
 
 def doctor(

@@ -1,8 +1,6 @@
 """The commands that do one piece of a delivery."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -54,24 +52,6 @@ def _open(source: str, quantization: str, adapter: str | None) -> "tuple[Source,
     return open_model(where, read_settings()), quantization
 
 
-@contextmanager
-def replying(path: Path | None, if_late: str = "The task's log has its output.") -> Iterator[None]:
-    from modelkiln.pipeline.build_plan import Reply
-    from modelkiln.pipeline.pod import time_limit
-
-    try:
-        with time_limit(path, if_late):
-            yield
-    except Exception as error:
-        if path:
-            Reply(
-                error=str(error)
-                if isinstance(error, KilnError)
-                else f"{type(error).__name__}: {error}"
-            ).write(path)
-        raise
-
-
 def _terminated(*_: object) -> NoReturn:
     raise KilnError("The build was terminated before it finished, and published nothing.")
 
@@ -83,20 +63,29 @@ def build(
             metavar="JOB", help="A file with a `job` from `kiln plan --json`, or - for stdin."
         ),
     ],
+    stage: Annotated[
+        int, typer.Option(min=0, help="Which of the job's stages, one for each builder.")
+    ] = 0,
     reply: ReplyOption = None,
+    needs_gpu: Annotated[bool, typer.Option("--needs-gpu", hidden=True)] = False,
+    seconds: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Do one planned build and commit it to the store. This is what a pod runs."""
     from modelkiln._util.isolate import end_with_parent
+    from modelkiln.pipeline.pod import Reply, replying, require_gpu
 
     signal.signal(signal.SIGTERM, _terminated)
     end_with_parent(signal.SIGTERM)
-    with replying(reply, "If it is only slow, raise KILN_BUILD_TIMEOUT."):
-        from modelkiln.pipeline.build.stage import build as run_build
-        from modelkiln.pipeline.build_plan import Job, Reply
-        from modelkiln.pipeline.pod import given_gpu
+    with replying(reply, seconds, "If it is only slow, raise KILN_BUILD_TIMEOUT."):
+        from modelkiln.pipeline.build.stage import run_stage
+        from modelkiln.pipeline.build_plan import BuildPlan
 
-        given_gpu()
-        version = run_build(Job.load(job), read_settings())
+        if needs_gpu:
+            require_gpu()
+        plan = BuildPlan.load(job)
+        if stage >= len(plan.stages):
+            raise InputError(f"This job's last stage is {len(plan.stages) - 1}. Correct --stage.")
+        version = run_stage(plan, read_settings(), stage)
     if reply:
         Reply(version=version.version).write(reply)
     print(version.prefix)
@@ -105,6 +94,7 @@ def build(
 def toolchain(as_json: JsonOption = False, reply: ReplyOption = None) -> None:
     """Show this machine's toolchain: its fingerprint, and the targets that it can make."""
     from modelkiln.backends.choose import all_compilers, builder_targets, local_toolchain
+    from modelkiln.pipeline.pod import replying
 
     with replying(reply):
         settings = read_settings()

@@ -10,14 +10,15 @@ from modelkiln.errors import KilnError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.builds import Whereabouts
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline.build_plan import Argument
-from modelkiln.pipeline.pod import given_gpu
+from modelkiln.pipeline.pod import Argument, require_gpu
 from modelkiln.settings import Settings
 from modelkiln.store import open_store, store_address
 from modelkiln.targets import Target
 
 
-class Order(Argument):
+class Examination(Argument):
+    """What a builder is asked to try."""
+
     builder: str | None
     store: str
     models: list[Whereabouts]
@@ -25,9 +26,11 @@ class Order(Argument):
     defaults: bool
     """Whether some task takes the builder's default targets."""
     require_run: bool
+    needs_gpu: bool
 
     @classmethod
-    def of(cls, builds: list[BuildSpec], builder: str | None, settings: Settings) -> "Order":
+    def of(cls, builds: list[BuildSpec], builder: str | None, settings: Settings) -> "Examination":
+        there = settings.of_builder(builder)
         own = [build for build in builds if builder in (None, *build.builders)]
         given = [TargetChoice(target=target) for target in settings.targets or []]
         compiler = None if settings.compiler == "auto" else settings.compiler
@@ -44,15 +47,18 @@ class Order(Argument):
             targets=list(dict.fromkeys(targets)),
             defaults=not builder and not all(build.targets or given for build in own),
             require_run=settings.require_run,
+            needs_gpu=bool(there.worker_image and there.gpus),
         )
 
 
-def _gpu() -> str:
-    gpu = given_gpu()
+def _gpu(order: Examination) -> str:
+    if order.needs_gpu:
+        require_gpu()
+    gpu = find_gpu()
     return f"sm{gpu.sm}, with a driver for CUDA {gpu.cuda / 10}." if gpu else "It has none."
 
 
-def _targets(order: Order, settings: Settings) -> Iterator[Finding]:
+def _targets(order: Examination, settings: Settings) -> Iterator[Finding]:
     toolchain = local_toolchain(settings)
     defaults = builder_targets(toolchain, settings) if order.defaults else []
     for choice in dict.fromkeys([*order.targets, *defaults]):
@@ -74,9 +80,9 @@ def _targets(order: Order, settings: Settings) -> Iterator[Finding]:
             yield Finding(subject=name, state="ok", detail=f"{made}, and it can be run here.")
 
 
-def examine(order: Order, settings: Settings, *, in_pod: bool) -> Iterator[Finding]:
-    """Outside a pod, builds have Airflow's credentials, which are examined apart."""
-    yield tried("GPU", _gpu)
+def examine(order: Examination, settings: Settings, *, in_pod: bool) -> Iterator[Finding]:
+    """Try the GPU, the targets and the store. Outside a pod, Airflow tries the sources itself."""
+    yield tried("GPU", lambda: _gpu(order))
     try:
         yield from _targets(order, settings)
     except KilnError as error:

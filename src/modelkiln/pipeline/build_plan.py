@@ -1,117 +1,129 @@
-"""What `plan` hands to a build, and what the build hands back. Neither holds a secret."""
+"""Every decision about one build, as plain data. The planner writes it, and pods only follow it."""
 
-import base64
-import binascii
-import sys
-from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from typing_extensions import Self
+from pydantic import BaseModel, TypeAdapter, computed_field
 
-from modelkiln._util import text
-from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
+from modelkiln.pipeline.pod import Argument
+from modelkiln.quantization import METHODS, Method
+from modelkiln.runtime.chat.chat_template import ChatTemplate
+from modelkiln.source.prompts import Prompt
+from modelkiln.source.vocabulary import Vocabulary
 from modelkiln.store.records import Origin, Quality, Weights
-from modelkiln.targets import CompilerName
-
-_ENCODED = "base64:"
-REPLY_BYTES = 4096
-"""All that Kubernetes keeps of a container's last words."""
-GPUS_VARIABLE, SECONDS_VARIABLE = "_KILN_GPUS", "_KILN_SECONDS"
-"""What a pod was given, and how long it may run. The image of an earlier release ignores them."""
 
 
-class Argument(BaseModel):
-    """What a pod is told."""
+class Conversion(BaseModel):
+    """A quantization method with its settings, and the weights that it gives."""
 
-    def encode(self) -> str:
-        """As one argument, in which Jinja, a shell and Kubernetes' $(NAME) find nothing."""
-        return _ENCODED + base64.urlsafe_b64encode(self.model_dump_json().encode()).decode()
+    method: str
+    settings: dict[str, Any]
+    weights: Weights
+    seconds: float | None = None
+    """How long after the first conversion began this one may end. None is no limit of its own."""
 
     @classmethod
-    def load(cls, argument: str) -> Self:
-        try:
-            if argument.startswith(_ENCODED):
-                return cls.model_validate_json(
-                    base64.urlsafe_b64decode(argument.removeprefix(_ENCODED))
-                )
-            return cls.model_validate_json(
-                text.decode(sys.stdin.buffer.read(), "stdin")
-                if argument == "-"
-                else text.read_text(Path(argument), "job")
-            )
-        except (binascii.Error, ValidationError) as error:
-            raise InputError(
-                f"That is not a job ({str(error)[:200]}). Give a `job` from `kiln plan "
-                "--json`, made "
-                "by the same release of modelkiln."
-            ) from None
+    def of(cls, method: Method, weights: Weights, seconds: float | None) -> "Conversion":
+        settings = TypeAdapter(type(method)).dump_python(method, mode="json")
+        return cls(method=method.name, settings=settings, weights=weights, seconds=seconds)
+
+    def load_method(self) -> Method:
+        kind = next(kind for kind in METHODS if kind.name == self.method)
+        return TypeAdapter(kind).validate_python(self.settings)
 
 
-class LibraryJob(BaseModel):
+class PromptFormat(BaseModel):
+    """A chosen Prompt, less the text of the model's own template, which its source has."""
+
+    name: str
+    template: dict[str, Any] | None
+    system_message: str | None
+    chat_template: dict[str, Any] | None
+    warnings: list[str]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "PromptFormat":
+        own = prompt.chat_template and prompt.chat_template.settings
+        return cls(**vars(prompt) | {"chat_template": own})
+
+    def load(self, vocabulary: Vocabulary) -> Prompt:
+        text = vocabulary.settings.chat_template
+        own = ChatTemplate(text, **self.chat_template) if self.chat_template else None
+        return Prompt(chat_template=own, **self.model_dump(exclude={"chat_template"}))
+
+
+class LibraryPlan(BaseModel):
     target: str
-    compiler: CompilerName
+    compiler: str
     key: str
     reuse: bool
+    """Whether the library is copied from an earlier version, if the store still has it."""
 
 
-class Job(Argument):
-    spec: BuildSpec
-    store: str
-    commit: str
-    pins: dict[str, Any] = {}
-    origin: Origin | None = None
+class Stage(BaseModel):
+    """One builder's share of a build. It ends with a version, which the next stage adds to."""
+
+    builder: str | None
+    """None is the default builder."""
     fingerprint: str
+    """That of the toolchain which the stage was planned for."""
+    extends: str | None
+    """The key of the version that the stage starts from. With None, it makes the weights."""
+    libraries: list[LibraryPlan]
     key: str
+    """The key of the stage's version."""
     replaces: str | None
-    """The version that this key led to at planning, which a forced or mending build replaces."""
-    weights: Weights
-    reuse_weights: bool
-    libraries: list[LibraryJob]
-    measure: bool
-    published_quality: Quality | None
-    """What the gate's `max_regression` compares with."""
-    published_rank: int = 0
-    """How far the published weights were calibrated."""
-    calibration_limit: float | None = None
-    """The seconds that calibrating may take."""
-    require_run: bool
+    """The version that `key` led to at planning, which a forced or mending build replaces."""
+    for_own_gpu: dict[str, LibraryPlan] = {}
+    """The libraries of which a pod adds the first that runs on its GPU, if no other does. Each is
+    under the key that the version then has. The planner cannot know a pod's GPU."""
     memory_bytes: int
     disk_bytes: int
-    default_targets: bool = False
-    """Whether nobody named its targets. It then adds one for its own GPU if it has none, and
-    `require_run` asks only that this GPU's library has run."""
-    reuse_parts: bool = True
-    """Whether the library that it adds may be copied from an earlier version."""
-    builder: str | None = None
-    extends: str | None = None
-    """For a named builder, the key of the version to which it adds its libraries."""
-
-    def require_toolchain(self, fingerprint: str) -> None:
-        if fingerprint != self.fingerprint:
-            raise InputError(
-                f"This build was planned for the toolchain {self.fingerprint}, and here is "
-                f"{fingerprint}: the image or installation changed since. Start a new run, and "
-                "pin the image by digest."
-            )
 
 
-class Reply(BaseModel):
-    """A build's last words."""
+class BuildPlan(Argument):
+    spec: BuildSpec
+    store: str
+    origin: Origin
+    pins: dict[str, Any]
+    """What opens the source again exactly as it was planned."""
+    converter: str
+    conversions: list[Conversion]
+    """The first gives the planned weights. Each other is tried if the one before it fails."""
+    reuse_weights: bool
+    prompt: PromptFormat
+    measure: bool
+    """Whether the weights' quality is measured."""
+    baseline: Quality | None
+    """What the gate's `max_regression` compares with."""
+    require_run: bool
+    default_targets: bool
+    """Whether nobody named the targets. `require_run` then asks only that one GPU's library ran."""
+    stages: list[Stage]
+    """The stages that are still to do, in their order."""
 
-    error: str | None = None
-    version: str | None = None
+    @property
+    def weights(self) -> Weights:
+        return self.conversions[0].weights
 
-    def write(self, path: Path) -> None:
-        reply = self
-        while len(reply.model_dump_json().encode()) > REPLY_BYTES and reply.error:
-            reply = Reply(error=reply.error[: len(reply.error) * 3 // 4] + "...")
-        path.write_text(reply.model_dump_json(), encoding="utf-8")
+    @property
+    def key(self) -> str:
+        """The key of the finished version."""
+        return self.stages[-1].key
 
-    @classmethod
-    def parse(cls, words: str | None) -> "Reply":
-        try:
-            return cls.model_validate_json(words or "{}")
-        except ValidationError:
-            return cls()
+    @property
+    def libraries(self) -> list[LibraryPlan]:
+        return [library for stage in self.stages for library in stage.libraries]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that a pod of the build asks for."""
+        return max(stage.memory_bytes for stage in self.stages)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def disk_bytes(self) -> int:
+        """The most scratch disk that a pod of the build asks for."""
+        return max(stage.disk_bytes for stage in self.stages)

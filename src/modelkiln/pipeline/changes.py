@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from modelkiln.store.records import Version
+from modelkiln.store.records import Library, Version
+from modelkiln.targets import Target
 
 Compilers = Mapping[str, str]
 """A version's targets, each with the name of its library's compiler."""
@@ -12,6 +13,12 @@ Compilers = Mapping[str, str]
 
 def compilers_of(version: Version | None) -> dict[str, str]:
     return {library.target: library.compiler for library in version.libraries} if version else {}
+
+
+def unproven(libraries: list[Library], *, one_gpu: bool) -> list[Library]:
+    """The libraries that KILN_REQUIRE_RUN objects to. With `one_gpu`, one GPU's run is enough."""
+    enough = one_gpu and any(Target.parse(x.target).sm and not x.not_run for x in libraries)
+    return [] if enough else [library for library in libraries if library.not_run]
 
 
 class Policy(BaseModel):
@@ -44,11 +51,11 @@ class Change(BaseModel):
     replaces: str | None
     """The version that is served until then."""
     version: str | None
-    """None until it is built."""
+    """The new version. None until it is built."""
     added: list[str]
     withdrawn: list[str]
     held_because: str | None = None
-    """Why it takes place only once an operator promotes the version."""
+    """Why the change takes place only once an operator promotes the version."""
 
     @classmethod
     def of(

@@ -6,22 +6,26 @@ from typing import Literal
 from pydantic import BaseModel
 
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline.build_plan import Job
+from modelkiln.pipeline.build_plan import BuildPlan
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.store.listings import Listing
 from modelkiln.store.records import Turn
 
 
 class Options(BaseModel):
+    """The parameters of one run."""
+
     only: list[str] = []
     targets: list[TargetChoice] = []
-    """For this run, in place of the manifest's and the settings'. Published targets stay."""
+    """Targets in place of the manifest's and the settings'. Published ones stay."""
     force: bool = False
     dry_run: bool = False
     prune: bool = False
 
 
 class Decision(BaseModel):
+    """What a run does about one build, and why."""
+
     name: str
     action: Literal["build", "reuse", "refuse"]
     why: str
@@ -38,28 +42,23 @@ class Decision(BaseModel):
     weights: str | None = None
     """Plain or calibrated, in words."""
     calibration_seconds: float | None = None
-    """An estimate, for this builder."""
+    """An estimate of how long calibrating takes on this builder."""
     request: str | None = None
     """A digest of the manifest's entry, as it was planned."""
     turn: Turn | None = None
-    """Where it was planned again, later than the rest."""
-    job: Job | None = None
-    """The default builder's, unless its part is done."""
-    later_jobs: list[Job] = []
-    """The named builders', in their order."""
-
+    """When the build was planned again, if that was later than the rest of its run."""
+    job: BuildPlan | None = None
+    """What `kiln build` is given, where the action is to build."""
     builders: list[str] = []
-    """The named builders that have a job."""
+    """The named builders that have a stage to do."""
 
-    def without_jobs(self) -> "Decision":
-        return self.model_copy(update={"job": None, "later_jobs": []})
-
-    @property
-    def jobs(self) -> list[Job]:
-        return [*filter(None, [self.job]), *self.later_jobs]
+    def without_job(self) -> "Decision":
+        return self.model_copy(update={"job": None})
 
 
 class Plan(BaseModel):
+    """The decisions of one run."""
+
     manifest: str
     store: str
     generation: int
@@ -71,10 +70,10 @@ class Plan(BaseModel):
     listing: Listing | None = None
     """The manifest's file and its models, unless it gives a `name`."""
     listed: list[str] = []
-    """Where it prunes, every name that the manifest had."""
+    """Every name that the manifest had, if the run prunes."""
     prunes: list[str] = []
     spares: list[str] = []
-    """Names that it lacks and does not prune, since they may be another file's."""
+    """Names that the manifest lacks and that stay, since they may be another file's."""
 
     @property
     def turn(self) -> Turn:

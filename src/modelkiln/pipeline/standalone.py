@@ -8,19 +8,21 @@ from pathlib import Path
 
 from modelkiln import families
 from modelkiln._util import text
-from modelkiln.backends.base import Order
+from modelkiln.backends.base import Converter, Order
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.choose import choose_compiler, choose_converter, local_toolchain
+from modelkiln.backends.native.refusals import covers
 from modelkiln.errors import InputError
-from modelkiln.pipeline.plan import calibration_policy
-from modelkiln.quantization import Calibrated, Method, Plain
+from modelkiln.manifest.names import CALIBRATED_QUANTIZATIONS
+from modelkiln.pipeline.plan.calibration_policy import Builder, candidates
+from modelkiln.quantization import Method
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.runtime.shards import weight_files
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import has_tokenizer, read_vocabulary
 from modelkiln.targets import Target
-from modelkiln.weights.design import can_design, own_design
+from modelkiln.weights.design import own_design
 
 
 @contextmanager
@@ -28,6 +30,21 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".kiln-", dir=folder) as scratch:
         yield Path(scratch).absolute()
+
+
+def _method(converter: Converter, text_file: Path | None, *, calibrate: bool) -> Method:
+    """The best method that calibrates, or the best that does not. No time limit rules one out."""
+    settings, builder = converter.settings, Builder.here(converter.settings)
+    for method in filter(converter.offers, candidates(text_file)):
+        if bool(method.effort) == calibrate and (
+            not calibrate
+            or builder.wants(method, families.describe(converter.source.config), settings)
+        ):
+            return method
+    raise InputError(
+        f"Calibration is for {', '.join(CALIBRATED_QUANTIZATIONS)}, in the families that modelkiln "
+        "converts itself."
+    )
 
 
 def convert(
@@ -39,23 +56,9 @@ def convert(
     calibrate: bool = False,
     text_file: Path | None = None,
 ) -> list[Path]:
-    """Returns the files that it wrote in the folder `output`."""
+    """Write a model's weights in the folder `output`, and return their files."""
     converter = choose_converter(source, quantization, settings)
-    method: Method = Plain()
-    if calibrate:
-        full = Calibrated(text_file, "full")
-        if not converter.offers(full):
-            raise InputError(
-                f"Calibration is for {', '.join(full.quantizations)}, in the families that "
-                "modelkiln converts itself."
-            )
-        decoder, builder = (
-            families.describe(source.config),
-            calibration_policy.Builder.here(settings),
-        )
-        method = Calibrated(
-            text_file, calibration_policy.most_effort(full, decoder, builder, settings)
-        )
+    method = _method(converter, text_file, calibrate=calibrate)
     converter.require_here(output)
     with _scratch_in(output) as fresh:
         with source.steady():
@@ -74,15 +77,14 @@ def compile_library(
     output: Path,
     settings: Settings,
 ) -> None:
-    config, compiler = (
-        source.config,
-        choose_compiler(target, None, local_toolchain(settings), settings),
-    )
+    """Compile the library `output` from a model's config, and its tokenizer if it has one."""
+    config = source.config
+    compiler = choose_compiler(target, None, local_toolchain(settings), settings)
     compiler.require_model(config, quantization, overrides, target)
     active = design = None
     if has_tokenizer(source):
         active = read_vocabulary(source, families.embedding_rows(config)).active_size
-    if can_design(config, quantization):
+    if covers(config, quantization):
         design = own_design(config, quantization, overrides, active)
     chat_config = ChatConfig(source, quantization, design, overrides, settings)
     with _scratch_in(output.parent) as folder:

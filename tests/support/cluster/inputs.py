@@ -12,7 +12,7 @@ PASSED = "tests/cluster/passed.sha256"
 COVERED = """
     Dockerfile* .dockerignore pyproject.toml requirements.txt requirements/* deploy/**/*
     dags/*.py plugins/*.py src/modelkiln/airflow/*.py src/modelkiln/backends/toolchain.py
-    src/modelkiln/cli/pieces.py src/modelkiln/pipeline/job.py src/modelkiln/pipeline/pod.py
+    src/modelkiln/cli/pieces.py src/modelkiln/pipeline/build_plan.py src/modelkiln/pipeline/pod.py
     src/modelkiln/cli/doctor.py src/modelkiln/doctor/builder.py
     tests/cluster/*.py tests/support/cluster/*.py tests/support/servers.py scripts/install-tools
 """.split()

@@ -1,91 +1,105 @@
-"""Takes a finished folder through the checks, and remembers a build that they stopped."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Takes a finished folder through the checks: its quality, its libraries and its answers."""
 
 from modelkiln.backends.base import Compiler
 from modelkiln.checks import answers, by_library, gate, scoring, smoke
 from modelkiln.errors import CheckError
-from modelkiln.pipeline import keys
 from modelkiln.pipeline.build.attempt import Attempt
-from modelkiln.pipeline.build_plan import Job
-from modelkiln.pipeline.model import Blueprint
+from modelkiln.pipeline.build_plan import BuildPlan
+from modelkiln.pipeline.model import SourceModel
+from modelkiln.quantization import Plain
 from modelkiln.reference import texts
 from modelkiln.runtime.chat.dialogue import Dialogue
-from modelkiln.store import Store, builds
-from modelkiln.store.builds import Part, Stop
-from modelkiln.store.records import NOT_MEASURED, Checks, Quality
+from modelkiln.runtime.probe import PROBE_FILE
+from modelkiln.store.builds import Part
+from modelkiln.store.records import NOT_MEASURED, Checks, Quality, Run, Weights
 from modelkiln.targets import Target
 
 
-def check(
-    job: Job,
-    blueprint: Blueprint,
+def check_version(
+    plan: BuildPlan,
+    model: SourceModel,
+    weights: Weights,
     attempt: Attempt,
     libraries: dict[Target, Compiler],
     reused: Part | None,
 ) -> Checks:
-    """`reused` holds what reused weights scored before."""
-    dialogue, design = Dialogue(attempt.folder), blueprint.design if job.measure else None
-    questions = answers.questions(dialogue, dialogue.context, job.spec.prompts, design)
+    """Score the weights and run the libraries. `reused` has what the weights scored before."""
+    spec, dialogue = plan.spec, Dialogue(attempt.folder)
+    design = model.design if plan.measure else None
+    questions = answers.questions(dialogue, dialogue.context, spec.prompts, design)
     quality, expected = reused.quality if reused else None, None
     sources = dict(reused.source_answers) if reused else {}
+    # The source of gen_config_only weights may have moved on, so they keep their figures.
+    same_source = weights.commit == plan.origin.commit
     if design:
-        sample = texts.evaluation(job.spec.evaluation_text)
+        sample = texts.evaluation(spec.evaluation_text)
         known = (
             quality is not None
             and (quality.text_sha256, quality.method) == (sample.sha256, scoring.method(design))
             and all(question.key in sources for question in questions)
         )
-        # The source of gen_config_only weights may have moved on, so they keep their figures.
-        stale = not known and job.weights.commit == job.commit
         with attempt.step("measure quality"):
             scored = scoring.score(
-                blueprint.source,
+                model.source,
                 design,
-                blueprint.prompt,
+                model.prompt,
                 attempt.folder,
                 sample,
                 questions,
-                blueprint.settings,
-                against_source=stale,
-                nearest=not job.weights.calibrated,
+                model.converter.settings,
+                against_source=same_source and not known,
+                nearest=plan.conversions[0].method == Plain.name and not weights.calibrated,
             )
         quality, expected = scored.quality or quality, scored.expected
         sources |= scored.source_answers
-    elif job.measure and job.weights.commit == job.commit:
-        quality = _by_library(job, blueprint, attempt, libraries, quality)
-    _require_quality(job, quality)
+    elif plan.measure and same_source:
+        quality = _score_by_library(model, attempt, libraries, quality)
+    if quality:
+        gate.require_quality(quality, spec.quality, plan.baseline)
+    elif gate.has_limits(spec.quality):
+        raise CheckError(
+            "These weights were never measured, and their source has moved on. Remove "
+            "gen_config_only or the quality limits."
+        )
 
-    runs, given, samples = [], {}, []
-    answering = _fastest(libraries)
+    runs, probes, samples = [], {}, []
     for target, compiler in libraries.items():
-        asked = questions if target == answering else []
+        asked = questions if target == _fastest(libraries) else []
         with attempt.step(f"check {target}"):
-            ran, given[target], said = smoke.run(compiler, attempt.folder, target, expected, asked)
+            ran, probes[target], said = smoke.run(compiler, attempt.folder, target, expected, asked)
         runs.append(ran)
         samples += [
             answers.sample(q, a, sources.get(q.key)) for q, a in zip(asked, said, strict=True)
         ]
-    answers.require_answers(job.spec.prompts, samples)
-    if given:  # devices are held to the CPU's logits, where there is a choice
-        attempt.send(given[min(given, key=Target.rank)].save(attempt.folder))
-    revision = 1 if job.spec.gen_config_only else blueprint.toolchain.source_revision
-    checks = Checks(
-        runs=runs, quality=quality or NOT_MEASURED, answers=samples, source_revision=revision
-    )
-    checks.degraded = checks.degradation(job.weights, job.spec.quantization)
+    answers.require_answers(spec.prompts, samples)
+    if probes:  # devices are held to the CPU's logits, where there is a choice
+        attempt.send(probes[min(probes, key=Target.rank)].save(attempt.folder))
+    checks = Checks(runs=runs, quality=quality or NOT_MEASURED, answers=samples)
+    checks.degraded = checks.degradation(weights, spec.quantization)
     return checks
 
 
-def _by_library(
-    job: Job,
-    blueprint: Blueprint,
-    attempt: Attempt,
-    libraries: dict[Target, Compiler],
-    before: Quality | None,
+def check_added(attempt: Attempt, libraries: dict[Target, Compiler]) -> list[Run]:
+    """Hold the libraries that a later stage adds to the logits that the version has recorded.
+
+    That needs neither torch nor the source's weights, which an Orin may lack.
+    """
+    runs, folder = [], attempt.folder
+    for target, compiler in libraries.items():
+        expected = smoke.Expected.recorded(folder) if (folder / PROBE_FILE).exists() else None
+        with attempt.step(f"check {target}"):
+            ran, probe, _ = smoke.run(compiler, folder, target, expected, [])
+        runs.append(ran)
+        if not expected:
+            attempt.send(probe.save(folder))
+    return runs
+
+
+def _score_by_library(
+    model: SourceModel, attempt: Attempt, libraries: dict[Target, Compiler], before: Quality | None
 ) -> Quality | None:
-    sample, folder = texts.evaluation(job.spec.evaluation_text), attempt.folder
+    """The quality of weights that only mlc-llm reads, from the logits of one of their libraries."""
+    sample, folder = texts.evaluation(model.spec.evaluation_text), attempt.folder
     if before and before.text_sha256 != sample.sha256:
         before = None
     found: Quality | str = before or "none of its libraries can run on the default builder"
@@ -94,11 +108,11 @@ def _by_library(
             return before
         with attempt.step("measure quality"):
             found = by_library.score(
-                blueprint.source, blueprint.vocabulary, libraries[target], target, folder, sample
+                model.source, model.vocabulary, libraries[target], target, folder, sample
             )
     if isinstance(found, Quality):
         return found
-    if gate.must_measure(job.spec):
+    if gate.must_measure(model.spec):
         raise CheckError(
             f"The manifest asks for quality figures, and {found}. Only mlc-llm reads these "
             'weights, so there is no other way. Mend that, or remove "quality" and evaluation_text.'
@@ -109,24 +123,3 @@ def _by_library(
 
 def _fastest(libraries: dict[Target, Compiler]) -> Target | None:
     return max(libraries, key=lambda target: bool(target.sm), default=None)
-
-
-def _require_quality(job: Job, quality: Quality | None) -> None:
-    if quality:
-        gate.require_quality(quality, job.spec.quality, job.published_quality)
-    elif gate.has_limits(job.spec.quality):
-        raise CheckError(
-            "These weights were never measured, and their source has moved on. Remove "
-            "gen_config_only or the quality limits."
-        )
-
-
-@contextmanager
-def remembering_stops(store: Store, job: Job) -> Iterator[None]:
-    """So that later plans start no pod for a build that is bound to fail."""
-    try:
-        yield
-    except CheckError as error:
-        stop = Stop(cause=str(error), limits=keys.limits(job.spec))
-        store.write(builds.stop_key(job.spec.name, job.key), stop.to_bytes())
-        raise

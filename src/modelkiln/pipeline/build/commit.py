@@ -2,57 +2,19 @@
 
 import logging
 
-from modelkiln._util import text
-from modelkiln.backends.capabilities import NEUTRAL
 from modelkiln.errors import KilnError
 from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build.weights import weights_of
-from modelkiln.pipeline.build_plan import Job
-from modelkiln.pipeline.model import Blueprint
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
+from modelkiln.pipeline.build_plan import Stage
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
-from modelkiln.store.records import PROVENANCE, Checks, Library, Version, now
+from modelkiln.store.records import PROVENANCE, Version
 
 log = logging.getLogger(__name__)
 
 
-def describe(
-    job: Job, blueprint: Blueprint, attempt: Attempt, libraries: list[Library], checks: Checks
-) -> Version:
-    """The record of the attempt's version, once its files are uploaded."""
-    files, spec = attempt.finish(), job.spec
-    config = text.read_json(attempt.folder / CHAT_CONFIG)
-    return Version(
-        name=spec.name,
-        version=attempt.version,
-        prefix=attempt.prefix,
-        key=job.key,
-        built_at=now(),
-        model_id=spec.model_id,
-        source=job.origin or blueprint.origin,
-        quantization=spec.quantization,
-        conv_template=blueprint.prompt.name,
-        limits={
-            key: config.get(key, NEUTRAL.get(key))
-            for key in ("context_window_size", "prefill_chunk_size", *NEUTRAL)
-        },
-        compat_hash=spec.compat_hash,
-        memory=blueprint.serving_memory,
-        weights=job.weights,
-        libraries=libraries,
-        checks=checks,
-        tools=blueprint.toolchain.versions,
-        warnings=[*blueprint.warnings, *attempt.warnings],
-        notes=blueprint.notes,
-        only_our_libraries=blueprint.only_our_libraries,
-        steps=attempt.steps,
-        files=files,
-    )
-
-
-def seal(attempt: Attempt, version: Version, planned: Job) -> Version:
-    """Returns the version that the planned key now leads to, which may be another attempt's."""
+def commit(attempt: Attempt, version: Version, planned: Stage) -> Version:
+    """Commit a version, and return the one that won the planned key. It may be another try's."""
     (attempt.folder / PROVENANCE).write_text(version.model_dump_json(indent=2), encoding="utf-8")
     attempt.send(attempt.folder / PROVENANCE)
     version.files = attempt.files()

@@ -1,76 +1,95 @@
-"""The libraries of one job: each is copied from an earlier version if it can be, or compiled."""
+"""A stage's libraries: each is copied from an earlier version if it can be, or compiled."""
 
-from concurrent.futures import Executor, Future
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
-from modelkiln._util.gpu import find_gpu
-from modelkiln.backends.base import Compiler
+from modelkiln.backends.base import Compiler, Order
+from modelkiln.backends.choose import all_compilers, design_compiler
+from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.pipeline.build.attempt import Attempt
-from modelkiln.pipeline.build_plan import Job, LibraryJob
-from modelkiln.pipeline.model import Blueprint
+from modelkiln.pipeline.build_plan import BuildPlan, LibraryPlan, Stage
+from modelkiln.pipeline.changes import unproven
+from modelkiln.pipeline.model import SourceModel
+from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.store import builds
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Library
-from modelkiln.targets import Target, host_cpu
-
-
-def unproven(libraries: list[Library], *, one_gpu: bool) -> list[Library]:
-    """Those that KILN_REQUIRE_RUN objects to."""
-    enough = one_gpu and any(Target.parse(x.target).sm and not x.not_run for x in libraries)
-    return [] if enough else [library for library in libraries if library.not_run]
+from modelkiln.targets import Target
 
 
 class Libraries:
-    def __init__(self, job: Job, blueprint: Blueprint, attempt: Attempt) -> None:
-        self._job, self._blueprint, self._attempt = job, blueprint, attempt
-        self._index = read_index(attempt.store)
-        self.records = [self._describe(library) for library in job.libraries]
-        if job.require_run and (left := unproven(self.records, one_gpu=job.default_targets)):
+    def __init__(
+        self,
+        plan: BuildPlan,
+        stage: Stage,
+        model: SourceModel,
+        attempt: Attempt,
+        toolchain: Toolchain,
+        threads: int,
+    ) -> None:
+        self._stage, self._attempt, self._threads = stage, attempt, threads
+        self._index, settings = read_index(attempt.store), model.converter.settings
+        overrides = plan.spec.effective_overrides
+        self._order = Order(model.design, attempt.folder / CHAT_CONFIG, overrides)
+        known = all_compilers(toolchain, settings)
+        self.compilers = {Target.parse(x.target): known[x.compiler] for x in stage.libraries}
+        self.records = [
+            Library(
+                target=planned.target,
+                path=target.library,
+                key=planned.key,
+                compiler=compiler.name,
+                runtime=compiler.runtime(),
+                runtime_sources=compiler.runtime_sources(),
+                loads_on=compiler.loads_on(),
+                not_run=compiler.obstacle(target, toolchain.gpu, overrides),
+                builder=stage.builder,
+            )
+            for planned, (target, compiler) in zip(
+                stage.libraries, self.compilers.items(), strict=True
+            )
+        ]
+        if plan.require_run and (left := unproven(self.records, one_gpu=plan.default_targets)):
             raise InputError(
                 f"KILN_REQUIRE_RUN forbids publishing a library that was not run, and "
                 f"{left[0].target} cannot run here: {left[0].not_run}. Give that target a builder "
                 "with such a device, choose a target for this one, or unset it."
             )
-        running = [Target.parse(lib.target) for lib in self.records if not lib.not_run]
-        self.runnable = {target: blueprint.compilers[target] for target in running}
+        running = [Target.parse(record.target) for record in self.records if not record.not_run]
+        self.runnable = {target: self.compilers[target] for target in running}
         """The libraries that check the weights. If none can, one is made just for that."""
-        here, stand_in = Target(host_cpu()), blueprint.stand_in
-        if stand_in and not (running or job.extends) and here not in blueprint.compilers:
-            self.runnable[here] = stand_in
+        here = Target(toolchain.cpu)
+        if model.design and not (running or stage.extends) and here not in self.compilers:
+            self.runnable[here] = design_compiler(toolchain, settings)
 
-    def _describe(self, planned: LibraryJob) -> Library:
-        target = Target.parse(planned.target)
-        compiler = self._blueprint.compilers[target]
-        not_run = compiler.obstacle(target, find_gpu(), self._blueprint.overrides)
-        return Library(
-            target=planned.target,
-            path=target.library,
-            key=planned.key,
-            compiler=compiler.name,
-            runtime=compiler.runtime(),
-            runtime_sources=compiler.runtime_sources(),
-            loads_on=compiler.loads_on(),
-            not_run=not_run,
-            builder=self._job.builder,
-        )
+    @contextmanager
+    def making(self) -> Iterator[None]:
+        """Make the libraries in other threads during the block, and wait for them at its end."""
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            pairs = zip(self._stage.libraries, self.records, strict=True)
+            started = [pool.submit(self._make, *pair) for pair in pairs]
+            for target in self.runnable.keys() - self.compilers.keys():
+                started.append(pool.submit(self._compile, target, self.runnable[target]))
+            yield
+            for library in started:
+                library.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
-    def start(self, pool: Executor) -> list[Future[None]]:
-        started = [pool.submit(self._library, planned) for planned in self._job.libraries]
-        unpublished = self.runnable.keys() - self._blueprint.compilers.keys()
-        return started + [pool.submit(self._compile, t, self.runnable[t]) for t in unpublished]
-
-    def _library(self, planned: LibraryJob) -> None:
+    def _make(self, planned: LibraryPlan, record: Library) -> None:
         attempt, target = self._attempt, Target.parse(planned.target)
-        compiler = self._blueprint.compilers[target]
+        compiler = self.compilers[target]
         part = builds.find_part(attempt.store, self._index, planned.key) if planned.reuse else None
         if not attempt.reuse(part, planned.target):
             self._compile(target, compiler)
             attempt.send(attempt.folder / target.library)
-        described = next(library for library in self.records if library.key == planned.key)
-        described.needs = compiler.needs(attempt.folder / target.library, target)
+        record.needs = compiler.needs(attempt.folder / target.library, target)
 
     def _compile(self, target: Target, compiler: Compiler) -> None:
-        folder = self._attempt.folder
+        output = self._attempt.folder / target.library
         with self._attempt.step(f"compile {target}") as step:
-            compiler.compile(self._blueprint.order(folder), target, folder / target.library)
-            step.bytes = (folder / target.library).stat().st_size
+            compiler.compile(self._order, target, output)
+            step.bytes = output.stat().st_size

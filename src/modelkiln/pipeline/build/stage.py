@@ -1,66 +1,172 @@
-"""One build: fetch, convert, compile, check, upload and commit."""
+"""Runs one stage of a BuildPlan: fetch, convert, compile, check, upload and commit."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from modelkiln.backends.choose import local_toolchain
-from modelkiln.pipeline.build.attempt import new_attempt
-from modelkiln.pipeline.build.checks import check, remembering_stops
-from modelkiln.pipeline.build.commit import describe, seal
+from modelkiln._util import text
+from modelkiln.backends.choose import local_toolchain, named_converter, target_to_add
+from modelkiln.backends.toolchain import Toolchain
+from modelkiln.errors import CheckError, InputError
+from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.names import NEUTRAL_OVERRIDES
+from modelkiln.pipeline import keys
+from modelkiln.pipeline.build import checks
+from modelkiln.pipeline.build.attempt import Attempt, new_attempt
+from modelkiln.pipeline.build.commit import commit
 from modelkiln.pipeline.build.libraries import Libraries
-from modelkiln.pipeline.build.weights import Parts
-from modelkiln.pipeline.build_plan import Job
-from modelkiln.pipeline.extend import extend
-from modelkiln.pipeline.model import resolve_job
-from modelkiln.pipeline.own_gpu import with_own_gpu
+from modelkiln.pipeline.build.weights import make_weights
+from modelkiln.pipeline.build_plan import BuildPlan, Stage
+from modelkiln.pipeline.model import SourceModel
+from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.settings import Settings
-from modelkiln.store import builds, open_store
-from modelkiln.store.builds import Part
-from modelkiln.store.records import Version
+from modelkiln.source import open_model
+from modelkiln.store import Store, builds, open_store
+from modelkiln.store.builds import Part, Stop
+from modelkiln.store.records import PROVENANCE, Version, now
+from modelkiln.targets import Target
 
 log = logging.getLogger(__name__)
 
 
-def build(job: Job, settings: Settings) -> Version:
-    name, store = job.spec.name, open_store(job.store, settings)
+def run_stage(plan: BuildPlan, settings: Settings, number: int = 0) -> Version:
+    """Make the version of a plan's stage, and commit it to the store."""
+    name, store, planned = plan.spec.name, open_store(plan.store, settings), plan.stages[number]
     toolchain = local_toolchain(settings)
-    job.require_toolchain(toolchain.fingerprint)
-    done = builds.find_build(store, name, job.key)
-    if done and done.version != job.replaces:
+    if toolchain.fingerprint != planned.fingerprint:
+        raise InputError(
+            f"This build was planned for the toolchain {planned.fingerprint}, and here is "
+            f"{toolchain.fingerprint}: the image or installation changed since. Start a new run, "
+            "and pin the image by digest."
+        )
+    done = builds.find_build(store, name, planned.key)
+    if done and done.version != planned.replaces:
         log.info("%s: an earlier try already committed %s", name, done.version)
         return done
-    blueprint = resolve_job(job, toolchain, settings)
-    if job.extends:
-        return extend(job, blueprint, store)
-    for warning in blueprint.warnings:
-        log.warning("%s: %s", name, warning)
-
-    planned, room = job, blueprint.converter.weight_bytes
-    job, blueprint = with_own_gpu(planned, blueprint)
-    # The pod's memory was sized without that library.
-    at_once = settings.thread_count if job.libraries == planned.libraries else 1
+    model, base = _open_model(plan, settings), _base_version(store, name, planned)
+    stage = _with_own_gpu(planned, toolchain)
+    # The pod's memory was sized without a library for its own GPU.
+    threads = settings.thread_count if stage is planned else 1
+    room = base.size if base else model.converter.weight_bytes
     with (
         new_attempt(store, name, settings.scratch, room) as attempt,
-        remembering_stops(store, planned),
+        _remembering_stops(store, plan.spec, planned.key),
     ):
-        with blueprint.source.steady():
-            parts, libraries = Parts(job, blueprint, attempt), Libraries(job, blueprint, attempt)
-            reused = _make(parts, libraries, at_once)
-            job = job.model_copy(update={"weights": parts.weights})
-            checks = check(job, blueprint, attempt, libraries.runnable, reused)
-        return seal(attempt, describe(job, blueprint, attempt, libraries.records, checks), planned)
+        libraries = Libraries(plan, stage, model, attempt, toolchain, threads)
+        if base:
+            version = _extend(base, stage, attempt, libraries, toolchain)
+        else:
+            version = _create(plan, stage, model, attempt, libraries, toolchain)
+        return commit(attempt, version, planned)
 
 
-def _make(parts: Parts, libraries: Libraries, threads: int) -> Part | None:
-    """Returns the weights, if they were reused and their figures still hold."""
-    parts.write_config()
-    pool = ThreadPoolExecutor(threads)
+def _open_model(plan: BuildPlan, settings: Settings) -> SourceModel:
+    source = open_model(plan.spec.whereabouts, settings, plan.pins)
+    if source.commit != plan.origin.commit:
+        raise InputError(f"{source.label} has changed since the plan. Start a new run.")
+    converter = named_converter(plan.converter)(source, plan.spec.quantization, settings)
+    return SourceModel.read(plan.spec, converter, plan.prompt)
+
+
+def _base_version(store: Store, name: str, stage: Stage) -> Version | None:
+    """The version that a stage extends, if it extends one."""
+    base = builds.find_build(store, name, stage.extends) if stage.extends else None
+    if stage.extends and base is None:
+        raise InputError(
+            f"The builder before {stage.builder} has not delivered its part of {name}. Clear the "
+            "model's first task with those that follow it, or start a new run."
+        )
+    return base
+
+
+def _with_own_gpu(stage: Stage, toolchain: Toolchain) -> Stage:
+    """The stage, with the planned library for this machine's GPU if it has none that runs there."""
+    keys_by_target = {Target.parse(x.target): key for key, x in stage.for_own_gpu.items()}
+    present = [Target.parse(library.target) for library in stage.libraries]
+    if (target := target_to_add(present, keys_by_target, toolchain)) is None:
+        return stage
+    log.info("Adding %s, for this builder's GPU", target)
+    libraries = [*stage.libraries, stage.for_own_gpu[key := keys_by_target[target]]]
+    return stage.model_copy(update={"libraries": libraries, "key": key})
+
+
+def _create(
+    plan: BuildPlan,
+    stage: Stage,
+    model: SourceModel,
+    attempt: Attempt,
+    libraries: Libraries,
+    toolchain: Toolchain,
+) -> Version:
+    """Make a version's config, weights and first libraries, and check them."""
+    spec, compilers = plan.spec, libraries.compilers.values()
+    for warning in (warnings := model.warnings(compilers)):
+        log.warning("%s: %s", spec.name, warning)
+    with model.source.steady():
+        for name in model.write_config(attempt.folder):
+            attempt.send(attempt.folder / name)
+        with libraries.making():  # which needs only the config
+            weights, reused = make_weights(plan, model, attempt)
+        results = checks.check_version(plan, model, weights, attempt, libraries.runnable, reused)
+    results.source_revision = 1 if spec.gen_config_only else toolchain.source_revision
+    config, files = text.read_json(attempt.folder / CHAT_CONFIG), attempt.finish()
+    limits = ("context_window_size", "prefill_chunk_size", *NEUTRAL_OVERRIDES)
+    return Version(
+        name=spec.name,
+        version=attempt.version,
+        prefix=attempt.prefix,
+        key=stage.key,
+        built_at=now(),
+        model_id=spec.model_id,
+        source=plan.origin,
+        quantization=spec.quantization,
+        conv_template=plan.prompt.name,
+        limits={key: config.get(key, NEUTRAL_OVERRIDES.get(key)) for key in limits},
+        compat_hash=spec.compat_hash,
+        memory=model.serving_memory(compilers),
+        weights=weights,
+        libraries=libraries.records,
+        checks=results,
+        tools=toolchain.versions,
+        warnings=[*warnings, *attempt.warnings],
+        notes=model.notes(compilers),
+        only_our_libraries=model.only_our_libraries,
+        steps=attempt.steps,
+        files=files,
+    )
+
+
+def _extend(
+    base: Version, stage: Stage, attempt: Attempt, libraries: Libraries, toolchain: Toolchain
+) -> Version:
+    """Copy a version, add this stage's libraries to it, and check those."""
+    copied = [file for file in base.files if file.path != PROVENANCE]
+    attempt.take(Part(prefix=base.prefix, files=copied), base.version)
+    with libraries.making():
+        pass
+    runs = [*base.checks.runs, *checks.check_added(attempt, libraries.runnable)]
+    files, where = attempt.finish(), f" on {stage.builder}"
+    steps = [step.model_copy(update={"name": step.name + where}) for step in attempt.steps]
+    changes = {
+        "version": attempt.version,
+        "prefix": attempt.prefix,
+        "key": stage.key,
+        "built_at": now(),
+        "libraries": [*base.libraries, *libraries.records],
+        "checks": base.checks.model_copy(update={"runs": runs}),
+        "tools": base.tools | {tool + where: v for tool, v in toolchain.versions.items()},
+        "steps": [*base.steps, *steps],
+        "files": files,
+    }
+    return base.model_copy(update=changes)
+
+
+@contextmanager
+def _remembering_stops(store: Store, spec: BuildSpec, key: str) -> Iterator[None]:
+    """Record a failed check, so that later plans start no pod for a build that is bound to fail."""
     try:
-        # Compiling needs only the config, so it overlaps fetching and converting.
-        compiling = libraries.start(pool)
-        reused = parts.make_weights()
-        for library in compiling:
-            library.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return reused
+        yield
+    except CheckError as error:
+        stop = Stop(cause=str(error), limits=keys.limits(spec))
+        store.write(builds.stop_key(spec.name, key), stop.to_bytes())
+        raise

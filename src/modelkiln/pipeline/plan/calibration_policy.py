@@ -1,8 +1,8 @@
-"""Decides how far a build is calibrated, from what that would cost its builder."""
+"""Chooses a build's quantization method, from what calibrating would cost its builder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter
 
@@ -15,25 +15,28 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder
 from modelkiln.manifest import BuildSpec
-from modelkiln.quantization import Calibrated, Method, Plain
+from modelkiln.manifest.names import CALIBRATED_QUANTIZATIONS
+from modelkiln.quantization import METHODS, Method
 from modelkiln.quantization.calibrated import cost
 from modelkiln.settings import Settings
 from modelkiln.store.records import Entry, Weights
 
 PLANNED_SHARE = 0.25
-"""Of a build's time limit, what calibrating may be expected to take."""
+"""The share of a build's time limit that calibrating may be expected to take."""
 ALLOWED_SHARE = 0.6
-"""What it may really take, before the build gives it up."""
+"""The share that calibrating may really take, before the build gives it up."""
 _SMALL = 1e14
 """The operations up to which full effort is worth a CPU's time."""
 
 
 @dataclass(frozen=True)
 class Builder:
+    """The machine that would calibrate."""
+
     cores: int
     gpu: bool
     memory: int | None
-    """None for a pod that is sized from its model."""
+    """Its bytes of memory. None for a pod that is sized from its model."""
 
     @classmethod
     def here(cls, settings: Settings) -> "Builder":
@@ -47,52 +50,56 @@ class Builder:
         memory = TypeAdapter(ByteSize).validate_python(f"{given}B") if given else None
         return cls(settings.pod_cpus, settings.gpus > 0, memory)
 
-    def seconds(self, method: Calibrated, decoder: Decoder) -> float:
+    def seconds(self, method: Method, decoder: Decoder) -> float:
+        """An estimate of how long a method calibrates here."""
         return method.work(decoder) / (cost.GPU_SPEED if self.gpu else self.cores * cost.CORE_SPEED)
 
-    def __str__(self) -> str:
-        return "a GPU" if self.gpu else f"{self.cores} CPU core{'s' * (self.cores > 1)}"
+    def wants(self, method: Method, decoder: Decoder, settings: Settings) -> bool:
+        """Whether a method's effort is within KILN_CALIBRATION, or under `auto` is worth it."""
+        if method.effort == "light" or settings.calibration in ("light", "full"):
+            return method.effort in ("light", settings.calibration)
+        return self.gpu or method.work(decoder) <= _SMALL
+
+    def obstacle(self, method: Method, decoder: Decoder, settings: Settings) -> str | None:
+        """Why this builder cannot afford a method, or None if it can."""
+        seconds, memory = self.seconds(method, decoder), method.memory(decoder)
+        if seconds > PLANNED_SHARE * settings.build_timeout:
+            where = "a GPU" if self.gpu else f"{self.cores} CPU core{'s' if self.cores > 1 else ''}"
+            return (
+                f"calibrating would take about {duration(seconds)} on {where}, over a quarter of "
+                "KILN_BUILD_TIMEOUT"
+            )
+        if not self.gpu and self.memory and memory > self.memory:
+            return f"calibrating needs {size(memory)}, and the builder has {size(self.memory)}"
+        return None
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A build's quantization method."""
+
     method: Method
     plain_because: str | None = None
     seconds: float | None = None
-    """An estimate of calibrating."""
+    """An estimate of how long calibrating takes."""
     on_gpu: bool = False
-    """Whether its memory is the GPU's, so that a pod need not ask for it."""
+    """Whether calibrating takes the GPU's memory, so that a pod need not ask for it."""
 
 
-def most_effort(
-    full: Calibrated, decoder: Decoder, builder: Builder, settings: Settings
-) -> Literal["light", "full"]:
-    if settings.calibration in ("light", "full"):
-        return settings.calibration
-    return "full" if builder.gpu or full.work(decoder) <= _SMALL else "light"
+def candidates(calibration_text: Path | None) -> list[Method]:
+    """Every method in each of its variants, the best first."""
+    return [method for kind in METHODS for method in kind.variants(calibration_text)]
 
 
-def _obstacle(method: Calibrated, decoder: Decoder, builder: Builder, settings: Settings) -> str:
-    seconds, memory = builder.seconds(method, decoder), method.memory(decoder)
-    if seconds > PLANNED_SHARE * settings.build_timeout:
-        return (
-            f"calibrating would take about {duration(seconds)} on {builder}, over a quarter of "
-            "KILN_BUILD_TIMEOUT"
-        )
-    if not builder.gpu and builder.memory and memory > builder.memory:
-        return f"calibrating needs {size(memory)}, and the builder has {size(builder.memory)}"
-    return ""
-
-
-def _inability(toolchain: Toolchain, settings: Settings) -> str:
+def _inability(spec: BuildSpec, toolchain: Toolchain, settings: Settings) -> str | None:
     if not toolchain.quality:
         return "the builder lacks modelkiln's `quality` extra"
-    return "" if settings.quality else "KILN_QUALITY is false"
+    return None if settings.quality or spec.calibrate else "KILN_QUALITY is false"
 
 
 def declined_because(spec: BuildSpec, settings: Settings) -> str | None:
     """How the user asked for plain weights in a format that can be calibrated, if they did."""
-    if spec.quantization not in Calibrated.quantizations or spec.calibrate:
+    if spec.quantization not in CALIBRATED_QUANTIZATIONS or spec.calibrate:
         return None
     if spec.calibrate is False:
         return 'the manifest has "calibrate": false'
@@ -106,28 +113,37 @@ def choose(
     settings: Settings,
     is_stored: Callable[[Method], bool],
 ) -> Choice:
-    """Weights that are stored cost nothing, so a weaker builder does not replace them."""
-    efforts = [Calibrated(spec.calibration_text, effort) for effort in ("full", "light")]
+    """The best method that the builder can afford, or whose weights are stored already.
+
+    Stored weights cost nothing, so a weaker builder does not replace them.
+    """
     if spec.calibrate and not toolchain.quality:
         raise InputError(
             "calibrate needs torch. Install modelkiln's `quality` extra where builds run."
         )
-    if spec.quantization not in Calibrated.quantizations:
-        return Choice(Plain())
-    if declined := declined_because(spec, settings):
-        return Choice(Plain(), declined)
-    if not converter.offers(efforts[0]):
-        return Choice(Plain(), "only mlc-llm converts this model")
-
-    decoder, builder = families.describe(converter.source.config), Builder.of(settings)
-    wanted = {most_effort(efforts[0], decoder, builder, settings), "light"}
-    unable = "" if spec.calibrate else _inability(toolchain, settings)
-    for method in efforts:
-        obstacle = unable or _obstacle(method, decoder, builder, settings)
-        insisted = spec.calibrate and method is efforts[-1]
-        if (method.effort in wanted and not obstacle) or insisted or is_stored(method):
+    builder, plain_because = Builder.of(settings), None
+    for method in candidates(spec.calibration_text):
+        if not method.effort and converter.offers(method):
+            return Choice(method, plain_because)
+        if not method.effort or spec.quantization not in method.quantizations:
+            continue
+        if plain_because := declined_because(spec, settings):
+            continue
+        if not converter.offers(method):
+            plain_because = f"only {converter.name} converts this model"
+            continue
+        decoder = families.describe(converter.source.config)
+        plain_because = _inability(spec, toolchain, settings)
+        plain_because = plain_because or builder.obstacle(method, decoder, settings)
+        affordable = builder.wants(method, decoder, settings) and not plain_because
+        if affordable or is_insisted_on(spec, method) or is_stored(method):
             return Choice(method, None, builder.seconds(method, decoder), builder.gpu)
-    return Choice(Plain(), obstacle)
+    raise InputError(f"{converter.name} has no method for {spec.quantization}. Choose another.")
+
+
+def is_insisted_on(spec: BuildSpec, method: Method) -> bool:
+    """Whether this is the least calibration of a task that insists. No time limit applies."""
+    return bool(spec.calibrate) and method.effort == "light"
 
 
 def require_calibration_kept(

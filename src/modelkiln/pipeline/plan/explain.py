@@ -1,22 +1,23 @@
 """Puts into words why a build is needed, and what it will do."""
 
-from modelkiln.pipeline.build_plan import Job
-from modelkiln.pipeline.model import Blueprint
-from modelkiln.store.records import Entry, Weights
+from modelkiln.pipeline.build_plan import BuildPlan
+from modelkiln.store.records import Entry
 
 
-def what_changed(blueprint: Blueprint, weights: Weights, published: Entry | None) -> str:
+def what_changed(
+    plan: BuildPlan, limits: dict[str, int], libraries: dict[str, str], published: Entry | None
+) -> str:
+    """How a build differs from the published version. `libraries` has the key of each target."""
     if published is None:
         return "new"
-    spec, commit = blueprint.spec, blueprint.source.commit
+    spec, weights, source = plan.spec, plan.weights, published.source
     old_libraries = {library.target: library.key for library in published.libraries}
-    libraries = {str(target): blueprint.library_key(target) for target in blueprint.compilers}
     changes = {
-        "source": (published.source.model, published.source.commit) != (spec.model, commit),
+        "source": (source.model, source.commit) != (spec.model, plan.origin.commit),
         "quantization": published.quantization != spec.quantization,
         "calibration": published.weights.rank != weights.rank,
-        "template": published.conv_template != blueprint.prompt.name,
-        "limits": any(published.limits.get(k) != v for k, v in blueprint.limits.items())
+        "template": published.conv_template != plan.prompt.name,
+        "limits": not limits.items() <= published.limits.items()
         or published.compat_hash != spec.compat_hash,
         "targets": old_libraries.keys() != libraries.keys(),
     }
@@ -27,11 +28,12 @@ def what_changed(blueprint: Blueprint, weights: Weights, published: Entry | None
     return f"{' and '.join(changed or ['settings'])} changed"
 
 
-def work(jobs: list[Job]) -> str:
-    parts = {"weights": jobs[0].reuse_weights} | {
-        library.target + (f" on {job.builder}" if job.builder else ""): library.reuse
-        for job in jobs
-        for library in job.libraries
+def work(plan: BuildPlan) -> str:
+    """Which parts a build makes, and which it reuses."""
+    parts = {"weights": plan.reuse_weights} | {
+        library.target + (f" on {stage.builder}" if stage.builder else ""): library.reuse
+        for stage in plan.stages
+        for library in stage.libraries
     }
     lists = {
         verb: [part for part, reused in parts.items() if reused == (verb == "reuse")]

@@ -1,4 +1,4 @@
-"""What `plan` will refuse, as far as a manifest, the settings and this machine's files show."""
+"""The refusals that a manifest, the settings and this machine's files show, for `kiln check`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,9 @@ from typing import Any
 
 from modelkiln import families
 from modelkiln._util import text
-from modelkiln.backends import capabilities
+from modelkiln.backends.mlc import refusals as mlc
+from modelkiln.backends.native import refusals as native
+from modelkiln.backends.refusals import cannot_merge, require_gpu_exists, require_runs_on_cpu
 from modelkiln.checks import gate
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec, names
@@ -17,10 +19,11 @@ from modelkiln.settings import Settings
 from modelkiln.targets import Target, host_cpu
 
 _Config = dict[str, Any] | None
-"""None for a model that only the network could tell of."""
+"""A model's config.json, or None where only the network could give it."""
 
 
 def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
+    """Each cause for which the planner is bound to refuse a build."""
     found: list[str] = []
 
     def attempt(rule: Callable[[], Any]) -> Any:
@@ -33,9 +36,9 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
     config = attempt(partial(_local_config, spec.model))
     if spec.adapter:
         attempt(partial(_require_folder, spec.adapter))
-    attempt(partial(_require_converter, spec, config, settings))
-    for choice in spec.targets or [TargetChoice(target=t) for t in settings.targets or []]:
-        attempt(partial(_require_compiler, spec, config, choice, settings))
+    if attempt(partial(_require_converter, spec, config, settings)):
+        for choice in spec.targets or [TargetChoice(target=t) for t in settings.targets or []]:
+            attempt(partial(_require_compiler, spec, config, choice, settings))
     attempt(partial(_require_measuring, spec, settings))
     if spec.evaluation_text:
         attempt(partial(texts.evaluation, spec.evaluation_text))
@@ -56,21 +59,17 @@ def _require_folder(place: str) -> Path | None:
 
 
 def _local_config(model: str) -> _Config:
-    """An adapter's folder has none."""
+    """The config of a model in a folder of this machine. An adapter's folder has none."""
     folder = _require_folder(model)
     path = folder and folder / "config.json"
     return text.read_json(path) if path and path.is_file() else None
 
 
-def _is_ours(spec: BuildSpec, config: _Config) -> bool:
-    return spec.quantization in names.OWN_QUANTIZATIONS and (not config or families.covers(config))
-
-
 def _calibrates(spec: BuildSpec, config: _Config, settings: Settings) -> bool:
     """Whether planning reads the calibration text."""
     wanted = settings.calibration != "off" if spec.calibrate is None else spec.calibrate
-    possible = spec.quantization in names.CALIBRATED_QUANTIZATIONS and _is_ours(spec, config)
-    return wanted and possible and not spec.gen_config_only
+    possible = spec.quantization in names.CALIBRATED_QUANTIZATIONS and not spec.gen_config_only
+    return wanted and possible and native.covers(config, spec.quantization)
 
 
 def _require_measuring(spec: BuildSpec, settings: Settings) -> None:
@@ -82,40 +81,38 @@ def _require_measuring(spec: BuildSpec, settings: Settings) -> None:
 
 
 def _require_mlc(what: str, settings: Settings) -> None:
-    """What an image has is not known here."""
+    """Refuse what needs mlc-llm where no builder can have it. An image may."""
     if not (settings.mlc_python or settings.worker_image):
         raise InputError(f"{what} needs mlc-llm. Set KILN_MLC_PYTHON, or KILN_WORKER_IMAGE.")
 
 
-def _require_converter(spec: BuildSpec, config: _Config, settings: Settings) -> None:
+def _require_converter(spec: BuildSpec, config: _Config, settings: Settings) -> bool:
     context, chunk = spec.overrides.context_window_size, spec.overrides.prefill_chunk_size
-    if not _is_ours(spec, config):
+    if not native.covers(config, spec.quantization):
         if spec.adapter:
-            raise capabilities.cannot_merge(spec.quantization)
+            raise cannot_merge(spec.quantization)
         _require_mlc(families.beyond_ours(config, spec.quantization), settings)
-        capabilities.require_of_mlc_converter(spec, (config or {}).get("model_type", spec.model_id))
+        mlc.require_convertible(spec, (config or {}).get("model_type", spec.model_id))
     elif config:
         families.describe(config).limits(context, chunk)
     elif chunk and context and context > 0:
         families.Limits(context, chunk)
+    return True
 
 
 def _require_compiler(
     spec: BuildSpec, config: _Config, choice: TargetChoice, settings: Settings
 ) -> None:
     there, target = settings.of_builder(choice.builder), Target.parse(choice.target)
-    capabilities.require_gpu_exists(target)
-    if settings.require_run and not there.worker_image and target.cpu != host_cpu():
-        raise capabilities.cannot_run(target, host_cpu())
+    require_gpu_exists(target)
+    if settings.require_run and not there.worker_image:
+        require_runs_on_cpu(target, host_cpu())
     name = choice.compiler or settings.compiler
     if name == "auto" and there.worker_image:
         return  # its image decides
     if name == "mlc" or (name == "auto" and target.cuda and there.mlc_python):
         _require_mlc(f"The mlc compiler, for {target},", there)
-        capabilities.require_of_mlc(spec.quantization, target)
-        return
-    capabilities.require_tvm_target(target)
-    capabilities.require_of_tvm(capabilities.overrides_of(spec), target)
-    if not _is_ours(spec, config) and (there.mlc_python or there.worker_image):
-        beyond = families.beyond_ours(config, spec.quantization)
-        raise InputError(f"{beyond} needs the mlc compiler, and {target} has tvm. Choose mlc.")
+        mlc.require_library(config, spec.quantization, spec.effective_overrides, target)
+    else:
+        native.require_pinned_target(target)
+        native.require_library(config, spec.quantization, spec.effective_overrides, target)

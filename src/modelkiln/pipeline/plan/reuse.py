@@ -1,29 +1,74 @@
-"""Spares a version that a correction to the reading of sources does not touch.
-
-Which models a correction touches shows only in their files, and a key is made without those.
-"""
+"""Whether a version that the store has will do for a build."""
 
 from modelkiln._util import text
 from modelkiln._util.machine import scratch_folder
-from modelkiln.pipeline.model import Blueprint, Recipe
-from modelkiln.store import Store, builds
+from modelkiln.checks import answers, gate, scoring
+from modelkiln.manifest import BuildSpec
+from modelkiln.pipeline.changes import unproven
+from modelkiln.pipeline.model import SourceModel
+from modelkiln.pipeline.plan.targets import Assignment
+from modelkiln.reference import texts
+from modelkiln.settings import Settings
 from modelkiln.store.records import Version, Weights
 
 
-def earlier_build(store: Store, recipe: Recipe, weights: Weights) -> Version | None:
-    """The latest that this request gave under an earlier revision."""
-    revisions = range(recipe.toolchain.source_revision - 1, 0, -1)
-    found = (builds.find_build(store, recipe.spec.name, recipe.key(weights, n)) for n in revisions)
-    return next(filter(None, found), None)
+def why_outdated(
+    found: Version,
+    spec: BuildSpec,
+    weights: Weights,
+    assignments: list[Assignment],
+    settings: Settings,
+    *,
+    default_targets: bool,
+) -> str | None:
+    """Why a whole version with the right key must be built again, or None if it need not."""
+    builders = {str(target): each.builder for each in assignments for target in each.compilers}
+    if weights.calibrated and not found.weights.calibrated:
+        return "its calibration had failed"
+    if not default_targets and {library.target for library in found.libraries} != builders.keys():
+        return "targets changed"  # its builder had added one for its own GPU
+    must_run = settings.require_run and unproven(found.libraries, one_gpu=default_targets)
+    # A library that has been given a builder since may be able to run there.
+    may_run = any(
+        library.not_run and builders.get(library.target) not in (None, library.builder)
+        for library in found.libraries
+    )
+    if must_run or may_run or not _has_figures(found, spec):
+        return "it needs checks that it has not had"
+    return None
 
 
-def is_untouched(blueprint: Blueprint, version: Version) -> bool:
-    """Whether a build would give the same files. It refuses a source that is now refused."""
-    vouched = blueprint.spec.gen_config_only or blueprint.converter.require_weights()
-    libraries = {blueprint.library_key(target) for target in blueprint.compilers}
-    without_mlc = blueprint.design and blueprint.prompt.template
-    if not (vouched and without_mlc) or libraries != {library.key for library in version.libraries}:
+def _has_figures(found: Version, spec: BuildSpec) -> bool:
+    """Whether a version has the answers and the quality figures that the task's limits judge."""
+    if not all(answers.answer_to(check, found.checks.answers) for check in spec.prompts):
         return False
-    with scratch_folder(blueprint.settings.scratch) as folder:
-        made = {name: text.file_sha256(folder / name) for name in blueprint.write_config(folder)}
-    return made.items() <= {file.path: file.sha256 for file in version.files}.items()
+    quality = found.checks.measured
+    if not gate.must_measure(spec) or (quality and found.weights.commit != found.source.commit):
+        return True
+    return (
+        quality is not None
+        and quality.method.revision == scoring.REVISION
+        and quality.text_sha256 == texts.evaluation(spec.evaluation_text).sha256
+    )
+
+
+def require_limits(found: Version, spec: BuildSpec) -> None:
+    """Hold a version to the task's limits, which may have been added since it was built."""
+    if quality := found.checks.measured:
+        gate.require_quality(quality, spec.quality, None)
+    answers.require_answers(spec.prompts, found.checks.answers)
+
+
+def is_untouched(found: Version, model: SourceModel, library_keys: set[str]) -> bool:
+    """Whether a version from before a correction to the reading of sources would come out the same.
+
+    That shows only in a model's files, and a key is made without those. A source that the
+    correction refuses is refused here.
+    """
+    vouched = model.spec.gen_config_only or model.converter.require_weights()
+    without_mlc = model.design and model.prompt.template
+    if not (vouched and without_mlc) or library_keys != {each.key for each in found.libraries}:
+        return False
+    with scratch_folder(model.converter.settings.scratch) as folder:
+        made = {name: text.file_sha256(folder / name) for name in model.write_config(folder)}
+    return made.items() <= {file.path: file.sha256 for file in found.files}.items()

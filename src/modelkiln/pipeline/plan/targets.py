@@ -6,10 +6,17 @@ copies that version, and adds its libraries. Only the last version is published.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from modelkiln.backends.base import Compiler
-from modelkiln.backends.choose import all_compilers, can_compile, choose_compiler, library_for_gpu
+from modelkiln.backends.choose import (
+    all_compilers,
+    can_compile,
+    choose_compiler,
+    gpu_libraries,
+    target_to_add,
+)
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
@@ -23,14 +30,12 @@ Builders = Mapping[str, Toolchain | str]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Assignment:
+    """The libraries of a build that one builder makes, each with its compiler."""
+
     builder: str | None
     toolchain: Toolchain
-    own: list[Target]
     compilers: dict[Target, Compiler]
-    """Of all that its version holds, the earlier stages' libraries included."""
-    default_targets: bool
-    """Whether nobody named its targets, so that they are the builder's defaults."""
 
 
 def names_targets(spec: BuildSpec, instead: list[TargetChoice], settings: Settings) -> bool:
@@ -38,7 +43,16 @@ def names_targets(spec: BuildSpec, instead: list[TargetChoice], settings: Settin
     return bool(spec.targets or settings.targets) and not instead
 
 
-def stages_of(
+def takes_defaults(spec: BuildSpec, instead: list[TargetChoice], settings: Settings) -> bool:
+    """Whether nobody named the build's targets, so that they are its builder's defaults."""
+    return not (instead or spec.targets or settings.targets)
+
+
+def compilers_of(assignments: list[Assignment]) -> dict[Target, Compiler]:
+    return {target: c for each in assignments for target, c in each.compilers.items()}
+
+
+def assign(
     spec: BuildSpec,
     config: dict[str, Any],
     instead: list[TargetChoice],
@@ -46,8 +60,8 @@ def stages_of(
     toolchain: Toolchain,
     builders: Builders,
     settings: Settings,
-) -> list[Stage]:
-    """The stages of a build of the model of `config`, the default builder's first.
+) -> list[Assignment]:
+    """Share out the libraries of the model of `config`, the default builder's first.
 
     `instead` is one run's override of the task's targets, which keep the compilers and builders
     that it names. An override, like the builder's defaults, adds to the `published` libraries.
@@ -64,9 +78,9 @@ def stages_of(
     }
     choices |= {target: choice for target, choice in kept.items() if target not in choices}
 
-    stages: list[Stage] = []
+    assignments = []
     for builder in (None, *sorted({c.builder for c in choices.values() if c.builder})):
-        tools = _toolchain_of(builder, toolchain, builders, settings) if builder else toolchain
+        tools = _toolchain_of(builder, builders, settings) if builder else toolchain
         own = {
             (target := Target.parse(choice.target)): choose_compiler(
                 target, choice.compiler or settings.compiler, tools, settings
@@ -74,11 +88,20 @@ def stages_of(
             for choice in choices.values()
             if choice.builder == builder
         }
-        if not asked and (for_gpu := library_for_gpu(own, spec, config, tools, settings)):
-            own |= dict([for_gpu])
-        earlier = stages[-1].compilers if stages else {}
-        stages.append(Stage(builder, tools, list(own), earlier | own, default_targets=not asked))
-    return stages
+        assignments.append(assignment := Assignment(builder, tools, own))
+        if not asked and tools.gpu:
+            possible = for_own_gpu(assignment, spec, config, settings)
+            if added := target_to_add(own, possible, tools):
+                own[added] = possible[added]
+    return assignments
+
+
+def for_own_gpu(
+    assignment: Assignment, spec: BuildSpec, config: dict[str, Any], settings: Settings
+) -> dict[Target, Compiler]:
+    """The libraries of this model that a builder could add for a GPU of its own, the best first."""
+    accepts = partial(can_compile, spec=spec, config=config)
+    return gpu_libraries(assignment.compilers, assignment.toolchain, settings, accepts)
 
 
 def _still_possible(
@@ -100,9 +123,7 @@ def _still_possible(
     return found
 
 
-def _toolchain_of(
-    name: str, default: Toolchain, builders: Builders, settings: Settings
-) -> Toolchain:
+def _toolchain_of(name: str, builders: Builders, settings: Settings) -> Toolchain:
     if name not in builders:
         settings.of_builder(name)
     found = builders.get(name, f"Give `kiln plan` its toolchain, with --builder {name}=FILE.")

@@ -1,0 +1,183 @@
+"""One build's choices of targets, converter and method, and the keys that follow from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from modelkiln.backends import memory
+from modelkiln.backends.base import Compiler
+from modelkiln.backends.chat_config import require_template, template_lender
+from modelkiln.backends.choose import choose_converter
+from modelkiln.backends.toolchain import Toolchain
+from modelkiln.checks import answers, gate
+from modelkiln.errors import InputError
+from modelkiln.manifest import BuildSpec
+from modelkiln.pipeline import keys
+from modelkiln.pipeline.decisions import Options
+from modelkiln.pipeline.model import SourceModel, is_lean
+from modelkiln.pipeline.plan import calibration_policy, reuse, targets
+from modelkiln.pipeline.plan.calibration_policy import Choice
+from modelkiln.pipeline.plan.targets import Assignment, Builders, compilers_of
+from modelkiln.quantization import Method, Plain
+from modelkiln.reference import texts
+from modelkiln.settings import Settings
+from modelkiln.source import Source, gptq
+from modelkiln.source.base import PROCESSOR_TEMPLATE
+from modelkiln.store import Store, builds, releases
+from modelkiln.store.builds import Part
+from modelkiln.store.index import is_gone
+from modelkiln.store.records import Index, Version, Weights
+from modelkiln.targets import Target
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all builds of a run are planned against."""
+
+    store: Store
+    index: Index
+    toolchain: Toolchain
+    builders: Builders
+    options: Options
+    settings: Settings
+
+    def stored(self, key: str) -> Part | None:
+        """The weights or the library with that key, if the run may reuse them."""
+        return None if self.options.force else builds.find_part(self.store, self.index, key)
+
+    def lease(self, prefix: str) -> None:
+        """Keep gc from a version that the run means to use. It is all that planning writes."""
+        if not self.options.dry_run:
+            builds.lease(self.store, prefix)
+
+    def reserve(self, key: str) -> bool:
+        """Lease the part with that key, and say whether there is one."""
+        if part := self.stored(key):
+            self.lease(part.prefix)
+        return part is not None
+
+
+class ResolvedBuild:
+    """A build with its choices made. Its key needs only config.json, so the rest is read late."""
+
+    def __init__(self, spec: BuildSpec, source: Source, context: Context) -> None:
+        self.spec, self.source, self.context = spec, source, context
+        self.toolchain, self.settings = toolchain, settings = context.toolchain, context.settings
+        index, instead = context.index, context.options.targets
+        self.served = index.models.get(spec.name)
+        self.published = self.served or index.held.get(spec.name)
+        libraries = [x for entry in releases.versions(index, spec.name) for x in entry.libraries]
+        self.assignments = targets.assign(
+            spec, source.config, instead, libraries, toolchain, context.builders, settings
+        )
+        self.compilers = compilers_of(self.assignments)
+        self.default_targets = targets.takes_defaults(spec, instead, settings)
+        self.converter = choose_converter(source, spec.quantization, settings)
+        if spec.gen_config_only:
+            self.choice, self.weights = Choice(Plain()), self._published_weights()
+        else:
+            self.choice = calibration_policy.choose(
+                spec, self.converter, toolchain, settings, self._is_stored
+            )
+            self.weights = self.weights_by(self.choice.method, self.choice.plain_because)
+        calibration_policy.require_calibration_kept(spec, self.weights, self.served, settings)
+
+    @cached_property
+    def model(self) -> SourceModel:
+        """The source's small files. Reading them refuses what they show cannot be built."""
+        spec = self.spec
+        self.converter.require_builder(self.toolchain, spec)
+        model = SourceModel.read(spec, self.converter)
+        require_template(model.prompt, self.toolchain)
+        if model.design and spec.gpu_memory:
+            memory.require_fit(model.design, spec.gpu_memory, lean=is_lean(self.compilers.values()))
+        longest = self.source.config.get("max_position_embeddings")
+        context = model.limits.get("context_window_size", longest)
+        if isinstance(context, int) and context > 0:  # refuses a system message or prompts too long
+            answers.questions(model.prompt.prompter(model.vocabulary), context, spec.prompts, None)
+        return model
+
+    def weights_by(self, method: Method, plain_because: str | None = None) -> Weights:
+        commit, converter = self.source.commit, self.converter.identity(self.toolchain, method)
+        return Weights(
+            key=keys.weights(commit, self.spec.quantization, converter, method.key()),
+            converter=converter,
+            commit=commit,
+            calibrated=bool(method.effort),
+            effort=method.effort,
+            plain_because=plain_because,
+            quantized_twice=gptq.method(self.source.config) == "gptq",
+        )
+
+    def key(self, compilers: dict[Target, Compiler], source_revision: int | None = None) -> str:
+        """The key of the version that has these libraries."""
+        reading = source_revision or self.toolchain.source_revision
+        revisions = self.converter.design_revisions(self.toolchain)
+        return keys.build(
+            self.spec,
+            commit=self.source.commit,
+            weights=self.weights.key,
+            config_revision=self.toolchain.converter_revision,
+            template_from=template_lender(self.spec.conv_template, self.toolchain),
+            processor_template=self.source.read_json(PROCESSOR_TEMPLATE) if reading > 2 else {},
+            compilers={target: c.identity(target) for target, c in compilers.items()},
+            revisions=revisions | ({"source": reading} if reading > 1 else {}),
+        )
+
+    @cached_property
+    def _shape(self) -> object:
+        if design := self.model.design:
+            return keys.shape_of_design(design, self.converter.design_revisions(self.toolchain))
+        active = self.model.vocabulary.active_size
+        return keys.shape_of_config(self.source.config, self.spec.quantization, active)
+
+    def library_key(self, target: Target, compiler: Compiler) -> str:
+        overrides = self.spec.effective_overrides
+        return keys.library(compiler.identity(target), target, self._shape, overrides)
+
+    def find(self, key: str) -> Version | None:
+        return builds.find_build(self.context.store, self.spec.name, key)
+
+    def _is_stored(self, method: Method) -> bool:
+        return self.context.stored(self.weights_by(method).key) is not None
+
+    def _published_weights(self) -> Weights:
+        spec, published = self.spec, self.published
+        if published is None or published.quantization != spec.quantization:
+            raise InputError(
+                f"gen_config_only reuses published weights, and {spec.name} has none in "
+                f"{spec.quantization}. Remove gen_config_only for its first build."
+            )
+        return published.weights
+
+    def why_outdated(self, found: Version, assignments: list[Assignment]) -> str | None:
+        context, defaults = self.context, self.default_targets
+        if context.options.force:
+            return "forced"
+        if is_gone(context.store, context.index, found.prefix, found.files):
+            return "its files are no longer whole in the store"
+        return reuse.why_outdated(
+            found, self.spec, self.weights, assignments, self.settings, default_targets=defaults
+        )
+
+    def require_unstopped(self, key: str) -> None:
+        stop = builds.find_stop(self.context.store, self.spec.name, key)
+        if stop and stop.limits == keys.limits(self.spec) and not self.context.options.force:
+            raise InputError(
+                "An earlier run stopped this build, and its inputs are the same (force tries "
+                f"again). {stop.cause}"
+            )
+
+    @cached_property
+    def measures(self) -> bool:
+        """Whether quality is measured. Without a design, transformers must read the source."""
+        readable = self.model.design or not gptq.method(self.source.config)
+        measure = bool(self.settings.quality and self.toolchain.quality and readable)
+        if gate.must_measure(self.spec) and not measure:
+            raise InputError(
+                "The manifest asks for quality figures, and this build cannot be measured. "
+                "That needs the `quality` extra where builds run, KILN_QUALITY on and, if only "
+                "mlc-llm converts it, a source that is not quantized."
+            )
+        if measure:
+            texts.evaluation(self.spec.evaluation_text)
+        return measure

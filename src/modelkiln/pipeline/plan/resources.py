@@ -1,0 +1,42 @@
+"""The memory and scratch disk that a stage's pod asks for."""
+
+import math
+from collections.abc import Iterable
+
+from modelkiln.backends import memory
+from modelkiln.backends.base import Compiler
+from modelkiln.pipeline.model import SourceModel
+from modelkiln.pipeline.plan.calibration_policy import Choice
+
+_GIB = 2**30
+
+
+def memory_to_extend(model: SourceModel, compilers: Iterable[Compiler]) -> int:
+    """The bytes for a stage that converts nothing, and runs each of `compilers` once."""
+    compiling = sum(compiler.memory for compiler in compilers)
+    return _GIB + max(compiling, model.converter.weight_bytes * 5 // 4 + _GIB)
+
+
+def memory_to_convert(
+    model: SourceModel, choice: Choice, compilers: Iterable[Compiler], *, measure: bool
+) -> int:
+    """The bytes for a stage that makes the weights.
+
+    The compilers run beside the conversion. The checks come after both, one at a time.
+    """
+    compiling = sum(compiler.memory for compiler in compilers)
+    if model.design is None:
+        return 2 * _GIB + compiling + model.source.weight_bytes * 3 // 2
+    decoder = model.design.decoder
+    running = memory.estimate(model.design).weights * 5 // 4 + _GIB
+    # transformers copies experts as it loads them, and leaves other weights in their files.
+    experts = sum(2 * math.prod(param.shape) for param in decoder.params() if param.experts)
+    measuring = 16 * decoder.largest_layer + experts + 2 * _GIB if measure else 0
+    # A pod that has fitted a node so far must still fit it, so it asks for no more than that.
+    on_gpu = choice.on_gpu and not model.spec.calibrate
+    converting = measuring if on_gpu else choice.method.memory(decoder)
+    return _GIB + max(compiling + converting, running, measuring)
+
+
+def disk(model: SourceModel, *, fetching: bool) -> int:
+    return _GIB + model.converter.weight_bytes + (model.source.weight_bytes if fetching else 0)

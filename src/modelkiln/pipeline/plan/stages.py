@@ -1,0 +1,147 @@
+"""Writes a BuildPlan: what each stage makes and reuses, and how large its pod is."""
+
+from modelkiln.backends import refusals
+from modelkiln.backends.base import Compiler
+from modelkiln.pipeline.build_plan import BuildPlan, Conversion, LibraryPlan, PromptFormat, Stage
+from modelkiln.pipeline.plan import calibration_policy, resources, reuse, targets
+from modelkiln.pipeline.plan.resolved import ResolvedBuild
+from modelkiln.pipeline.plan.targets import Assignment, compilers_of
+from modelkiln.source.adapted import AdaptedSource
+from modelkiln.store.records import Origin, Quality, Version
+from modelkiln.targets import Target
+
+
+def plan_build(build: ResolvedBuild, found: Version | None) -> BuildPlan:
+    """The plan of a version that replaces `found`."""
+    spec, stages = build.spec, _stages(build, build.assignments, found)
+    converts = not (stages[0].extends or spec.gen_config_only)
+    reuse_weights = not converts or build.context.reserve(build.weights.key)
+    if converts:
+        build.converter.require_weights()
+    return BuildPlan(
+        spec=spec,
+        store=build.context.store.address,
+        origin=_origin(build),
+        pins=dict(build.source.pins),
+        converter=build.converter.name,
+        conversions=_conversions(build),
+        reuse_weights=reuse_weights,
+        prompt=PromptFormat.of(build.model.prompt),
+        measure=not stages[0].extends and build.measures,
+        baseline=_baseline(build),
+        require_run=build.settings.require_run,
+        default_targets=build.default_targets,
+        stages=stages,
+    )
+
+
+def _stages(
+    build: ResolvedBuild, assignments: list[Assignment], found: Version | None
+) -> list[Stage]:
+    """The last assignment's stage, which replaces `found`, after the earlier ones still to do."""
+    earlier, stages, extends = assignments[:-1], [], None
+    if earlier:
+        base = build.find(extends := build.key(compilers_of(earlier)))
+        if base and not build.why_outdated(base, earlier):
+            reuse.require_limits(base, build.spec)
+            build.context.lease(base.prefix)
+        else:
+            build.require_unstopped(extends)
+            stages = _stages(build, earlier, base)
+    last, key = assignments[-1], build.key(compilers_of(assignments))
+    libraries = [_library(build, target, compiler) for target, compiler in last.compilers.items()]
+    stage = Stage(
+        builder=last.builder,
+        fingerprint=last.toolchain.fingerprint,
+        extends=extends,
+        libraries=libraries,
+        key=key,
+        replaces=found.version if found else None,
+        for_own_gpu=_for_own_gpu(build, last) if build.default_targets else {},
+        memory_bytes=_memory(build, last, libraries, extends=bool(extends)),
+        disk_bytes=resources.disk(build.model, fetching=not extends),
+    )
+    return [*stages, stage]
+
+
+def _library(build: ResolvedBuild, target: Target, compiler: Compiler) -> LibraryPlan:
+    spec, config = build.spec, build.source.config
+    compiler.require_model(config, spec.quantization, spec.effective_overrides, target)
+    if build.settings.require_run:
+        refusals.require_runs_on_cpu(target, compiler.toolchain.cpu)
+    key = build.library_key(target, compiler)
+    reused = build.context.reserve(key)
+    return LibraryPlan(target=str(target), compiler=compiler.name, key=key, reuse=reused)
+
+
+def _for_own_gpu(build: ResolvedBuild, assignment: Assignment) -> dict[str, LibraryPlan]:
+    possible = targets.for_own_gpu(assignment, build.spec, build.source.config, build.settings)
+    return {
+        build.key(build.compilers | {target: compiler}): LibraryPlan(
+            target=str(target),
+            compiler=compiler.name,
+            key=build.library_key(target, compiler),
+            reuse=not build.context.options.force,
+        )
+        for target, compiler in possible.items()
+    }
+
+
+def _memory(
+    build: ResolvedBuild, assignment: Assignment, libraries: list[LibraryPlan], *, extends: bool
+) -> int:
+    own = list(assignment.compilers.values())
+    working = [c for c, library in zip(own, libraries, strict=True) if not library.reuse]
+    if extends:
+        return resources.memory_to_extend(build.model, working)
+    # With a library for its own GPU added, a build compiles one at a time.
+    alone = [[compiler] for compiler in own if build.default_targets]
+    return max(
+        resources.memory_to_convert(build.model, build.choice, group, measure=build.measures)
+        for group in (working, *alone)
+    )
+
+
+def _conversions(build: ResolvedBuild) -> list[Conversion]:
+    """The chosen method, and its fallback unless the published weights are better than that."""
+    best = build.choice.method
+    methods = {best: build.weights}
+    published_rank = build.published.weights.rank if build.published else 0
+    if (fallback := best.fallback()) and published_rank < build.weights.rank:
+        methods[fallback] = build.weights_by(fallback)
+    allowed = calibration_policy.ALLOWED_SHARE * build.settings.build_timeout
+    return [
+        Conversion.of(
+            method,
+            weights,
+            None if calibration_policy.is_insisted_on(build.spec, method) else allowed,
+        )
+        for method, weights in methods.items()
+    ]
+
+
+def _baseline(build: ResolvedBuild) -> Quality | None:
+    """The published figures. Plain weights that were asked for need not match calibrated ones."""
+    published = build.published
+    declined = calibration_policy.declined_because(build.spec, build.settings)
+    if published is None or (published.weights.calibrated and declined):
+        return None
+    return published.checks.measured
+
+
+def _origin(build: ResolvedBuild) -> Origin:
+    source, merged = build.source, {}
+    if isinstance(source, AdaptedSource):
+        merged = {
+            "base_commit": source.base.commit,
+            "adapter": source.adapter.label,
+            "adapter_commit": source.adapter.commit,
+        }
+    return Origin(
+        model=build.spec.model,
+        commit=source.commit,
+        license=build.spec.license or source.license,
+        model_type=str(source.config.get("model_type")),
+        base_model=source.base_model,
+        **merged,
+    )
