@@ -1,15 +1,12 @@
 """Which of a model's files hold its weights. Between two sets it does not guess."""
 
 import re
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from modelkiln._util import text
 from modelkiln._util.tensors import FLOATS, FileTensor, same_values
 from modelkiln.errors import InputError
 from modelkiln.source.tensor_names import bare
-
-if TYPE_CHECKING:
-    from modelkiln.source.base import Source
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.safetensors|\.bin)")
@@ -18,7 +15,20 @@ _LAYER = re.compile(r"(layers|h)\.\d+\.(self_attn|attn|attention\.(dense|query)|
 """It leaves out Meta's and Mistral's own names, which they publish beside transformers'."""
 
 
-def weight_files(source: "Source") -> list[str]:
+class Files(Protocol):
+    """The part of a Source from which its weight files are chosen."""
+
+    label: str
+    files: frozenset[str]
+    is_local: bool
+    is_shared: bool
+
+    def header(self, name: str) -> dict[str, FileTensor] | None: ...
+
+    def read_json(self, name: str) -> dict[str, Any]: ...
+
+
+def weight_files(source: Files) -> list[str]:
     safe = _listed(source, INDEXES[0])
     pickled = [] if safe else _listed(source, INDEXES[1])
     if safe and source.is_shared:
@@ -47,7 +57,7 @@ def weight_files(source: "Source") -> list[str]:
     return chosen
 
 
-def refuse_consolidated(source: "Source") -> None:
+def refuse_consolidated(source: Files) -> None:
     """Name the cause, if a source that lacks Hugging Face's files has Mistral's or Meta's own."""
     if found := sorted(filter(_CONSOLIDATED.fullmatch, source.files)):
         raise InputError(
@@ -58,9 +68,9 @@ def refuse_consolidated(source: "Source") -> None:
         )
 
 
-def _listed(source: "Source", index: str) -> list[str]:
+def _listed(source: Files, index: str) -> list[str]:
     """The files of that index, or the single file that stands in its place."""
-    single = [name for name in [index.removesuffix(".index.json")] if name in source.files]
+    single = list(source.files & {index.removesuffix(".index.json")})
     if index not in source.files:
         return single
     weight_map = source.read_json(index).get("weight_map")
@@ -77,7 +87,7 @@ def _listed(source: "Source", index: str) -> list[str]:
     return shards
 
 
-def _series(source: "Source", name: str) -> list[str]:
+def _series(source: Files, name: str) -> list[str]:
     """All the shards that one's name counts."""
     if (shard := _SHARD.fullmatch(name)) is None:
         return [name]
@@ -88,7 +98,7 @@ def _series(source: "Source", name: str) -> list[str]:
     return names
 
 
-def _has_layers(source: "Source", name: str, *, spare: bool) -> bool:
+def _has_layers(source: Files, name: str, *, spare: bool) -> bool:
     """A `spare` file may be unreadable, as an LFS pointer is."""
     try:
         header = source.header(name) or {}
@@ -99,7 +109,7 @@ def _has_layers(source: "Source", name: str, *, spare: bool) -> bool:
     return any(_LAYER.match(bare(key)) for key in header if "lora_" not in key)
 
 
-def _differing_pickle(source: "Source", chosen: list[str]) -> list[str]:
+def _differing_pickle(source: Files, chosen: list[str]) -> list[str]:
     """A clone from the Hub has both kinds, alike. Saving into it replaces only one."""
     try:
         pickled = _listed(source, INDEXES[1])
@@ -111,12 +121,12 @@ def _differing_pickle(source: "Source", chosen: list[str]) -> list[str]:
     return [] if alike else pickled
 
 
-def _floats(source: "Source", files: list[str]) -> dict[str, FileTensor]:
+def _floats(source: Files, files: list[str]) -> dict[str, FileTensor]:
     found = (item for file in files for item in (source.header(file) or {}).items())
     return {bare(name): t for name, t in found if t.dtype in FLOATS and len(t.shape) == 2}
 
 
-def _two_sets(source: "Source", first: list[str], second: list[str]) -> InputError:
+def _two_sets(source: Files, first: list[str], second: list[str]) -> InputError:
     return InputError(
         f"{source.label} holds two sets of weights: {text.some(first, 2)}, and "
         f"{text.some(second, 2)}. Move away the one that is not meant."
