@@ -3,7 +3,7 @@ import json
 import pytest
 
 from modelkiln.errors import InputError, KilnError
-from modelkiln.source import hub_calls, open_source
+from modelkiln.source import open_source
 from support.models import write_model
 
 WEIGHTS = "model.safetensors"
@@ -62,7 +62,7 @@ def test_a_file_that_went_bad_in_the_cache_is_fetched_again(hub, pushed):
 @pytest.mark.parametrize("headers", [{"Retry-After": 95}, {"RateLimit": '"api";r=0;t=95'}])
 def test_a_429_waits_for_as_long_as_the_hub_says(hub, pushed, monkeypatch, path, headers):
     waited = []
-    monkeypatch.setattr(hub_calls.time, "sleep", waited.append)
+    monkeypatch.setattr("modelkiln.source.hub.time.sleep", waited.append)
     hub.fault = lambda r: (429, headers, b"") if path in r.path and sum(waited) < 95 else None
     assert open_source("HF://org/model").preview()
     assert len(waited) == 1
