@@ -115,10 +115,10 @@ class AdaptedSource(Source):
     @cached_property
     def config(self) -> dict[str, Any]:
         config = dict(self.base.config)
-        if self._base_is_tied and self._lora.unties(list(self._shapes)):
+        if self._base_is_tied and self._lora.unties(self._shapes):
             config["tie_word_embeddings"] = False
         for name, tensor in self._shapes.items():
-            if lora.embedding_name({name: tensor}) and tensor.shape:
+            if lora.embedding_name([name]) and tensor.shape:
                 config["vocab_size"] = tensor.shape[0]
         return config
 

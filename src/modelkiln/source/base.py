@@ -61,9 +61,8 @@ class Source(ABC):
         """What a weight file holds, where that can be learned without downloading it."""
         return checkpoint.read_file(self.fetch([name]) / name)
 
-    def require_access(self) -> None:
-        """Refuse one whose files are listed, and may not be read."""
-        return None
+    def require_access(self) -> None:  # noqa: B027
+        """Refuse a source whose files are listed, but may not be read."""
 
     def make_room(self) -> None:  # noqa: B027
         """Check that the weights have space to be fetched into."""

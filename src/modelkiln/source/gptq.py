@@ -57,14 +57,13 @@ class GptqTensor:
         """GPTQ packs a Conv1D as it does a Linear, so there is nothing to undo."""
         return self
 
-    def _unpack(self, words: Array) -> Array:
+    def _unpack(self, words: Array, offset: int = 0) -> Array:
+        """The codes in each row of words, plus `offset`, which wraps around."""
         shifts = np.arange(0, 32, self.bits, dtype=np.uint32)
-        codes = (words.view(np.uint32)[..., None] >> shifts).astype(np.uint8) & self._mask
-        return np.reshape(codes, (len(words), -1))
-
-    @property
-    def _mask(self) -> np.uint8:
-        return np.uint8(2**self.bits - 1)
+        codes = (words.view(np.uint32)[..., None] >> shifts).astype(np.uint8)
+        if offset:
+            codes += np.uint8(offset)
+        return np.reshape(codes & np.uint8(2**self.bits - 1), (len(words), -1))
 
     def rows(self, start: int, stop: int) -> Array:
         groups = self.groups.whole() if self.groups else np.arange(self.shape[1]) // self.group_size
@@ -72,8 +71,7 @@ class GptqTensor:
             raise InputError(
                 f"{self.name}.g_idx names a group that has no scale. Use the base model."
             )
-        stored = self._unpack(self.zeros.whole())[:, start:stop].T
-        zeros = (stored + np.uint8(self.zero_offset)) & self._mask
+        zeros = self._unpack(self.zeros.whole(), self.zero_offset)[:, start:stop].T
         scales = self.scales.transposed().rows(start, stop).astype(np.float32)
         values = self._unpack(self.codes.transposed().rows(start, stop)).astype(np.float32)
         values -= np.take(zeros, groups, axis=1)

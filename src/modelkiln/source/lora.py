@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -59,13 +59,15 @@ class LoraConfig(BaseModel):
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         def own(patterns: Mapping[re.Pattern[str], Any] | None, usual: float) -> Any:
-            fitting = (p for p in patterns or {} if re.fullmatch(rf"(.*\.)?({p.pattern})", module))
-            return next(((patterns or {})[pattern] for pattern in fitting), usual)
+            for pattern, value in (patterns or {}).items():
+                if re.fullmatch(rf"(.*\.)?({pattern.pattern})", module):
+                    return value
+            return usual
 
         rank, alpha = own(self.rank_pattern, self.r), own(self.alpha_pattern, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
-    def unties(self, names: list[str]) -> bool:
+    def unties(self, names: Iterable[str]) -> bool:
         """Whether it trained a tied embedding and output layer apart."""
         tables = [name for name in map(bare, names) if _EMBEDDING.match(name) or "lm_head." in name]
         saved = [bare(f"{module}.") for module in self.modules_to_save or []]
@@ -107,10 +109,10 @@ class MergedTensor:
     bits_of_rows = rows
 
 
-def embedding_name(names: Mapping[str, object]) -> str | None:
-    return next(
-        (n for n in map(whole_name, names) if re.fullmatch(f"{_EMBEDDING.pattern}weight", n)), None
-    )
+def embedding_name(names: Iterable[str]) -> str | None:
+    """The bare name of the embedding's weight, if it is among these."""
+    is_embedding = re.compile(f"{_EMBEDDING.pattern}weight").fullmatch
+    return next(filter(is_embedding, map(whole_name, names)), None)
 
 
 def whole_name(name: str) -> str:
@@ -129,7 +131,7 @@ def merged(
     """`tied` is what the base is. The result has bare names."""
     tensors = {name: base[saved] for name, saved in by_bare_name(base).items()}
     embedding = embedding_name(tensors) or HEAD
-    stays_tied = tied and not config.unties(list(adapter))
+    stays_tied = tied and not config.unties(adapter)
     if tied and not stays_tied:
         tensors.setdefault(HEAD, tensors[embedding])
     modules: dict[str, dict[str, Tensor]] = {}
@@ -160,11 +162,8 @@ def merged(
         turned = conv1d and target.startswith("h.")
         whole = tensors[target].transposed() if turned else tensors[target]
         tensors[target] = _merge(whole, module, parts, config)
-    if (
-        stays_tied
-        and embedding != HEAD
-        and embedding in {*replaced, *(f"{bare(m)}.weight" for m in modules)}
-    ):
+        replaced.add(target)
+    if stays_tied and embedding != HEAD and embedding in replaced:
         tensors.pop(HEAD, None)  # the base's copy of what was its embedding
     return tensors
 

@@ -61,16 +61,12 @@ def _weights(chain: list[int]) -> dict[str, Array]:
     embedding[chain[:-1]] = np.eye(_WIDTH)[1 : len(chain)]
     head[chain] = 2 * np.eye(_WIDTH)[: len(chain)]
     random, layer = np.random.RandomState(0), "model.layers.0"
-    matrices = [f"self_attn.{x}_proj" for x in "qkvo"] + [
-        f"mlp.{x}_proj" for x in ("gate", "up", "down")
-    ]
+    matrices = [f"self_attn.{x}_proj" for x in "qkvo"]
+    matrices += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
     norms = ["model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
-    return {
-        "model.embed_tokens.weight": embedding,
-        "lm_head.weight": head,
-        **{f"{name}.weight": np.ones(_WIDTH, np.float16) for name in norms},
-        **{
-            f"{layer}.{name}.weight": random.normal(0, 0.01, (_WIDTH, _WIDTH)).astype(np.float16)
-            for name in matrices
-        },
-    }
+    weights = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
+    weights |= {f"{name}.weight": np.ones(_WIDTH, np.float16) for name in norms}
+    for name in matrices:
+        noise = random.normal(0, 0.01, (_WIDTH, _WIDTH))
+        weights[f"{layer}.{name}.weight"] = noise.astype(np.float16)
+    return weights

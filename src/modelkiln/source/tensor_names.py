@@ -1,12 +1,10 @@
 """One name for a tensor, whichever class or wrapper saved it."""
 
 import re
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Iterable
 
 from modelkiln.errors import InputError
 
-T = TypeVar("T")
 HEAD = "lm_head.weight"
 _WRAPPERS = re.compile(
     r"^(module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\."
@@ -26,10 +24,10 @@ def bare(name: str) -> str:
     return re.sub(r"^embed_out\.", "lm_head.", _BODY.sub("", unwrapped(name)))
 
 
-def by_bare_name(tensors: Mapping[str, T]) -> dict[str, str]:
+def by_bare_name(names: Iterable[str]) -> dict[str, str]:
     """Each tensor's name in the checkpoint."""
     found: dict[str, str] = {}
-    for name in tensors:
+    for name in names:
         if (other := found.setdefault(bare(name), name)) != name:
             raise InputError(
                 f"The checkpoint has both {other} and {name}, which are two sets of weights. "

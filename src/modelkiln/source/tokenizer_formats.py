@@ -10,6 +10,7 @@ from modelkiln.errors import InputError
 from modelkiln.source.tokenizer_settings import TokenizerSettings, token_id
 
 SPACE = "\u2581"
+STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -50,7 +51,8 @@ def _metaspace(scheme: str) -> Json:
 def _piece_decoder(prefix: bool) -> Json:
     steps: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
+    if prefix:
+        steps.append(STRIP_SPACE)
     return {"type": "Sequence", "decoders": steps}
 
 
@@ -99,11 +101,11 @@ def from_sentencepiece(path: Path, settings: TokenizerSettings) -> Json:
     if normal.precompiled_charsmap and not own_class:
         steps.append(normalizers.Precompiled(normal.precompiled_charsmap))
     if normal.remove_extra_whitespaces and not own_class:
-        steps += [
-            normalizers.Replace(Regex(r"\A +| +\z"), ""),
-            normalizers.Replace(Regex(" +"), " "),
-        ]
-    steps += [normalizers.Prepend(SPACE)] * bool(everywhere) + [normalizers.Replace(" ", SPACE)]
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z"), ""))
+        steps.append(normalizers.Replace(Regex(" +"), " "))
+    if everywhere:
+        steps.append(normalizers.Prepend(SPACE))
+    steps.append(normalizers.Replace(" ", SPACE))
     tokenizer.normalizer = normalizers.Sequence(steps)
     defined = [p.piece for p in model.pieces if p.type == p.USER_DEFINED]
     special = [p.piece for p in model.pieces if p.type in (p.CONTROL, p.UNKNOWN)]
@@ -113,15 +115,9 @@ def from_sentencepiece(path: Path, settings: TokenizerSettings) -> Json:
     made = json.loads(tokenizer.to_str()) | {"decoder": _piece_decoder(prefix)}
     splitters = [_metaspace("first")] if prefix and not everywhere else []
     if defined and not own_class:
-        pattern = "|".join(map(re.escape, sorted(defined, key=len, reverse=True)))
-        splitters.append(
-            {
-                "type": "Split",
-                "pattern": {"Regex": pattern},
-                "behavior": "Isolated",
-                "invert": False,
-            }
-        )
+        words = {"Regex": "|".join(map(re.escape, sorted(defined, key=len, reverse=True)))}
+        split = {"type": "Split", "pattern": words, "behavior": "Isolated", "invert": False}
+        splitters.append(split)
     if splitters:
         made["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splitters}
     return from_json(made, settings)

@@ -72,9 +72,8 @@ class TokenizerSettings:
 
 
 def read_settings(source: Source) -> TokenizerSettings:
-    given, older = (
-        source.read_json(f"{n}.json") for n in ("tokenizer_config", "special_tokens_map")
-    )
+    given = source.read_json("tokenizer_config.json")
+    older = source.read_json("special_tokens_map.json")
     model_type = str(source.config.get("model_type"))
     declared = given.get("tokenizer_class") or source.config.get("tokenizer_class") or ""
     kind = declared.removesuffix("Fast").removesuffix("Tokenizer") or _KIND_OF_MODEL.get(model_type)
@@ -85,12 +84,10 @@ def read_settings(source: Source) -> TokenizerSettings:
     roles = {r: added_token(t, special=True) for r in _ROLES if (t := merged.get(f"{r}_token"))}
     more = merged.get("extra_special_tokens") or merged.get("additional_special_tokens") or []
     more = more.values() if isinstance(more, dict) else more
-    special = [
-        t for t in (*roles.values(), *(added_token(t, special=True) for t in more)) if t["content"]
-    ]
-    defaults = {
-        r: t for r, t in _DEFAULT_TOKENS.get(kind, {}).items() if f"{r}_token" not in merged
-    }
+    extra = [added_token(token, special=True) for token in more]
+    special = [token for token in (*roles.values(), *extra) if token["content"]]
+    usual = _DEFAULT_TOKENS.get(kind, {})
+    defaults = {role: token for role, token in usual.items() if f"{role}_token" not in merged}
     named = defaults | {role: t["content"] for role, t in roles.items() if t["content"]}
 
     numbered = [added_token(entry, id=int(number)) for number, entry in (listed or {}).items()]

@@ -80,14 +80,10 @@ def read_torch_file(path: Path) -> dict[str, FileTensor]:
             if not isinstance(view, _View) or not view.shape or 0 in view.shape:
                 continue
             offset, length = storages[view.storage]
-            each = width(view.dtype)
-            tensor = FileTensor(
-                path, offset + view.start * each, view.shape, view.dtype, view.strides
-            )
-            inside = (
-                min(view.start, *view.strides) >= 0 and (view.start + tensor.span) * each <= length
-            )
-            if not inside or offset + length > path.stat().st_size:
+            start, stop = offset + view.start * width(view.dtype), offset + length
+            tensor = FileTensor(path, start, view.shape, view.dtype, view.strides)
+            end = start + tensor.span * width(view.dtype)
+            if min(view.start, *view.strides) < 0 or not end <= stop <= path.stat().st_size:
                 raise truncated(path)
             tensors[name] = tensor
     except (InputError, OSError):

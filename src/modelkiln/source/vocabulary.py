@@ -58,11 +58,10 @@ class Vocabulary:
         methods = {"ByteLevel": "byte_level", "ByteFallback": "byte_fallback"}
         found = [methods[p["type"]] for p in decoders if p.get("type") in methods]
         first = "".join(self.loaded.encode("a", add_special_tokens=False).tokens)
-        strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
         return {
             "token_postproc_method": found[-1] if found else "byte_fallback",
             "prepend_space_in_encode": first.startswith(tokenizer_formats.SPACE),
-            "strip_space_in_decode": strip in decoders,
+            "strip_space_in_decode": tokenizer_formats.STRIP_SPACE in decoders,
         }
 
     def write(self, source: Source, folder: Path) -> list[str]:
@@ -80,10 +79,8 @@ class Vocabulary:
 
 
 def has_tokenizer(source: Source) -> bool:
-    files = source.files
-    return (
-        bool({"tokenizer.json", "tokenizer.model"} & files) or {"vocab.json", "merges.txt"} <= files
-    )
+    choices = ({"tokenizer.json"}, {"tokenizer.model"}, {"vocab.json", "merges.txt"})
+    return any(needed <= source.files for needed in choices)
 
 
 def _tokenizer(source: Source, settings: TokenizerSettings) -> dict[str, Any]:
@@ -159,14 +156,11 @@ def _read(source: Source, rows: int) -> Vocabulary:
     ]
     tokenizer["added_tokens"] = sorted(kept, key=lambda t: t["id"])
 
-    bos, eos, _ = (
-        [
-            n
-            for n in _special_ids(role, source, ids.get(settings.named.get(role, "")), rows)
-            if 0 <= n < active
-        ]
-        for role in ("bos", "eos", "pad")
-    )
+    def active_ids(role: str) -> list[int]:
+        found = _special_ids(role, source, ids.get(settings.named.get(role, "")), rows)
+        return [number for number in found if 0 <= number < active]
+
+    bos, eos, _ = map(active_ids, ("bos", "eos", "pad"))
     if bos and settings.given.get("add_bos_token") and "tokenizer.json" not in source.files:
         content = next(piece for piece, n in ids.items() if n == bos[0])
         tokenizer["post_processor"] = tokenizer_formats.starting_with(content, bos[0])
@@ -221,9 +215,7 @@ def _refuse_conflicts(
             tokens[number].add(token)
     duplicates = [f"{t!r} (ids {sorted(ns)})" for t, ns in sorted(numbers.items()) if len(ns) > 1]
     duplicates += [f"id {n} ({sorted(ts)})" for n, ts in sorted(tokens.items()) if len(ts) > 1]
-    duplicates += [
-        f"{pair[0]!r} (listed twice)" for pair, count in Counter(own).items() if count > 1
-    ]
+    duplicates += [f"{t!r} (listed twice)" for (t, _), count in Counter(own).items() if count > 1]
     beyond = sorted({(n, t) for t, n in (*base.items(), *added) if not 0 <= n < rows})
     problems = []
     if duplicates:

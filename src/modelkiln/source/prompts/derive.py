@@ -141,16 +141,12 @@ def _with_bos_as_id(form: Form, vocabulary: Vocabulary) -> Form:
     bos = vocabulary.settings.named.get("bos")
     openings = [text for text in (form.with_system, form.without_system) if text is not None]
     encode = partial(vocabulary.loaded.encode, add_special_tokens=False)
-    if (
-        not bos
-        or form.user.startswith(bos)
-        or not all(
-            text.startswith(bos)
-            and encode(text + _U).ids == [vocabulary.bos, *encode(text.removeprefix(bos) + _U).ids]
-            for text in openings
-        )
-    ):
+    if not bos or form.user.startswith(bos):
         return form
+    for text in openings:
+        rest = encode(text.removeprefix(bos) + _U).ids
+        if not text.startswith(bos) or encode(text + _U).ids != [vocabulary.bos, *rest]:
+            return form
     return replace(
         form,
         bos=True,

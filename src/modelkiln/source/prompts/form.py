@@ -40,9 +40,8 @@ def conv_template(
     """The engine has one opening, with a `system_turn` or without."""
     bos_text = vocabulary.settings.named.get("bos", "")
     without = form.without_system or ""
-    start = (
-        bos_text if vocabulary.start == [vocabulary.bos] and without.startswith(bos_text) else ""
-    )
+    starts_with_bos = vocabulary.start == [vocabulary.bos] and without.startswith(bos_text)
+    start = bos_text if starts_with_bos else ""
     bare = without if form.ignores_system else start + SYSTEM + without.removeprefix(start)
     opening = form.with_system if form.with_system and system_turn else bare
     has_role = opening.endswith(form.user)
