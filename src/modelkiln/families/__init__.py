@@ -77,18 +77,16 @@ def warning(config: Mapping[str, Any]) -> str | None:
     if not covers(config):
         return None
     reader = FAMILIES[config["model_type"]].CONFIG
-    unknown = config_keys.unknown(reader.text_part(config), reader.known_keys())
+    if not (unknown := config_keys.unknown(reader.text_part(config), reader.known_keys())):
+        return None
     return (
         f"config.json has keys that mean nothing to {config['model_type']} here: "
         f"{text.some(unknown)}. If the model's own code reads them, this build is another model."
-        if unknown
-        else None
     )
 
 
 def embedding_rows(config: Mapping[str, Any]) -> int:
     if covers(config):
         return describe(config).vocab_size
-    return int(
-        config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or 2**31
-    )
+    inner = config.get("text_config") or {}
+    return int(config.get("vocab_size") or inner.get("vocab_size") or 2**31)

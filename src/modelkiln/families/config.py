@@ -60,9 +60,7 @@ class Config(BaseModel):
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
         config_keys.refuse_unapplied(raw, cls.known_keys())
-        given = {
-            key: value for key, value in raw.items() if value is not None or key not in _DERIVED
-        }
+        given = {k: value for k, value in raw.items() if value is not None or k not in _DERIVED}
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -143,11 +141,9 @@ class RotaryConfig(Config):
 
     def windows(self, window: int | None, slides: Callable[[int], object]) -> list[int | None]:
         """Each layer's. `slides` says which have one where config.json does not list that."""
-        numbers, kinds = range(self.num_hidden_layers), self.layer_types
-        return [
-            window if (kinds[n] == "sliding_attention" if kinds else slides(n)) else None
-            for n in numbers
-        ]
+        if self.layer_types:
+            return [window if kind == "sliding_attention" else None for kind in self.layer_types]
+        return [window if slides(number) else None for number in range(self.num_hidden_layers)]
 
     def mlp(self, *, gated: bool = True) -> Mlp:
         return Mlp(intermediate=self.intermediate_size, activation=self.hidden_act, gated=gated)

@@ -97,15 +97,12 @@ class Decoder:
 
     def params(self) -> list[Param]:
         """Every parameter, in the order that a forward pass meets them."""
-        outer = {role: self._outer(role) for role in self.parts}
-        first = [role for role in outer if role in ("embed", "positions")]
-        places = [outer.pop(role) for role in first]
-        places += [
-            self._inner(role, number)
-            for number, layer in enumerate(self.layers)
-            for role in layer.parts
-        ]
-        return [param for params in (*places, *outer.values()) for param in params]
+        inputs = [role for role in self.parts if role in ("embed", "positions")]
+        modules = [self._outer(role) for role in inputs]
+        for number, layer in enumerate(self.layers):
+            modules += [self._inner(role, number) for role in layer.parts]
+        modules += [self._outer(role) for role in self.parts if role not in inputs]
+        return [param for params in modules for param in params]
 
     def used_weights(self, param: Param) -> int:
         """How many of its weights one token meets."""

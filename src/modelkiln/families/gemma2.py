@@ -21,8 +21,8 @@ class Gemma2Config(RotaryConfig):
     attention_bias: bool = False
     tie_word_embeddings: bool = True
     query_pre_attn_scalar: PositiveInt = 256
-    attn_logit_softcapping: PositiveFloat | None = None
-    final_logit_softcapping: PositiveFloat | None = None
+    attn_logit_softcapping: PositiveFloat | None = 50.0
+    final_logit_softcapping: PositiveFloat | None = 30.0
     sliding_window: Positions = 4096
 
     ALSO_READ = (*RotaryConfig.ALSO_READ, "sliding_window_size")
@@ -46,8 +46,7 @@ LAYER_PARTS = plus_one(
 
 
 def describe(raw: Mapping[str, Any]) -> Decoder:
-    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    config = CONFIG.read({**caps, **raw})
+    config = CONFIG.read(raw)
     if config.attention_bias or not config.tie_word_embeddings:
         raise InputError(
             "MLC's Gemma 2 has no attention biases and no output layer of its own, and "

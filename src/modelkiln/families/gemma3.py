@@ -24,6 +24,7 @@ class Gemma3Config(gemma2.Gemma2Config):
     max_position_embeddings: Positions = 131072
     rope_local_base_freq: PositiveFloat
     sliding_window_pattern: Count = 6
+    final_logit_softcapping: PositiveFloat | None = None
     attn_logit_softcapping: None = None
     """transformers does not apply it to this family."""
 
@@ -84,6 +85,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         Layer((local if window else config).attention(window=window, scale=scale), mlp, LAYER_PARTS)
         for window in config.windows(config.sliding_window, lambda number: (number + 1) % period)
     )
+    is_text = raw["model_type"] == "gemma3_text"
     text = config.mlc_config(
         "attention_bias num_key_value_heads rms_norm_eps query_pre_attn_scalar"
     )
@@ -95,7 +97,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         parts=_in_mlc(llama.outer_parts(tied=config.tie_word_embeddings)),
         mlc_config={
             "vocab_size": text.pop("vocab_size"),
-            "is_text_model": raw["model_type"] == "gemma3_text",
+            "is_text_model": is_text,
             "text_config": text
             | {
                 "hidden_activation": "gelu_pytorch_tanh",
@@ -105,5 +107,5 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         },
         default_chunk=2048,
         only_ours=None if config.tie_word_embeddings else "Gemma 3 with an output layer of its own",
-        left_out=("vision_tower", "multi_modal_projector") * (raw["model_type"] == "gemma3"),
+        left_out=() if is_text else ("vision_tower", "multi_modal_projector"),
     )

@@ -33,7 +33,8 @@ def outer_parts(*, tied: bool) -> dict[Role, Part]:
 
 def with_head(*, tied: bool) -> dict[Role, Part]:
     """For a family in which MLC always stores an output layer."""
-    return {**outer_parts(tied=True), "head": Part("lm_head", ("model.embed_tokens",) * tied)}
+    sources = ("model.embed_tokens",) if tied else ()
+    return {**outer_parts(tied=True), "head": Part("lm_head", sources)}
 
 
 class LlamaConfig(RotaryConfig):

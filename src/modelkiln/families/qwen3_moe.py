@@ -56,10 +56,9 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
     dense = Layer(config.attention(window=window), config.mlp(), config.parts())
     mlp = replace(dense.mlp, intermediate=config.moe_intermediate_size, experts=experts)
     sparse = Layer(dense.attention, mlp, {**dense.parts, **EXPERT_PARTS})
+    step, mlp_only = config.decoder_sparse_step, config.mlp_only_layers or ()
     layers = [
-        dense
-        if (n + 1) % config.decoder_sparse_step or n in (config.mlp_only_layers or ())
-        else sparse
+        dense if (n + 1) % step or n in mlp_only else sparse
         for n in range(config.num_hidden_layers)
     ]
     return Decoder(

@@ -38,9 +38,8 @@ class Rope:
         trained = self.scaling["original_max_position_embeddings"]
         if self.kind == "longrope":
             factors = self.scaling["long_factor" if context > trained else "short_factor"]
-            stretch = (
-                self.scaling.get("factor") or self.scaling["max_position_embeddings"] / trained
-            )
+            given = self.scaling.get("factor")
+            stretch = given or self.scaling["max_position_embeddings"] / trained
             gain = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(trained))
             angles = [angle / factor for angle, factor in zip(base, factors, strict=True)]
             return angles, self.scaling.get("attention_factor") or gain
