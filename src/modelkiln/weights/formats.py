@@ -10,6 +10,8 @@ from modelkiln.families import Decoder, Param
 
 WORDS = 4
 """Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
+CAST_STEP = 32
+"""The values that a casting kernel takes at a time."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Format:
     def zero(self) -> int:
         """The code of the weight 0."""
         return self.largest + (self.layout == "ft")
+
+    @property
+    def kernel(self) -> str:
+        """The name of the converter's kernel that quantizes to this format."""
+        return f"quantize_{self.bits}_{self.dtype}_{'ft' if self.layout == 'ft' else 'rows'}"
 
     def position(self, word: int, slot: int) -> int:
         """Which weight of a run lies in a word's slot, counted from the lowest bits."""
@@ -118,12 +125,8 @@ def format_of(param: Param, quantization: str) -> Format:
     main = main_format(quantization)
     if len(param.shape) == 1 or param.role == "router":
         return Format("float32" if param.part.wide else main.dtype)
-    is_table = param.role in ("embed", "positions")
-    if (
-        is_table
-        or param.experts
-        or (main.layout == "ft" and (param.role == "head" or param.part.wide))
-    ):
+    always_rows = param.role in ("embed", "positions") or param.experts
+    if always_rows or (main.layout == "ft" and (param.role == "head" or param.part.wide)):
         return Format(main.dtype, main.bits)
     if main.layout == "ft" and any(size % 64 for size in param.shape):
         raise InputError(
@@ -134,8 +137,4 @@ def format_of(param: Param, quantization: str) -> Format:
 
 
 def stored_tensors(decoder: Decoder, quantization: str) -> list[Stored]:
-    return [
-        tensor
-        for param in decoder.params()
-        for tensor in format_of(param, quantization).stored(param)
-    ]
+    return [t for param in decoder.params() for t in format_of(param, quantization).stored(param)]

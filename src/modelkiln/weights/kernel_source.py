@@ -24,8 +24,7 @@ from modelkiln.tir import (
     tirx,
     write_c_functions,
 )
-from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
-from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
+from modelkiln.weights.formats import CAST_STEP, QUANTIZATIONS, WORDS, Format
 
 _BITS = {"bfloat16": "uint16", "float16": "uint16", "float32": "uint32"}
 _MAGNITUDE = {"uint16": 0x7FFF, "uint32": 0x7FFFFFFF}
@@ -140,9 +139,9 @@ def _pack(form: Format, source: Buffer, start: Expr, scale: Expr, codes: Buffer,
 
 def compile_kernels(output: Path) -> None:
     bodies = {
-        cast_name(source, dtype): partial(_cast, source, dtype)
+        f"cast_{source}_{dtype}": partial(_cast, source, dtype)
         for source in _BITS
         for dtype in ("float16", "float32")
-    } | {quantize_name(f): partial(_quantize, f) for f in QUANTIZATIONS.values() if f.bits}
+    } | {f.kernel: partial(_quantize, f) for f in QUANTIZATIONS.values() if f.bits}
     write_c_functions(bodies, cpu_target(host_cpu()), output.with_suffix(".o"))
     link([output.with_suffix(".o")], output, host_cpu())

@@ -13,8 +13,7 @@ from modelkiln._util.isolate import isolated
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
 from modelkiln.targets import host_cpu
-from modelkiln.weights.formats import Format
-from modelkiln.weights.kernel_names import CAST_STEP, cast_name, quantize_name
+from modelkiln.weights.formats import CAST_STEP, Format
 
 
 def _compile(output: Path) -> None:
@@ -27,7 +26,7 @@ def _compile(output: Path) -> None:
 def _load(cache_folder: Path) -> ctypes.CDLL:
     if host_cpu() == "x86_64" and " avx2" not in Path("/proc/cpuinfo").read_text():
         raise InputError("Converting needs an x86-64 CPU with AVX2. Use a newer machine.")
-    sources = ("kernel_source.py", "kernel_names.py", "formats.py", "../tir.py")
+    sources = ("kernel_source.py", "formats.py", "../tir.py")
     version = text.digest([text.file_sha256(Path(__file__).parent / name) for name in sources])
     library = cache_folder / f"kernels-{host_cpu()}-{version}.so"
     if not library.exists():
@@ -58,7 +57,7 @@ class Kernels:
         """`values` in `dtype`, and whether they are all finite there."""
         source = _padded(values.reshape(-1), CAST_STEP)
         result, peak = np.empty(source.size, dtype), np.empty(1, dtype)
-        self._call(cast_name(source_dtype, dtype), (source, result, peak), 1, source.size)
+        self._call(f"cast_{source_dtype}_{dtype}", (source, result, peak), 1, source.size)
         return result[: values.size].reshape(values.shape), bool(np.isfinite(peak[0]))
 
     def quantize(self, values: Array, form: Format) -> tuple[Array, Array]:
@@ -67,9 +66,7 @@ class Kernels:
         runs = form.runs(columns)
         words = np.empty((rows, runs * form.run // form.per_word), np.uint32)
         scales = np.empty((rows, 1 if form.layout == "ft" else runs), form.dtype)
-        self._call(
-            quantize_name(form), (_padded(values, form.run), words, scales), rows, runs * form.run
-        )
+        self._call(form.kernel, (_padded(values, form.run), words, scales), rows, runs * form.run)
         if used := columns % form.run:
             # mlc-llm leaves the slots past the end of a row empty.
             for word in range(1, 5):
