@@ -87,9 +87,8 @@ def _folded(text: str) -> str:
 def loops(question: str, answer: str) -> bool:
     """Whether an answer goes round in circles, or only gives its question back."""
     pieces = _WORD.findall(_folded(answer))
-    words, asked = (
-        [w for w in ws if w.isalnum()] for ws in (pieces, _WORD.findall(_folded(question)))
-    )
+    words = [piece for piece in pieces if piece.isalnum()]
+    asked = [piece for piece in _WORD.findall(_folded(question)) if piece.isalnum()]
     runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
     stuck = (match[0].split() for match in _STUCK.finditer(" ".join(pieces) + " "))
     return (
@@ -126,9 +125,8 @@ def answer_to(check: PromptCheck, samples: list[Sample]) -> Sample | None:
 
 
 def _faults(check: PromptCheck, answer: str) -> list[str]:
-    return [f"lacks {word!r}" for word in check.must_contain if not holds(answer, word)] + [
-        f"holds {word!r}" for word in check.must_not_contain if holds(answer, word)
-    ]
+    lacked = [f"lacks {word!r}" for word in check.must_contain if not holds(answer, word)]
+    return lacked + [f"holds {word!r}" for word in check.must_not_contain if holds(answer, word)]
 
 
 def require_answers(own: list[PromptCheck], samples: list[Sample]) -> None:

@@ -29,10 +29,8 @@ class Scored:
 
 
 def method(design: Design) -> Measuring:
-    context, ropes = (
-        design.limits.context,
-        [layer.attention.rope for layer in design.decoder.layers],
-    )
+    context = design.limits.context
+    ropes = [layer.attention.rope for layer in design.decoder.layers]
     return Measuring(
         revision=REVISION,
         sequence=min(texts.SEQUENCE, context),

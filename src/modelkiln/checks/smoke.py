@@ -65,10 +65,9 @@ class Expected:
 def _ends(length: int, chunk: int) -> list[int]:
     """Short prefills and decodes at the start and the end, and whole chunks between them."""
     probe, tail = min(_PROBE, length), max(length - _TAIL, 0)
-    wanted = {2, 3, 4, probe - 1, probe, tail, length} | {
-        n for n in range(tail, length) if n % 8 < 4
-    }
-    marks = sorted(n for n in wanted | {0} if n <= length)
+    wanted = {0, 2, 3, 4, probe - 1, probe, tail, length}
+    wanted |= {n for n in range(tail, length) if n % 8 < 4}
+    marks = sorted(n for n in wanted if n <= length)
     return [min(n + chunk, b) for a, b in pairwise(marks) for n in range(a, b, chunk)]
 
 

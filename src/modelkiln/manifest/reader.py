@@ -27,7 +27,7 @@ Problem = tuple[int, str]
 
 class InvalidManifestError(ManifestError):
     remains: Manifest
-    """What could be read all the same. It is for showing, and never for a run."""
+    """The builds that could be read all the same. They are for showing, and never for a run."""
 
 
 def load_manifest(path: Path) -> Manifest:
@@ -140,10 +140,8 @@ def _sound_part(
     broken = {detail["loc"][0] for detail in error.errors()}
     defaults = {key: value for key, value in raw.items() if key not in broken}
     tasks = {}
-    if isinstance(raw.get("tasks"), list) and not broken & {
-        "default_quantization",
-        "default_destination",
-    }:
+    can_expand = broken.isdisjoint({"default_quantization", "default_destination"})
+    if can_expand and isinstance(raw.get("tasks"), list):
         for number, task in enumerate(raw["tasks"]):
             with suppress(ValidationError):
                 tasks[number] = Task.model_validate(task)
@@ -208,10 +206,9 @@ def load_folder(folder: Path) -> tuple[list[Manifest], list[ManifestError]]:
         if (first := manifests.setdefault(manifest.name, manifest)) is not manifest:
             # Neither may run: a copy that sorts first would prune all that the original has.
             twins.add(manifest.name)
-            errors.append(
-                ManifestError(
-                    f"{first.path} and {manifest.path} are both called {manifest.name}, so each "
-                    'would prune the other\'s models. Give one another "name".'
-                )
+            message = (
+                f"{first.path} and {manifest.path} are both called {manifest.name}, so each "
+                'would prune the other\'s models. Give one another "name".'
             )
+            errors.append(ManifestError(message))
     return [manifest for name, manifest in manifests.items() if name not in twins], errors

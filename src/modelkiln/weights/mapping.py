@@ -40,9 +40,7 @@ class Mapped:
 
     def rows(self, kernels: Kernels, start: int, stop: int, dtype: str) -> Array:
         """As mlc-llm hands them to its quantizer."""
-        blocks = [
-            self._cast(kernels, piece, raw, dtype) for piece, raw in self._blocks(start, stop)
-        ]
+        blocks = [self._cast(kernels, *block, dtype) for block in self._blocks(start, stop)]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
     def exact_rows(self, kernels: Kernels, start: int, stop: int) -> Array:
