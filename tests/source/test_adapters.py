@@ -13,7 +13,7 @@ from modelkiln.quantization.plain import convert
 from modelkiln.reference import texts
 from modelkiln.reference.layerwise import Network, source_reader, start_torch
 from modelkiln.reference.original import Original
-from modelkiln.reference.view import lay_out
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.probe import divergence, relative_error

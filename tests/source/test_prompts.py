@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import names
-from modelkiln.reference import wording
-from modelkiln.reference.view import lay_out
+from modelkiln.reference import tokenization
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.runtime.chat.conv_template import OPENINGS
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import exchange
@@ -296,13 +296,13 @@ def test_a_template_in_chat_template_json_is_used_and_changing_it_keeps_the_weig
     planned = blueprint(path)
     planned.write_config(tmp_path)
     view, dialogue = lay_out(planned.source, tmp_path, weights=False), Dialogue(tmp_path)
-    theirs = wording.matching_tokenizer(view, dialogue, "Hi")
-    wording.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
+    theirs = tokenization.matching_tokenizer(view, dialogue, "Hi")
+    tokenization.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
     theirs.chat_template = theirs.chat_template.replace(
         "{{ m.role }}", "{{ m.role }}{{ m.tool_call_id }}"
     )
     with pytest.raises(InputError, match="its prompt gives"):
-        wording.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
+        tokenization.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
 
 
 @pytest.mark.parametrize("start", [["<s>"], ["<|user|>", "<s>"]])

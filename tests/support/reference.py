@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import transformers
 
-from modelkiln.reference.judge import Hearing
+from modelkiln.reference.evaluation import Evaluation
 from modelkiln.reference.layerwise import Loaded, Network, start_torch, stored_reader
-from modelkiln.reference.view import lay_out
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -68,8 +68,8 @@ def measure(source, design, folder, sequences=SEQUENCES, *, nearest=False):
     """As a build does, but on these tokens."""
     opened = open_source(str(source))
     with tempfile.TemporaryDirectory() as scratch:
-        view = lay_out(opened, Path(scratch), weights=True)
-        reading = None if view.dtype and nearest else opened.tensors()
-        hearing = Hearing(view, design, folder, "", load_settings(), None, [], [], reading)
+        saved = lay_out(opened, Path(scratch), weights=True)
+        reading = None if saved.dtype and nearest else opened.tensors()
+        evaluation = Evaluation(saved, design, folder, "", load_settings(), None, [], [], reading)
         ours = stored(source, design, folder)
-        return hearing.figures(ours, hearing.source(ours.network), sequences)
+        return evaluation.figures(ours, evaluation.source(ours.network), sequences)

@@ -12,8 +12,8 @@ from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.checks.scoring import REVISION
 from modelkiln.reference import texts, whole
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.reference.process import with_torch
-from modelkiln.reference.view import lay_out
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.probe import divergence
 from modelkiln.source import Source
@@ -54,8 +54,8 @@ def score(
 
     with scratch_folder(settings.scratch) as scratch:
         files = {scratch / f"{number}.npy": piece for number, piece in enumerate(pieces)}
-        view = lay_out(source, scratch, weights=True)
-        saving = partial(whole.save_logits, view, files, settings.thread_count)
+        saved = lay_out(source, scratch, weights=True)
+        saving = partial(whole.save_logits, saved, files, settings.thread_count)
         if obstacle := with_torch(saving, "Measuring quality"):
             return obstacle
         figures = _figures(positions(files), vocabulary.active_size)

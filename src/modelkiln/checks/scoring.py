@@ -7,9 +7,9 @@ from modelkiln._util.machine import scratch_folder
 from modelkiln.checks.answers import Question
 from modelkiln.checks.smoke import Expected, trial_ends
 from modelkiln.reference import texts
-from modelkiln.reference.judge import Hearing
+from modelkiln.reference.evaluation import Evaluation
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.reference.process import with_torch
-from modelkiln.reference.view import lay_out
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.prompts import Prompt
@@ -53,20 +53,22 @@ def score(
     """`nearest` is whether the weights were rounded one by one."""
     ends = trial_ends(design)
     with scratch_folder(settings.scratch) as scratch:
-        view = lay_out(source, scratch, weights=against_source)
-        unpacked = against_source and view.dtype is None
+        saved = lay_out(source, scratch, weights=against_source)
+        unpacked = against_source and saved.dtype is None
         reading = source.tensors() if unpacked or (against_source and not nearest) else None
         asked = [(question.tokens, question.limit) for question in questions]
         own = prompt.chat_template
-        hearing = Hearing(view, design, folder, sample.content, settings, own, ends, asked, reading)
-        verdict = with_torch(hearing, "Measuring quality")
+        evaluation = Evaluation(
+            saved, design, folder, sample.content, settings, own, ends, asked, reading
+        )
+        result = with_torch(evaluation, "Measuring quality")
     about = {
         "method": method(design),
         "text": sample.name,
         "text_sha256": sample.sha256,
         "source_read_by": "modelkiln" if unpacked else "transformers",
     }
-    quality = Quality.model_validate(about | verdict.figures) if verdict.figures else None
-    rounded = verdict.exact if "f32" in design.quantization else verdict.rounded
-    said = {q.key: answer for q, answer in zip(questions, verdict.answers, strict=False)}
-    return Scored(quality, Expected(verdict.tokens, ends, verdict.exact, rounded), said)
+    quality = Quality.model_validate(about | result.figures) if result.figures else None
+    rounded = result.exact if "f32" in design.quantization else result.rounded
+    said = {q.key: answer for q, answer in zip(questions, result.answers, strict=False)}
+    return Scored(quality, Expected(result.tokens, ends, result.exact, rounded), said)

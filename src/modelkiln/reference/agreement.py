@@ -84,7 +84,7 @@ def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: P
     return bool(((ours - theirs).abs() <= allowed).all())
 
 
-class Tensors:
+class WeightCheck:
     """Each stored weight must be the source's, to within its format's rounding."""
 
     def __init__(self, stored: Loaded, original: Original, quantization: str | None) -> None:

@@ -23,7 +23,7 @@ from modelkiln.reference.layerwise import (
     prepare,
     times,
 )
-from modelkiln.reference.view import View
+from modelkiln.reference.pretrained import Pretrained
 
 
 @contextmanager
@@ -40,39 +40,39 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def read_config(view: View) -> Any:
+def read_config(saved: Pretrained) -> Any:
     with _explained():
-        config = transformers.AutoConfig.from_pretrained(view.model, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(saved.model, trust_remote_code=False)
         apply_attn_factor(config.get_text_config())
     return config
 
 
-def _load(view: View, vocab_size: int | None) -> Any:
+def _load(saved: Pretrained, vocab_size: int | None) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        view.model,
-        config=read_config(view),
-        dtype=getattr(torch, str(view.dtype)),
+        saved.model,
+        config=read_config(saved),
+        dtype=getattr(torch, str(saved.dtype)),
         attn_implementation="eager",
         trust_remote_code=False,
-        key_mapping={f"^{re.escape(old)}$": new for old, new in view.renamed.items()} or None,
+        key_mapping={f"^{re.escape(old)}$": new for old, new in saved.renamed.items()} or None,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it finds no {text.some(missing, 3)}")
-    if view.adapter:
+    if saved.adapter:
         import peft
 
         if vocab_size and vocab_size != model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
-        model = peft.PeftModel.from_pretrained(model, view.adapter, torch_device="cpu")
+        model = peft.PeftModel.from_pretrained(model, saved.adapter, torch_device="cpu")
         model = model.get_base_model()
     return model.eval()
 
 
 class Original:
-    def __init__(self, view: View, vocab_size: int | None, device: torch.device) -> None:
+    def __init__(self, saved: Pretrained, vocab_size: int | None, device: torch.device) -> None:
         with _explained():
-            whole = _load(view, vocab_size)
+            whole = _load(saved, vocab_size)
         self.device, self._whole = device, whole
         self.model = getattr(whole.base_model, "language_model", whole.base_model)
         self.layers = layers_of(self.model)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln.reference.view import View
+from modelkiln.reference.pretrained import Pretrained
 
 
-def save_logits(view: View, sequences: dict[Path, list[int]], threads: int) -> str | None:
+def save_logits(saved: Pretrained, sequences: dict[Path, list[int]], threads: int) -> str | None:
     """Each sequence's go to its file. Returns the cause if transformers cannot give them."""
     import torch
 
@@ -15,7 +15,7 @@ def save_logits(view: View, sequences: dict[Path, list[int]], threads: int) -> s
 
     device = layerwise.start_torch(threads)
     try:
-        source = original.Original(view, None, device)
+        source = original.Original(saved, None, device)
         logits = (source.own_logits(torch.tensor([t], device=device)) for t in sequences.values())
         for path, rows in zip(sequences, logits, strict=True):
             np.save(path, rows[0].cpu().numpy())

@@ -8,7 +8,7 @@ import transformers
 
 from modelkiln._util import text
 from modelkiln.reference.agreement import disagreement
-from modelkiln.reference.view import View
+from modelkiln.reference.pretrained import Pretrained
 from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import CALL_ID, ConversationError, Message, exchange
@@ -28,18 +28,18 @@ _CONVERSATIONS: list[list[Message]] = [
 ]
 
 
-def _readings(view: View) -> Iterator[Any]:
+def _readings(saved: Pretrained) -> Iterator[Any]:
     """transformers 5 replaces how a byte-level tokenizer.json splits words with its class's way.
 
     The file is what the model was trained with, so its plain reading of that counts too.
     """
     own = None
     with suppress(Exception):  # such as a class that only the model's own code has
-        own = transformers.AutoTokenizer.from_pretrained(view.model, trust_remote_code=False)
+        own = transformers.AutoTokenizer.from_pretrained(saved.model, trust_remote_code=False)
     if own is not None:
         yield own
-    if (view.model / "tokenizer.json").exists():
-        plain = transformers.PreTrainedTokenizerFast.from_pretrained(view.model)
+    if (saved.model / "tokenizer.json").exists():
+        plain = transformers.PreTrainedTokenizerFast.from_pretrained(saved.model)
         # The R1 distills of Llama 3 name Llama 2's class, which cannot read their file at all.
         by_bytes = type(plain.backend_tokenizer.decoder).__name__ == "ByteLevel"
         if by_bytes or type(own).__name__ != "LlamaTokenizer":
@@ -52,12 +52,12 @@ def _difference(tokenizer: Any, ours: list[int], theirs: list[int]) -> str:
     return f"gives {shown[0]} where transformers has {shown[1]}"
 
 
-def matching_tokenizer(view: View, dialogue: Dialogue, content: str) -> Any:
+def matching_tokenizer(saved: Pretrained, dialogue: Dialogue, content: str) -> Any:
     """The reading whose ids the delivered tokenizer has, on that text and around special tokens."""
     stops = map(dialogue.tokenizer.id_to_token, dialogue.stop_ids + dialogue.prefix)
     sample = content + "".join(f"{token}A {token} b\n{token}\n" for token in stops)
     ours, cause = dialogue.encode(sample), "cannot be loaded by transformers"
-    for number, tokenizer in enumerate(_readings(view)):
+    for number, tokenizer in enumerate(_readings(saved)):
         theirs = tokenizer(sample, add_special_tokens=False).input_ids
         if theirs == ours:
             return tokenizer
@@ -71,10 +71,12 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return list(encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)])
 
 
-def require_prompts(view: View, tokenizer: Any, dialogue: Dialogue, planned: ChatTemplate) -> None:
+def require_prompts(
+    saved: Pretrained, tokenizer: Any, dialogue: Dialogue, planned: ChatTemplate
+) -> None:
     """The folder must give transformers' tokens, and refuse only what transformers refuses."""
     if not tokenizer.chat_template:  # only transformers' processors read this file
-        tokenizer.chat_template = text.read_json(view.model / PROCESSOR_TEMPLATE)["chat_template"]
+        tokenizer.chat_template = text.read_json(saved.model / PROCESSOR_TEMPLATE)["chat_template"]
 
     def own_tokens(messages: list[Message]) -> list[int] | None:
         given = planned.with_system_message(planned.adapted(messages))

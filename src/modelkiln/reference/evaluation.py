@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln.reference import texts
-from modelkiln.reference.view import View
+from modelkiln.reference.pretrained import Pretrained
 from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.shards import read_shards
@@ -23,7 +23,7 @@ EVALUATION_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Result:
     figures: dict[str, float] | None
     answers: list[str]
     """The source's. Without its weights there are none, and no figures."""
@@ -34,8 +34,8 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Hearing:
-    view: View
+class Evaluation:
+    saved: Pretrained
     design: Design
     folder: Path
     content: str
@@ -50,19 +50,26 @@ class Hearing:
     """Our own reading of the source. It stands in for one that transformers cannot load, and is
     held to transformers' in place of calibrated weights, which have another basis."""
 
-    def __call__(self) -> Verdict:
-        from modelkiln.reference import agreement, compare, continuing, layerwise, original, wording
+    def __call__(self) -> Result:
+        from modelkiln.reference import (
+            agreement,
+            compare,
+            greedy,
+            layerwise,
+            original,
+            tokenization,
+        )
 
         design, context = self.design, self.design.limits.context
         device = layerwise.start_torch(self.settings.thread_count)
         dialogue = Dialogue(self.folder)
-        tokenizer = wording.matching_tokenizer(self.view, dialogue, self.content)
+        tokenizer = tokenization.matching_tokenizer(self.saved, dialogue, self.content)
         if self.chat_template:
-            wording.require_prompts(self.view, tokenizer, dialogue, self.chat_template)
+            tokenization.require_prompts(self.saved, tokenizer, dialogue, self.chat_template)
         tokens = tokenizer(self.content, add_special_tokens=False).input_ids
-        prefix = wording.start_tokens(tokenizer)
+        prefix = tokenization.start_tokens(tokenizer)
 
-        config = original.read_config(self.view).to_dict()
+        config = original.read_config(self.saved).to_dict()
         network = layerwise.Network(config, design.decoder, device, context)
         agreement.require_settings(network, context)
         reader = layerwise.stored_reader(read_shards(self.folder), design.quantization)
@@ -72,10 +79,10 @@ class Hearing:
         figures, answers = None, []
         if source:
             figures = self.figures(stored, source, pieces)
-            said = continuing.answers(source, design, self.asked, dialogue.stop_ids, device)
+            said = greedy.answers(source, design, self.asked, dialogue.stop_ids, device)
             answers = [dialogue.answer().whole(answer) for answer in said]
         trial = prefix + list(islice(cycle(tokens), self.ends[-1] - len(prefix)))
-        return Verdict(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
+        return Result(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
 
     def _as_read(self, network: "Network") -> "Loaded":
         from modelkiln.reference import layerwise
@@ -88,10 +95,10 @@ class Hearing:
         from modelkiln.reference import layerwise, original
 
         decoder = self.design.decoder
-        if self.view.dtype:
-            return original.Original(self.view, decoder.vocab_size, beside.device)
+        if self.saved.dtype:
+            return original.Original(self.saved, decoder.vocab_size, beside.device)
         if self.reading:
-            config = original.read_config(self.view).to_dict()
+            config = original.read_config(self.saved).to_dict()
             return self._as_read(layerwise.Network(config, decoder, beside.device))
         return None
 
@@ -103,9 +110,9 @@ class Hearing:
         if not isinstance(source, original.Original):
             return compare.measure(stored, source, pieces)
         if self.reading:
-            agreement.Tensors(self._as_read(stored.network), source, None).require_all()
+            agreement.WeightCheck(self._as_read(stored.network), source, None).require_all()
             return compare.measure(stored, source, pieces)
-        tensors = agreement.Tensors(stored, source, self.design.quantization)
+        tensors = agreement.WeightCheck(stored, source, self.design.quantization)
         tensors.require_outer()
         with tensors.requiring_layers():
             return compare.measure(stored, source, pieces)

@@ -14,7 +14,7 @@ from modelkiln.source.tensor_names import unwrapped
 
 
 @dataclass(frozen=True)
-class View:
+class Pretrained:
     model: Path
     dtype: str | None = None
     """That of most of its weights. None if they are not laid out."""
@@ -36,14 +36,14 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
     return folder
 
 
-def lay_out(source: Source, folder: Path, *, weights: bool) -> View:
+def lay_out(source: Source, folder: Path, *, weights: bool) -> Pretrained:
     """transformers cannot unpack GPTQ by itself, so such weights are never laid out.
 
     The links lead to files that may last only as long as `source`.
     """
     model = _lay(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES], folder / "model")
     if not weights or gptq.method(source.config):
-        return View(model)
+        return Pretrained(model)
     source.make_room()
     _lay(source, source.weight_files, model)
     files = {name: checkpoint.read_file(model / name) for name in source.weight_files}
@@ -61,4 +61,4 @@ def lay_out(source: Source, folder: Path, *, weights: bool) -> View:
     if isinstance(source, AdaptedSource):
         adapter = _lay(source.adapter, [ADAPTER_FILES[0], source.adapter_file], folder / "adapter")
     renamed = {k: unwrapped(k) for tensors in files.values() for k in tensors if unwrapped(k) != k}
-    return View(model, counts.most_common(1)[0][0], adapter, renamed)
+    return Pretrained(model, counts.most_common(1)[0][0], adapter, renamed)
