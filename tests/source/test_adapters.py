@@ -11,7 +11,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.builds import Whereabouts
 from modelkiln.quantization.plain import convert
 from modelkiln.reference import texts
-from modelkiln.reference.layerwise import Network, source_reader, start_torch
+from modelkiln.reference.layerwise import Loaded, Network, source_reader, start_torch
 from modelkiln.reference.original import Original
 from modelkiln.reference.pretrained import lay_out
 from modelkiln.runtime.chat.dialogue import Dialogue
@@ -85,8 +85,9 @@ def test_the_merged_model_gives_the_logits_of_peft(tmp_path, kind):
     decoder = own_design(source.config, "q0f32", {}, None).decoder
     network = Network(source.config, decoder, start_torch(1))
     read = source_reader(decoder, source.tensors(), Kernels(load_settings().cache))
-    states = network.hidden_states(read, torch.tensor([IDS]))
-    np.testing.assert_allclose(network.logits(read, states[0], 0), expected, atol=2e-3)
+    merged = Loaded(network, read)
+    states = merged.hidden_states(torch.tensor([IDS]))
+    np.testing.assert_allclose(merged.logits(states[0], 0), expected, atol=2e-3)
     assert abs(reference.logits(reference.source_model(base), IDS) - expected[:, :512]).max() > 0.1
 
 

@@ -6,7 +6,7 @@ two apart. These do.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -65,11 +65,11 @@ def _require_attention(network: Network, number: int, context: int) -> None:
     rotary: Any = getattr(network.model, "rotary_emb", None)
     theirs = []
     if rotary and getattr(getattr(network.layers[number], "self_attn", None), "use_rope", True):
-        own = f"{kind}_" * hasattr(rotary, f"{kind}_inv_freq")
+        own = f"{kind}_" if hasattr(rotary, f"{kind}_inv_freq") else ""
         steps, gain = (getattr(rotary, own + name) for name in ("inv_freq", "attention_scaling"))
         theirs = [*steps.tolist(), gain]
     angles, gain = ours.rope.table(context) if ours.rope else ([], 1.0)
-    table = [*angles, gain] * bool(angles)
+    table = [*angles, gain] if angles else []
     if len(table) != len(theirs) or not all(
         math.isclose(a, b, rel_tol=1e-4) for a, b in zip(table, theirs, strict=True)
     ):
@@ -115,7 +115,7 @@ class WeightCheck:
         pairs.append((network.head, "the output layer", self.original.head.weight))
         for param, name, theirs in pairs:
             for start in range(0, max(len(theirs), param.shape[0]), TABLE_ROWS):
-                ours = network.read(self.stored.reader, param, start, start + TABLE_ROWS)
+                ours = self.stored.read(param, start, start + TABLE_ROWS)
                 ours -= int(param.part.plus_one)
                 self._require(param, name, ours, theirs[start : start + TABLE_ROWS])
 
@@ -128,22 +128,17 @@ class WeightCheck:
                     self._require(param, name, ours, self._theirs(name))
 
     def require_all(self) -> None:
-        network = self.stored.network
         self.require_outer()
-        for number in range(len(network.layers)):
-            network.load(self.stored.reader, number)
+        for number in range(len(self.stored.network.layers)):
+            self.stored.load(number)
             self._require_layer(number)
-            network.unload(number)
+            self.stored.unload(number)
 
     @contextmanager
     def requiring_layers(self) -> Iterator[None]:
         """While the stored weights run, so that none is read twice."""
-        hooks = [
-            layer.register_forward_hook(lambda *_, n=number: self._require_layer(n))
-            for number, layer in enumerate(self.stored.network.layers)
-        ]
-        try:
+        with ExitStack() as hooks:
+            for number, layer in enumerate(self.stored.network.layers):
+                hook = layer.register_forward_hook(lambda *_, n=number: self._require_layer(n))
+                hooks.enter_context(hook)
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()

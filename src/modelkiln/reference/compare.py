@@ -1,15 +1,13 @@
 """Compares the stored weights with the source model, token by token."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
-from modelkiln.reference.layerwise import (
-    TABLE_ROWS,
-    Loaded,
-)
+from modelkiln.reference.layerwise import TABLE_ROWS, Loaded
 from modelkiln.reference.original import Original
 
 
@@ -29,9 +27,8 @@ class _Distribution:
         self.best = torch.maximum(self.best, best)
         column = self.targets - start
         picked = logits.gather(1, column.clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
-        self.at_target = torch.where(
-            (column >= 0) & (column < logits.shape[1]), picked, self.at_target
-        )
+        inside = (column >= 0) & (column < logits.shape[1])
+        self.at_target = torch.where(inside, picked, self.at_target)
 
     @property
     def perplexity(self) -> float:
@@ -76,12 +73,10 @@ def trial_logits(stored: Loaded, tokens: list[int], ends: list[int]) -> tuple[Ar
             output[1] = output[1].half()
 
     network = stored.network
-    hooks = [module.register_forward_hook(round_second) for module in network.model.modules()]
-    try:
+    with ExitStack() as hooks:
+        for module in network.model.modules():
+            hooks.enter_context(module.register_forward_hook(round_second))
         states = stored.hidden_states(torch.tensor([tokens, tokens], device=network.device))
-    finally:
-        for hook in hooks:
-            hook.remove()
     states = states[:, [end - 1 for end in ends]].flatten(0, 1)
     starts = range(0, network.decoder.vocab_size, TABLE_ROWS)
     exact, rounded = torch.cat([stored.logits(states, start) for start in starts], 1).chunk(2)

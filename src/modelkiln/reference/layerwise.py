@@ -7,6 +7,7 @@ after, and the embedding reads only the rows that it needs. The rest is transfor
 import logging
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modelkiln._util.gpu import find_gpu
@@ -74,11 +76,9 @@ def stored_reader(shards: Mapping[str, FileTensor], quantization: str) -> Reader
 
 
 def _without_data(_module: Any, _name: str, param: Any) -> Any:
-    return (
-        None
-        if param is None or param.is_meta
-        else torch.nn.Parameter(param.to("meta"), requires_grad=False)
-    )
+    if param is None or param.is_meta:
+        return None
+    return torch.nn.Parameter(param.to("meta"), requires_grad=False)
 
 
 def prepare(model: Any, device: torch.device) -> None:
@@ -125,42 +125,24 @@ class Network:
         ).get_text_config()
         apply_attn_factor(settings)
         scaling = getattr(settings, "rope_parameters", None) or {}
-        if (
-            "long_factor" in scaling
-            and (context or 0) > scaling["original_max_position_embeddings"]
-        ):
+        trained = scaling.get("original_max_position_embeddings", 0)
+        if "long_factor" in scaling and (context or 0) > trained:
             scaling["short_factor"] = scaling["long_factor"]
-        hook = torch.nn.modules.module.register_module_parameter_registration_hook(_without_data)
-        try:
-            self.model = transformers.AutoModel.from_config(
-                settings, attn_implementation="eager"
-            ).eval()
-        finally:
-            hook.remove()
-        prepare(self.model, device)
+        with register_module_parameter_registration_hook(_without_data):
+            self.model = transformers.AutoModel.from_config(settings, attn_implementation="eager")
+        prepare(self.model.eval(), device)
         self.layers = layers_of(self.model)
-
-    def param(self, role: str, layer: int | None = None) -> Param:
-        return next(p for p in self.params if (p.role, p.layer, p.kind) == (role, layer, "weight"))
 
     @property
     def head(self) -> Param:
-        return self.param("head" if "head" in self.decoder.parts else "embed")
+        role = "head" if "head" in self.decoder.parts else "embed"
+        return next(param for param in self.params if param.role == role)
 
     def modules(self, param: Param) -> list[Any]:
         """The source's modules that a parameter stacks."""
-        names = [name.rpartition(".")[0] for name in param.loaded]
-        return [
-            self.model.get_submodule(name.removeprefix(f"{self.model.base_model_prefix}."))
-            for name in names
-        ]
-
-    def read(
-        self, reader: Reader, param: Param, start: int = 0, stop: int | None = None
-    ) -> torch.Tensor:
-        stop = min(stop or param.shape[0], param.shape[0])
-        blocks = [reader(param, at, min(at + 512, stop)) for at in range(start, stop, 512)]
-        return torch.from_numpy(np.concatenate(blocks)).to(self.device)
+        prefix = f"{self.model.base_model_prefix}."
+        names = [name.rpartition(".")[0].removeprefix(prefix) for name in param.loaded]
+        return [self.model.get_submodule(name) for name in names]
 
     def assign(self, param: Param, values: torch.Tensor) -> None:
         """Undo what the converter does to a tensor, and give it to the source's modules."""
@@ -176,58 +158,48 @@ class Network:
                 shaped.t() if param.part.transposed else shaped, False
             )
 
-    def load(self, reader: Reader, layer: int) -> None:
-        for param in self.params:
-            if param.layer == layer:
-                self.assign(param, self.read(reader, param))
-
-    def unload(self, layer: int) -> None:
-        self.layers[layer].to("meta")
-
-    def _look_up(self, reader: Reader, param: Param, ids: torch.Tensor) -> torch.Tensor:
-        wanted, places = ids.unique(return_inverse=True)
-        rows = torch.cat([self.read(reader, param, row, row + 1) for row in wanted.tolist()])
-        return rows[places] * getattr(self.modules(param)[0], "embed_scale", 1)
-
-    def hidden_states(self, reader: Reader, ids: torch.Tensor, **past: Any) -> torch.Tensor:
-        """What the output layer gets, for a batch of sequences. `past` goes to transformers."""
-        hooks = []
-        for number, layer in enumerate(self.layers):
-            hooks.append(layer.register_forward_pre_hook(lambda *_, n=number: self.load(reader, n)))
-            hooks.append(layer.register_forward_hook(lambda *_, n=number: self.unload(n)))
-        try:
-            return self._forward(reader, ids, past)
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    def _forward(self, reader: Reader, ids: torch.Tensor, past: dict[str, Any]) -> torch.Tensor:
-        """Provide everything outside the layers, and run the model."""
-        for param in self.params:
-            if param.role in ("embed", "positions"):
-                self.modules(param)[0].forward = partial(self._look_up, reader, param)
-            elif param.role == "final_norm":
-                self.assign(param, self.read(reader, param))
-        states: torch.Tensor = self.model(
-            input_ids=ids.to(self.device), use_cache=bool(past), **past
-        ).last_hidden_state
-        return states
-
-    def logits(self, reader: Reader, states: torch.Tensor, start: int) -> torch.Tensor:
-        """The logits of TABLE_ROWS tokens of the vocabulary."""
-        logits = times(states, self.read(reader, self.head, start, start + TABLE_ROWS))
-        return capped(logits, self.model.config)
-
 
 @dataclass(frozen=True)
 class Loaded:
-    """A network with one set of weights."""
+    """A network with one set of weights, which it reads as they are needed."""
 
     network: Network
     reader: Reader
 
-    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
-        return self.network.hidden_states(self.reader, ids, **past)
+    def read(self, param: Param, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        stop = min(stop or param.shape[0], param.shape[0])
+        blocks = [self.reader(param, at, min(at + 512, stop)) for at in range(start, stop, 512)]
+        return torch.from_numpy(np.concatenate(blocks)).to(self.network.device)
+
+    def load(self, layer: int) -> None:
+        for param in self.network.params:
+            if param.layer == layer:
+                self.network.assign(param, self.read(param))
+
+    def unload(self, layer: int) -> None:
+        self.network.layers[layer].to("meta")
+
+    def _look_up(self, param: Param, ids: torch.Tensor) -> torch.Tensor:
+        wanted, places = ids.unique(return_inverse=True)
+        rows = torch.cat([self.read(param, row, row + 1) for row in wanted.tolist()])
+        return rows[places] * getattr(self.network.modules(param)[0], "embed_scale", 1)
+
+    def hidden_states(self, ids: torch.Tensor, **past: Any) -> Any:
+        """The output layer's input, for a batch of sequences. `past` goes to transformers."""
+        network = self.network
+        for param in network.params:
+            if param.role in ("embed", "positions"):
+                network.modules(param)[0].forward = partial(self._look_up, param)
+            elif param.role == "final_norm":
+                network.assign(param, self.read(param))
+        with ExitStack() as hooks:
+            for n, layer in enumerate(network.layers):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_, n=n: self.load(n)))
+                hooks.enter_context(layer.register_forward_hook(lambda *_, n=n: self.unload(n)))
+            output = network.model(input_ids=ids.to(network.device), use_cache=bool(past), **past)
+        return output.last_hidden_state
 
     def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:
-        return self.network.logits(self.reader, states, start)
+        """The logits of TABLE_ROWS tokens of the vocabulary."""
+        rows = self.read(self.network.head, start, start + TABLE_ROWS)
+        return capped(times(states, rows), self.network.model.config)

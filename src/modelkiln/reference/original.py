@@ -15,14 +15,8 @@ import transformers
 
 from modelkiln._util import text
 from modelkiln.errors import CheckError
-from modelkiln.reference.layerwise import (
-    TABLE_ROWS,
-    apply_attn_factor,
-    capped,
-    layers_of,
-    prepare,
-    times,
-)
+from modelkiln.reference import layerwise
+from modelkiln.reference.layerwise import TABLE_ROWS, capped, times
 from modelkiln.reference.pretrained import Pretrained
 
 
@@ -43,7 +37,7 @@ def _explained() -> Iterator[None]:
 def read_config(saved: Pretrained) -> Any:
     with _explained():
         config = transformers.AutoConfig.from_pretrained(saved.model, trust_remote_code=False)
-        apply_attn_factor(config.get_text_config())
+        layerwise.apply_attn_factor(config.get_text_config())
     return config
 
 
@@ -75,8 +69,8 @@ class Original:
             whole = _load(saved, vocab_size)
         self.device, self._whole = device, whole
         self.model = getattr(whole.base_model, "language_model", whole.base_model)
-        self.layers = layers_of(self.model)
-        prepare(self.model, device)
+        self.layers = layerwise.layers_of(self.model)
+        layerwise.prepare(self.model, device)
         self.head, embedding = whole.get_output_embeddings(), whole.get_input_embeddings()
         if type(inner := getattr(self.head, "base_layer", self.head)) is torch.nn.Linear:
             # If it is tied, it must still be widened by itself.
@@ -88,6 +82,8 @@ class Original:
                 self._kept_wide.enter_context(self.widened(module))
         if not any(embedding.children()):
             embedding.padding_idx, embedding.forward = None, partial(self._look_up, embedding)
+        for layer in self.layers:
+            layer.forward = partial(self._run_layer, layer)
 
     @contextmanager
     def widened(self, module: Any) -> Iterator[None]:
@@ -115,27 +111,17 @@ class Original:
         finally:
             embedding.weight = whole
 
-    def _widen_in_turn(self) -> None:
-        def run(layer: Any, *arguments: Any, **options: Any) -> Any:
-            with self.widened(layer):
-                return type(layer).forward(layer, *arguments, **options)
+    def _run_layer(self, layer: Any, *arguments: Any, **options: Any) -> Any:
+        with self.widened(layer):
+            return type(layer).forward(layer, *arguments, **options)
 
-        for layer in self.layers:
-            layer.forward = partial(run, layer)
-
-    def own_logits(self, ids: torch.Tensor) -> torch.Tensor:
-        """With whatever its family does to them. This widens the whole output layer."""
-        self._widen_in_turn()
+    def own_logits(self, ids: torch.Tensor) -> Any:
+        """The logits of transformers' whole forward pass, which widens all the output layer."""
         with self.widened(self.head):
-            logits: torch.Tensor = self._whole(input_ids=ids, use_cache=False).logits
-        return logits
+            return self._whole(input_ids=ids, use_cache=False).logits
 
-    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
-        self._widen_in_turn()
-        states: torch.Tensor = self.model(
-            input_ids=ids, use_cache=bool(past), **past
-        ).last_hidden_state
-        return states
+    def hidden_states(self, ids: torch.Tensor, **past: Any) -> Any:
+        return self.model(input_ids=ids, use_cache=bool(past), **past).last_hidden_state
 
     def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:
         rows = self.head.weight[start : start + TABLE_ROWS].to(self.device, torch.float32)
