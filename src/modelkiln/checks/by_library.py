@@ -11,7 +11,7 @@ from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.checks.scoring import REVISION
-from modelkiln.reference import texts, whole
+from modelkiln.reference import evaluation, texts
 from modelkiln.reference.pretrained import lay_out
 from modelkiln.reference.process import with_torch
 from modelkiln.runtime.chat.dialogue import Dialogue
@@ -55,7 +55,7 @@ def score(
     with scratch_folder(settings.scratch) as scratch:
         files = {scratch / f"{number}.npy": piece for number, piece in enumerate(pieces)}
         saved = lay_out(source, scratch, weights=True)
-        saving = partial(whole.save_logits, saved, files, settings.thread_count)
+        saving = partial(evaluation.save_logits, saved, files, settings.thread_count)
         if obstacle := with_torch(saving, "Measuring quality"):
             return obstacle
         figures = _figures(positions(files), vocabulary.active_size)

@@ -57,10 +57,8 @@ def score(
         unpacked = against_source and saved.dtype is None
         reading = source.tensors() if unpacked or (against_source and not nearest) else None
         asked = [(question.tokens, question.limit) for question in questions]
-        own = prompt.chat_template
-        evaluation = Evaluation(
-            saved, design, folder, sample.content, settings, own, ends, asked, reading
-        )
+        own, content = prompt.chat_template, sample.content
+        evaluation = Evaluation(saved, design, folder, content, settings, own, ends, asked, reading)
         result = with_torch(evaluation, "Measuring quality")
     about = {
         "method": method(design),

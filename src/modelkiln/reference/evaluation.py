@@ -5,6 +5,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln.reference import texts
 from modelkiln.reference.pretrained import Pretrained
@@ -16,6 +18,8 @@ from modelkiln.weights.design import Design
 from modelkiln.weights.kernels import Kernels
 
 if TYPE_CHECKING:
+    import torch
+
     from modelkiln.reference.layerwise import Loaded, Network
     from modelkiln.reference.original import Original
 
@@ -51,14 +55,7 @@ class Evaluation:
     held to transformers' in place of calibrated weights, which have another basis."""
 
     def __call__(self) -> Result:
-        from modelkiln.reference import (
-            agreement,
-            compare,
-            greedy,
-            layerwise,
-            original,
-            tokenization,
-        )
+        from modelkiln.reference import agreement, compare, greedy, layerwise, tokenization
 
         design, context = self.design, self.design.limits.context
         device = layerwise.start_torch(self.settings.thread_count)
@@ -69,8 +66,7 @@ class Evaluation:
         tokens = tokenizer(self.content, add_special_tokens=False).input_ids
         prefix = tokenization.start_tokens(tokenizer)
 
-        config = original.read_config(self.saved).to_dict()
-        network = layerwise.Network(config, design.decoder, device, context)
+        network = self._network(device, context)
         agreement.require_settings(network, context)
         reader = layerwise.stored_reader(read_shards(self.folder), design.quantization)
         stored = layerwise.Loaded(network, reader)
@@ -84,6 +80,12 @@ class Evaluation:
         trial = prefix + list(islice(cycle(tokens), self.ends[-1] - len(prefix)))
         return Result(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
 
+    def _network(self, device: "torch.device", context: int | None = None) -> "Network":
+        from modelkiln.reference import layerwise, original
+
+        config = original.read_config(self.saved).to_dict()
+        return layerwise.Network(config, self.design.decoder, device, context)
+
     def _as_read(self, network: "Network") -> "Loaded":
         from modelkiln.reference import layerwise
 
@@ -92,15 +94,11 @@ class Evaluation:
         return layerwise.Loaded(network, reader)
 
     def source(self, beside: "Network") -> "Loaded | Original | None":
-        from modelkiln.reference import layerwise, original
+        from modelkiln.reference.original import Original
 
-        decoder = self.design.decoder
         if self.saved.dtype:
-            return original.Original(self.saved, decoder.vocab_size, beside.device)
-        if self.reading:
-            config = original.read_config(self.saved).to_dict()
-            return self._as_read(layerwise.Network(config, decoder, beside.device))
-        return None
+            return Original(self.saved, self.design.decoder.vocab_size, beside.device)
+        return self._as_read(self._network(beside.device)) if self.reading else None
 
     def figures(
         self, stored: "Loaded", source: "Loaded | Original", pieces: list[list[int]]
@@ -116,3 +114,23 @@ class Evaluation:
         tensors.require_outer()
         with tensors.requiring_layers():
             return compare.measure(stored, source, pieces)
+
+
+def save_logits(saved: Pretrained, sequences: dict[Path, list[int]], threads: int) -> str | None:
+    """Each sequence's go to its file. Returns the cause if transformers cannot give them."""
+    import torch
+
+    from modelkiln.reference import layerwise, original
+
+    device = layerwise.start_torch(threads)
+    try:
+        source = original.Original(saved, None, device)
+        logits = (source.own_logits(torch.tensor([t], device=device)) for t in sequences.values())
+        for path, rows in zip(sequences, logits, strict=True):
+            np.save(path, rows[0].cpu().numpy())
+    except (MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers raises every kind
+        cause = error.__cause__ or error
+        return f"transformers cannot run its source ({type(cause).__name__}: {str(cause)[:200]})"
+    return None
