@@ -9,8 +9,8 @@ from modelkiln import families
 from modelkiln.errors import InputError, KilnError
 from modelkiln.quantization.calibrated import WRITTEN, Calibrated, model, progress, self_generation
 from modelkiln.quantization.calibrated.model import Calibration, CalibrationSet
-from modelkiln.quantization.calibrated.rotation import Basis, can_rotate
-from modelkiln.quantization.calibrated.smoothing import column_factors
+from modelkiln.quantization.calibrated.rotation import Rotation, can_rotate
+from modelkiln.quantization.calibrated.smoothing import smoothing_scales
 from modelkiln.reference import process, texts
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
@@ -50,14 +50,14 @@ def test_the_change_of_basis_leaves_the_logits_of_transformers(tmp_path, name):
     final = forward.read(None)
     rotate = can_rotate(forward.decoder, final)
     assert rotate == ("gemma" not in name)
-    basis = Basis(forward.decoder, final, rotate=rotate)
+    rotation = Rotation(forward.decoder, final, rotate=rotate)
     tables = {role: forward.rows(param, 0, 10**6) for role, param in forward.tables.items()}
-    inputs = {role: basis.table(rows, is_head=False) for role, rows in tables.items()}
+    inputs = {role: rotation.table(rows, is_head=False) for role, rows in tables.items()}
     x = forward.embed(inputs, torch.tensor(SEQUENCES[:1]))
     for number in range(len(forward.decoder.layers)):
-        x = forward.steps(number, basis.layer(number, forward.read(number)), x)[-1]
-    head = basis.table(tables[forward.head.role], is_head=True)
-    ours = forward.capped(forward.norm(basis.final, "final_norm", x[0]) @ head.T)
+        x = forward.steps(number, rotation.layer(number, forward.read(number)), x)[-1]
+    head = rotation.table(tables[forward.head.role], is_head=True)
+    ours = forward.capped(forward.norm(rotation.final, "final_norm", x[0]) @ head.T)
     theirs = logits(source_model(source), SEQUENCES[0])
     assert np.abs(ours.numpy() - theirs).max() < 1e-3
 
@@ -102,11 +102,13 @@ def test_the_model_writes_what_it_finds_likely(tmp_path, name):
     assert abs(surprise - entropy) < 0.15 * (of_any - entropy)
 
 
-def test_evening_keeps_inputs_well_inside_float16():
+def test_smoothing_keeps_inputs_well_inside_float16():
     weights = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     weights[:, :2] *= 10
     peaks = torch.tensor([30_000.0] + [1] * 63)
-    factors = column_factors(weights, torch.ones(64), peaks, QUANTIZATIONS["q4f16_ft"], torch.clone)
+    factors = smoothing_scales(
+        weights, torch.ones(64), peaks, QUANTIZATIONS["q4f16_ft"], torch.clone
+    )
     assert (float(factors[0]), bool(factors[1] > 5)) == (1, True)
 
 

@@ -6,19 +6,19 @@ Each `down` has inputs of its own, from the tokens that go to it, weighted by th
 
 import torch
 
-from modelkiln.quantization.calibrated.gptq import Rounded
-from modelkiln.quantization.calibrated.hessian import Moments
-from modelkiln.quantization.calibrated.layers import Both, LayerRounding, States
+from modelkiln.quantization.calibrated.gptq import QuantizedMatrix
+from modelkiln.quantization.calibrated.hessian import Hessian
+from modelkiln.quantization.calibrated.layers import Both, LayerQuantizer, States
 from modelkiln.reference.layerwise import times
 
 
-class ExpertRounding(LayerRounding):
+class ExpertQuantizer(LayerQuantizer):
     def _mlp(
         self, exact: States, rough: States, before: Both, downs: States, sizes: States
     ) -> States:
         forward, number, tensors = self.forward, self.number, self.tensors
         source = dict(tensors)
-        self._reading("up", exact, rough)
+        self._quantize_input("up", exact, rough)
         x = torch.cat([forward.norm(tensors, "mlp_norm", batch).flatten(0, 1) for batch in rough])
         size = torch.cat([batch.flatten(0, 1) for batch in sizes])
         parts, factors = [], []
@@ -26,19 +26,19 @@ class ExpertRounding(LayerRounding):
             ours, theirs = (forward.expert(number, t, expert) for t in (tensors, source))
             given, wanted = (forward.activate(number, t, x[tokens]) for t in (ours, theirs))
             rows, columns = ours["down"].shape
-            moments = Moments(columns, rows, forward.device)
+            hessian = Hessian(columns, rows, forward.device)
             if len(tokens):
                 miss = times(wanted - given, ours["down"])
-                moments.add(given[None], miss[None], size[tokens] / shares.clamp(min=1e-6))
-            part, factor = self._rounded("down", ours["down"], moments, moments.products)
+                hessian.add(given[None], miss[None], size[tokens] / shares.clamp(min=1e-6))
+            part, factor = self._rounded("down", ours["down"], hessian, hessian.products)
             parts.append(part)
             factors.append(factor)
         codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts])
-        self.matrices["down"] = Rounded(codes, scales, self.forms["down"])
+        self.matrices["down"] = QuantizedMatrix(codes, scales, self.forms["down"])
         self.factors["down"] = torch.stack(factors)
         tensors["down"] = torch.cat([p.values() * f for p, f in zip(parts, factors, strict=True)])
         return [state + forward.mlp(number, tensors, state) for state in rough]
 
-    def _hand_back_factors(self) -> None:
-        super()._hand_back_factors()
+    def _fold_scales(self) -> None:
+        super()._fold_scales()
         self.tensors["router"] /= self.factors["up"]

@@ -31,36 +31,36 @@ def blocks(matrix: torch.Tensor, values: int = _CACHED) -> tuple[torch.Tensor, .
 
 
 @dataclass(frozen=True)
-class Narrow:
+class Int8Matrix:
     """A matrix in eight bits, so that a whole model fits in memory."""
 
     codes: torch.Tensor
     scales: torch.Tensor
 
     @classmethod
-    def of(cls, rows: torch.Tensor) -> "Narrow":
+    def of(cls, rows: torch.Tensor) -> "Int8Matrix":
         scales = rows.abs().amax(1).clamp(min=1e-20) / 127
         return cls((rows / scales[:, None]).round_().to(torch.int8), scales)
 
     def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
         return self.codes[ids] * self.scales[ids][..., None]
 
-    def rows(self, rows: slice) -> "Narrow":
-        return Narrow(self.codes[rows], self.scales[rows])
+    def rows(self, rows: slice) -> "Int8Matrix":
+        return Int8Matrix(self.codes[rows], self.scales[rows])
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([times(x, rows.float()) for rows in blocks(self.codes)], -1) * self.scales
 
 
 @dataclass(frozen=True)
-class Cache:
+class KvCache:
     """One layer's keys and values, and the position of the single token that is being added."""
 
     keys_and_values: torch.Tensor
     position: int
 
 
-def _limited(
+def _eager_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, of: Attention, scale: float, *, causal: bool
 ) -> torch.Tensor:
     """Attention with a window or a cap. Unless it is `causal`, every query is the last token's."""
@@ -113,7 +113,7 @@ class Forward:
 
     def linear(self, tensors: Tensors, role: str, x: torch.Tensor) -> torch.Tensor:
         weight = tensors[role]
-        y = weight.times(x) if isinstance(weight, Narrow) else times(x, weight)
+        y = weight.times(x) if isinstance(weight, Int8Matrix) else times(x, weight)
         return y.add_(tensors[f"{role}.bias"]) if f"{role}.bias" in tensors else y
 
     def added(self, tensors: Tensors, role: str, y: torch.Tensor) -> torch.Tensor:
@@ -124,7 +124,7 @@ class Forward:
         cap = self.decoder.logit_cap
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _turned(self, number: int, heads: torch.Tensor, start: int) -> torch.Tensor:
+    def _rope(self, number: int, heads: torch.Tensor, start: int) -> torch.Tensor:
         rope = self.decoder.layers[number].attention.rope
         if rope is None:
             return heads
@@ -136,7 +136,7 @@ class Forward:
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
     def attend(
-        self, number: int, tensors: Tensors, x: torch.Tensor, cache: Cache | None = None
+        self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
     ) -> torch.Tensor:
         """The input of `out`."""
         shape = self.decoder.layers[number].attention
@@ -146,7 +146,7 @@ class Forward:
         if "query_norm" in tensors:
             both = zip(("query_norm", "key_norm"), turned.split(shape.heads, 1), strict=True)
             turned = torch.cat([self.norm(tensors, role, part) for role, part in both], 1)
-        turned = self._turned(number, turned, cache.position if cache else 0)
+        turned = self._rope(number, turned, cache.position if cache else 0)
         q, k, v = turned[:, : shape.heads], turned[:, shape.heads :], heads[:, -shape.kv_heads :]
         if cache:
             cache.keys_and_values[:, :, :, cache.position] = torch.stack([k, v])[:, :, :, 0]
@@ -154,7 +154,7 @@ class Forward:
             q = q.reshape(len(q), shape.kv_heads, -1, shape.head_dim)
         scale = shape.score_scale(number)
         if shape.cap or (shape.window or math.inf) < k.shape[2]:
-            mixed = _limited(q, k, v, shape, scale, causal=not cache)
+            mixed = _eager_attention(q, k, v, shape, scale, causal=not cache)
         else:
             mixed = functional.scaled_dot_product_attention(
                 q, k, v, is_causal=not cache, scale=scale, enable_gqa=True
@@ -195,7 +195,7 @@ class Forward:
             ("down", self.decoder.hidden),
         ):
             stack, rows = tensors[role], slice(expert * count, (expert + 1) * count)
-            own[role] = stack.rows(rows) if isinstance(stack, Narrow) else stack[rows]
+            own[role] = stack.rows(rows) if isinstance(stack, Int8Matrix) else stack[rows]
         return own
 
     def mlp(self, number: int, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
@@ -213,7 +213,7 @@ class Forward:
         return mixed.view_as(x)
 
     def steps(
-        self, number: int, tensors: Tensors, x: torch.Tensor, cache: Cache | None = None
+        self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """The output of `out`, the state after it, that of `down`, and the state after that."""
         out = self.linear(tensors, "out", self.attend(number, tensors, x, cache))

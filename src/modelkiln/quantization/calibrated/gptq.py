@@ -17,7 +17,7 @@ _BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedMatrix:
     codes: torch.Tensor
     scales: torch.Tensor
     form: Format
@@ -29,14 +29,14 @@ class Rounded:
         return self.codes.float().sub_(self.form.zero).mul_(steps)
 
 
-class Rounder:
-    """Rounds matrices whose inputs have these second moments, which are already damped."""
+class Gptq:
+    """Rounds matrices whose inputs have these second hessian, which are already damped."""
 
-    def __init__(self, moments: torch.Tensor) -> None:
-        self.order = moments.diagonal().argsort(descending=True, stable=True)
+    def __init__(self, hessian: torch.Tensor) -> None:
+        self.order = hessian.diagonal().argsort(descending=True, stable=True)
         backwards = self.order.flip(0)
-        # moments = factor @ factor.T with `factor` upper triangular, in the order of rounding.
-        self.factor = torch.linalg.cholesky(moments[backwards[:, None], backwards]).flip(0, 1)
+        # hessian = factor @ factor.T with `factor` upper triangular, in the order of rounding.
+        self.factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
         self.cost = torch.empty_like(self.factor[0]).index_put_(
             (self.order,), self.factor.diagonal() ** 2
         )
@@ -51,7 +51,7 @@ class Rounder:
         )
         return solved[:, self.order.argsort()]
 
-    def round(self, weights: torch.Tensor, form: Format) -> Rounded:
+    def round(self, weights: torch.Tensor, form: Format) -> QuantizedMatrix:
         scales = torch.cat([best_scales(rows, self.cost, form) for rows in blocks(weights, 2**17)])
         low, high = _limits(form)
         group = (self.order // _group_size(weights, form)).tolist()
@@ -68,7 +68,7 @@ class Rounder:
             if stop < len(wanted):
                 aims[stop:] += times(feedback[stop:, start:stop], errors[start:stop].T)
         codes = codes.add_(form.zero).to(torch.uint8)[self.order.argsort()]
-        return Rounded(codes.T.contiguous(), scales, form)
+        return QuantizedMatrix(codes.T.contiguous(), scales, form)
 
 
 def _limits(form: Format) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import torch
 from modelkiln.reference.layerwise import times
 
 
-class Moments:
+class Hessian:
     def __init__(self, width: int, misses: int, device: torch.device) -> None:
         """`misses` is the width of what the inputs should also have explained."""
         self.count = 0
@@ -28,7 +28,7 @@ class Moments:
             stop = start + step
             self._lower[start:stop, :stop] += times(across[start:stop], across[:stop])
 
-    def second(self) -> torch.Tensor:
+    def matrix(self) -> torch.Tensor:
         """inputs.T @ inputs. It can be taken once."""
         lower = self.__dict__.pop("_lower").tril_()
         whole: torch.Tensor = lower.add_(lower.tril(-1).T)

@@ -14,12 +14,12 @@ from modelkiln.errors import KilnError
 from modelkiln.families import Decoder, Param
 from modelkiln.families.layer import SPLIT
 from modelkiln.quantization.calibrated import cost, self_generation
-from modelkiln.quantization.calibrated.experts import ExpertRounding
+from modelkiln.quantization.calibrated.experts import ExpertQuantizer
 from modelkiln.quantization.calibrated.forward import MATRICES, Forward, Tensors, key
-from modelkiln.quantization.calibrated.gptq import Rounded, Rounder
-from modelkiln.quantization.calibrated.layers import LayerRounding, States
+from modelkiln.quantization.calibrated.gptq import Gptq, QuantizedMatrix
+from modelkiln.quantization.calibrated.layers import LayerQuantizer, States
 from modelkiln.quantization.calibrated.progress import Progress
-from modelkiln.quantization.calibrated.rotation import Basis, can_rotate
+from modelkiln.quantization.calibrated.rotation import Rotation, can_rotate
 from modelkiln.quantization.calibrated.tied_embedding import survey
 from modelkiln.quantization.plain import write_rows
 from modelkiln.reference.layerwise import TABLE_ROWS, start_torch, stored_reader, times
@@ -91,25 +91,25 @@ class Calibration:
             texts.append(self_generation.write(forward, prefix, active, dataset.written, progress))
         batches = [ids for text in texts for ids in text.split(max(_BATCH // text.shape[1], 1))]
 
-        basis, last = self._choose_basis(texts, label, progress)
-        self._write_vectors(None, basis.final)
-        exact, rough = self._first_states(basis, batches, last, progress)
+        rotation, last = self._choose_rotation(texts, label, progress)
+        self._write_vectors(None, rotation.final)
+        exact, rough = self._first_states(rotation, batches, last, progress)
         for number in range(len(decoder.layers)):
-            exact, rough = self._layer(number, basis, exact, rough)
+            exact, rough = self._layer(number, rotation, exact, rough)
             progress.advance("layers", 1 / len(decoder.layers))
         if head := forward.tables.get("head"):
             last = torch.cat([x.flatten(0, 1) for x in rough])
-            self._table(head, basis, last, torch.zeros(0, dtype=torch.long), progress)
+            self._table(head, rotation, last, torch.zeros(0, dtype=torch.long), progress)
         self.writer.close()
 
-    def _choose_basis(
+    def _choose_rotation(
         self, texts: list[torch.Tensor], label: str, progress: Progress
-    ) -> tuple[Basis, torch.Tensor | None]:
-        """Also returns the last states, in that basis, of a model whose table is tied."""
+    ) -> tuple[Rotation, torch.Tensor | None]:
+        """Also returns the last states, in that rotation, of a model whose table is tied."""
         forward, final = self.forward, self.forward.read(None)
         rotate = can_rotate(self.decoder, final)
         if "head" in forward.tables:
-            return Basis(self.decoder, final, rotate=rotate), None
+            return Rotation(self.decoder, final, rotate=rotate), None
         length = texts[-1].shape[1]
         pieces = [p for text in texts for p in text.split(length, 1) if p.shape[1] == length]
         ids = torch.cat(pieces)
@@ -119,16 +119,18 @@ class Calibration:
             rotate = found.kl <= _MAX_STRETCH_KL
             verdict = "it is rotated" if rotate else "it is not"
             log.info("%s: to rotate it costs a KL of %.3f, so %s", label, found.kl, verdict)
-        basis = Basis(self.decoder, final, rotate=rotate, stretch=found.stretch if rotate else None)
-        return basis, basis.states(found.last.flatten(0, 1))
+        rotation = Rotation(
+            self.decoder, final, rotate=rotate, stretch=found.stretch if rotate else None
+        )
+        return rotation, rotation.states(found.last.flatten(0, 1))
 
     def _first_states(
-        self, basis: Basis, batches: States, last: torch.Tensor | None, progress: Progress
+        self, rotation: Rotation, batches: States, last: torch.Tensor | None, progress: Progress
     ) -> tuple[States, States]:
         used = torch.cat([ids.flatten() for ids in batches]).unique()
         wanted = {"embed": used, "positions": torch.arange(max(ids.shape[1] for ids in batches))}
         tables = {
-            role: self._table(param, basis, last, wanted[role], progress)
+            role: self._table(param, rotation, last, wanted[role], progress)
             for role, param in self.forward.tables.items()
             if role in wanted
         }
@@ -142,23 +144,23 @@ class Calibration:
     def _table(
         self,
         param: Param,
-        basis: Basis,
+        rotation: Rotation,
         last: torch.Tensor | None,
         wanted: torch.Tensor,
         progress: Progress,
     ) -> torch.Tensor:
         """Write it, and return the `wanted` rows, exact and rounded. Only a head has inputs."""
         forward, is_head = self.forward, param == self.forward.head
-        moments = torch.eye(self.decoder.hidden, device=forward.device)
+        hessian = torch.eye(self.decoder.hidden, device=forward.device)
         if is_head and last is not None:
-            inputs = forward.norm(basis.final, "final_norm", last).T.contiguous()
+            inputs = forward.norm(rotation.final, "final_norm", last).T.contiguous()
             # Their mean can be a hundred times their spread, and must not set the damping.
             spread = inputs.var(1, correction=0).mean() + 1e-3 * inputs.square().mean()
-            moments = times(inputs, inputs) / len(last) + _HEAD_DAMPING * spread * moments
-        rounder, kept, wanted = Rounder(moments), [], wanted.to(forward.device)
+            hessian = times(inputs, inputs) / len(last) + _HEAD_DAMPING * spread * hessian
+        gptq, kept, wanted = Gptq(hessian), [], wanted.to(forward.device)
         for start in range(0, param.shape[0], TABLE_ROWS):
-            rows = basis.table(forward.rows(param, start, start + TABLE_ROWS), is_head=is_head)
-            rounded = rounder.round(rows, format_of(param, self.quantization))
+            rows = rotation.table(forward.rows(param, start, start + TABLE_ROWS), is_head=is_head)
+            rounded = gptq.round(rows, format_of(param, self.quantization))
             self._write_matrix(param, start, rounded)
             here = wanted[(wanted >= start) & (wanted < start + TABLE_ROWS)] - start
             kept.append(torch.stack([rows[here], rounded.values()[here]]))
@@ -166,22 +168,22 @@ class Calibration:
         return torch.cat(kept, 1)
 
     def _layer(
-        self, number: int, basis: Basis, exact: States, rough: States
+        self, number: int, rotation: Rotation, exact: States, rough: States
     ) -> tuple[States, States]:
         params = {key(p): p for p in self.forward.params if p.layer == number}
         stored = {
             role: [params[r] for r in ((role,) if role in params else SPLIT)] for role in MATRICES
         }
         forms = {role: format_of(parts[0], self.quantization) for role, parts in stored.items()}
-        tensors = basis.layer(number, self.forward.read(number))
-        rounding = ExpertRounding if "router" in tensors else LayerRounding
-        done = rounding(self.forward, number, tensors, forms).run(exact, rough)
+        tensors = rotation.layer(number, self.forward.read(number))
+        quantizer = ExpertQuantizer if "router" in tensors else LayerQuantizer
+        done = quantizer(self.forward, number, tensors, forms).run(exact, rough)
         self._write_vectors(number, done.vectors)
         for role, rounded in done.matrices.items():
             counts = [param.shape[0] for param in stored[role]]
             pieces = (rounded.codes.split(counts), rounded.scales.split(counts))
             for param, codes, scales in zip(stored[role], *pieces, strict=True):
-                self._write_matrix(param, 0, Rounded(codes, scales, rounded.form))
+                self._write_matrix(param, 0, QuantizedMatrix(codes, scales, rounded.form))
         return done.exact, done.rough
 
     def _write_vectors(self, layer: int | None, vectors: Tensors) -> None:
@@ -192,7 +194,7 @@ class Calibration:
                 write_rows(self.writer, param, form, 0, arrays)
                 self._require_stored(param, 0, values)
 
-    def _write_matrix(self, param: Param, start: int, rounded: Rounded) -> None:
+    def _write_matrix(self, param: Param, start: int, rounded: QuantizedMatrix) -> None:
         form = rounded.form
         scales = rounded.scales.cpu().to(getattr(torch, form.dtype)).numpy()
         arrays = (pack(rounded.codes.cpu().numpy(), form), scales)

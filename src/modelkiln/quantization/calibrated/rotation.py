@@ -35,7 +35,7 @@ def can_rotate(decoder: Decoder, final: Tensors) -> bool:
     return bool(gains.median() > 0) and roles.isdisjoint(POST_NORMS.values())
 
 
-def rotation(size: int, device: torch.device) -> torch.Tensor:
+def random_rotation(size: int, device: torch.device) -> torch.Tensor:
     """A seeded one that keeps a vector's mean, so that it suits layer norms too."""
     random = torch.Generator().manual_seed(size)
     frames = torch.randn(2, size, size, generator=random)
@@ -61,14 +61,14 @@ class Stretch:
         return tensors | changed
 
 
-class Basis:
+class Rotation:
     def __init__(
         self, decoder: Decoder, final: Tensors, *, rotate: bool, stretch: Stretch | None = None
     ) -> None:
         """`final` is the source's final norm. A tied model that is rotated needs a `stretch`."""
         self._decoder, self._stretch, self.final = decoder, stretch, final
         gains = final["final_norm"]
-        self._turn = rotation(decoder.hidden, gains.device) if rotate else None
+        self._matrix = random_rotation(decoder.hidden, gains.device) if rotate else None
         self._factors = gains / gains.abs().median()
         if rotate:
             self.final = {"final_norm": torch.ones_like(gains) * gains.abs().median()}
@@ -78,19 +78,19 @@ class Basis:
                 )
 
     def states(self, x: torch.Tensor) -> torch.Tensor:
-        """Vectors of the residual stream, in this basis."""
-        if self._turn is None:
+        """Vectors of the residual stream, in the rotated basis."""
+        if self._matrix is None:
             return x
-        return times(x.reshape(-1, x.shape[-1]), self._turn).reshape(x.shape)
+        return times(x.reshape(-1, x.shape[-1]), self._matrix).reshape(x.shape)
 
     def table(self, rows: torch.Tensor, *, is_head: bool) -> torch.Tensor:
-        return self.states(rows * self._factors if is_head and self._turn is not None else rows)
+        return self.states(rows * self._factors if is_head and self._matrix is not None else rows)
 
     def layer(self, number: int, tensors: Tensors) -> Tensors:
         if self._stretch and number == 0:
             tensors = self._stretch.first_layer(tensors)
-        self._turn_values(number, tensors)
-        if self._turn is None:
+        self._rotate_values(number, tensors)
+        if self._matrix is None:
             return tensors
         for norm, role in _READERS.items():
             if f"{norm}.bias" in tensors:
@@ -102,14 +102,14 @@ class Basis:
             tensors[norm].fill_(1)
         for role in POST_NORMS:
             each = tensors[role].split(self._decoder.hidden)  # one, or one for each expert
-            tensors[role] = torch.cat([times(self._turn, matrix.T) for matrix in each])
+            tensors[role] = torch.cat([times(self._matrix, matrix.T) for matrix in each])
             if f"{role}.bias" in tensors:
                 tensors[f"{role}.bias"] = self.states(tensors[f"{role}.bias"])
         return tensors
 
-    def _turn_values(self, number: int, tensors: Tensors) -> None:
+    def _rotate_values(self, number: int, tensors: Tensors) -> None:
         shape = self._decoder.layers[number].attention
-        turn = rotation(shape.head_dim, tensors["out"].device)
+        turn = random_rotation(shape.head_dim, tensors["out"].device)
         for name in tensors.keys() & {"qkv", "qkv.bias"}:
             values = tensors[name][-shape.key_width :].view(shape.kv_heads, shape.head_dim, -1)
             values.copy_(turn @ values)

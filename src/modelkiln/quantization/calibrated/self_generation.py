@@ -4,20 +4,26 @@ import torch
 
 from modelkiln.families import Param
 from modelkiln.quantization.calibrated.cost import WRITTEN_LENGTH, writing_batch
-from modelkiln.quantization.calibrated.forward import MATRICES, Cache, Forward, Narrow, Tensors
+from modelkiln.quantization.calibrated.forward import (
+    MATRICES,
+    Forward,
+    Int8Matrix,
+    KvCache,
+    Tensors,
+)
 from modelkiln.quantization.calibrated.progress import Progress
 from modelkiln.reference.layerwise import TABLE_ROWS
 
 
-def _narrow_table(forward: Forward, param: Param) -> Narrow:
+def _int8_table(forward: Forward, param: Param) -> Int8Matrix:
     starts = range(0, param.shape[0], TABLE_ROWS)
-    pieces = [Narrow.of(forward.rows(param, start, start + TABLE_ROWS)) for start in starts]
-    return Narrow(torch.cat([p.codes for p in pieces]), torch.cat([p.scales for p in pieces]))
+    pieces = [Int8Matrix.of(forward.rows(param, start, start + TABLE_ROWS)) for start in starts]
+    return Int8Matrix(torch.cat([p.codes for p in pieces]), torch.cat([p.scales for p in pieces]))
 
 
-def _narrow_layer(forward: Forward, number: int) -> Tensors:
+def _int8_layer(forward: Forward, number: int) -> Tensors:
     tensors = forward.read(number)
-    return tensors | {role: Narrow.of(tensors[role]) for role in MATRICES}
+    return tensors | {role: Int8Matrix.of(tensors[role]) for role in MATRICES}
 
 
 def write(
@@ -25,8 +31,8 @@ def write(
 ) -> torch.Tensor:
     """About `tokens` tokens, in sequences that begin with `prefix`. `active` ids are in use."""
     decoder, device = forward.decoder, forward.device
-    outer = forward.read(None) | {r: _narrow_table(forward, p) for r, p in forward.tables.items()}
-    layers = [_narrow_layer(forward, number) for number in range(len(decoder.layers))]
+    outer = forward.read(None) | {r: _int8_table(forward, p) for r, p in forward.tables.items()}
+    layers = [_int8_layer(forward, number) for number in range(len(decoder.layers))]
     length, random = min(WRITTEN_LENGTH, decoder.context), torch.Generator().manual_seed(0)
     ids = torch.zeros(max(tokens // WRITTEN_LENGTH, 1), length, dtype=torch.long)
     # The earlier half of a vocabulary is its commoner half.
@@ -40,7 +46,7 @@ def write(
         for at in range(length - 1):
             x = forward.embed(outer, batch[:, at : at + 1], at)
             for number, tensors in enumerate(layers):
-                x = forward.steps(number, tensors, x, Cache(caches[number], at))[-1]
+                x = forward.steps(number, tensors, x, KvCache(caches[number], at))[-1]
             if at >= len(prefix):
                 last = forward.norm(outer, "final_norm", x[:, 0])
                 logits = forward.capped(forward.linear(outer, forward.head.role, last))

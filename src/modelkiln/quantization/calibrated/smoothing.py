@@ -16,7 +16,7 @@ With one scale a row, that would only clip them.
 """
 
 
-def column_factors(
+def smoothing_scales(
     weights: torch.Tensor,
     energies: torch.Tensor,
     peaks: torch.Tensor,

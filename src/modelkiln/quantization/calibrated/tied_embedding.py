@@ -70,13 +70,13 @@ def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
         ]
         states = torch.cat([forward.steps(number, tensors, x)[-1] for x in states.split(4)])
         progress.advance("survey", 1 / len(forward.decoder.layers))
-    exact = _log_chances(forward, states[_TRIAL])
-    gaps = ((exact.exp() * (exact - _log_chances(forward, x))).sum(-1) for x in trials)
+    exact = _log_probabilities(forward, states[_TRIAL])
+    gaps = ((exact.exp() * (exact - _log_probabilities(forward, x))).sum(-1) for x in trials)
     costs = [float(gap.clamp(max=_CHANCE).mean()) for gap in gaps]
     return Survey(states, stretches[costs.index(min(costs))], min(costs))
 
 
-def _log_chances(forward: Forward, states: torch.Tensor) -> torch.Tensor:
+def _log_probabilities(forward: Forward, states: torch.Tensor) -> torch.Tensor:
     last, table = forward.norm(forward.read(None), "final_norm", states), forward.head
     starts = range(0, table.shape[0], TABLE_ROWS)
     logits = torch.cat([times(last, forward.rows(table, n, n + TABLE_ROWS)) for n in starts], -1)
