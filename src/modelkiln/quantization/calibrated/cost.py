@@ -58,6 +58,5 @@ def memory(decoder: Decoder, given: int, written: int) -> int:
     rounding = 24 * decoder.largest_layer + 24 * widest**2 + states
     whole = sum(math.prod(param.shape) for param in _matrices(decoder)) + 2 * _tables(decoder)
     caches = min(written // WRITTEN_LENGTH, writing_batch(decoder)) * _cache_bytes(decoder)
-    return _TORCH_BYTES + max(
-        rounding, whole + caches + 8 * decoder.largest_layer if written else 0
-    )
+    writing = whole + caches + 8 * decoder.largest_layer if written else 0
+    return _TORCH_BYTES + max(rounding, writing)

@@ -190,10 +190,8 @@ class Forward:
 
     def expert(self, number: int, tensors: Tensors, expert: int) -> Tensors:
         mlp, own = self.decoder.layers[number].mlp, {}
-        for role, count in (
-            ("up", mlp.intermediate * (1 + mlp.gated)),
-            ("down", self.decoder.hidden),
-        ):
+        heights = {"up": mlp.intermediate * (1 + mlp.gated), "down": self.decoder.hidden}
+        for role, count in heights.items():
             stack, rows = tensors[role], slice(expert * count, (expert + 1) * count)
             own[role] = stack.rows(rows) if isinstance(stack, Int8Matrix) else stack[rows]
         return own

@@ -6,6 +6,7 @@ two things that plain rounding leaves idle: the last code, and a scale's sign.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -37,18 +38,13 @@ class Gptq:
         backwards = self.order.flip(0)
         # hessian = factor @ factor.T with `factor` upper triangular, in the order of rounding.
         self.factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
-        self.cost = torch.empty_like(self.factor[0]).index_put_(
-            (self.order,), self.factor.diagonal() ** 2
-        )
+        self.cost = (self.factor.diagonal() ** 2)[self.order.argsort()]
 
     def solve(self, products: torch.Tensor) -> torch.Tensor:
         """The matrix that best maps the inputs to some targets, given targets.T @ inputs."""
-        half = torch.linalg.solve_triangular(
-            self.factor.T, products[:, self.order], upper=False, left=False
-        )
-        solved: torch.Tensor = torch.linalg.solve_triangular(
-            self.factor, half, upper=True, left=False
-        )
+        solve = partial(torch.linalg.solve_triangular, left=False)
+        half = solve(self.factor.T, products[:, self.order], upper=False)
+        solved: torch.Tensor = solve(self.factor, half, upper=True)
         return solved[:, self.order.argsort()]
 
     def round(self, weights: torch.Tensor, form: Format) -> QuantizedMatrix:
@@ -87,20 +83,14 @@ def best_scales(weights: torch.Tensor, cost: torch.Tensor, form: Format) -> torc
     cost = torch.nn.functional.pad(cost, padding).unflatten(0, (-1, size))
     low, high = _limits(form)
     # The largest weight goes to the end of the range that has a step more.
-    full: torch.Tensor = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / (
-        low if -low > high else high
-    )
+    end = low if -low > high else high
+    full: torch.Tensor = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / end
     best, least = full, torch.full_like(full, torch.inf)
     shares = (0.3, 1.1, 17) if form.layout == "ft" else (0.8 if form.bits > 3 else 0.7, 1.15, 10)
     for share in torch.linspace(*shares).tolist():
         scale = (full * share).to(torch.half if form.dtype == "float16" else torch.bfloat16).float()
-        error = (
-            (groups * torch.where(scale == 0, 0, 1 / scale))
-            .round_()
-            .clamp_(low, high)
-            .mul_(scale)
-            .sub_(groups)
-        )
+        codes = (groups * torch.where(scale == 0, 0, 1 / scale)).round_().clamp_(low, high)
+        error = codes.mul_(scale).sub_(groups)
         loss = error.square_().mul_(cost).sum(2, keepdim=True)
         best, least = torch.where(loss < least, scale, best), torch.minimum(loss, least)
     return best[:, :, 0]

@@ -73,9 +73,8 @@ class Rotation:
         if rotate:
             self.final = {"final_norm": torch.ones_like(gains) * gains.abs().median()}
             if "final_norm.bias" in final:
-                self.final["final_norm.bias"] = self.states(
-                    final["final_norm.bias"] / self._factors
-                )
+                bias = final["final_norm.bias"] / self._factors
+                self.final["final_norm.bias"] = self.states(bias)
 
     def states(self, x: torch.Tensor) -> torch.Tensor:
         """Vectors of the residual stream, in the rotated basis."""

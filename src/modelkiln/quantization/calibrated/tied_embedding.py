@@ -38,19 +38,14 @@ def _stretches(factors: torch.Tensor, first: torch.Tensor, middle: torch.Tensor)
     """
     small = (middle / middle.norm(dim=2, keepdim=True)).square().nanmean((0, 1)) < _DOMINANT
     average = _longer(middle * small * factors, middle * small)
-    return [
-        Stretch(
-            {
-                "attention_norm": _longer(first * factors, first) / factors,
-                "mlp_norm": _longer(first * factors + (middle - first) * used, middle) / used,
-            },
-            used,
-        )
-        for used in (
-            factors,
-            torch.where(small | average.isnan(), factors, average * factors.sign()),
-        )
-    ]
+    evened = torch.where(small | average.isnan(), factors, average * factors.sign())
+
+    def stretch(used: torch.Tensor) -> Stretch:
+        attention_norm = _longer(first * factors, first) / factors
+        mlp_norm = _longer(first * factors + (middle - first) * used, middle) / used
+        return Stretch({"attention_norm": attention_norm, "mlp_norm": mlp_norm}, used)
+
+    return [stretch(factors), stretch(evened)]
 
 
 def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
