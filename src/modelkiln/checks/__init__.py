@@ -1,1 +1,1 @@
-"""Does an artifact run, and how close is it to its source?"""
+"""Checks that an artifact runs, and measures how close it is to its source."""

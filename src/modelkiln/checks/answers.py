@@ -27,7 +27,7 @@ _WORD = re.compile(rf"{_SPACED}+|\S")
 _STUCK = re.compile(r"(?<!\S)((?:\S+ ){1,16}?)\1{3,}")
 _STUTTER = re.compile(r"(\w{1,8}?)\1{11,}")
 _REPEATED = 0.5
-"""The share of runs of four words that came before. Lists and code stay well below it."""
+"""The share of repeated 4-grams at which an answer loops. Lists and code stay well below."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class Question:
 
 
 def _ordinary(design: Design) -> list[tuple[str, int]]:
-    """Fewer and shorter for large models, whose library may have to run on a CPU."""
+    """The standard questions with their token limits, fewer and shorter for a large model."""
     weights = sum(math.prod(param.shape) for param in design.decoder.params())
     count = len(QUESTIONS) if weights < 16e9 else 2
     return [(text, 64 if weights < 4e9 else 32) for text in QUESTIONS[:count]]
 
 
 def _require_room_after_system_message(prompter: Prompter, context: int) -> None:
-    """The shortest of questions and a short answer must fit behind the default system message."""
+    """Refuse a system message that leaves no room for a short question and its answer."""
     if prompter.template["system_message"]:
         taken = len(prompter.prompt("Hi"))
         if taken + ANSWER_TOKENS > context:
@@ -63,7 +63,7 @@ def _require_room_after_system_message(prompter: Prompter, context: int) -> None
 def questions(
     prompter: Prompter, context: int, own: list[PromptCheck], design: Design | None
 ) -> list[Question]:
-    """The task's own, and given a design, the ordinary ones that fit the context."""
+    """The task's own questions and, given a design, the standard ones that fit the context."""
     _require_room_after_system_message(prompter, context)
     asked = [Question(c.prompt, prompter.prompt(c.prompt), c.max_tokens) for c in own]
     for question in asked:
@@ -112,7 +112,7 @@ def sample(question: Question, answer: str, source_answer: str | None) -> Sample
 
 
 def holds(answer: str, phrase: str) -> bool:
-    """As whole words, in any case and with any spaces."""
+    """Whether an answer has a phrase as whole words, in any case and with any spaces."""
     wanted = _folded(phrase).split()
     before = f"(?<!{_SPACED})" if re.match(_SPACED, wanted[0][0]) else ""
     after = f"(?!{_SPACED})" if re.match(_SPACED, wanted[-1][-1]) else ""

@@ -22,7 +22,7 @@ from modelkiln.store.records import Measuring, Quality
 from modelkiln.targets import Target
 
 _ON_GPU, _ON_CPU = 1024, 64
-"""Tokens. A library gives logits for one at a time, and mlc-llm's are slow on a CPU."""
+"""The tokens to score. A library takes one at a time, and mlc-llm's are slow on a CPU."""
 
 
 def _budget(target: Target) -> int:
@@ -41,7 +41,7 @@ def score(
     folder: Path,
     sample: texts.Text,
 ) -> Quality | str:
-    """The figures, or why there can be none."""
+    """The quality of a folder's weights as its library runs them, or why it cannot be measured."""
     settings, dialogue = compiler.settings, Dialogue(folder)
     how = method(target, dialogue.context)
     tokens = dialogue.encode(sample.content)
@@ -64,7 +64,7 @@ def score(
 
 
 def _figures(positions: Iterable[tuple[Array, Array, int]], active: int) -> dict[str, float]:
-    """Over the real tokens, since either side may pad the vocabulary."""
+    """Perplexity, KL and top-1 agreement over the `active` tokens, since either side may pad."""
     rows = []
     for ours, theirs, following in positions:
         pair = np.array([ours[:active], theirs[:active]], float)

@@ -5,7 +5,7 @@ from modelkiln.manifest import BuildSpec, QualityLimits
 from modelkiln.store.records import DEGRADED_KL, Quality
 
 MAX_KL = 5.0
-"""Between the worst plain rounding and the mildest damage that docs/quality.md reports."""
+"""The default limit: above the worst plain rounding, and below damage (see docs/quality.md)."""
 MAX_REGRESSION = 1.5
 _NOISE = 0.02
 

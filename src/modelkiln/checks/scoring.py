@@ -17,7 +17,7 @@ from modelkiln.store.records import Measuring, Quality
 from modelkiln.weights.design import Design
 
 REVISION = 2
-"""Raise it when the same weights and text would give other figures."""
+"""Raised when the same weights and text would give other figures."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Scored:
     quality: Quality | None
     expected: Expected
     source_answers: dict[str, str]
-    """By their questions' keys."""
+    """The source's answers, by their questions' keys."""
 
 
 def method(design: Design) -> Measuring:
@@ -50,7 +50,7 @@ def score(
     against_source: bool,
     nearest: bool,
 ) -> Scored:
-    """`nearest` is whether the weights were rounded one by one."""
+    """Check and measure a folder. `nearest` is whether each weight was rounded by itself."""
     ends = trial_ends(design)
     with scratch_folder(settings.scratch) as scratch:
         saved = lay_out(source, scratch, weights=against_source)

@@ -26,14 +26,14 @@ from modelkiln.weights.design import Design
 
 QUESTION = "What is the capital of France?"
 _OPENING = "The capital of France is"
-"""For a model with no turns, which would go on from a question with blank lines."""
+"""The prompt for a base model, which would go on from a question with blank lines."""
 _PASSAGE = "A kiln is an oven that is hot enough to turn clay into pottery, bricks or tiles. It"
 _PROBE, _TAIL = 32, 48
 _USUAL, _LONGEST = 256, _PROBE + 1024 + _TAIL
 _WORK = 4e11
-"""Tokens times weights: a minute or two on a builder's CPU."""
+"""The most tokens times weights in a trial: a minute or two on a builder's CPU."""
 _ROUNDINGS = 4
-"""A library may diverge by so many times what float16 alone costs the model."""
+"""A library's allowed KL, as a multiple of what float16 alone costs the model."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Expected:
     tokens: list[int]
     ends: list[int]
     logits: Array
-    """They may begin at a later one of `ends`."""
+    """The logits at the last of `ends`, or at all of them."""
     rounded: Array | None
-    """The same, with every result rounded as the library's format allows."""
+    """The same logits, with every result rounded as the library's format allows."""
 
     @classmethod
     def recorded(cls, folder: Path) -> "Expected":
-        """What devices are held to: the logits of a library that has passed."""
+        """The logits that a folder's probe recorded from a library that has passed."""
         probe, chunk = Probe.load(folder), Dialogue(folder).config["prefill_chunk_size"]
         return cls(probe.tokens, _ends(len(probe.tokens), chunk), probe.logits[None], None)
 
@@ -63,7 +63,7 @@ class Expected:
 
 
 def _ends(length: int, chunk: int) -> list[int]:
-    """Short prefills and decodes at the start and the end, and whole chunks between them."""
+    """Where a trial's steps end: short ones at its start and end, and whole chunks between."""
     probe, tail = min(_PROBE, length), max(length - _TAIL, 0)
     wanted = {0, 2, 3, 4, probe - 1, probe, tail, length}
     wanted |= {n for n in range(tail, length) if n % 8 < 4}
@@ -72,7 +72,7 @@ def _ends(length: int, chunk: int) -> list[int]:
 
 
 def trial_ends(design: Design) -> list[int]:
-    """They go past the prefill chunk, where the context and the time allow."""
+    """The ends of a trial's steps, which go past a prefill chunk if context and time allow."""
     context, chunk = design.limits.context, design.limits.prefill_chunk
     weights = sum(map(design.decoder.used_weights, design.decoder.params()))
     affordable = min(max(int(_WORK / weights), _PROBE + _TAIL), _LONGEST)
@@ -94,7 +94,7 @@ def run(
     expected: Expected | None,
     more: list[Question],
 ) -> tuple[Run, Probe, list[str]]:
-    """Also returns logits for devices to be held to, and the answers to `more`."""
+    """Run a library. Returns its record, a probe for devices, and the answers to `more`."""
     tokens, ends = (expected.tokens, expected.ends) if expected else _passage(folder)
     steps = [tokens[start:end] for start, end in pairwise([0, *ends])]
     prompt = QUESTION if Dialogue(folder).has_turns else _OPENING

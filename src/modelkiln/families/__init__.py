@@ -73,7 +73,7 @@ def describe(config: Mapping[str, Any]) -> Decoder:
 
 
 def warning(config: Mapping[str, Any]) -> str | None:
-    """About the keys that only the model's own code could give a meaning."""
+    """A warning of the keys in config.json that only the model's own code could read."""
     if not covers(config):
         return None
     reader = FAMILIES[config["model_type"]].CONFIG

@@ -33,7 +33,7 @@ def _activation(name: object) -> object:
 ActivationName = Annotated[Activation, BeforeValidator(_activation)]
 # Each limit is several times the largest published model's, and describing one costs no memory.
 Count = Annotated[int, Field(gt=0, le=1024)]
-"""Of layers or heads."""
+"""A number of layers or heads."""
 HeadWidth = Annotated[int, Field(gt=0, le=4096)]
 Width = Annotated[int, Field(gt=0, le=2**19)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -46,7 +46,7 @@ class Config(BaseModel):
     vocab_size: Annotated[int, Field(gt=0, le=2**22)]
 
     ALSO_READ: ClassVar[tuple[str, ...]] = ()
-    """The keys that it accounts for without a field."""
+    """The keys of config.json that the family accounts for without a field."""
 
     @classmethod
     def known_keys(cls) -> set[str]:
@@ -54,7 +54,7 @@ class Config(BaseModel):
 
     @classmethod
     def text_part(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
-        """All of config.json, unless the model also takes images."""
+        """The text model's part of config.json: all of it, unless the model also takes images."""
         return raw
 
     @classmethod
@@ -90,11 +90,11 @@ class RotaryConfig(Config):
     partial_rotary_factor: Share = 1.0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     dynamic_rope: bool = False
-    """It is plain up to max_position_embeddings, and changes with each token past that."""
+    """Whether rope is dynamic: plain up to max_position_embeddings, and changing past that."""
 
     TURNS_PART: ClassVar[bool] = False
     READS_OLD_NAMES: ClassVar[bool] = False
-    """At the top of config.json, transformers reads only one spelling for each family."""
+    """Whether transformers reads rotary_emb_base and rotary_pct, in place of their new names."""
     ALSO_READ: ClassVar[tuple[str, ...]] = (
         "rope_parameters",
         "rotary_emb_base",
@@ -140,7 +140,7 @@ class RotaryConfig(Config):
         )
 
     def windows(self, window: int | None, slides: Callable[[int], object]) -> list[int | None]:
-        """Each layer's. `slides` says which have one where config.json does not list that."""
+        """Each layer's sliding window. Without layer_types, `slides` says which have one."""
         if self.layer_types:
             return [window if kind == "sliding_attention" else None for kind in self.layer_types]
         return [window if slides(number) else None for number in range(self.num_hidden_layers)]

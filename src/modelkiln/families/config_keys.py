@@ -30,7 +30,7 @@ _ARITHMETIC: dict[str, object] = {
         1,
     ),
 }
-"""Other architectures apply these. Each has the value at which it does nothing."""
+"""The keys that change other architectures' arithmetic, each with its neutral value."""
 _HARMLESS = re.compile(
     r"""_.*|.*_token_id|.*(dropout|pdrop)(_prob)?|.*_version|summary_.*|unsloth_.*|output_.*
     |architectures|auto_map|model_type|(torch_)?dtype|use_cache|cache_implementation
@@ -58,7 +58,7 @@ def refuse_unapplied(raw: Mapping[str, Any], read: Collection[str]) -> None:
 
 
 def unknown(raw: Mapping[str, Any], read: Collection[str]) -> list[str]:
-    """Those that are switched on, and that neither modelkiln nor transformers gives a meaning."""
+    """The keys that are switched on, and that neither modelkiln nor transformers reads."""
     return [
         key
         for key, value in raw.items()

@@ -25,7 +25,7 @@ class Param:
     """The source tensors, and how many rows each gives."""
     part: Part
     experts: int = 0
-    """How many matrices its rows are, if it is the experts'."""
+    """The number of experts whose matrices it stacks, or 0."""
 
     @property
     def name(self) -> str:
@@ -33,7 +33,7 @@ class Param:
 
     @property
     def fused(self) -> str | None:
-        """The one tensor in which transformers has all its sources, if they are experts'."""
+        """The name of the tensor in which transformers stacks the experts, if it is theirs."""
         return self.part.fused and self.part.fused.format(self.layer)
 
     @property
@@ -69,13 +69,13 @@ class Decoder:
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     parts: Mapping[Role, Part]
-    """Those outside the layers. Without a head, the embedding is the output layer too."""
+    """The modules outside the layers. Without a head, the embedding is the output layer too."""
     mlc_config: Mapping[str, Any] = field(default_factory=dict)
     """`model_config` in mlc-chat-config.json, less the limits."""
     default_chunk: int = 8192
     """The most tokens that mlc-llm prefills at once in this family, unless it is told."""
     only_ours: str | None = None
-    """What it has that mlc-llm's model of that type has no place for."""
+    """What the model has that mlc-llm's model of its type lacks, if anything."""
     left_out: tuple[str, ...] = ()
     """The modules of the checkpoint that text does not go through."""
 
@@ -105,7 +105,7 @@ class Decoder:
         return [param for params in modules for param in params]
 
     def used_weights(self, param: Param) -> int:
-        """How many of its weights one token meets."""
+        """How many of a parameter's weights one token is multiplied by."""
         copies = self.layers[param.layer or 0].mlp.copies if param.experts else 1
         return math.prod(param.shape) // (param.experts or 1) * copies
 
@@ -175,10 +175,10 @@ class Family(Protocol):
     """A module that describes one architecture."""
 
     REVISION: int
-    """Raise it when the same source would give other files. Only this family is then rebuilt."""
+    """Raised when the same source would give other files. Only this family is then rebuilt."""
 
     @property
     def CONFIG(self) -> type[Config]:  # noqa: N802
-        """What reads its config.json."""
+        """The class that reads the family's config.json."""
 
     def describe(self, raw: Mapping[str, Any]) -> Decoder: ...

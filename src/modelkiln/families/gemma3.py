@@ -15,7 +15,7 @@ from modelkiln.families.layer import SPLIT, Layer, Mlp, Part, Role
 
 REVISION = 1
 _DEFAULTS = {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
-"""The checkpoints that have a vision tower leave out most keys."""
+"""Defaults for the checkpoints with a vision tower, whose configs leave out most keys."""
 
 
 class Gemma3Config(gemma2.Gemma2Config):
@@ -26,7 +26,7 @@ class Gemma3Config(gemma2.Gemma2Config):
     sliding_window_pattern: Count = 6
     final_logit_softcapping: PositiveFloat | None = None
     attn_logit_softcapping: None = None
-    """transformers does not apply it to this family."""
+    """A cap on attention's scores is refused, since transformers does not apply it here."""
 
     ALSO_READ = (*gemma2.Gemma2Config.ALSO_READ, *QK_NORM)
 
@@ -60,7 +60,7 @@ LAYER_PARTS = _in_mlc(
 
 
 def _configs(raw: Mapping[str, Any]) -> tuple[Gemma3Config, Gemma3Config]:
-    """As the layers without a window read it, and as those with one."""
+    """The config of the layers with full attention, and that of those with a sliding window."""
     given = _DEFAULTS | dict(CONFIG.text_part(raw))
     ropes = given.get("rope_parameters") or {}
     if not isinstance(ropes, dict) or ropes.keys() - {"full_attention", "sliding_attention"}:

@@ -16,7 +16,7 @@ _OTHER_NAMES = {
     "num_attention_heads": "n_head",
     "num_hidden_layers": "n_layer",
 }
-"""transformers takes these too, and prefers them."""
+"""The aliases of GPT-2's keys, which transformers prefers to its own names."""
 
 
 class Gpt2Config(Config):

@@ -29,7 +29,7 @@ Role = Literal[
     "head",
 ]
 SPLIT: tuple[Role, ...] = ("query", "key", "value")
-"""What some families store in place of `qkv`."""
+"""The roles that some families store in place of `qkv`."""
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
@@ -49,7 +49,7 @@ class Part:
     wide: bool = False
     """mlc-llm gives this layer float32 output, which decides how it is stored."""
     fused: str | None = None
-    """Experts' `sources` have `{expert}`. This is the one tensor in which transformers has them."""
+    """The name of the tensor in which transformers stacks experts. `sources` have `{expert}`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Attention:
     head_dim: int
     rope: Rope | None
     scale: float | None = None
-    """What multiplies the scores. None is 1 / sqrt(head_dim)."""
+    """The factor on the scores. None is 1 / sqrt(head_dim)."""
     scale_by_layer: bool = False
     window: int | None = None
     """How many tokens a query sees, its own among them."""
@@ -90,9 +90,9 @@ class Attention:
 class Experts:
     count: int
     chosen: int
-    """How many each token goes to."""
+    """How many experts each token goes to."""
     renormalized: bool
-    """Whether the weights of those add up to 1."""
+    """Whether the chosen experts' weights are scaled to add up to 1."""
 
     def __post_init__(self) -> None:
         if self.chosen > self.count:
@@ -104,7 +104,7 @@ class Experts:
 @dataclass(frozen=True, kw_only=True)
 class Mlp:
     intermediate: int
-    """Of each expert, if there are any."""
+    """The width of the MLP, or of each expert."""
     activation: Activation
     gated: bool = True
     experts: Experts | None = None

@@ -32,7 +32,7 @@ def outer_parts(*, tied: bool) -> dict[Role, Part]:
 
 
 def with_head(*, tied: bool) -> dict[Role, Part]:
-    """For a family in which MLC always stores an output layer."""
+    """The outer modules of a family for which MLC stores an output layer even if it is tied."""
     sources = ("model.embed_tokens",) if tied else ()
     return {**outer_parts(tied=True), "head": Part("lm_head", sources)}
 

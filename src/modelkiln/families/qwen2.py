@@ -29,7 +29,7 @@ class Qwen2Config(RotaryConfig):
     ] = None
 
     ALSO_READ = (*RotaryConfig.ALSO_READ, "qkv_bias", "attention_bias")
-    """A Qwen2 always has those biases."""
+    """The keys for biases change nothing, since a Qwen2 always has them."""
 
     def sizes(self, *pattern: Layer, **replaced: Any) -> dict[str, Any]:
         sizes = super().sizes(*pattern, **replaced)

@@ -33,7 +33,7 @@ class Qwen3MoeConfig(qwen3.Qwen3Config):
     num_experts: Annotated[int, Field(gt=0, le=256)] = Field(
         128, validation_alias=AliasChoices("num_local_experts", "num_experts")
     )
-    """With more, mlc-llm would quantize the router."""
+    """With more than 256 experts, mlc-llm would quantize the router."""
     num_experts_per_tok: Count = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1

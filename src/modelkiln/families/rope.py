@@ -12,7 +12,7 @@ from modelkiln.errors import InputError
 class Rope:
     theta: float
     dim: int
-    """How many of a head's values turn."""
+    """How many of a head's values are rotated."""
     scaling: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ def _section(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _merged(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers reads `rope_scaling` in place of `rope_parameters`, so that must add nothing."""
+    """The rope settings: `rope_scaling` if given, to which `rope_parameters` must add nothing."""
     new, old = _section(raw, "rope_parameters"), _section(raw, "rope_scaling")
     if not old:
         return dict(new)

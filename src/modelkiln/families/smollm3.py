@@ -20,7 +20,7 @@ class SmolLm3Config(RotaryConfig):
     rope_theta: PositiveFloat = 2e6
     tie_word_embeddings: bool = True
     no_rope_layers: list[bool] | None = None
-    """Despite its name, a layer with 1 has rope."""
+    """Whether each layer has rope: despite the name, 1 means that it has."""
     no_rope_layer_interval: Count = 4
     use_sliding_window: bool = False
     sliding_window: Positions | None = None

@@ -149,7 +149,7 @@ def _sound_part(
 
 
 def _misplaced_override(detail: "ErrorDetails") -> str | None:
-    """The key at fault, if it is an override that stands outside any quantization's."""
+    """The key that an error is about, if it is an override outside any quantization's."""
     *above, key = [None, *(part for part in detail["loc"] if part != "[key]")]
     for_quantization = above[-1:] in (["overrides"], ["default_overrides"])
     if key in Overrides.model_fields and (for_quantization or detail["type"] == "extra_forbidden"):

@@ -1,7 +1,7 @@
-"""Holds what we made of a source to transformers' reading of it, where rounding explains nothing.
+"""Checks a build's settings and weights against transformers' reading of the source.
 
-Four bits can move a model further than two swapped layers do, so no figure of quality tells the
-two apart. These do.
+Four bits can move a model further than two swapped layers do, so no figure of quality tells a
+fault from rounding. These checks do.
 """
 
 import math
@@ -19,11 +19,11 @@ from modelkiln.source.tensor_names import bare
 from modelkiln.weights.formats import Format, format_of
 
 _ROUNDING = 2**-7
-"""Twice that of bfloat16, in which float32 weights are stored."""
+"""The relative error allowed: twice that of bfloat16, in which float32 weights are stored."""
 _TINY = 1e-6
-"""Below this, float16 and its scales lose precision."""
+"""The absolute error allowed, since float16 and its scales lose precision below it."""
 _ROWS = 64
-"""Whole matrices at a time would fragment the heap, so that memory grew with each layer."""
+"""The rows compared at a time. Whole matrices would fragment the heap more with each layer."""
 
 
 def disagreement(what: str) -> CheckError:
@@ -34,7 +34,7 @@ def disagreement(what: str) -> CheckError:
 
 
 def require_settings(network: Network, context: int) -> None:
-    """Those whose effect a short text may not show."""
+    """Check the layers, norms, windows and rope, whose effect a short text may not show."""
     decoder, model = network.decoder, network.model
     if len(decoder.layers) != len(network.layers):
         raise disagreement(f"it has {len(decoder.layers)} layers, not {len(network.layers)}")
@@ -85,10 +85,10 @@ def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: P
 
 
 class WeightCheck:
-    """Each stored weight must be the source's, to within its format's rounding."""
+    """Checks that each stored weight is the source's, to within its format's rounding."""
 
     def __init__(self, stored: Loaded, original: Original, quantization: str | None) -> None:
-        """With no quantization, `stored` is the converter's reading of the source."""
+        """Without a quantization, `stored` is the converter's reading of the source."""
         self.stored, self.original, self.quantization = stored, original, quantization or "q0f32"
         self._excess = f" by more than {quantization} rounds" if quantization else " as it is read"
 
@@ -136,7 +136,7 @@ class WeightCheck:
 
     @contextmanager
     def requiring_layers(self) -> Iterator[None]:
-        """While the stored weights run, so that none is read twice."""
+        """Check each layer as it runs during the block, so that no weight is read twice."""
         with ExitStack() as hooks:
             for number, layer in enumerate(self.stored.network.layers):
                 hook = layer.register_forward_hook(lambda *_, n=number: self._require_layer(n))

@@ -66,7 +66,7 @@ def measure(
 
 
 def trial_logits(stored: Loaded, tokens: list[int], ends: list[int]) -> tuple[Array, Array]:
-    """After each of those numbers of tokens: exact, and with every result rounded to float16."""
+    """The logits after each number of tokens in `ends`: exact, and rounded as in float16."""
 
     def round_second(_module: Any, _inputs: Any, output: Any) -> None:
         if isinstance(output, torch.Tensor) and len(output) == 2:

@@ -1,4 +1,4 @@
-"""All that a build asks of transformers, in the one process that imports it."""
+"""What a build asks of transformers. Each call imports it as it runs, in a process of its own."""
 
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -30,7 +30,7 @@ EVALUATION_TOKENS = 2048
 class Result:
     figures: dict[str, float] | None
     answers: list[str]
-    """The source's. Without its weights there are none, and no figures."""
+    """The source's answers. Without its weights there are none, and no figures."""
     tokens: list[int]
     exact: Array
     rounded: Array
@@ -39,13 +39,15 @@ class Result:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A call that checks a built folder against its source, and measures its quality."""
+
     saved: Pretrained
     design: Design
     folder: Path
     content: str
     settings: Settings
     chat_template: ChatTemplate | None
-    """The one that the plan chose, if the folder is to follow the model's own."""
+    """The template that the plan chose, if the folder is to follow the model's own."""
     ends: list[int]
     """The numbers of tokens after which a library will be asked for its logits."""
     asked: list[tuple[list[int], int]]
@@ -117,7 +119,7 @@ class Evaluation:
 
 
 def save_logits(saved: Pretrained, sequences: dict[Path, list[int]], threads: int) -> str | None:
-    """Each sequence's go to its file. Returns the cause if transformers cannot give them."""
+    """Save the source's logits for each sequence to its file, or return why transformers cannot."""
     import torch
 
     from modelkiln.reference import layerwise, original

@@ -1,4 +1,4 @@
-"""The source's greedy answers, in batches, since each step reads every layer."""
+"""Greedy decoding of the source, in batches, since each step reads every layer."""
 
 import inspect
 from collections.abc import Collection, Iterator
@@ -15,7 +15,7 @@ Asked = tuple[list[int], int]
 _BATCH_TOKENS = 1024
 _ARGUMENTS = inspect.signature(transformers.LlamaModel.forward).parameters
 _CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
-"""transformers renamed it within release 5."""
+"""The name of the KV cache's argument, which changed within transformers 5."""
 
 
 def _batches(asked: list[Asked]) -> Iterator[list[Asked]]:

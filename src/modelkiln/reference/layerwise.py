@@ -30,7 +30,7 @@ from modelkiln.weights.packing import read_rows
 
 log = logging.getLogger(__name__)
 Reader = Callable[[Param, int, int], Array]
-"""Gives rows of a parameter in float32, laid out as MLC has them."""
+"""A function that gives rows of a parameter in float32, laid out as MLC has them."""
 TABLE_ROWS = 4096
 
 
@@ -109,6 +109,8 @@ def apply_attn_factor(config: Any) -> None:
 
 
 class Network:
+    """transformers' model of a config, with no weights."""
+
     def __init__(
         self,
         config: Mapping[str, Any],
@@ -116,7 +118,7 @@ class Network:
         device: torch.device,
         context: int | None = None,
     ) -> None:
-        """Given a library's `context`, it has the one table of LongRoPE that the library has."""
+        """Given a library's `context`, use the one table of LongRoPE that the library has."""
         self.decoder, self.device = decoder, device
         self.params = decoder.params()
         dropped = ("quantization_config", "auto_map", "torch_dtype", "dtype")

@@ -102,7 +102,7 @@ class Original:
                 inner.merged_adapters.clear()
 
     def _look_up(self, embedding: Any, ids: torch.Tensor) -> Any:
-        """Its own forward, on only the rows that are needed."""
+        """The embedding's own forward, on only the rows that are needed."""
         wanted, places = ids.unique(return_inverse=True)
         rows = embedding.weight[wanted.cpu()].to(self.device, torch.float32)
         whole, embedding.weight = embedding.weight, torch.nn.Parameter(rows, False)

@@ -1,4 +1,4 @@
-"""Lays a source out as a folder that transformers can load, without reading any weight's value."""
+"""Lays a source out as a folder for `from_pretrained`, without reading any weight's value."""
 
 import math
 from collections import Counter
@@ -17,14 +17,14 @@ from modelkiln.source.tensor_names import unwrapped
 class Pretrained:
     model: Path
     dtype: str | None = None
-    """That of most of its weights. None if they are not laid out."""
+    """The dtype of most of the weights, or None if they are not laid out."""
     adapter: Path | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     """The tensors whose names have a wrapper's prefix, which transformers does not take off."""
 
 
 def _lay(source: Source, names: list[str], folder: Path) -> Path:
-    """Text is copied, since transformers reads only UTF-8."""
+    """Put files into a folder: weights as links, and text as UTF-8, which transformers needs."""
     folder.mkdir(exist_ok=True)
     present = [name for name in names if name in source.files]
     fetched = source.fetch(present).absolute() if present else folder
@@ -37,9 +37,9 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
 
 
 def lay_out(source: Source, folder: Path, *, weights: bool) -> Pretrained:
-    """transformers cannot unpack GPTQ by itself, so such weights are never laid out.
+    """Lay a source out under `folder`, with links that may last only as long as `source`.
 
-    The links lead to files that may last only as long as `source`.
+    transformers cannot unpack GPTQ by itself, so such weights are left out.
     """
     model = _lay(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES], folder / "model")
     if not weights or gptq.method(source.config):

@@ -1,4 +1,4 @@
-"""The way into everything that needs torch, which a build's own process never imports."""
+"""Runs code that needs torch in a child process, so that a build's own never imports it."""
 
 import os
 from collections.abc import Callable

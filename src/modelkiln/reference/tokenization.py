@@ -29,9 +29,10 @@ _CONVERSATIONS: list[list[Message]] = [
 
 
 def _readings(saved: Pretrained) -> Iterator[Any]:
-    """transformers 5 replaces how a byte-level tokenizer.json splits words with its class's way.
+    """The source's tokenizer as transformers loads it: by its class, and from its file alone.
 
-    The file is what the model was trained with, so its plain reading of that counts too.
+    transformers 5 replaces how a byte-level tokenizer.json splits words with its class's way. The
+    file is what the model was trained with, so it counts too.
     """
     own = None
     with suppress(Exception):  # such as a class that only the model's own code has
@@ -53,7 +54,7 @@ def _difference(tokenizer: Any, ours: list[int], theirs: list[int]) -> str:
 
 
 def matching_tokenizer(saved: Pretrained, dialogue: Dialogue, content: str) -> Any:
-    """The reading whose ids the delivered tokenizer has, on that text and around special tokens."""
+    """transformers' tokenizer that gives the folder's ids, on a text and around special tokens."""
     stops = map(dialogue.tokenizer.id_to_token, dialogue.stop_ids + dialogue.prefix)
     sample = content + "".join(f"{token}A {token} b\n{token}\n" for token in stops)
     ours, cause = dialogue.encode(sample), "cannot be loaded by transformers"
@@ -74,7 +75,7 @@ def start_tokens(tokenizer: Any) -> list[int]:
 def require_prompts(
     saved: Pretrained, tokenizer: Any, dialogue: Dialogue, planned: ChatTemplate
 ) -> None:
-    """The folder must give transformers' tokens, and refuse only what transformers refuses."""
+    """Check that the folder's prompts have transformers' tokens, and that it refuses alike."""
     if not tokenizer.chat_template:  # only transformers' processors read this file
         tokenizer.chat_template = text.read_json(saved.model / PROCESSOR_TEMPLATE)["chat_template"]
 

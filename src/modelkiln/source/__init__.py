@@ -14,7 +14,7 @@ from modelkiln.source.base import FolderSource, Pins, Source
 __all__ = ["Source", "open_model", "open_source"]
 
 REVISION = 3
-"""Raise it when a source would be refused anew, or give another tokenizer, prompt or sampling."""
+"""Raised when a source would be refused anew, or give another tokenizer, prompt or sampling."""
 WEIGHTS_REVISION = 2
 """The last REVISION that refused checkpoints anew. Weights checked since then stay checked."""
 
@@ -26,7 +26,7 @@ def open_source(
     settings: Settings | None = None,
     pins: Pins | None = None,
 ) -> Source:
-    """Only S3 needs `settings`."""
+    """The source that a manifest's `model` names. One in S3 needs `settings`."""
     if model.startswith(names.HUB_PREFIX):
         from modelkiln.source.hub import HubSource
 
@@ -44,7 +44,7 @@ def open_source(
 
 
 def open_model(where: Whereabouts, settings: Settings, pins: Pins | None = None) -> Source:
-    """With its adapter merged in. An adapter that is given as the model finds its base."""
+    """A model with its adapter merged in. An adapter given as the model finds its own base."""
     opened = partial(open_source, settings=settings, pins=pins)
     source = opened(where.model, where.revision)
     if not (where.adapter or source.has_adapter):
@@ -66,7 +66,7 @@ def open_model(where: Whereabouts, settings: Settings, pins: Pins | None = None)
 
 
 def _base_of(adapter: Source, name: str | None) -> tuple[str, str | None]:
-    """Only an adapter in a folder of this machine may name another."""
+    """The base model that an adapter names. Only a local adapter may name a local folder."""
     name = name or ""
     folder = Path(adapter.label, name)
     if name and adapter.is_local and (folder / "config.json").is_file():

@@ -35,9 +35,9 @@ Pins = Mapping[str, Any]
 class Source(ABC):
     label: str
     files: frozenset[str]
-    """The names at the top level. Nothing in a subfolder is ever used."""
+    """The names of its top-level files. Nothing in a subfolder is ever used."""
     is_local = False
-    """Whether fetching costs nothing."""
+    """Whether its files are on this machine, so that fetching costs nothing."""
     is_shared = False
     """Whether its files are someone else's, which the user cannot change."""
 
@@ -52,13 +52,13 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> Path:
-        """The folder in which these files now lie."""
+        """Download these files if need be, and return the folder that holds them."""
 
     @abstractmethod
     def size(self, name: str) -> int: ...
 
     def header(self, name: str) -> dict[str, FileTensor] | None:
-        """What a weight file holds, where that can be learned without downloading it."""
+        """A weight file's tensors, or None if only downloading the file would tell."""
         return checkpoint.read_file(self.fetch([name]) / name)
 
     def require_access(self) -> None:  # noqa: B027
@@ -68,11 +68,11 @@ class Source(ABC):
         """Check that the weights have space to be fetched into."""
 
     def require_unchanged(self) -> None:  # noqa: B027
-        """Refuse to go on if what was read may not be what `commit` names."""
+        """Refuse a source whose files may have changed since `commit` was taken."""
 
     @contextmanager
     def steady(self) -> Iterator[None]:
-        """A change during the block is its error, even if it also led to another."""
+        """Refuse a source that changes during the block, in place of any error that it led to."""
         try:
             yield
         except Exception:
@@ -109,13 +109,13 @@ class Source(ABC):
 
     @property
     def is_adapter(self) -> bool:
-        """And has no model's weights beside it."""
+        """Whether it is an adapter alone, with no model's weights beside it."""
         weights = (name for name in self.files if name.endswith((".safetensors", ".bin")))
         return self.has_adapter and not any(map(_WEIGHTS.match, weights))
 
     @cached_property
     def card(self) -> dict[str, Any]:
-        """What the head of its README.md says."""
+        """The metadata of its model card, README.md."""
         from huggingface_hub import RepoCard
         from yaml import YAMLError
 
@@ -140,7 +140,7 @@ class Source(ABC):
 
     @property
     def base_model(self) -> str | None:
-        """What it was fine-tuned from."""
+        """The model that it was fine-tuned from."""
         return self._from_card("base_model")
 
     def read_text(self, name: str) -> str:
@@ -183,7 +183,7 @@ class Source(ABC):
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    """No program can set a file's ctime, so this also tells of one that was changed back."""
+    """What shows that a file changed, even if it was changed back: no program can set ctime."""
     found = path.stat()
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 

@@ -49,7 +49,7 @@ def _malformed(path: Path, cause: str) -> InputError:
 
 
 def read_header(file: IO[bytes], path: Path, size: int) -> dict[str, FileTensor]:
-    """Of a safetensors file of `size` bytes, from a stream at its start."""
+    """The tensors of a safetensors file of `size` bytes, from a stream at its start."""
     length = int.from_bytes(file.read(8), "little")
     try:
         header = json.loads(file.read(min(length, _MAX_HEADER)))

@@ -10,7 +10,7 @@ from modelkiln.source.base import Source
 
 _FILE = "generation_config.json"
 _TOP_K = Sampling(top_k=50)
-"""transformers samples with this unless told otherwise, and so leaves it out of saved files."""
+"""transformers' default top_k, which it leaves out of the files that it saves."""
 _IN_MLC = {"do_sample", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
 
 
@@ -23,7 +23,7 @@ class Generation:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Its keys in mlc-chat-config.json. MLC's engine knows greedy only as temperature 0."""
+        """The sampling keys of mlc-chat-config.json, where greedy is temperature 0."""
         greedy = {"temperature": 0.0} if self.sampling.do_sample is False else {}
         return self.sampling.given() | greedy
 
@@ -46,7 +46,7 @@ class Generation:
 
 
 def read_generation(source: Source, task: Sampling | None, rows: int) -> Generation:
-    """As in transformers, config.json counts only where there is no generation_config.json."""
+    """A task's sampling over that of generation_config.json, or without one, of config.json."""
     name = _FILE if _FILE in source.files else "config.json"
     config, where = source.read_json(name), f"{name} of {source.label}"
     replaced = task.given() if task else {}

@@ -11,7 +11,7 @@ from modelkiln.errors import InputError
 
 
 def method(config: Mapping[str, Any]) -> str | None:
-    """How the source is already quantized, if it is."""
+    """The method by which a checkpoint is already quantized, if it is."""
     if isinstance(config.get("quantization"), dict):
         return "MLX"
     settings = config.get("quantization_config")
@@ -37,7 +37,7 @@ def read_settings(config: Mapping[str, Any]) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class GptqTensor:
-    """A layer's (outputs, inputs) matrix."""
+    """A GPTQ layer, seen as its (outputs, inputs) matrix of floats."""
 
     name: str
     codes: FileTensor
@@ -54,7 +54,7 @@ class GptqTensor:
         return self.codes.shape[1], self.codes.shape[0] * 32 // self.bits
 
     def transposed(self) -> "GptqTensor":
-        """GPTQ packs a Conv1D as it does a Linear, so there is nothing to undo."""
+        """The same tensor, since GPTQ packs a Conv1D as it does a Linear."""
         return self
 
     def _unpack(self, words: Array, offset: int = 0) -> Array:

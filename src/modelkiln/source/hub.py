@@ -33,7 +33,7 @@ _WAITS, _LONGEST_WAIT = 5, 3600
 
 
 def _has_digest(path: Path, listed: str | None) -> bool:
-    """A large file has a SHA-256, which also names it in the cache. A small one has Git's id."""
+    """Whether a file has the Hub's digest for it: a SHA-256 if it is large, else Git's id."""
     expected = listed or (path.readlink().name if path.is_symlink() else "")
     if re.fullmatch(r"[0-9a-f]{64}", expected):
         return text.file_sha256(path) == expected

@@ -1,4 +1,4 @@
-"""Which of a model's files hold its weights. Between two sets it does not guess."""
+"""Finds which of a model's files hold its weights, and refuses a model that has two sets."""
 
 import re
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.safetensors|\.bin)")
 _CONSOLIDATED = re.compile(r"consolidated.*\.(safetensors|pth)")
 _LAYER = re.compile(r"(layers|h)\.\d+\.(self_attn|attn|attention\.(dense|query)|mlp)")
-"""It leaves out Meta's and Mistral's own names, which they publish beside transformers'."""
+"""A layer's tensor as transformers names it, and not as Meta's or Mistral's own files do."""
 
 
 class Files(Protocol):
@@ -58,7 +58,7 @@ def weight_files(source: Files) -> list[str]:
 
 
 def refuse_consolidated(source: Files) -> None:
-    """Name the cause, if a source that lacks Hugging Face's files has Mistral's or Meta's own."""
+    """Refuse a source that has Mistral's or Meta's own files in place of Hugging Face's."""
     if found := sorted(filter(_CONSOLIDATED.fullmatch, source.files)):
         raise InputError(
             f"{source.label} has {text.some(found, 2)}, in Mistral's or Meta's own format, which "
@@ -69,7 +69,7 @@ def refuse_consolidated(source: Files) -> None:
 
 
 def _listed(source: Files, index: str) -> list[str]:
-    """The files of that index, or the single file that stands in its place."""
+    """The files that a shard index lists, or the single file that stands in its place."""
     single = list(source.files & {index.removesuffix(".index.json")})
     if index not in source.files:
         return single
@@ -88,7 +88,7 @@ def _listed(source: Files, index: str) -> list[str]:
 
 
 def _series(source: Files, name: str) -> list[str]:
-    """All the shards that one's name counts."""
+    """All the shards of the series that a name such as model-00001-of-00003.bin belongs to."""
     if (shard := _SHARD.fullmatch(name)) is None:
         return [name]
     stem, number, count, suffix = shard.groups()
@@ -99,7 +99,7 @@ def _series(source: Files, name: str) -> list[str]:
 
 
 def _has_layers(source: Files, name: str, *, spare: bool) -> bool:
-    """A `spare` file may be unreadable, as an LFS pointer is."""
+    """Whether a file holds layers' weights. A `spare` one may be unreadable, as an LFS pointer."""
     try:
         header = source.header(name) or {}
     except InputError:
@@ -110,7 +110,10 @@ def _has_layers(source: Files, name: str, *, spare: bool) -> bool:
 
 
 def _differing_pickle(source: Files, chosen: list[str]) -> list[str]:
-    """A clone from the Hub has both kinds, alike. Saving into it replaces only one."""
+    """The PyTorch files, if their weights differ from those of the chosen safetensors.
+
+    A clone from the Hub has both kinds, alike, and saving into it replaces only one.
+    """
     try:
         pickled = _listed(source, INDEXES[1])
         theirs = _floats(source, pickled)

@@ -25,7 +25,7 @@ _ADVICE = "Merge it with PEFT's merge_and_unload(), and give the result as the m
 
 
 class LoraConfig(BaseModel):
-    """adapter_config.json"""
+    """PEFT's adapter_config.json."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -68,7 +68,7 @@ class LoraConfig(BaseModel):
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def unties(self, names: Iterable[str]) -> bool:
-        """Whether it trained a tied embedding and output layer apart."""
+        """Whether an adapter with these tensors trained a tied embedding and head apart."""
         tables = [name for name in map(bare, names) if _EMBEDDING.match(name) or "lm_head." in name]
         saved = [bare(f"{module}.") for module in self.modules_to_save or []]
         apart = any(_PART.fullmatch(name) or name.startswith(tuple(saved)) for name in tables)
@@ -84,7 +84,7 @@ class MergedTensor:
     right: Tensor
     scale: float
     lengths: Tensor | None = None
-    """DoRA's: those of the rows."""
+    """DoRA's magnitude vector: the length of each row."""
     dtype: str = "float32"
 
     @property
@@ -92,7 +92,7 @@ class MergedTensor:
         return self.base.shape
 
     def transposed(self) -> "MergedTensor":
-        """A Conv1D was turned before it was merged, so there is nothing to undo."""
+        """The same tensor, since a Conv1D was transposed before it was merged."""
         return self
 
     def rows(self, start: int, stop: int) -> Array:
@@ -128,7 +128,7 @@ def merged(
     tied: bool,
     conv1d: bool,
 ) -> dict[str, Tensor]:
-    """`tied` is what the base is. The result has bare names."""
+    """The base's tensors with the adapter merged in, by bare name. `tied` describes the base."""
     tensors = {name: base[saved] for name, saved in by_bare_name(base).items()}
     embedding = embedding_name(tensors) or HEAD
     stays_tied = tied and not config.unties(adapter)

@@ -55,7 +55,7 @@ def _write(folder: Path) -> None:
 
 
 def _weights(chain: list[int]) -> dict[str, Array]:
-    """Each word is one direction, which the head maps to the next word. The layer adds noise."""
+    """Weights that give `chain`: each word is a direction, which the head maps to the next."""
     embedding, head = np.zeros((2, _VOCAB, _WIDTH), np.float16)
     embedding[:, 0] = 1
     embedding[chain[:-1]] = np.eye(_WIDTH)[1 : len(chain)]

@@ -25,7 +25,7 @@ class S3Source(Source):
         self.label, self._scratch = address, settings.scratch
         self._store = store = cast(S3Store, open_store(address, settings))
         self._objects: dict[str, dict[str, Any]] = dict(pins.get(address, {}))
-        """Each one's size, ETag and, where the bucket keeps them, version."""
+        """Each object's size, ETag and, where the bucket keeps them, version."""
         if self._objects:
             self.files = frozenset(self._objects)
             return

@@ -9,7 +9,7 @@ HEAD = "lm_head.weight"
 _WRAPPERS = re.compile(
     r"^(module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\."
 )
-"""What DDP, PEFT, TRL, torch.compile and FSDP put into names."""
+"""The prefixes that DDP, PEFT, TRL, torch.compile and FSDP put into tensors' names."""
 _BODY = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?|^(?:model|transformer|gpt_neox)\.")
 
 
@@ -21,11 +21,12 @@ def unwrapped(name: str) -> str:
 
 
 def bare(name: str) -> str:
+    """A tensor's name without the prefixes of wrappers and of the model's class."""
     return re.sub(r"^embed_out\.", "lm_head.", _BODY.sub("", unwrapped(name)))
 
 
 def by_bare_name(names: Iterable[str]) -> dict[str, str]:
-    """Each tensor's name in the checkpoint."""
+    """Each tensor's name in the checkpoint, by its bare name."""
     found: dict[str, str] = {}
     for name in names:
         if (other := found.setdefault(bare(name), name)) != name:

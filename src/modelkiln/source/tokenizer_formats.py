@@ -19,13 +19,13 @@ Json = dict[str, Any]
 
 
 def parts(tokenizer: Json, key: str) -> list[Json]:
-    """Its normalizers or decoders."""
+    """The steps of a tokenizer's "normalizer" or "decoder"."""
     whole = tokenizer.get(key) or {}
     return list(whole[f"{key}s"]) if whole.get("type") == "Sequence" else [whole]
 
 
 def from_json(tokenizer: Json, settings: TokenizerSettings) -> Json:
-    """The file stands, except in where a Llama's tokenizer puts the space before a word."""
+    """A tokenizer.json, with the space before a word where transformers' Llama class puts it."""
     byte_level = any(part.get("type") == "ByteLevel" for part in parts(tokenizer, "decoder"))
     if settings.kind != "Llama" or byte_level or tokenizer["model"].get("type", "BPE") != "BPE":
         return tokenizer
@@ -69,7 +69,7 @@ def _read_sentencepiece(path: Path) -> Any:
 
 
 def _piece_model(model: Any, *, own_class: bool) -> Any:
-    """transformers' Llama and Gemma classes merge by id. Its plain class goes by score."""
+    """SentencePiece's model in tokenizers. Llama's and Gemma's merge by id, others by score."""
     from tokenizers import models
 
     pieces, training = model.pieces, model.trainer_spec
@@ -124,7 +124,7 @@ def from_sentencepiece(path: Path, settings: TokenizerSettings) -> Json:
 
 
 def from_merges(folder: Path, settings: TokenizerSettings) -> Json:
-    """The byte-level pair of files. They do not say how text is split into words."""
+    """The tokenizer.json of vocab.json and merges.txt, which splits words as its class does."""
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     if settings.kind not in ("", "GPT2", "GPTNeoX", "Qwen2"):
@@ -164,7 +164,7 @@ def starting_with(content: str, number: int) -> Json:
 
 
 def for_engines(tokenizer: Json) -> Json:
-    """An engine obeys saved truncation and padding, and an older one reads merges only as text."""
+    """A tokenizer.json with no truncation or padding, and merges as text, which older MLC needs."""
     made: Json = tokenizer | {key: None for key in ("truncation", "padding") if tokenizer.get(key)}
     merges = made["model"].get("merges")
     # A piece with a space in it has no such form.

@@ -48,13 +48,13 @@ def added_token(given: str | dict[str, Any], **replaced: object) -> Token:
 @dataclass(frozen=True)
 class TokenizerSettings:
     kind: str
-    """transformers' class, less "Tokenizer". Any but those above follows the files alone."""
+    """transformers' class, less "Tokenizer". One with no default tokens follows the files alone."""
     given: dict[str, Any]
     named: dict[str, str]
     """The special tokens by their role, such as `bos`."""
     numbered: list[Token]
     special: list[Token]
-    """Those that the files call special, without saying their ids."""
+    """The tokens that the files call special, without giving their ids."""
     chat_template: str
 
     @property

@@ -39,7 +39,7 @@ class _View:
 
 class _Mapping(dict[str, Any]):
     def __setstate__(self, state: object) -> None:
-        """A state dict carries module versions, which are of no use here."""
+        """Drop the module versions that a state dict carries."""
 
 
 class _Recorder(pickle.Unpickler):
@@ -114,7 +114,7 @@ def _from_zip(file: IO[bytes], path: Path) -> _Found:
 
 
 def _from_stream(file: IO[bytes], path: Path) -> _Found:
-    """Before PyTorch 1.6: three headers, the tensors, the storages' keys, and their bytes."""
+    """Read the format before PyTorch 1.6: three headers, tensors, storages' keys, and bytes."""
     for _ in range(3):
         _Recorder(file, path).load()
     recorder = _Recorder(file, path)

@@ -35,7 +35,7 @@ class Vocabulary:
     """The content of tokenizer.json, with every added token in it."""
     ids: dict[str, int]
     active_size: int
-    """Ids from here on are padding."""
+    """The number of real tokens. Ids from here on are padding."""
     bos: int | None
     eos: list[int]
     settings: TokenizerSettings
@@ -170,7 +170,7 @@ def _read(source: Source, rows: int) -> Vocabulary:
 def _added_tokens(
     base: dict[str, int], own: list[Token], settings: TokenizerSettings
 ) -> dict[str, Token]:
-    """tokenizer_config.json's word on a token beats tokenizer.json's, which beats the others'."""
+    """The added tokens by content. tokenizer_config.json wins, and then tokenizer.json."""
     listed = settings.numbered[: len(settings.given.get("added_tokens_decoder") or {})]
     added = {t["content"]: t for t in (*settings.numbered, *own, *listed)}
     by_default = (added_token(t, special=True) for t in settings.named.values() if t in base)
@@ -183,7 +183,7 @@ def _added_tokens(
 
 
 def _special_ids(role: str, source: Source, own: int | None, rows: int) -> list[int]:
-    """The tokenizer's own token first, then those of the first config that gives any."""
+    """A role's ids: the tokenizer's own, then those of the first config that gives any."""
     key, found = f"{role}_token_id", [] if own is None else [own]
     configs = {"generation_config.json": source.read_json("generation_config.json")}
     for name, config in (configs | {"config.json": source.config}).items():

@@ -28,16 +28,16 @@ class Stored:
 
     @property
     def file_bytes(self) -> int:
-        """float32 is stored as bfloat16."""
+        """The tensor's size in a shard, where float32 is stored as bfloat16."""
         return self.loaded_bytes // (2 if self.dtype == "float32" else 1)
 
 
 @dataclass(frozen=True)
 class Format:
     dtype: str
-    """Of the values or, where they are packed, of the scales."""
+    """The dtype of the values or, if they are quantized, of the scales."""
     bits: int = 0
-    """0 where the values are not quantized."""
+    """The bits of a code, or 0 if the values are not quantized."""
     layout: Literal["rows", "columns", "ft"] = "rows"
     """`columns` is `rows` transposed. `ft` is CUTLASS's interleaving, with one scale a row."""
 
@@ -51,7 +51,7 @@ class Format:
 
     @property
     def run(self) -> int:
-        """The weights in WORDS words. Except in `ft`, they share a scale."""
+        """The group size: the weights in WORDS words. Except in `ft`, they share a scale."""
         return WORDS * self.per_word
 
     @property
@@ -79,7 +79,7 @@ class Format:
         return -(-columns // self.run)
 
     def shapes(self, rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Of the codes and of the scales."""
+        """The shapes of a matrix's codes and of its scales."""
         runs = self.runs(columns)
         if self.layout == "ft":
             return (columns, rows // 2), (1, rows)

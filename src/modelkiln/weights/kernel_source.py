@@ -35,7 +35,7 @@ def _arguments(*dtypes: str) -> list[Any]:
 
 
 def _magnitude(bits: Expr, kind: str, count: int) -> Expr:
-    """Compared as integers, these order like absolute values, with NaN above infinity."""
+    """Floats' bits without the sign, which order like absolute values, with NaN highest."""
     return bits & splat(_MAGNITUDE[kind], count, kind)
 
 
@@ -73,7 +73,7 @@ def _rounded(value: Expr, dtype: str, count: int) -> Expr:
 
 
 def _quantize(form: Format) -> None:
-    """`columns` is a multiple of the run. Codes and scales are written row by row."""
+    """The kernel that writes codes and scales by row. `columns` is a multiple of the run."""
     kind, run = _BITS[form.dtype], form.run
     source, codes, scales, rows, columns = _arguments(kind, "uint32", form.dtype)
     runs = columns // run

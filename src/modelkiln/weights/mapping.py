@@ -39,12 +39,12 @@ class Mapped:
             start, stop = start - piece.count, stop - piece.count
 
     def rows(self, kernels: Kernels, start: int, stop: int, dtype: str) -> Array:
-        """As mlc-llm hands them to its quantizer."""
+        """Some rows in `dtype`, rounded as mlc-llm rounds them before it quantizes."""
         blocks = [self._cast(kernels, *block, dtype) for block in self._blocks(start, stop)]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
     def exact_rows(self, kernels: Kernels, start: int, stop: int) -> Array:
-        """In float32, with no rounding."""
+        """Some rows in float32, with no rounding."""
         blocks = self._blocks(start, stop)
         values = np.concatenate([kernels.cast(b, p.tensor.dtype, "float32")[0] for p, b in blocks])
         return values + 1 if self.param.part.plus_one else values
@@ -75,7 +75,7 @@ def map_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapp
 
 
 def preview_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> bool:
-    """Refuse what names and shapes show to be wrong. False if the values may show more."""
+    """Refuse a checkpoint by names and shapes. Returns whether its values need no more check."""
     return _account(decoder, tensors, _mapped(decoder, tensors), values=False)
 
 

@@ -17,7 +17,7 @@ SHARD_BYTES = 32 * 2**20
 
 
 class ShardWriter:
-    """Fixes every tensor's place first, so that threads can write pieces in any order."""
+    """Writes shards with every tensor's place fixed first, so threads can go in any order."""
 
     def __init__(
         self, folder: Path, tensors: list[Stored], finished: Callable[[Path], object]
@@ -81,7 +81,7 @@ class ShardWriter:
             self._finished(path)
 
     def tensors(self) -> dict[str, FileTensor]:
-        """For reading back what has been written so far."""
+        """The tensors in the shards, for reading back what has been written so far."""
         return locate(self._folder, self._shards)
 
     def close(self) -> None:

@@ -33,16 +33,16 @@ _TELLTALES = {
 
 
 def refuse_other_formats(names: Collection[str]) -> None:
-    """These also lack tensors and have wrong shapes, which would hide the cause."""
+    """Refuse a checkpoint whose names show another format, before its shapes hide the cause."""
     for pattern, cause in _TELLTALES.items():
         if found := next((name for name in names if re.search(pattern, name)), None):
             raise InputError(f"The checkpoint {cause.format(found)}")
 
 
 def account(spare: Mapping[str, Tensor], tied: Tensor | None, *, values: bool) -> bool:
-    """Refuse any that changes the model. `tied` is the embedding, if it is the output layer too.
+    """Refuse any spare tensor that would change the model. Returns whether all are settled.
 
-    Without `values` only names are read. Returns whether that settled it.
+    `tied` is the embedding, if it is the output layer too. Without `values` only names are read.
     """
     unused, settled = [], True
     for name, tensor in spare.items():

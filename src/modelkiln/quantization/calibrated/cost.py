@@ -6,9 +6,9 @@ from modelkiln.families import Decoder, Param
 
 WRITTEN_LENGTH = 128
 CORE_SPEED = 20e9
-"""Operations a second: two thirds of what a core with only AVX2 was seen to do."""
+"""A core's operations a second: two thirds of what one with only AVX2 was seen to do."""
 GPU_SPEED = 2e12
-"""A quarter of a T4's peak in float32. It has not been timed."""
+"""A GPU's operations a second: a quarter of a T4's peak in float32. It has not been timed."""
 _PER_WEIGHT = 3000
 """What searching a scale, rounding and packing cost, counted as operations of a product."""
 _CACHE_BYTES = 2**31
@@ -24,7 +24,7 @@ def _tables(decoder: Decoder) -> int:
 
 
 def surveyed(tokens: int) -> int:
-    """Of so many tokens, those whose last states a tied table is rounded for."""
+    """How many of the calibration tokens a tied embedding is quantized for."""
     return min(max(tokens // 4, 2048), tokens)
 
 
@@ -52,7 +52,7 @@ def writing_batch(decoder: Decoder) -> int:
 
 
 def memory(decoder: Decoder, given: int, written: int) -> int:
-    """A layer's copies, its widest moments and the states; or, to write, the model in 8 bits."""
+    """Calibration's peak bytes: for a layer with its Hessian, or for the whole model in 8 bits."""
     widest = max(layer.mlp.intermediate for layer in decoder.layers)
     states = 4 * (given + written) * (9 * decoder.hidden + widest)
     rounding = 24 * decoder.largest_layer + 24 * widest**2 + states

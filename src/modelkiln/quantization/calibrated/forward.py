@@ -13,7 +13,7 @@ from modelkiln.families.layer import SPLIT, Attention
 from modelkiln.reference.layerwise import times
 
 Tensors = dict[str, Any]
-"""A layer's, or those outside the layers, by `key`."""
+"""The tensors of a layer, or those outside the layers, by `key`."""
 MATRICES = ("qkv", "out", "up", "down")
 TABLES = ("embed", "positions", "head")
 POST_NORMS = {"out": "attention_post_norm", "down": "mlp_post_norm"}
@@ -26,7 +26,7 @@ def key(param: Param) -> str:
 
 
 def blocks(matrix: torch.Tensor, values: int = _CACHED) -> tuple[torch.Tensor, ...]:
-    """Its rows, in pieces that suit its device."""
+    """A matrix's rows, in blocks that suit its device."""
     return tuple(matrix.split(max((values if matrix.is_cpu else 2**25) // matrix.shape[1], 1)))
 
 
@@ -63,7 +63,7 @@ class KvCache:
 def _eager_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, of: Attention, scale: float, *, causal: bool
 ) -> torch.Tensor:
-    """Attention with a window or a cap. Unless it is `causal`, every query is the last token's."""
+    """Attention with a window or a cap. Unless it is `causal`, each query is the last token's."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores, positions = q @ k.mT * scale, torch.arange(k.shape[2], device=k.device)
     if of.cap:
@@ -138,7 +138,7 @@ class Forward:
     def attend(
         self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
     ) -> torch.Tensor:
-        """The input of `out`."""
+        """Attention up to its output projection: the input of `out`."""
         shape = self.decoder.layers[number].attention
         qkv = self.linear(tensors, "qkv", self.norm(tensors, "attention_norm", x))
         heads = qkv.unflatten(-1, (-1, shape.head_dim)).transpose(1, 2)
@@ -197,7 +197,7 @@ class Forward:
         return own
 
     def mlp(self, number: int, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
-        """The output of `down`."""
+        """The MLP or the experts on a state: the output of `down`."""
         x = self.norm(tensors, "mlp_norm", x)
         if "router" not in tensors:
             return self.linear(tensors, "down", self.activate(number, tensors, x))
@@ -213,7 +213,7 @@ class Forward:
     def steps(
         self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The output of `out`, the state after it, that of `down`, and the state after that."""
+        """Run a layer. Returns the outputs of `out` and `down`, each with the state after it."""
         out = self.linear(tensors, "out", self.attend(number, tensors, x, cache))
         middle = x + self.added(tensors, "out", out)
         down = self.mlp(number, tensors, self.mlp_input(number, x, middle))

@@ -31,7 +31,7 @@ class QuantizedMatrix:
 
 
 class Gptq:
-    """Rounds matrices whose inputs have these second hessian, which are already damped."""
+    """Quantizes matrices whose inputs have this Hessian, which is already damped."""
 
     def __init__(self, hessian: torch.Tensor) -> None:
         self.order = hessian.diagonal().argsort(descending=True, stable=True)

@@ -1,4 +1,4 @@
-"""What a matrix's inputs were like, summed a batch at a time."""
+"""GPTQ's Hessian of a matrix's inputs, summed a batch at a time."""
 
 import torch
 
@@ -7,7 +7,7 @@ from modelkiln.reference.layerwise import times
 
 class Hessian:
     def __init__(self, width: int, misses: int, device: torch.device) -> None:
-        """`misses` is the width of what the inputs should also have explained."""
+        """`misses` is the width of the errors whose products with the inputs are summed too."""
         self.count = 0
         self.peaks = torch.zeros(width, device=device)
         self.products = torch.zeros(misses, width, device=device)
@@ -16,7 +16,7 @@ class Hessian:
     def add(
         self, inputs: torch.Tensor, miss: torch.Tensor, sizes: torch.Tensor | None = None
     ) -> None:
-        """Each token counts relative to its entry in `sizes`."""
+        """Add a batch of inputs and errors, with each token divided by its entry in `sizes`."""
         self.peaks = torch.maximum(self.peaks, inputs.abs().amax((0, 1)))
         if sizes is not None:
             inputs, miss = inputs / sizes, miss / sizes
@@ -29,7 +29,7 @@ class Hessian:
             self._lower[start:stop, :stop] += times(across[start:stop], across[:stop])
 
     def matrix(self) -> torch.Tensor:
-        """inputs.T @ inputs. It can be taken once."""
+        """The Hessian, inputs.T @ inputs. It is made in place, so it can be taken once."""
         lower = self.__dict__.pop("_lower").tril_()
         whole: torch.Tensor = lower.add_(lower.tril(-1).T)
         return whole

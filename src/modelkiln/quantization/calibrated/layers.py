@@ -18,11 +18,11 @@ from modelkiln.reference.layerwise import times
 from modelkiln.weights.formats import Format
 
 States = list[torch.Tensor]
-"""Batches of sequences."""
+"""Hidden states, as batches of sequences."""
 Both = tuple[States, States]
-"""The exact ones and the rough ones."""
+"""The states of the exact model, and those of the quantized one."""
 _DAMPING = 0.5
-"""Times the root of columns over tokens. GPTQ's usual 0.01 overfits a few thousand tokens."""
+"""The damping, times sqrt(columns / tokens). GPTQ's usual 0.01 overfits a few thousand tokens."""
 _CORRECTION = 0.5
 """How far a matrix moves towards cancelling the errors before it. All the way overfits."""
 _NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}
@@ -43,7 +43,7 @@ class LayerQuantizer:
         self.forward, self.number, self.forms = forward, number, forms
         self.shape = forward.decoder.layers[number]
         self.tensors = tensors
-        """Each matrix is replaced as it is rounded, with its columns as they were."""
+        """The layer's tensors. Each matrix is replaced by its rounded values, unsmoothed."""
         self.matrices: dict[str, QuantizedMatrix] = {}
         self.factors: dict[str, torch.Tensor] = {}
 
@@ -65,7 +65,7 @@ class LayerQuantizer:
     def _mlp(
         self, exact: States, rough: States, before: Both, downs: States, sizes: States
     ) -> States:
-        """`before` are the states to which attention had not been added."""
+        """Quantize the MLP. `before` are the states to which attention had not been added."""
         read = before if self.shape.parallel_residual else (exact, rough)
         self._quantize_input("up", *read)
         normed = (self.forward.norm(self.tensors, "mlp_norm", x) for x in read[1])
@@ -73,7 +73,7 @@ class LayerQuantizer:
         return self._quantize_output("down", inputs, downs, exact, rough, sizes)
 
     def _quantize_input(self, role: str, exact: States, rough: States) -> None:
-        """A matrix that reads the residual stream."""
+        """Quantize a matrix that reads the residual stream."""
         weights = self.tensors[role]
         hessian = Hessian(weights.shape[1], weights.shape[1], weights.device)
         for pair in zip(exact, rough, strict=True):
@@ -84,7 +84,7 @@ class LayerQuantizer:
     def _quantize_output(
         self, role: str, inputs: States, wanted: States, exact: States, rough: States, sizes: States
     ) -> States:
-        """A matrix that adds to the residual stream, and so can also undo its drift."""
+        """Quantize a matrix that adds to the residual stream, and so can also undo its drift."""
         forward, tensors = self.forward, self.tensors
         rows, columns = tensors[role].shape
         hessian = Hessian(columns, rows, forward.device)
@@ -101,7 +101,7 @@ class LayerQuantizer:
         return columns.view(self.shape.attention.kv_heads, -1, self.shape.attention.head_dim)
 
     def _shared(self, columns: torch.Tensor) -> torch.Tensor:
-        """Query heads that share a value head must share its factors."""
+        """Average the columns of the query heads that share a value head, and so its scales."""
         heads = self._by_value_head(columns)
         return heads.mean(1, keepdim=True).expand_as(heads).flatten()
 
@@ -113,7 +113,7 @@ class LayerQuantizer:
     def _rounded(
         self, role: str, weights: torch.Tensor, hessian: Hessian, products: torch.Tensor
     ) -> tuple[QuantizedMatrix, torch.Tensor]:
-        """Also returns what its columns were divided by."""
+        """Smooth, correct and quantize a matrix. Returns it, and its columns' divisors."""
         form, damped = self.forms[role], hessian.matrix()
         energies = damped.diagonal()
         damping = _DAMPING * math.sqrt(len(damped) / max(hessian.count, 1))

@@ -32,10 +32,10 @@ from modelkiln.weights.shards import ShardWriter
 
 log = logging.getLogger(__name__)
 _BATCH = 1024
-"""Tokens."""
+"""The tokens in a batch."""
 _HEAD_DAMPING = 0.3
 _MAX_STRETCH_KL = 0.05
-"""A tied model that the stretch costs more is not rotated, since rotating may gain no more."""
+"""The most KL that stretching a tied embedding may cost, since rotating may gain no more."""
 _STORED = 0.02
 """How far a tensor may move in being stored: several roundings to bfloat16."""
 
@@ -46,7 +46,7 @@ class CalibrationSet:
 
     sequences: list[list[int]]
     written: int = 0
-    """The tokens that it adds of its own."""
+    """How many tokens the model generates itself, beside `sequences`."""
     prefix: tuple[int, ...] = ()
     active_vocab_size: int = 0
 
@@ -76,7 +76,7 @@ class Calibration:
         return torch.from_numpy(rows)
 
     def run(self, dataset: CalibrationSet, label: str = "", limit: float | None = None) -> None:
-        """With a `limit` in seconds, it gives up as soon as it sees that it will not fit."""
+        """Calibrate and write the shards. It fails early if it will not fit `limit` seconds."""
         forward, decoder = self.forward, self.decoder
         texts = [torch.tensor(dataset.sequences, device=forward.device)]
         needed = cost.memory(decoder, texts[0].numel(), dataset.written)
@@ -105,7 +105,7 @@ class Calibration:
     def _choose_rotation(
         self, texts: list[torch.Tensor], label: str, progress: Progress
     ) -> tuple[Rotation, torch.Tensor | None]:
-        """Also returns the last states, in that rotation, of a model whose table is tied."""
+        """The rotation and, for a model with a tied embedding, its last states in that basis."""
         forward, final = self.forward, self.forward.read(None)
         rotate = can_rotate(self.decoder, final)
         if "head" in forward.tables:
@@ -149,7 +149,7 @@ class Calibration:
         wanted: torch.Tensor,
         progress: Progress,
     ) -> torch.Tensor:
-        """Write it, and return the `wanted` rows, exact and rounded. Only a head has inputs."""
+        """Quantize and write an embedding or head. Returns the `wanted` rows, exact and rounded."""
         forward, is_head = self.forward, param == self.forward.head
         hessian = torch.eye(self.decoder.hidden, device=forward.device)
         if is_head and last is not None:
@@ -202,7 +202,7 @@ class Calibration:
         self._require_stored(param, start, rounded.values().cpu())
 
     def _require_stored(self, param: Param, start: int, values: torch.Tensor) -> None:
-        """No later check can hold these tensors to the source's, so they are read back here."""
+        """Read stored rows back, since no later check can compare them with the source's."""
         for at in range(0, len(values), TABLE_ROWS):
             meant = values[at : at + TABLE_ROWS]
             stored = torch.from_numpy(self.stored(param, start + at, start + at + len(meant)))

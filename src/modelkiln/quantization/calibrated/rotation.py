@@ -19,13 +19,13 @@ from modelkiln.reference.layerwise import times
 
 _READERS = {"attention_norm": "qkv", "mlp_norm": "up"}
 _LEAST_GAIN = 1e-3
-"""As a share of the median. The final norm's bias is divided by its gains."""
+"""The least gain of a final norm, as a share of the median. Its bias is divided by them."""
 _MAX_NOISE = 2
 """How much undoing a stretch may multiply the variance of the embeddings' rounding."""
 
 
 def can_rotate(decoder: Decoder, final: Tensors) -> bool:
-    """A norm on a block's output has gains with no matrix after them."""
+    """Whether every norm's gains can be folded into a matrix, as rotating the stream needs."""
     roles = {role for layer in decoder.layers for role in layer.parts}
     gains = final["final_norm"].abs()
     if "final_norm.bias" in final and not gains.min() > _LEAST_GAIN * gains.median():
@@ -36,7 +36,7 @@ def can_rotate(decoder: Decoder, final: Tensors) -> bool:
 
 
 def random_rotation(size: int, device: torch.device) -> torch.Tensor:
-    """A seeded one that keeps a vector's mean, so that it suits layer norms too."""
+    """A seeded rotation that keeps a vector's mean, so that it suits layer norms too."""
     random = torch.Generator().manual_seed(size)
     frames = torch.randn(2, size, size, generator=random)
     frames[:, :, 0] = 1
@@ -49,9 +49,9 @@ class Stretch:
     """How the first layer takes embeddings whose channels were multiplied."""
 
     undoing: Tensors
-    """What each of its norms' gains are multiplied by."""
+    """The factors on the gains of each of the layer's norms."""
     attention: torch.Tensor
-    """What attention's output is, so that it matches the embeddings that it is added to."""
+    """The factors on attention's output, which match it to the embeddings that it joins."""
 
     def first_layer(self, tensors: Tensors) -> Tensors:
         changed = {role: tensors[role] * factors for role, factors in self.undoing.items()}

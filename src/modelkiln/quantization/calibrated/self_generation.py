@@ -29,7 +29,7 @@ def _int8_layer(forward: Forward, number: int) -> Tensors:
 def write(
     forward: Forward, prefix: list[int], active: int, tokens: int, progress: Progress
 ) -> torch.Tensor:
-    """About `tokens` tokens, in sequences that begin with `prefix`. `active` ids are in use."""
+    """Sample about `tokens` ids below `active`, in sequences that start with `prefix`."""
     decoder, device = forward.decoder, forward.device
     outer = forward.read(None) | {r: _int8_table(forward, p) for r, p in forward.tables.items()}
     layers = [_int8_layer(forward, number) for number in range(len(decoder.layers))]

@@ -1,4 +1,4 @@
-"""Evens out a matrix's columns. What gives it its inputs takes the inverse, at no cost."""
+"""Smoothing: scales a matrix's columns, and folds the inverse into what gives it its inputs."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from modelkiln.weights.formats import Format
 
 _RANGE = 16
 _SAFE_INPUT = 4096
-"""No input is made larger than this, which leaves float16 room for text that was not seen."""
+"""The largest input after smoothing, which leaves float16 room for text that was not seen."""
 _FAVOUR = 0.5
 """In a group, columns with large inputs get finer steps, as in AWQ (Lin et al., 2023).
 
@@ -23,7 +23,7 @@ def smoothing_scales(
     form: Format,
     shared: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
-    """What to divide the columns by. `shared` averages those that must have one factor."""
+    """The divisors of a matrix's columns. `shared` averages those that must have the same."""
     squares, factors = weights.square(), torch.ones_like(energies)
     for _ in range(3):
         rows = (squares @ factors**-2).clamp(min=1e-20)

@@ -12,9 +12,9 @@ from modelkiln.reference.layerwise import TABLE_ROWS, times
 _TRIAL = (slice(8), slice(64))
 """The sequences and positions on which the stretch is tried."""
 _DOMINANT = 0.02
-"""Of a state's squared length."""
+"""The share of a state's squared length from which a channel dominates it."""
 _CHANCE = 0.5
-"""The most that one position counts. At a few, any small change at all has a large effect."""
+"""The most KL that one position counts. At a few, any small change has a large effect."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Survey:
     """The source's states after its last layer."""
     stretch: Stretch
     kl: float
-    """What the stretch alone costs."""
+    """The KL divergence that the stretch alone costs."""
 
 
 def _longer(stretched: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
@@ -31,7 +31,7 @@ def _longer(stretched: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
 
 
 def _stretches(factors: torch.Tensor, first: torch.Tensor, middle: torch.Tensor) -> list[Stretch]:
-    """`first` and `middle` are what the first layer's two norms read.
+    """Two stretches to try, given the states that the first layer's two norms read.
 
     A norm divides by each token's length, which a stretch changes unevenly. It does so less if the
     channels that dominate get the average factor, and whether that is better depends on the model.

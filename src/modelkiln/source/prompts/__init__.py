@@ -22,16 +22,16 @@ __all__ = ["Prompt", "choose_prompt"]
 class Prompt:
     name: str
     template: dict[str, Any] | None
-    """MLC's `conv_template`. None where mlc-llm must give it."""
+    """MLC's `conv_template`, or None for a format that only mlc-llm has."""
     system_message: str | None = None
     chat_template: ChatTemplate | None = None
-    """The model's own, which our runtime follows. None where a named format takes its place."""
+    """The model's own template, or None if a named format takes its place."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Where MLC's engine departs from it in a way that leaves the format whole."""
+    """The ways in which MLC's engine departs from the format without breaking it."""
 
     def prompter(self, vocabulary: Vocabulary) -> Prompter:
-        """Until mlc-llm has given its format, prompts are bare text, and so no longer than it."""
+        """The prompter of this format, or of bare text if only mlc-llm has the format."""
         template = self.template or conv_template(
             named.FORMS["LM"], "LM", self.system_message or "", vocabulary, system_turn=True
         )
@@ -143,7 +143,7 @@ def _followed(
 
 
 def _has_system_turn(form: Form, spec: BuildSpec, *, turn: bool) -> bool:
-    """Whether MLC's engine is given the opening that has one."""
+    """Whether MLC's engine is given the opening that has a system turn."""
     if form.with_system is None or form.without_system is None:
         return form.with_system is not None
     return turn if spec.system_message is None else bool(spec.system_message)

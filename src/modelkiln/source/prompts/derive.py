@@ -18,7 +18,7 @@ from modelkiln.source.prompts.form import Form
 from modelkiln.source.vocabulary import Vocabulary
 
 DATE = datetime(2024, 7, 26, tzinfo=timezone.utc)
-"""Stands for today, so that one template always gives one `conv_template`."""
+"""The date that templates get for today, so that each always gives one `conv_template`."""
 _S, _U, _A, _V = "Zq0system", "Zq1user", "Zq2answer", "Zq3user"
 _PROBES: dict[str, tuple[str | None, list[str]]] = {
     "one": (None, [_U]),
@@ -46,14 +46,14 @@ def render(
 
 
 def require_question(own: ChatTemplate) -> None:
-    """Raises TemplateError for a template that cannot write even one question."""
+    """Raise TemplateError for a template that cannot write even one question."""
     question = exchange(None, [_U])
     if _U not in own.rendered(own.adapted(question)):
         raise TemplateError("it leaves out the user's message")
 
 
 def with_thinking(own: ChatTemplate, *, thinking: bool) -> ChatTemplate:
-    """Refuses what the model's template has no switch for."""
+    """The template with thinking switched on or off. One with no such switch is refused."""
     question = exchange(None, [_U])
     on, off = (render(own, question, DATE, **{THINKING_SWITCH: value}) for value in (True, False))
     if on != off:
@@ -79,7 +79,7 @@ def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 def _shared_start(added: Sequence[str], a: str, b: str) -> str:
-    """It never ends inside a token or a tag."""
+    """The common prefix of two texts, cut so that it ends inside no token or tag."""
     pattern = "|".join([*map(re.escape, added), r"<[^<>\s]*>", r"\w+", "."])
     first, second = (re.findall(pattern, text, re.S) for text in (a, b))
     return "".join(first[: shared_length(first, second)])
@@ -137,7 +137,7 @@ def _openings(opening: str, texts: dict[str, str | None]) -> dict[str, Any]:
 
 
 def _with_bos_as_id(form: Form, vocabulary: Vocabulary) -> Form:
-    """It stays text where it opens every turn, or where what came first would gain a space."""
+    """The form with its BOS as an id, unless that opens every turn or would change tokens."""
     bos = vocabulary.settings.named.get("bos")
     openings = [text for text in (form.with_system, form.without_system) if text is not None]
     encode = partial(vocabulary.loaded.encode, add_special_tokens=False)

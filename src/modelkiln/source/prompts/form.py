@@ -10,13 +10,13 @@ from modelkiln.source.vocabulary import Vocabulary
 @dataclass(frozen=True, kw_only=True)
 class Form:
     with_system: str | None
-    """All that comes before the first message, around SYSTEM. None if it takes no such thing."""
+    """The text before the first message, around SYSTEM, or None if it has no system turn."""
     without_system: str | None
-    """None where the default system message takes its place."""
+    """The opening with no system message, or None if the default message takes its place."""
     ignores_system: bool = False
     default_system: str = ""
     bos: bool = False
-    """Whether the BOS goes before all that, as an id."""
+    """Whether the BOS goes before the opening, as an id."""
     user: str = ""
     after_user: str = ""
     assistant: str = ""
@@ -28,7 +28,7 @@ class Form:
     trimmed: tuple[str, ...] = ()
     """The roles whose messages lose the white space around them."""
     has_date: bool = False
-    """Whether the model's own has today's date, where this has a fixed one."""
+    """Whether the model's own template writes today's date, where this form has a fixed one."""
     drops_reasoning: bool = False
     keeps_gap: bool = False
     """Whether the line breaks between the reasoning that it drops and the answer stay."""
@@ -37,7 +37,7 @@ class Form:
 def conv_template(
     form: Form, name: str, system: str, vocabulary: Vocabulary, *, system_turn: bool
 ) -> dict[str, Any]:
-    """The engine has one opening, with a `system_turn` or without."""
+    """A form as MLC's `conv_template`, whose one opening has a `system_turn` or lacks it."""
     bos_text = vocabulary.settings.named.get("bos", "")
     without = form.without_system or ""
     starts_with_bos = vocabulary.start == [vocabulary.bos] and without.startswith(bos_text)
@@ -68,7 +68,7 @@ def conv_template(
 
 
 def with_start(template: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
-    """A named format begins with whatever the tokenizer puts before a text."""
+    """The template, starting with the tokens that the tokenizer puts before a text."""
     return template | ({"system_prefix_token_ids": vocabulary.start} if vocabulary.start else {})
 
 

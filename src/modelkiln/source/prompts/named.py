@@ -88,7 +88,7 @@ MARKERS = {name: marker for marker, names in _BY_MARKER.items() for name in name
 ONLY_MLCS = (
     "gorilla gorilla-openfunctions-v2 ministral3 ministral3_reasoning qwen3_5_nothink".split()
 )
-"""These call functions or switch thinking off, which following the model would lose."""
+"""mlc-llm's formats that call functions or stop thinking, unlike the model's own template."""
 
 
 def form_for(name: str, vocabulary: Vocabulary) -> Form:

@@ -40,7 +40,7 @@ def differences(
 
 
 def _contrast(vocabulary: Vocabulary, ours: list[int], theirs: list[int]) -> str:
-    """Both, from a little before where they part."""
+    """Two prompts in words, from a little before where they differ."""
     start = max(shared_length(ours, theirs) - 2, 0)
     shown = [vocabulary.loaded.decode(ids[start:], False)[:_SHOWN] for ids in (ours, theirs)]
     if shown[0] == shown[1]:
