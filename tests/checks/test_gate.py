@@ -9,9 +9,12 @@ from modelkiln.manifest import QualityLimits
 from modelkiln.quantization import plain
 from modelkiln.reference import texts
 from modelkiln.runtime.shards import read_shards
+from modelkiln.source import open_source
+from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
-from support import open_store, task, write_manifest
+from modelkiln.weights.design import own_design
+from support import open_store, reference, task, write_manifest
 from support.delivery import deliver, measuring, plan, refusal
 from support.models import SMOLLM, write_model
 from support.versions import served
@@ -167,19 +170,46 @@ class TestARealModel:
         )
         assert plan(relaxed, store).decisions[0].action == "build"
 
-    def test_calibrated_weights_run_in_the_same_library_and_answer_well(self, delivered):
-        path, store, outcome = delivered
-        (path.parent / "short.txt").write_text(texts.calibration(None).content[:5000])
-        keys = {"evaluation_text": "../text.txt", "calibration_text": "../short.txt"}
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def calibrated(delivered):
+        """A copy of the store with the same model at light effort, on the text that ships."""
+        path, store, _ = delivered
         prompts = [{"prompt": "What is the capital of France?", "must_contain": "Paris"}]
-        keys |= {"conv_template": "chatml", "calibrate": True, "prompts": prompts}
-        wanted = task(SMOLLM, destination="better", **keys)
+        keys = {"conv_template": "chatml", "calibrate": True, "prompts": prompts}
+        wanted = task(SMOLLM, destination="better", evaluation_text="../text.txt", **keys)
         copy = open_store(shutil.copytree(store.root, path.parent / "copy"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KILN_CALIBRATION", "light")
             (better,) = deliver(write_manifest(path.parent / "better", wanted), copy).outcomes
+        return copy, better
+
+    def test_calibrated_weights_run_in_the_same_library_and_answer_well(
+        self, delivered, calibrated
+    ):
+        (_, _, outcome), (_, better) = delivered, calibrated
         assert (better.result, better.degraded) == ("built", None), better.detail
         assert better.quality.kl < 0.3 * outcome.quality.kl
+
+    def test_calibration_beats_plain_rounding_by_the_margin_that_the_readme_claims(
+        self, calibrated
+    ):
+        """On the 1,020 tokens of docs/quality.md, where light effort has 0.098 and full 0.095.
+
+        Another CPU moves a calibrated figure by up to 0.008.
+        """
+        store, better = calibrated
+        source, models = open_source(SMOLLM), read_index(store).models
+        design = own_design(source.config, "q4f16_1", {}, None)
+        tokenizer = read_vocabulary(source, design.decoder.vocab_size).loaded
+        tokens = tokenizer.encode(texts.evaluation(None).content).ids
+        pieces = texts.sequences(tokens, [], texts.SEQUENCE, 1024)
+        plain_kl, calibrated_kl = (
+            reference.measure(SMOLLM, design, store.root / models[name].prefix, pieces)["kl"]
+            for name in (NAME, better.name)
+        )
+        assert plain_kl == pytest.approx(0.44, abs=0.01)
+        assert calibrated_kl < 0.098 + 0.008
 
     def test_a_tighter_limit_applies_to_what_is_already_built(self, delivered):
         path, store, _ = delivered
