@@ -18,6 +18,7 @@ from modelkiln.weights.mapping import Mapped
 from support import task, write_manifest
 from support.delivery import deliver, measuring
 from support.models import edit_json, write_model
+from support.reference import short_answers
 
 CHUNK = 16
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
@@ -159,7 +160,7 @@ def build(folder, store, family):
     edit_json(source / "tokenizer_config.json", chat_template=TEMPLATE)
     overrides = {"q4f16_1": {"context_window_size": 256, "prefill_chunk_size": CHUNK}}
     wanted = task(source, conv_template=None, overrides=overrides, quality={"max_kl": 1000})
-    with measuring():
+    with measuring(), short_answers():
         return deliver(write_manifest(folder, wanted), store)
 
 

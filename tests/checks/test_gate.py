@@ -66,7 +66,7 @@ def test_a_stopped_build_is_tried_again_when_its_evaluation_text_changes(tmp_pat
     text, source = tmp_path / "text.txt", write_model(tmp_path / "source")
     text.write_text("One text. " * 60)
     path = write_manifest(tmp_path, task(source, evaluation_text=text.name, quality={"max_kl": 0}))
-    with measuring():
+    with measuring(), reference.short_answers():
         assert "The quality gate stopped" in deliver(path, folder_store).failures[0].detail
         assert "An earlier run stopped this build" in refusal(path, folder_store)
         text.write_text("Another text. " * 60)
@@ -77,7 +77,7 @@ def test_reused_weights_keep_their_figures_only_if_they_were_measured_alike(tmp_
     source = write_model(tmp_path / "source")
 
     def scored(**keys):
-        with measuring():
+        with measuring(), reference.short_answers():
             (outcome,) = deliver(
                 write_manifest(tmp_path, task(source, **keys)), folder_store
             ).outcomes
@@ -132,7 +132,8 @@ class TestARealModel:
             open_store(folder / "store"),
         )
         with measuring():
-            (outcome,) = deliver(path, store).outcomes
+            with reference.short_answers():
+                (outcome,) = deliver(path, store).outcomes
             yield path, store, outcome
 
     def test_the_figures_are_in_the_index_and_the_library_agrees_with_the_scored_weights(

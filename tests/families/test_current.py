@@ -13,6 +13,8 @@ from modelkiln.backends import cubin
 from modelkiln.kit.models import noise
 from modelkiln.manifest import load_manifest
 from modelkiln.runtime.shards import read_shards
+from modelkiln.settings import load_settings
+from modelkiln.weights.kernels import Kernels
 from support import DATA, KILN, ROOT, kiln, tool
 
 BUILDS = load_manifest(ROOT / "include" / "manifests" / "current.json").builds
@@ -75,7 +77,7 @@ def test_a_full_size_layer_of_experts_converts_in_the_memory_of_a_sixteenth_of_i
         assert stored.shape == (experts, 1536, 256)
         return int(report.split()[-1]) * 1024
 
-    peak(9)  # may compile the kernels
+    Kernels(load_settings().cache)  # compiling them would count in the first peak
     few, whole = peak(8), peak(128)
     assert whole < few + 30e6, "the layer has 1,246 MB"
 

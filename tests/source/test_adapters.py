@@ -226,7 +226,7 @@ def test_a_lora_on_a_real_model_from_s3_gives_the_logits_of_pefts_own_merge(buck
         "evaluation_text": "text.txt",
     }
     store = open_store(bucket)
-    with measuring():
+    with measuring(), reference.short_answers():
         (outcome,) = deliver(write_manifest(tmp_path, wanted), store).outcomes
     assert outcome.result == "built", outcome.detail
     folder = modelkiln.pull(outcome.name, store=bucket, output=tmp_path / "pulled").folder

@@ -2,11 +2,13 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 
+from modelkiln.checks import answers
 from modelkiln.reference.evaluation import Evaluation
 from modelkiln.reference.layerwise import Loaded, Network, start_torch, stored_reader
 from modelkiln.reference.pretrained import lay_out
@@ -51,6 +53,11 @@ def dequantized_model(source, output, design):
                 turned = piece.t().contiguous() if param.part.transposed else piece
                 target.data = turned.view_as(target)
     return model
+
+
+def short_answers():
+    """Builds ask one question for two tokens, since each token takes the source a whole pass."""
+    return patch.object(answers, "_ordinary", lambda _: [(answers.QUESTIONS[0], 2)])
 
 
 def logits(model, ids):
