@@ -9,9 +9,12 @@ from modelkiln.manifest import QualityLimits
 from modelkiln.quantization import plain
 from modelkiln.reference import texts
 from modelkiln.runtime.shards import read_shards
+from modelkiln.source import open_source
+from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Quality
-from support import open_store, task, write_manifest
+from modelkiln.weights.design import own_design
+from support import open_store, reference, task, write_manifest
 from support.delivery import deliver, measuring, plan, refusal
 from support.models import SMOLLM, write_model
 from support.versions import served
@@ -63,7 +66,7 @@ def test_a_stopped_build_is_tried_again_when_its_evaluation_text_changes(tmp_pat
     text, source = tmp_path / "text.txt", write_model(tmp_path / "source")
     text.write_text("One text. " * 60)
     path = write_manifest(tmp_path, task(source, evaluation_text=text.name, quality={"max_kl": 0}))
-    with measuring():
+    with measuring(), reference.short_answers():
         assert "The quality gate stopped" in deliver(path, folder_store).failures[0].detail
         assert "An earlier run stopped this build" in refusal(path, folder_store)
         text.write_text("Another text. " * 60)
@@ -74,7 +77,7 @@ def test_reused_weights_keep_their_figures_only_if_they_were_measured_alike(tmp_
     source = write_model(tmp_path / "source")
 
     def scored(**keys):
-        with measuring():
+        with measuring(), reference.short_answers():
             (outcome,) = deliver(
                 write_manifest(tmp_path, task(source, **keys)), folder_store
             ).outcomes
@@ -129,7 +132,8 @@ class TestARealModel:
             open_store(folder / "store"),
         )
         with measuring():
-            (outcome,) = deliver(path, store).outcomes
+            with reference.short_answers():
+                (outcome,) = deliver(path, store).outcomes
             yield path, store, outcome
 
     def test_the_figures_are_in_the_index_and_the_library_agrees_with_the_scored_weights(
@@ -167,19 +171,46 @@ class TestARealModel:
         )
         assert plan(relaxed, store).decisions[0].action == "build"
 
-    def test_calibrated_weights_run_in_the_same_library_and_answer_well(self, delivered):
-        path, store, outcome = delivered
-        (path.parent / "short.txt").write_text(texts.calibration(None).content[:5000])
-        keys = {"evaluation_text": "../text.txt", "calibration_text": "../short.txt"}
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def calibrated(delivered):
+        """A copy of the store with the same model at light effort, on the text that ships."""
+        path, store, _ = delivered
         prompts = [{"prompt": "What is the capital of France?", "must_contain": "Paris"}]
-        keys |= {"conv_template": "chatml", "calibrate": True, "prompts": prompts}
-        wanted = task(SMOLLM, destination="better", **keys)
+        keys = {"conv_template": "chatml", "calibrate": True, "prompts": prompts}
+        wanted = task(SMOLLM, destination="better", evaluation_text="../text.txt", **keys)
         copy = open_store(shutil.copytree(store.root, path.parent / "copy"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KILN_CALIBRATION", "light")
             (better,) = deliver(write_manifest(path.parent / "better", wanted), copy).outcomes
+        return copy, better
+
+    def test_calibrated_weights_run_in_the_same_library_and_answer_well(
+        self, delivered, calibrated
+    ):
+        (_, _, outcome), (_, better) = delivered, calibrated
         assert (better.result, better.degraded) == ("built", None), better.detail
         assert better.quality.kl < 0.3 * outcome.quality.kl
+
+    def test_calibration_beats_plain_rounding_by_the_margin_that_the_readme_claims(
+        self, calibrated
+    ):
+        """On the 1,020 tokens of docs/quality.md, where light effort has 0.098 and full 0.095.
+
+        Another CPU moves a calibrated figure by up to 0.008.
+        """
+        store, better = calibrated
+        source, models = open_source(SMOLLM), read_index(store).models
+        design = own_design(source.config, "q4f16_1", {}, None)
+        tokenizer = read_vocabulary(source, design.decoder.vocab_size).loaded
+        tokens = tokenizer.encode(texts.evaluation(None).content).ids
+        pieces = texts.sequences(tokens, [], texts.SEQUENCE, 1024)
+        plain_kl, calibrated_kl = (
+            reference.measure(SMOLLM, design, store.root / models[name].prefix, pieces)["kl"]
+            for name in (NAME, better.name)
+        )
+        assert plain_kl == pytest.approx(0.44, abs=0.01)
+        assert calibrated_kl < 0.098 + 0.008
 
     def test_a_tighter_limit_applies_to_what_is_already_built(self, delivered):
         path, store, _ = delivered

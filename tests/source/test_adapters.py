@@ -11,9 +11,9 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.builds import Whereabouts
 from modelkiln.quantization.plain import convert
 from modelkiln.reference import texts
-from modelkiln.reference.layerwise import Network, source_reader, start_torch
+from modelkiln.reference.layerwise import Loaded, Network, source_reader, start_torch
 from modelkiln.reference.original import Original
-from modelkiln.reference.view import lay_out
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.probe import divergence, relative_error
@@ -85,8 +85,9 @@ def test_the_merged_model_gives_the_logits_of_peft(tmp_path, kind):
     decoder = own_design(source.config, "q0f32", {}, None).decoder
     network = Network(source.config, decoder, start_torch(1))
     read = source_reader(decoder, source.tensors(), Kernels(load_settings().cache))
-    states = network.hidden_states(read, torch.tensor([IDS]))
-    np.testing.assert_allclose(network.logits(read, states[0], 0), expected, atol=2e-3)
+    merged = Loaded(network, read)
+    states = merged.hidden_states(torch.tensor([IDS]))
+    np.testing.assert_allclose(merged.logits(states[0], 0), expected, atol=2e-3)
     assert abs(reference.logits(reference.source_model(base), IDS) - expected[:, :512]).max() > 0.1
 
 
@@ -225,7 +226,7 @@ def test_a_lora_on_a_real_model_from_s3_gives_the_logits_of_pefts_own_merge(buck
         "evaluation_text": "text.txt",
     }
     store = open_store(bucket)
-    with measuring():
+    with measuring(), reference.short_answers():
         (outcome,) = deliver(write_manifest(tmp_path, wanted), store).outcomes
     assert outcome.result == "built", outcome.detail
     folder = modelkiln.pull(outcome.name, store=bucket, output=tmp_path / "pulled").folder

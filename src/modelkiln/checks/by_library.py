@@ -11,9 +11,9 @@ from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.checks.scoring import REVISION
-from modelkiln.reference import texts, whole
+from modelkiln.reference import evaluation, texts
+from modelkiln.reference.pretrained import lay_out
 from modelkiln.reference.process import with_torch
-from modelkiln.reference.view import lay_out
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.probe import divergence
 from modelkiln.source import Source
@@ -22,7 +22,7 @@ from modelkiln.store.records import Measuring, Quality
 from modelkiln.targets import Target
 
 _ON_GPU, _ON_CPU = 1024, 64
-"""Tokens. A library gives logits for one at a time, and mlc-llm's are slow on a CPU."""
+"""The tokens to score. A library takes one at a time, and mlc-llm's are slow on a CPU."""
 
 
 def _budget(target: Target) -> int:
@@ -41,7 +41,7 @@ def score(
     folder: Path,
     sample: texts.Text,
 ) -> Quality | str:
-    """The figures, or why there can be none."""
+    """The quality of a folder's weights as its library runs them, or why it cannot be measured."""
     settings, dialogue = compiler.settings, Dialogue(folder)
     how = method(target, dialogue.context)
     tokens = dialogue.encode(sample.content)
@@ -54,8 +54,8 @@ def score(
 
     with scratch_folder(settings.scratch) as scratch:
         files = {scratch / f"{number}.npy": piece for number, piece in enumerate(pieces)}
-        view = lay_out(source, scratch, weights=True)
-        saving = partial(whole.save_logits, view, files, settings.thread_count)
+        saved = lay_out(source, scratch, weights=True)
+        saving = partial(evaluation.save_logits, saved, files, settings.thread_count)
         if obstacle := with_torch(saving, "Measuring quality"):
             return obstacle
         figures = _figures(positions(files), vocabulary.active_size)
@@ -64,7 +64,7 @@ def score(
 
 
 def _figures(positions: Iterable[tuple[Array, Array, int]], active: int) -> dict[str, float]:
-    """Over the real tokens, since either side may pad the vocabulary."""
+    """Perplexity, KL and top-1 agreement over the `active` tokens, since either side may pad."""
     rows = []
     for ours, theirs, following in positions:
         pair = np.array([ours[:active], theirs[:active]], float)

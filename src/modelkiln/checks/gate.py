@@ -5,12 +5,13 @@ from modelkiln.manifest import BuildSpec, QualityLimits
 from modelkiln.store.records import DEGRADED_KL, Quality
 
 MAX_KL = 5.0
-"""Between the worst plain rounding and the mildest damage that docs/quality.md reports."""
+"""The default limit: above the worst plain rounding, and below damage (see docs/quality.md)."""
 MAX_REGRESSION = 1.5
 _NOISE = 0.02
 
 
 def has_limits(limits: QualityLimits) -> bool:
+    """Whether the manifest sets a limit that only a measured version can meet."""
     return bool(limits.model_dump(exclude_none=True, exclude={"max_regression"}))
 
 

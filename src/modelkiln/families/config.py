@@ -33,7 +33,7 @@ def _activation(name: object) -> object:
 ActivationName = Annotated[Activation, BeforeValidator(_activation)]
 # Each limit is several times the largest published model's, and describing one costs no memory.
 Count = Annotated[int, Field(gt=0, le=1024)]
-"""Of layers or heads."""
+"""A number of layers or heads."""
 HeadWidth = Annotated[int, Field(gt=0, le=4096)]
 Width = Annotated[int, Field(gt=0, le=2**19)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -46,7 +46,7 @@ class Config(BaseModel):
     vocab_size: Annotated[int, Field(gt=0, le=2**22)]
 
     ALSO_READ: ClassVar[tuple[str, ...]] = ()
-    """The keys that it accounts for without a field."""
+    """The keys of config.json that the family accounts for without a field."""
 
     @classmethod
     def known_keys(cls) -> set[str]:
@@ -54,15 +54,13 @@ class Config(BaseModel):
 
     @classmethod
     def text_part(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
-        """All of config.json, unless the model also takes images."""
+        """The text model's part of config.json: all of it, unless the model also takes images."""
         return raw
 
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
         config_keys.refuse_unapplied(raw, cls.known_keys())
-        given = {
-            key: value for key, value in raw.items() if value is not None or key not in _DERIVED
-        }
+        given = {k: value for k, value in raw.items() if value is not None or k not in _DERIVED}
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -92,11 +90,11 @@ class RotaryConfig(Config):
     partial_rotary_factor: Share = 1.0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     dynamic_rope: bool = False
-    """It is plain up to max_position_embeddings, and changes with each token past that."""
+    """Whether rope is dynamic: plain up to max_position_embeddings, and changing past that."""
 
     TURNS_PART: ClassVar[bool] = False
     READS_OLD_NAMES: ClassVar[bool] = False
-    """At the top of config.json, transformers reads only one spelling for each family."""
+    """Whether transformers reads rotary_emb_base and rotary_pct, in place of their new names."""
     ALSO_READ: ClassVar[tuple[str, ...]] = (
         "rope_parameters",
         "rotary_emb_base",
@@ -142,12 +140,10 @@ class RotaryConfig(Config):
         )
 
     def windows(self, window: int | None, slides: Callable[[int], object]) -> list[int | None]:
-        """Each layer's. `slides` says which have one where config.json does not list that."""
-        numbers, kinds = range(self.num_hidden_layers), self.layer_types
-        return [
-            window if (kinds[n] == "sliding_attention" if kinds else slides(n)) else None
-            for n in numbers
-        ]
+        """Each layer's sliding window. Without layer_types, `slides` says which have one."""
+        if self.layer_types:
+            return [window if kind == "sliding_attention" else None for kind in self.layer_types]
+        return [window if slides(number) else None for number in range(self.num_hidden_layers)]
 
     def mlp(self, *, gated: bool = True) -> Mlp:
         return Mlp(intermediate=self.intermediate_size, activation=self.hidden_act, gated=gated)

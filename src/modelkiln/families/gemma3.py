@@ -15,7 +15,7 @@ from modelkiln.families.layer import SPLIT, Layer, Mlp, Part, Role
 
 REVISION = 1
 _DEFAULTS = {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
-"""The checkpoints that have a vision tower leave out most keys."""
+"""Defaults for the checkpoints with a vision tower, whose configs leave out most keys."""
 
 
 class Gemma3Config(gemma2.Gemma2Config):
@@ -24,8 +24,9 @@ class Gemma3Config(gemma2.Gemma2Config):
     max_position_embeddings: Positions = 131072
     rope_local_base_freq: PositiveFloat
     sliding_window_pattern: Count = 6
+    final_logit_softcapping: PositiveFloat | None = None
     attn_logit_softcapping: None = None
-    """transformers does not apply it to this family."""
+    """A cap on attention's scores is refused, since transformers does not apply it here."""
 
     ALSO_READ = (*gemma2.Gemma2Config.ALSO_READ, *QK_NORM)
 
@@ -59,7 +60,7 @@ LAYER_PARTS = _in_mlc(
 
 
 def _configs(raw: Mapping[str, Any]) -> tuple[Gemma3Config, Gemma3Config]:
-    """As the layers without a window read it, and as those with one."""
+    """The config of the layers with full attention, and that of those with a sliding window."""
     given = _DEFAULTS | dict(CONFIG.text_part(raw))
     ropes = given.get("rope_parameters") or {}
     if not isinstance(ropes, dict) or ropes.keys() - {"full_attention", "sliding_attention"}:
@@ -84,6 +85,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         Layer((local if window else config).attention(window=window, scale=scale), mlp, LAYER_PARTS)
         for window in config.windows(config.sliding_window, lambda number: (number + 1) % period)
     )
+    is_text = raw["model_type"] == "gemma3_text"
     text = config.mlc_config(
         "attention_bias num_key_value_heads rms_norm_eps query_pre_attn_scalar"
     )
@@ -95,7 +97,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         parts=_in_mlc(llama.outer_parts(tied=config.tie_word_embeddings)),
         mlc_config={
             "vocab_size": text.pop("vocab_size"),
-            "is_text_model": raw["model_type"] == "gemma3_text",
+            "is_text_model": is_text,
             "text_config": text
             | {
                 "hidden_activation": "gelu_pytorch_tanh",
@@ -105,5 +107,5 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         },
         default_chunk=2048,
         only_ours=None if config.tie_word_embeddings else "Gemma 3 with an output layer of its own",
-        left_out=("vision_tower", "multi_modal_projector") * (raw["model_type"] == "gemma3"),
+        left_out=() if is_text else ("vision_tower", "multi_modal_projector"),
     )

@@ -33,7 +33,7 @@ class Qwen3MoeConfig(qwen3.Qwen3Config):
     num_experts: Annotated[int, Field(gt=0, le=256)] = Field(
         128, validation_alias=AliasChoices("num_local_experts", "num_experts")
     )
-    """With more, mlc-llm would quantize the router."""
+    """With more than 256 experts, mlc-llm would quantize the router."""
     num_experts_per_tok: Count = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1
@@ -56,10 +56,9 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
     dense = Layer(config.attention(window=window), config.mlp(), config.parts())
     mlp = replace(dense.mlp, intermediate=config.moe_intermediate_size, experts=experts)
     sparse = Layer(dense.attention, mlp, {**dense.parts, **EXPERT_PARTS})
+    step, mlp_only = config.decoder_sparse_step, config.mlp_only_layers or ()
     layers = [
-        dense
-        if (n + 1) % config.decoder_sparse_step or n in (config.mlp_only_layers or ())
-        else sparse
+        dense if (n + 1) % step or n in mlp_only else sparse
         for n in range(config.num_hidden_layers)
     ]
     return Decoder(

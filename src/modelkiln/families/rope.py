@@ -12,7 +12,7 @@ from modelkiln.errors import InputError
 class Rope:
     theta: float
     dim: int
-    """How many of a head's values turn."""
+    """How many of a head's values are rotated."""
     scaling: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -38,9 +38,8 @@ class Rope:
         trained = self.scaling["original_max_position_embeddings"]
         if self.kind == "longrope":
             factors = self.scaling["long_factor" if context > trained else "short_factor"]
-            stretch = (
-                self.scaling.get("factor") or self.scaling["max_position_embeddings"] / trained
-            )
+            given = self.scaling.get("factor")
+            stretch = given or self.scaling["max_position_embeddings"] / trained
             gain = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(trained))
             angles = [angle / factor for angle, factor in zip(base, factors, strict=True)]
             return angles, self.scaling.get("attention_factor") or gain

@@ -1,12 +1,12 @@
-"""Holds what we made of a source to transformers' reading of it, where rounding explains nothing.
+"""Checks a build's settings and weights against transformers' reading of the source.
 
-Four bits can move a model further than two swapped layers do, so no figure of quality tells the
-two apart. These do.
+Four bits can move a model further than two swapped layers do, so no figure of quality tells a
+fault from rounding. These checks do.
 """
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from modelkiln.source.tensor_names import bare
 from modelkiln.weights.formats import Format, format_of
 
 _ROUNDING = 2**-7
-"""Twice that of bfloat16, in which float32 weights are stored."""
+"""The relative error allowed: twice that of bfloat16, in which float32 weights are stored."""
 _TINY = 1e-6
-"""Below this, float16 and its scales lose precision."""
+"""The absolute error allowed, since float16 and its scales lose precision below it."""
 _ROWS = 64
-"""Whole matrices at a time would fragment the heap, so that memory grew with each layer."""
+"""The rows compared at a time. Whole matrices would fragment the heap more with each layer."""
 
 
 def disagreement(what: str) -> CheckError:
@@ -34,7 +34,7 @@ def disagreement(what: str) -> CheckError:
 
 
 def require_settings(network: Network, context: int) -> None:
-    """Those whose effect a short text may not show."""
+    """Check the layers, norms, windows and rope, whose effect a short text may not show."""
     decoder, model = network.decoder, network.model
     if len(decoder.layers) != len(network.layers):
         raise disagreement(f"it has {len(decoder.layers)} layers, not {len(network.layers)}")
@@ -65,11 +65,11 @@ def _require_attention(network: Network, number: int, context: int) -> None:
     rotary: Any = getattr(network.model, "rotary_emb", None)
     theirs = []
     if rotary and getattr(getattr(network.layers[number], "self_attn", None), "use_rope", True):
-        own = f"{kind}_" * hasattr(rotary, f"{kind}_inv_freq")
+        own = f"{kind}_" if hasattr(rotary, f"{kind}_inv_freq") else ""
         steps, gain = (getattr(rotary, own + name) for name in ("inv_freq", "attention_scaling"))
         theirs = [*steps.tolist(), gain]
     angles, gain = ours.rope.table(context) if ours.rope else ([], 1.0)
-    table = [*angles, gain] * bool(angles)
+    table = [*angles, gain] if angles else []
     if len(table) != len(theirs) or not all(
         math.isclose(a, b, rel_tol=1e-4) for a, b in zip(table, theirs, strict=True)
     ):
@@ -84,11 +84,11 @@ def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: P
     return bool(((ours - theirs).abs() <= allowed).all())
 
 
-class Tensors:
-    """Each stored weight must be the source's, to within its format's rounding."""
+class WeightCheck:
+    """Checks that each stored weight is the source's, to within its format's rounding."""
 
     def __init__(self, stored: Loaded, original: Original, quantization: str | None) -> None:
-        """With no quantization, `stored` is the converter's reading of the source."""
+        """Without a quantization, `stored` is the converter's reading of the source."""
         self.stored, self.original, self.quantization = stored, original, quantization or "q0f32"
         self._excess = f" by more than {quantization} rounds" if quantization else " as it is read"
 
@@ -115,7 +115,7 @@ class Tensors:
         pairs.append((network.head, "the output layer", self.original.head.weight))
         for param, name, theirs in pairs:
             for start in range(0, max(len(theirs), param.shape[0]), TABLE_ROWS):
-                ours = network.read(self.stored.reader, param, start, start + TABLE_ROWS)
+                ours = self.stored.read(param, start, start + TABLE_ROWS)
                 ours -= int(param.part.plus_one)
                 self._require(param, name, ours, theirs[start : start + TABLE_ROWS])
 
@@ -128,22 +128,17 @@ class Tensors:
                     self._require(param, name, ours, self._theirs(name))
 
     def require_all(self) -> None:
-        network = self.stored.network
         self.require_outer()
-        for number in range(len(network.layers)):
-            network.load(self.stored.reader, number)
+        for number in range(len(self.stored.network.layers)):
+            self.stored.load(number)
             self._require_layer(number)
-            network.unload(number)
+            self.stored.unload(number)
 
     @contextmanager
     def requiring_layers(self) -> Iterator[None]:
-        """While the stored weights run, so that none is read twice."""
-        hooks = [
-            layer.register_forward_hook(lambda *_, n=number: self._require_layer(n))
-            for number, layer in enumerate(self.stored.network.layers)
-        ]
-        try:
+        """Check each layer as it runs during the block, so that no weight is read twice."""
+        with ExitStack() as hooks:
+            for number, layer in enumerate(self.stored.network.layers):
+                hook = layer.register_forward_hook(lambda *_, n=number: self._require_layer(n))
+                hooks.enter_context(hook)
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()

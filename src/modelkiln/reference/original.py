@@ -15,15 +15,9 @@ import transformers
 
 from modelkiln._util import text
 from modelkiln.errors import CheckError
-from modelkiln.reference.layerwise import (
-    TABLE_ROWS,
-    apply_attn_factor,
-    capped,
-    layers_of,
-    prepare,
-    times,
-)
-from modelkiln.reference.view import View
+from modelkiln.reference import layerwise
+from modelkiln.reference.layerwise import TABLE_ROWS, capped, times
+from modelkiln.reference.pretrained import Pretrained
 
 
 @contextmanager
@@ -40,43 +34,43 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def read_config(view: View) -> Any:
+def read_config(saved: Pretrained) -> Any:
     with _explained():
-        config = transformers.AutoConfig.from_pretrained(view.model, trust_remote_code=False)
-        apply_attn_factor(config.get_text_config())
+        config = transformers.AutoConfig.from_pretrained(saved.model, trust_remote_code=False)
+        layerwise.apply_attn_factor(config.get_text_config())
     return config
 
 
-def _load(view: View, vocab_size: int | None) -> Any:
+def _load(saved: Pretrained, vocab_size: int | None) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        view.model,
-        config=read_config(view),
-        dtype=getattr(torch, str(view.dtype)),
+        saved.model,
+        config=read_config(saved),
+        dtype=getattr(torch, str(saved.dtype)),
         attn_implementation="eager",
         trust_remote_code=False,
-        key_mapping={f"^{re.escape(old)}$": new for old, new in view.renamed.items()} or None,
+        key_mapping={f"^{re.escape(old)}$": new for old, new in saved.renamed.items()} or None,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it finds no {text.some(missing, 3)}")
-    if view.adapter:
+    if saved.adapter:
         import peft
 
         if vocab_size and vocab_size != model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
-        model = peft.PeftModel.from_pretrained(model, view.adapter, torch_device="cpu")
+        model = peft.PeftModel.from_pretrained(model, saved.adapter, torch_device="cpu")
         model = model.get_base_model()
     return model.eval()
 
 
 class Original:
-    def __init__(self, view: View, vocab_size: int | None, device: torch.device) -> None:
+    def __init__(self, saved: Pretrained, vocab_size: int | None, device: torch.device) -> None:
         with _explained():
-            whole = _load(view, vocab_size)
+            whole = _load(saved, vocab_size)
         self.device, self._whole = device, whole
         self.model = getattr(whole.base_model, "language_model", whole.base_model)
-        self.layers = layers_of(self.model)
-        prepare(self.model, device)
+        self.layers = layerwise.layers_of(self.model)
+        layerwise.prepare(self.model, device)
         self.head, embedding = whole.get_output_embeddings(), whole.get_input_embeddings()
         if type(inner := getattr(self.head, "base_layer", self.head)) is torch.nn.Linear:
             # If it is tied, it must still be widened by itself.
@@ -88,6 +82,8 @@ class Original:
                 self._kept_wide.enter_context(self.widened(module))
         if not any(embedding.children()):
             embedding.padding_idx, embedding.forward = None, partial(self._look_up, embedding)
+        for layer in self.layers:
+            layer.forward = partial(self._run_layer, layer)
 
     @contextmanager
     def widened(self, module: Any) -> Iterator[None]:
@@ -106,7 +102,7 @@ class Original:
                 inner.merged_adapters.clear()
 
     def _look_up(self, embedding: Any, ids: torch.Tensor) -> Any:
-        """Its own forward, on only the rows that are needed."""
+        """The embedding's own forward, on only the rows that are needed."""
         wanted, places = ids.unique(return_inverse=True)
         rows = embedding.weight[wanted.cpu()].to(self.device, torch.float32)
         whole, embedding.weight = embedding.weight, torch.nn.Parameter(rows, False)
@@ -115,27 +111,17 @@ class Original:
         finally:
             embedding.weight = whole
 
-    def _widen_in_turn(self) -> None:
-        def run(layer: Any, *arguments: Any, **options: Any) -> Any:
-            with self.widened(layer):
-                return type(layer).forward(layer, *arguments, **options)
+    def _run_layer(self, layer: Any, *arguments: Any, **options: Any) -> Any:
+        with self.widened(layer):
+            return type(layer).forward(layer, *arguments, **options)
 
-        for layer in self.layers:
-            layer.forward = partial(run, layer)
-
-    def own_logits(self, ids: torch.Tensor) -> torch.Tensor:
-        """With whatever its family does to them. This widens the whole output layer."""
-        self._widen_in_turn()
+    def own_logits(self, ids: torch.Tensor) -> Any:
+        """The logits of transformers' whole forward pass, which widens all the output layer."""
         with self.widened(self.head):
-            logits: torch.Tensor = self._whole(input_ids=ids, use_cache=False).logits
-        return logits
+            return self._whole(input_ids=ids, use_cache=False).logits
 
-    def hidden_states(self, ids: torch.Tensor, **past: Any) -> torch.Tensor:
-        self._widen_in_turn()
-        states: torch.Tensor = self.model(
-            input_ids=ids, use_cache=bool(past), **past
-        ).last_hidden_state
-        return states
+    def hidden_states(self, ids: torch.Tensor, **past: Any) -> Any:
+        return self.model(input_ids=ids, use_cache=bool(past), **past).last_hidden_state
 
     def logits(self, states: torch.Tensor, start: int) -> torch.Tensor:
         rows = self.head.weight[start : start + TABLE_ROWS].to(self.device, torch.float32)

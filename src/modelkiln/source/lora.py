@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ _ADVICE = "Merge it with PEFT's merge_and_unload(), and give the result as the m
 
 
 class LoraConfig(BaseModel):
-    """adapter_config.json"""
+    """PEFT's adapter_config.json."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -59,14 +59,16 @@ class LoraConfig(BaseModel):
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         def own(patterns: Mapping[re.Pattern[str], Any] | None, usual: float) -> Any:
-            fitting = (p for p in patterns or {} if re.fullmatch(rf"(.*\.)?({p.pattern})", module))
-            return next(((patterns or {})[pattern] for pattern in fitting), usual)
+            for pattern, value in (patterns or {}).items():
+                if re.fullmatch(rf"(.*\.)?({pattern.pattern})", module):
+                    return value
+            return usual
 
         rank, alpha = own(self.rank_pattern, self.r), own(self.alpha_pattern, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
-    def unties(self, names: list[str]) -> bool:
-        """Whether it trained a tied embedding and output layer apart."""
+    def unties(self, names: Iterable[str]) -> bool:
+        """Whether an adapter with these tensors trained a tied embedding and head apart."""
         tables = [name for name in map(bare, names) if _EMBEDDING.match(name) or "lm_head." in name]
         saved = [bare(f"{module}.") for module in self.modules_to_save or []]
         apart = any(_PART.fullmatch(name) or name.startswith(tuple(saved)) for name in tables)
@@ -82,7 +84,7 @@ class MergedTensor:
     right: Tensor
     scale: float
     lengths: Tensor | None = None
-    """DoRA's: those of the rows."""
+    """DoRA's magnitude vector: the length of each row."""
     dtype: str = "float32"
 
     @property
@@ -90,7 +92,7 @@ class MergedTensor:
         return self.base.shape
 
     def transposed(self) -> "MergedTensor":
-        """A Conv1D was turned before it was merged, so there is nothing to undo."""
+        """The same tensor, since a Conv1D was transposed before it was merged."""
         return self
 
     def rows(self, start: int, stop: int) -> Array:
@@ -107,10 +109,10 @@ class MergedTensor:
     bits_of_rows = rows
 
 
-def embedding_name(names: Mapping[str, object]) -> str | None:
-    return next(
-        (n for n in map(whole_name, names) if re.fullmatch(f"{_EMBEDDING.pattern}weight", n)), None
-    )
+def embedding_name(names: Iterable[str]) -> str | None:
+    """The bare name of the embedding's weight, if it is among these."""
+    is_embedding = re.compile(f"{_EMBEDDING.pattern}weight").fullmatch
+    return next(filter(is_embedding, map(whole_name, names)), None)
 
 
 def whole_name(name: str) -> str:
@@ -126,10 +128,10 @@ def merged(
     tied: bool,
     conv1d: bool,
 ) -> dict[str, Tensor]:
-    """`tied` is what the base is. The result has bare names."""
+    """The base's tensors with the adapter merged in, by bare name. `tied` describes the base."""
     tensors = {name: base[saved] for name, saved in by_bare_name(base).items()}
     embedding = embedding_name(tensors) or HEAD
-    stays_tied = tied and not config.unties(list(adapter))
+    stays_tied = tied and not config.unties(adapter)
     if tied and not stays_tied:
         tensors.setdefault(HEAD, tensors[embedding])
     modules: dict[str, dict[str, Tensor]] = {}
@@ -160,11 +162,8 @@ def merged(
         turned = conv1d and target.startswith("h.")
         whole = tensors[target].transposed() if turned else tensors[target]
         tensors[target] = _merge(whole, module, parts, config)
-    if (
-        stays_tied
-        and embedding != HEAD
-        and embedding in {*replaced, *(f"{bare(m)}.weight" for m in modules)}
-    ):
+        replaced.add(target)
+    if stays_tied and embedding != HEAD and embedding in replaced:
         tensors.pop(HEAD, None)  # the base's copy of what was its embedding
     return tensors
 

@@ -10,6 +10,7 @@ from modelkiln.errors import InputError
 from modelkiln.source.tokenizer_settings import TokenizerSettings, token_id
 
 SPACE = "\u2581"
+STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -18,13 +19,13 @@ Json = dict[str, Any]
 
 
 def parts(tokenizer: Json, key: str) -> list[Json]:
-    """Its normalizers or decoders."""
+    """The steps of a tokenizer's "normalizer" or "decoder"."""
     whole = tokenizer.get(key) or {}
     return list(whole[f"{key}s"]) if whole.get("type") == "Sequence" else [whole]
 
 
 def from_json(tokenizer: Json, settings: TokenizerSettings) -> Json:
-    """The file stands, except in where a Llama's tokenizer puts the space before a word."""
+    """A tokenizer.json, with the space before a word where transformers' Llama class puts it."""
     byte_level = any(part.get("type") == "ByteLevel" for part in parts(tokenizer, "decoder"))
     if settings.kind != "Llama" or byte_level or tokenizer["model"].get("type", "BPE") != "BPE":
         return tokenizer
@@ -50,7 +51,8 @@ def _metaspace(scheme: str) -> Json:
 def _piece_decoder(prefix: bool) -> Json:
     steps: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
+    if prefix:
+        steps.append(STRIP_SPACE)
     return {"type": "Sequence", "decoders": steps}
 
 
@@ -67,7 +69,7 @@ def _read_sentencepiece(path: Path) -> Any:
 
 
 def _piece_model(model: Any, *, own_class: bool) -> Any:
-    """transformers' Llama and Gemma classes merge by id. Its plain class goes by score."""
+    """SentencePiece's model in tokenizers. Llama's and Gemma's merge by id, others by score."""
     from tokenizers import models
 
     pieces, training = model.pieces, model.trainer_spec
@@ -99,11 +101,11 @@ def from_sentencepiece(path: Path, settings: TokenizerSettings) -> Json:
     if normal.precompiled_charsmap and not own_class:
         steps.append(normalizers.Precompiled(normal.precompiled_charsmap))
     if normal.remove_extra_whitespaces and not own_class:
-        steps += [
-            normalizers.Replace(Regex(r"\A +| +\z"), ""),
-            normalizers.Replace(Regex(" +"), " "),
-        ]
-    steps += [normalizers.Prepend(SPACE)] * bool(everywhere) + [normalizers.Replace(" ", SPACE)]
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z"), ""))
+        steps.append(normalizers.Replace(Regex(" +"), " "))
+    if everywhere:
+        steps.append(normalizers.Prepend(SPACE))
+    steps.append(normalizers.Replace(" ", SPACE))
     tokenizer.normalizer = normalizers.Sequence(steps)
     defined = [p.piece for p in model.pieces if p.type == p.USER_DEFINED]
     special = [p.piece for p in model.pieces if p.type in (p.CONTROL, p.UNKNOWN)]
@@ -113,22 +115,16 @@ def from_sentencepiece(path: Path, settings: TokenizerSettings) -> Json:
     made = json.loads(tokenizer.to_str()) | {"decoder": _piece_decoder(prefix)}
     splitters = [_metaspace("first")] if prefix and not everywhere else []
     if defined and not own_class:
-        pattern = "|".join(map(re.escape, sorted(defined, key=len, reverse=True)))
-        splitters.append(
-            {
-                "type": "Split",
-                "pattern": {"Regex": pattern},
-                "behavior": "Isolated",
-                "invert": False,
-            }
-        )
+        words = {"Regex": "|".join(map(re.escape, sorted(defined, key=len, reverse=True)))}
+        split = {"type": "Split", "pattern": words, "behavior": "Isolated", "invert": False}
+        splitters.append(split)
     if splitters:
         made["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splitters}
     return from_json(made, settings)
 
 
 def from_merges(folder: Path, settings: TokenizerSettings) -> Json:
-    """The byte-level pair of files. They do not say how text is split into words."""
+    """The tokenizer.json of vocab.json and merges.txt, which splits words as its class does."""
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     if settings.kind not in ("", "GPT2", "GPTNeoX", "Qwen2"):
@@ -168,7 +164,7 @@ def starting_with(content: str, number: int) -> Json:
 
 
 def for_engines(tokenizer: Json) -> Json:
-    """An engine obeys saved truncation and padding, and an older one reads merges only as text."""
+    """A tokenizer.json with no truncation or padding, and merges as text, which older MLC needs."""
     made: Json = tokenizer | {key: None for key in ("truncation", "padding") if tokenizer.get(key)}
     merges = made["model"].get("merges")
     # A piece with a space in it has no such form.

@@ -39,7 +39,7 @@ class _View:
 
 class _Mapping(dict[str, Any]):
     def __setstate__(self, state: object) -> None:
-        """A state dict carries module versions, which are of no use here."""
+        """Drop the module versions that a state dict carries."""
 
 
 class _Recorder(pickle.Unpickler):
@@ -80,14 +80,10 @@ def read_torch_file(path: Path) -> dict[str, FileTensor]:
             if not isinstance(view, _View) or not view.shape or 0 in view.shape:
                 continue
             offset, length = storages[view.storage]
-            each = width(view.dtype)
-            tensor = FileTensor(
-                path, offset + view.start * each, view.shape, view.dtype, view.strides
-            )
-            inside = (
-                min(view.start, *view.strides) >= 0 and (view.start + tensor.span) * each <= length
-            )
-            if not inside or offset + length > path.stat().st_size:
+            start, stop = offset + view.start * width(view.dtype), offset + length
+            tensor = FileTensor(path, start, view.shape, view.dtype, view.strides)
+            end = start + tensor.span * width(view.dtype)
+            if min(view.start, *view.strides) < 0 or not end <= stop <= path.stat().st_size:
                 raise truncated(path)
             tensors[name] = tensor
     except (InputError, OSError):
@@ -118,7 +114,7 @@ def _from_zip(file: IO[bytes], path: Path) -> _Found:
 
 
 def _from_stream(file: IO[bytes], path: Path) -> _Found:
-    """Before PyTorch 1.6: three headers, the tensors, the storages' keys, and their bytes."""
+    """Read the format before PyTorch 1.6: three headers, tensors, storages' keys, and bytes."""
     for _ in range(3):
         _Recorder(file, path).load()
     recorder = _Recorder(file, path)

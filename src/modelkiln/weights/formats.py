@@ -10,6 +10,8 @@ from modelkiln.families import Decoder, Param
 
 WORDS = 4
 """Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
+CAST_STEP = 32
+"""The values that a casting kernel takes at a time."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,16 @@ class Stored:
 
     @property
     def file_bytes(self) -> int:
-        """float32 is stored as bfloat16."""
+        """The tensor's size in a shard, where float32 is stored as bfloat16."""
         return self.loaded_bytes // (2 if self.dtype == "float32" else 1)
 
 
 @dataclass(frozen=True)
 class Format:
     dtype: str
-    """Of the values or, where they are packed, of the scales."""
+    """The dtype of the values or, if they are quantized, of the scales."""
     bits: int = 0
-    """0 where the values are not quantized."""
+    """The bits of a code, or 0 if the values are not quantized."""
     layout: Literal["rows", "columns", "ft"] = "rows"
     """`columns` is `rows` transposed. `ft` is CUTLASS's interleaving, with one scale a row."""
 
@@ -49,7 +51,7 @@ class Format:
 
     @property
     def run(self) -> int:
-        """The weights in WORDS words. Except in `ft`, they share a scale."""
+        """The group size: the weights in WORDS words. Except in `ft`, they share a scale."""
         return WORDS * self.per_word
 
     @property
@@ -62,6 +64,11 @@ class Format:
         """The code of the weight 0."""
         return self.largest + (self.layout == "ft")
 
+    @property
+    def kernel(self) -> str:
+        """The name of the converter's kernel that quantizes to this format."""
+        return f"quantize_{self.bits}_{self.dtype}_{'ft' if self.layout == 'ft' else 'rows'}"
+
     def position(self, word: int, slot: int) -> int:
         """Which weight of a run lies in a word's slot, counted from the lowest bits."""
         if self.layout == "ft":
@@ -72,7 +79,7 @@ class Format:
         return -(-columns // self.run)
 
     def shapes(self, rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Of the codes and of the scales."""
+        """The shapes of a matrix's codes and of its scales."""
         runs = self.runs(columns)
         if self.layout == "ft":
             return (columns, rows // 2), (1, rows)
@@ -118,12 +125,8 @@ def format_of(param: Param, quantization: str) -> Format:
     main = main_format(quantization)
     if len(param.shape) == 1 or param.role == "router":
         return Format("float32" if param.part.wide else main.dtype)
-    is_table = param.role in ("embed", "positions")
-    if (
-        is_table
-        or param.experts
-        or (main.layout == "ft" and (param.role == "head" or param.part.wide))
-    ):
+    always_rows = param.role in ("embed", "positions") or param.experts
+    if always_rows or (main.layout == "ft" and (param.role == "head" or param.part.wide)):
         return Format(main.dtype, main.bits)
     if main.layout == "ft" and any(size % 64 for size in param.shape):
         raise InputError(
@@ -134,8 +137,4 @@ def format_of(param: Param, quantization: str) -> Format:
 
 
 def stored_tensors(decoder: Decoder, quantization: str) -> list[Stored]:
-    return [
-        tensor
-        for param in decoder.params()
-        for tensor in format_of(param, quantization).stored(param)
-    ]
+    return [t for param in decoder.params() for t in format_of(param, quantization).stored(param)]

@@ -19,13 +19,13 @@ from modelkiln.reference.layerwise import times
 
 _READERS = {"attention_norm": "qkv", "mlp_norm": "up"}
 _LEAST_GAIN = 1e-3
-"""As a share of the median. The final norm's bias is divided by its gains."""
+"""The least gain of a final norm, as a share of the median. Its bias is divided by them."""
 _MAX_NOISE = 2
 """How much undoing a stretch may multiply the variance of the embeddings' rounding."""
 
 
 def can_rotate(decoder: Decoder, final: Tensors) -> bool:
-    """A norm on a block's output has gains with no matrix after them."""
+    """Whether every norm's gains can be folded into a matrix, as rotating the stream needs."""
     roles = {role for layer in decoder.layers for role in layer.parts}
     gains = final["final_norm"].abs()
     if "final_norm.bias" in final and not gains.min() > _LEAST_GAIN * gains.median():
@@ -35,8 +35,8 @@ def can_rotate(decoder: Decoder, final: Tensors) -> bool:
     return bool(gains.median() > 0) and roles.isdisjoint(POST_NORMS.values())
 
 
-def rotation(size: int, device: torch.device) -> torch.Tensor:
-    """A seeded one that keeps a vector's mean, so that it suits layer norms too."""
+def random_rotation(size: int, device: torch.device) -> torch.Tensor:
+    """A seeded rotation that keeps a vector's mean, so that it suits layer norms too."""
     random = torch.Generator().manual_seed(size)
     frames = torch.randn(2, size, size, generator=random)
     frames[:, :, 0] = 1
@@ -49,9 +49,9 @@ class Stretch:
     """How the first layer takes embeddings whose channels were multiplied."""
 
     undoing: Tensors
-    """What each of its norms' gains are multiplied by."""
+    """The factors on the gains of each of the layer's norms."""
     attention: torch.Tensor
-    """What attention's output is, so that it matches the embeddings that it is added to."""
+    """The factors on attention's output, which match it to the embeddings that it joins."""
 
     def first_layer(self, tensors: Tensors) -> Tensors:
         changed = {role: tensors[role] * factors for role, factors in self.undoing.items()}
@@ -61,36 +61,35 @@ class Stretch:
         return tensors | changed
 
 
-class Basis:
+class Rotation:
     def __init__(
         self, decoder: Decoder, final: Tensors, *, rotate: bool, stretch: Stretch | None = None
     ) -> None:
         """`final` is the source's final norm. A tied model that is rotated needs a `stretch`."""
         self._decoder, self._stretch, self.final = decoder, stretch, final
         gains = final["final_norm"]
-        self._turn = rotation(decoder.hidden, gains.device) if rotate else None
+        self._matrix = random_rotation(decoder.hidden, gains.device) if rotate else None
         self._factors = gains / gains.abs().median()
         if rotate:
             self.final = {"final_norm": torch.ones_like(gains) * gains.abs().median()}
             if "final_norm.bias" in final:
-                self.final["final_norm.bias"] = self.states(
-                    final["final_norm.bias"] / self._factors
-                )
+                bias = final["final_norm.bias"] / self._factors
+                self.final["final_norm.bias"] = self.states(bias)
 
     def states(self, x: torch.Tensor) -> torch.Tensor:
-        """Vectors of the residual stream, in this basis."""
-        if self._turn is None:
+        """Vectors of the residual stream, in the rotated basis."""
+        if self._matrix is None:
             return x
-        return times(x.reshape(-1, x.shape[-1]), self._turn).reshape(x.shape)
+        return times(x.reshape(-1, x.shape[-1]), self._matrix).reshape(x.shape)
 
     def table(self, rows: torch.Tensor, *, is_head: bool) -> torch.Tensor:
-        return self.states(rows * self._factors if is_head and self._turn is not None else rows)
+        return self.states(rows * self._factors if is_head and self._matrix is not None else rows)
 
     def layer(self, number: int, tensors: Tensors) -> Tensors:
         if self._stretch and number == 0:
             tensors = self._stretch.first_layer(tensors)
-        self._turn_values(number, tensors)
-        if self._turn is None:
+        self._rotate_values(number, tensors)
+        if self._matrix is None:
             return tensors
         for norm, role in _READERS.items():
             if f"{norm}.bias" in tensors:
@@ -102,14 +101,14 @@ class Basis:
             tensors[norm].fill_(1)
         for role in POST_NORMS:
             each = tensors[role].split(self._decoder.hidden)  # one, or one for each expert
-            tensors[role] = torch.cat([times(self._turn, matrix.T) for matrix in each])
+            tensors[role] = torch.cat([times(self._matrix, matrix.T) for matrix in each])
             if f"{role}.bias" in tensors:
                 tensors[f"{role}.bias"] = self.states(tensors[f"{role}.bias"])
         return tensors
 
-    def _turn_values(self, number: int, tensors: Tensors) -> None:
+    def _rotate_values(self, number: int, tensors: Tensors) -> None:
         shape = self._decoder.layers[number].attention
-        turn = rotation(shape.head_dim, tensors["out"].device)
+        turn = random_rotation(shape.head_dim, tensors["out"].device)
         for name in tensors.keys() & {"qkv", "qkv.bias"}:
             values = tensors[name][-shape.key_width :].view(shape.kv_heads, shape.head_dim, -1)
             values.copy_(turn @ values)

@@ -12,9 +12,9 @@ from modelkiln.reference.layerwise import TABLE_ROWS, times
 _TRIAL = (slice(8), slice(64))
 """The sequences and positions on which the stretch is tried."""
 _DOMINANT = 0.02
-"""Of a state's squared length."""
+"""The share of a state's squared length from which a channel dominates it."""
 _CHANCE = 0.5
-"""The most that one position counts. At a few, any small change at all has a large effect."""
+"""The most KL that one position counts. At a few, any small change has a large effect."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Survey:
     """The source's states after its last layer."""
     stretch: Stretch
     kl: float
-    """What the stretch alone costs."""
+    """The KL divergence that the stretch alone costs."""
 
 
 def _longer(stretched: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
@@ -31,26 +31,21 @@ def _longer(stretched: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
 
 
 def _stretches(factors: torch.Tensor, first: torch.Tensor, middle: torch.Tensor) -> list[Stretch]:
-    """`first` and `middle` are what the first layer's two norms read.
+    """Two stretches to try, given the states that the first layer's two norms read.
 
     A norm divides by each token's length, which a stretch changes unevenly. It does so less if the
     channels that dominate get the average factor, and whether that is better depends on the model.
     """
     small = (middle / middle.norm(dim=2, keepdim=True)).square().nanmean((0, 1)) < _DOMINANT
     average = _longer(middle * small * factors, middle * small)
-    return [
-        Stretch(
-            {
-                "attention_norm": _longer(first * factors, first) / factors,
-                "mlp_norm": _longer(first * factors + (middle - first) * used, middle) / used,
-            },
-            used,
-        )
-        for used in (
-            factors,
-            torch.where(small | average.isnan(), factors, average * factors.sign()),
-        )
-    ]
+    evened = torch.where(small | average.isnan(), factors, average * factors.sign())
+
+    def stretch(used: torch.Tensor) -> Stretch:
+        attention_norm = _longer(first * factors, first) / factors
+        mlp_norm = _longer(first * factors + (middle - first) * used, middle) / used
+        return Stretch({"attention_norm": attention_norm, "mlp_norm": mlp_norm}, used)
+
+    return [stretch(factors), stretch(evened)]
 
 
 def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
@@ -70,13 +65,13 @@ def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
         ]
         states = torch.cat([forward.steps(number, tensors, x)[-1] for x in states.split(4)])
         progress.advance("survey", 1 / len(forward.decoder.layers))
-    exact = _log_chances(forward, states[_TRIAL])
-    gaps = ((exact.exp() * (exact - _log_chances(forward, x))).sum(-1) for x in trials)
+    exact = _log_probabilities(forward, states[_TRIAL])
+    gaps = ((exact.exp() * (exact - _log_probabilities(forward, x))).sum(-1) for x in trials)
     costs = [float(gap.clamp(max=_CHANCE).mean()) for gap in gaps]
     return Survey(states, stretches[costs.index(min(costs))], min(costs))
 
 
-def _log_chances(forward: Forward, states: torch.Tensor) -> torch.Tensor:
+def _log_probabilities(forward: Forward, states: torch.Tensor) -> torch.Tensor:
     last, table = forward.norm(forward.read(None), "final_norm", states), forward.head
     starts = range(0, table.shape[0], TABLE_ROWS)
     logits = torch.cat([times(last, forward.rows(table, n, n + TABLE_ROWS)) for n in starts], -1)

@@ -1,4 +1,4 @@
-"""Lays a source out as a folder that transformers can load, without reading any weight's value."""
+"""Lays a source out as a folder for `from_pretrained`, without reading any weight's value."""
 
 import math
 from collections import Counter
@@ -14,17 +14,17 @@ from modelkiln.source.tensor_names import unwrapped
 
 
 @dataclass(frozen=True)
-class View:
+class Pretrained:
     model: Path
     dtype: str | None = None
-    """That of most of its weights. None if they are not laid out."""
+    """The dtype of most of the weights, or None if they are not laid out."""
     adapter: Path | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     """The tensors whose names have a wrapper's prefix, which transformers does not take off."""
 
 
 def _lay(source: Source, names: list[str], folder: Path) -> Path:
-    """Text is copied, since transformers reads only UTF-8."""
+    """Put files into a folder: weights as links, and text as UTF-8, which transformers needs."""
     folder.mkdir(exist_ok=True)
     present = [name for name in names if name in source.files]
     fetched = source.fetch(present).absolute() if present else folder
@@ -36,14 +36,14 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
     return folder
 
 
-def lay_out(source: Source, folder: Path, *, weights: bool) -> View:
-    """transformers cannot unpack GPTQ by itself, so such weights are never laid out.
+def lay_out(source: Source, folder: Path, *, weights: bool) -> Pretrained:
+    """Lay a source out under `folder`, with links that may last only as long as `source`.
 
-    The links lead to files that may last only as long as `source`.
+    transformers cannot unpack GPTQ by itself, so such weights are left out.
     """
     model = _lay(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES], folder / "model")
     if not weights or gptq.method(source.config):
-        return View(model)
+        return Pretrained(model)
     source.make_room()
     _lay(source, source.weight_files, model)
     files = {name: checkpoint.read_file(model / name) for name in source.weight_files}
@@ -61,4 +61,4 @@ def lay_out(source: Source, folder: Path, *, weights: bool) -> View:
     if isinstance(source, AdaptedSource):
         adapter = _lay(source.adapter, [ADAPTER_FILES[0], source.adapter_file], folder / "adapter")
     renamed = {k: unwrapped(k) for tensors in files.values() for k in tensors if unwrapped(k) != k}
-    return View(model, counts.most_common(1)[0][0], adapter, renamed)
+    return Pretrained(model, counts.most_common(1)[0][0], adapter, renamed)

@@ -1,13 +1,15 @@
-"""All that a build asks of transformers, in the one process that imports it."""
+"""What a build asks of transformers. Each call imports it as it runs, in a process of its own."""
 
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln.reference import texts
-from modelkiln.reference.view import View
+from modelkiln.reference.pretrained import Pretrained
 from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.shards import read_shards
@@ -16,6 +18,8 @@ from modelkiln.weights.design import Design
 from modelkiln.weights.kernels import Kernels
 
 if TYPE_CHECKING:
+    import torch
+
     from modelkiln.reference.layerwise import Loaded, Network
     from modelkiln.reference.original import Original
 
@@ -23,10 +27,10 @@ EVALUATION_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Result:
     figures: dict[str, float] | None
     answers: list[str]
-    """The source's. Without its weights there are none, and no figures."""
+    """The source's answers. Without its weights there are none, and no figures."""
     tokens: list[int]
     exact: Array
     rounded: Array
@@ -34,14 +38,16 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Hearing:
-    view: View
+class Evaluation:
+    """A call that checks a built folder against its source, and measures its quality."""
+
+    saved: Pretrained
     design: Design
     folder: Path
     content: str
     settings: Settings
     chat_template: ChatTemplate | None
-    """The one that the plan chose, if the folder is to follow the model's own."""
+    """The template that the plan chose, if the folder is to follow the model's own."""
     ends: list[int]
     """The numbers of tokens after which a library will be asked for its logits."""
     asked: list[tuple[list[int], int]]
@@ -50,20 +56,19 @@ class Hearing:
     """Our own reading of the source. It stands in for one that transformers cannot load, and is
     held to transformers' in place of calibrated weights, which have another basis."""
 
-    def __call__(self) -> Verdict:
-        from modelkiln.reference import agreement, compare, continuing, layerwise, original, wording
+    def __call__(self) -> Result:
+        from modelkiln.reference import agreement, compare, greedy, layerwise, tokenization
 
         design, context = self.design, self.design.limits.context
         device = layerwise.start_torch(self.settings.thread_count)
         dialogue = Dialogue(self.folder)
-        tokenizer = wording.matching_tokenizer(self.view, dialogue, self.content)
+        tokenizer = tokenization.matching_tokenizer(self.saved, dialogue, self.content)
         if self.chat_template:
-            wording.require_prompts(self.view, tokenizer, dialogue, self.chat_template)
+            tokenization.require_prompts(self.saved, tokenizer, dialogue, self.chat_template)
         tokens = tokenizer(self.content, add_special_tokens=False).input_ids
-        prefix = wording.start_tokens(tokenizer)
+        prefix = tokenization.start_tokens(tokenizer)
 
-        config = original.read_config(self.view).to_dict()
-        network = layerwise.Network(config, design.decoder, device, context)
+        network = self._network(device, context)
         agreement.require_settings(network, context)
         reader = layerwise.stored_reader(read_shards(self.folder), design.quantization)
         stored = layerwise.Loaded(network, reader)
@@ -72,10 +77,16 @@ class Hearing:
         figures, answers = None, []
         if source:
             figures = self.figures(stored, source, pieces)
-            said = continuing.answers(source, design, self.asked, dialogue.stop_ids, device)
+            said = greedy.answers(source, design, self.asked, dialogue.stop_ids, device)
             answers = [dialogue.answer().whole(answer) for answer in said]
         trial = prefix + list(islice(cycle(tokens), self.ends[-1] - len(prefix)))
-        return Verdict(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
+        return Result(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
+
+    def _network(self, device: "torch.device", context: int | None = None) -> "Network":
+        from modelkiln.reference import layerwise, original
+
+        config = original.read_config(self.saved).to_dict()
+        return layerwise.Network(config, self.design.decoder, device, context)
 
     def _as_read(self, network: "Network") -> "Loaded":
         from modelkiln.reference import layerwise
@@ -85,15 +96,11 @@ class Hearing:
         return layerwise.Loaded(network, reader)
 
     def source(self, beside: "Network") -> "Loaded | Original | None":
-        from modelkiln.reference import layerwise, original
+        from modelkiln.reference.original import Original
 
-        decoder = self.design.decoder
-        if self.view.dtype:
-            return original.Original(self.view, decoder.vocab_size, beside.device)
-        if self.reading:
-            config = original.read_config(self.view).to_dict()
-            return self._as_read(layerwise.Network(config, decoder, beside.device))
-        return None
+        if self.saved.dtype:
+            return Original(self.saved, self.design.decoder.vocab_size, beside.device)
+        return self._as_read(self._network(beside.device)) if self.reading else None
 
     def figures(
         self, stored: "Loaded", source: "Loaded | Original", pieces: list[list[int]]
@@ -103,9 +110,29 @@ class Hearing:
         if not isinstance(source, original.Original):
             return compare.measure(stored, source, pieces)
         if self.reading:
-            agreement.Tensors(self._as_read(stored.network), source, None).require_all()
+            agreement.WeightCheck(self._as_read(stored.network), source, None).require_all()
             return compare.measure(stored, source, pieces)
-        tensors = agreement.Tensors(stored, source, self.design.quantization)
+        tensors = agreement.WeightCheck(stored, source, self.design.quantization)
         tensors.require_outer()
         with tensors.requiring_layers():
             return compare.measure(stored, source, pieces)
+
+
+def save_logits(saved: Pretrained, sequences: dict[Path, list[int]], threads: int) -> str | None:
+    """Save the source's logits for each sequence to its file, or return why transformers cannot."""
+    import torch
+
+    from modelkiln.reference import layerwise, original
+
+    device = layerwise.start_torch(threads)
+    try:
+        source = original.Original(saved, None, device)
+        logits = (source.own_logits(torch.tensor([t], device=device)) for t in sequences.values())
+        for path, rows in zip(sequences, logits, strict=True):
+            np.save(path, rows[0].cpu().numpy())
+    except (MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers raises every kind
+        cause = error.__cause__ or error
+        return f"transformers cannot run its source ({type(cause).__name__}: {str(cause)[:200]})"
+    return None
