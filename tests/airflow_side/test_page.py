@@ -14,7 +14,6 @@ from modelkiln.store import promotion
 from modelkiln.store.history import changes
 from modelkiln.store.index import read_index
 from modelkiln.store.records import now
-from modelkiln.store.standing import standing
 from modelkiln.store.status import Report, Status, status_key
 from support import CPU, servers, task, write_manifest
 from support.browser import ask, chromium, confirm, log_in, models_page, signed_bucket
@@ -335,7 +334,7 @@ def test_on_a_phone_no_page_scrolls_sideways_and_answers_have_its_width(ui):
     new = version(ui, "x" * 200, answer.replace("Jane", "John"), hold=True, warnings=["y" * 200])
     published(ui.store, "Meta-Llama-3.1-8B-Instruct_with_a_long_tail-q4f16_ft-MLC")
     report(ui.store, "d" * 128, old, failed=new, cause="z" * 300)
-    seen = standing(roll_out(ui.store, new, 5, ["d" * 128, "orin-01"]).index, NAME)
+    seen = roll_out(ui.store, new, 5, ["d" * 128, "orin-01"]).index.state(NAME)
     phone = ui.page.context.new_page()
     phone.set_viewport_size({"width": 320, "height": 640})
     for path in (

@@ -7,12 +7,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from modelkiln.errors import DecisionError, InputError, OvertakenError, StoreError
-from modelkiln.store import fleet, promotion, recalls, rollouts
+from modelkiln.store import fleet, promotion, rollouts
 from modelkiln.store.gate import Gate
 from modelkiln.store.index import INDEX, read_index
 from modelkiln.store.records import Author
 from modelkiln.store.reports import read_reports, report_key
-from modelkiln.store.standing import standing
 from support import kiln, open_store
 from support.devices import held, report, roll_out
 from support.versions import offer, promote, published, served
@@ -28,7 +27,7 @@ def store(folder_store, monkeypatch):
 
 
 def look(store):
-    return standing(read_index(store), "model")
+    return read_index(store).state("model")
 
 
 def guard(store):
@@ -37,7 +36,7 @@ def guard(store):
 
 def decisions(store, seen):
     def widen(**reach):
-        version = seen.rolling or seen.held
+        version = seen.rollout_version or seen.held_version
         return rollouts.roll_out(store, "model", seen, version, rollouts.Reach(**reach), gate=FORCE)
 
     return {
@@ -83,7 +82,7 @@ def test_every_decision_is_refused_whatever_came_in_between(tmp_path_factory, be
     take(between)
     if (latest := store.read(INDEX)) != shown:
         for name, decide in decisions(store, seen).items():
-            possible = {"reject": seen.held, "finish": seen.waiting}.get(name, True)
+            possible = {"reject": seen.held_version, "finish": seen.waiting_version}.get(name, True)
             with pytest.raises(OvertakenError if possible else InputError):
                 decide()
         assert store.read(INDEX) == latest
@@ -157,7 +156,7 @@ def test_a_recall_does_not_depend_on_the_reports(store, monkeypatch):
         raise StoreError("injected")
 
     roll_out(store, new := held(store), 5)
-    monkeypatch.setattr(recalls, "read_reports", fail)
+    monkeypatch.setattr(promotion, "read_reports", fail)
     promotion.rollback(store, "model", None)
     assert read_index(store).role("model", new.version) == "recalled"
 

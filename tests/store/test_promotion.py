@@ -108,7 +108,7 @@ def test_gc_keeps_the_last_rejected_version_so_that_it_is_not_built_again(store)
     rejected = []
     for _ in range(2):
         rejected.append(held(store))
-        promotion.reject(store, "model", promotion.standing(read_index(store), "model"))
+        promotion.reject(store, "model", read_index(store).state("model"))
     published(store, "other")
     gone = gc.collect(store, 1, timedelta(minutes=-1), dry_run=False).versions
     assert list(gone) == [rejected[0].prefix]

@@ -125,7 +125,7 @@ def test_neither_a_run_nor_gc_disturbs_a_rollout(store):
 
 def test_a_rollout_ends_when_another_version_is_served_or_the_name_is_pruned(folder_store, two):
     _, new = two
-    seen = promotion.standing(read_index(folder_store), "model")
+    seen = read_index(folder_store).state("model")
     roll_out(folder_store, new, canaries=["a"])
     with pytest.raises(OvertakenError, match="is rolling out"):
         promotion.promote(folder_store, {"model": seen})

@@ -15,7 +15,7 @@ from modelkiln.cli.output import JsonOption, StoreOption, print_json, printable,
 from modelkiln.errors import InputError
 
 if TYPE_CHECKING:
-    from modelkiln.store.records import Index
+    from modelkiln.store.release_state import ReleaseState
     from modelkiln.store.writer import Updated
 
 ReasonOption = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
@@ -27,18 +27,18 @@ ForceOption = Annotated[
 ]
 
 
-def _remind(index: "Index", name: str, version: str) -> None:
+def _remind(state: "ReleaseState", version: str) -> None:
     from modelkiln.store.gate import remarks
 
-    for remark in remarks(index, name, version):
+    for remark in remarks(state, version):
         say(remark)
 
 
 def _report(updated: "Updated", shown: list[str]) -> None:
     for name in shown:
-        entry = updated.index.models.get(name)
-        print(f"{name} serves {entry.version if entry else 'nothing'}.")
-        if rollout := updated.index.live_rollouts.get(name):
+        state = updated.index.state(name)
+        print(f"{name} serves {state.served_version or 'nothing'}.")
+        if rollout := state.rollout:
             print(f"{rollout.entry.version} is rolling out to {rollout} ({rollout.terms}).")
             if rollout.entry.degraded:
                 say(f"Warning: it is degraded: {rollout.entry.degraded}")
@@ -94,27 +94,27 @@ def promote(
     gate = Gate(reports=settings.reports, named=version is not None, force=force)
     index = read_head(source).index
     seen = promotion.waiting(index, names or [], version)
-    if names and version and (staged or version == seen[names[0]].rolling):
+    if names and version and (staged or version == seen[names[0]].rollout_version):
         name, reach = names[0], reach if staged else rollouts.Reach(percent=100)
         updated = rollouts.roll_out(source, name, seen[name], version, reach, who, gate)
-        _remind(index, name, version)
+        _remind(seen[name], version)
         _report(updated, [name])
         return
-    gate.check(source, index, {name: now.waiting for name, now in seen.items() if now.waiting})
+    gate.check(source, index, promotion.waiting_versions(seen))
     asks = bool(seen) and not (yes or version) and sys.stdin.isatty() and sys.stderr.isatty()
     for name, now in seen.items():
-        if not (held := index.held.get(name, now.rollout.entry if now.rollout else None)):
-            say(f"{name}: nothing waits. This lets runs replace {now.served}.")
+        if not (held := now.held or (now.rollout.entry if now.rollout else None)):
+            say(f"{name}: nothing waits. This lets runs replace {now.served_version}.")
             continue
-        say(f"{name}: this releases {held.version}, in place of {now.served or 'nothing'}.")
-        if now.rolling not in (None, held.version):
-            say(f"It ends the rollout of {now.rolling}.")
-        _remind(index, name, held.version)
+        say(f"{name}: this releases {held.version}, in place of {now.served_version or 'nothing'}.")
+        if now.rollout_version not in (None, held.version):
+            say(f"It ends the rollout of {now.rollout_version}.")
+        _remind(now, held.version)
         if held.degraded:
             say(f"Warning: it is degraded: {held.degraded}")
         if asks and now.served and len(seen) == 1:
             with redirect_stdout(sys.stderr):
-                print_differences(source, index, index.models[name], held)
+                print_differences(source, index, now.served, held)
     if asks:
         typer.confirm("Go on?", abort=True, err=True)
     _report(promotion.promote(source, seen, who, gate), list(seen))
@@ -131,17 +131,16 @@ def reject(
     """Turn down a held version. No run offers it again."""
     from modelkiln.store import promotion
     from modelkiln.store.index import read_index
-    from modelkiln.store.standing import standing
 
     source, _ = connect(store)
-    seen = standing(read_index(source), name)
-    if version is not None and version != seen.held:
+    seen = read_index(source).state(name)
+    if version is not None and version != seen.held_version:
         raise InputError(
             f"{version} is not the version that waits: {name} {seen}. Nothing was changed. "
             f"`kiln diff {name}` shows what does."
         )
     updated = promotion.reject(source, name, seen, author(reason))
-    print(f"Rejected {seen.held}.")
+    print(f"Rejected {seen.held_version}.")
     _report(updated, [name])
 
 
@@ -149,10 +148,9 @@ def hold(name: NameArgument, store: StoreOption = None, reason: ReasonOption = "
     """Pin the served version. New versions wait, until `kiln promote`."""
     from modelkiln.store import promotion
     from modelkiln.store.index import read_index
-    from modelkiln.store.standing import standing
 
     source, _ = connect(store)
-    seen = standing(read_index(source), name)
+    seen = read_index(source).state(name)
     _report(promotion.hold(source, name, seen, author(reason)), [name])
     say(f"It stays so until `kiln promote {name}`.")
 
@@ -172,25 +170,24 @@ def rollback(
     """Recall a rollout, or else serve an earlier version. It lasts until `kiln promote`."""
     from modelkiln.store import promotion
     from modelkiln.store.gate import Gate
-    from modelkiln.store.standing import standing
     from modelkiln.store.trust import read_head
 
     if bool(name) == everything:
         raise InputError("Name the model to roll back, or give --all.")
     source, settings = connect(store)
     before, gate = read_head(source).index, Gate(reports=settings.reports, force=force)
-    seen = standing(before, name) if name else None
+    seen = before.state(name) if name else None
     updated = promotion.rollback(source, name, to, author(reason), seen, gate)
     names = [name] if name else updated.index.pinned
     _report(updated, names)
     for key in names:
-        then, now = standing(before, key), standing(updated.index, key)
-        if now.served and now.served != then.served:
-            _remind(before, key, now.served)
-        for version in (then.rolling, then.served):
-            if recall := updated.index.recall_of(key, version):
+        then, now = before.state(key), updated.index.state(key)
+        if now.served and now.served.version != then.served_version:
+            _remind(then, now.served.version)
+        for version in (then.rollout_version, then.served_version):
+            if recall := now.recall_of(version):
                 say(f"{version} is {recall.kind}. Devices leave it at their next sync.")
-        if now.held and now.held == then.rolling:
+        if then.rollout_of(now.held_version):
             say(f"It is held. To drop it, run `kiln reject {key}`.")
     say(f"It stays so until `kiln promote {name or '--all'}`.")
 

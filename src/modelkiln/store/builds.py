@@ -1,15 +1,12 @@
 """The records through which a key finds a finished build, or a part of one."""
 
-from typing import TypeVar
-
 from pydantic import Field, ValidationError
 
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
 from modelkiln.store.base import Store
 from modelkiln.store.index import is_gone
-from modelkiln.store.records import File, Index, Prefix, Quality, Record, Version
+from modelkiln.store.records import File, Index, Prefix, Quality, R, Record, Version
 
-R = TypeVar("R", bound=Record)
 _TRIES = 5
 
 

@@ -1,12 +1,13 @@
 """Who runs what, from the devices' reports and the index."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cache
 from statistics import median
 
-from modelkiln.store.records import Index, Rollout, now
+from modelkiln.store.records import Entry, Index, Rollout, now
 from modelkiln.store.reports import HEARTBEAT, ModelReport, Reports
 
 SILENCE = 4 * HEARTBEAT
@@ -45,15 +46,17 @@ def rows(index: Index, reports: Reports, silence: timedelta = SILENCE) -> list[R
 
 
 def _rows(index: Index, reports: Reports, cutoff: datetime) -> Iterator[Row]:
+    release_of = cache(index.state)
     for device, heard in reports.devices.items():
         silent = ["silent"] if heard.at < cutoff else []
         if heard.report is None:
             yield Row(device, "", ["unreadable", *silent], heard.at, "", ModelReport())
             continue
         for name, said in heard.report.models.items():
-            due = index.due_to(device, name, said.version)
+            release = release_of(name)
+            due = release.due_to(device, said.version)
             states: list[str] = [] if said.result == "ok" else [said.result]
-            if index.recall_of(name, said.version):
+            if release.recall_of(said.version):
                 states.append("recalled")
             elif said.result == "ok" and due and due[0].version != said.version:
                 states.append("behind")
@@ -76,13 +79,13 @@ class Progress:
         return f"{self.running:,} running and {self.failed:,} failed, of {self.devices:,}"
 
 
-def failures(rollout: Rollout, found: list[Row]) -> list[Row]:
-    failed = failures_of(rollout.entry.name, rollout.entry.version, found)
-    return [row for row in failed if rollout.reaches(row.device)]
+def failures(rollout: Rollout, found: Sequence[Row]) -> list[Row]:
+    """The rows of the devices that a rollout reaches, and on which its version failed."""
+    return [row for row in failures_of(rollout.entry, found) if rollout.reaches(row.device)]
 
 
-def failures_of(name: str, version: str, found: list[Row]) -> list[Row]:
-    return [row for row in found if (row.name, row.failed_version) == (name, version)]
+def failures_of(entry: Entry, found: Sequence[Row]) -> list[Row]:
+    return [row for row in found if (row.name, row.failed_version) == (entry.name, entry.version)]
 
 
 def commonest_cause(failed: list[Row]) -> str:
@@ -90,7 +93,7 @@ def commonest_cause(failed: list[Row]) -> str:
     return f"The commonest cause: {cause}"
 
 
-def progress(rollout: Rollout, found: list[Row]) -> Progress:
+def progress(rollout: Rollout, found: Sequence[Row]) -> Progress:
     """A failure goes on counting when its device falls silent, which it may have caused."""
     failed = {row.device for row in failures(rollout, found)}
     reached = [
@@ -103,7 +106,7 @@ def progress(rollout: Rollout, found: list[Row]) -> Progress:
     return Progress(len(reached), running, len(failed))
 
 
-def verdict(rollout: Rollout, found: list[Row], max_failures: float) -> str | None:
+def verdict(rollout: Rollout, found: Sequence[Row], max_failures: float) -> str | None:
     """Why a rollout must stop, if more of its devices have failed than may."""
     counted = progress(rollout, found)
     if not counted.passes(max_failures):
@@ -114,7 +117,7 @@ def verdict(rollout: Rollout, found: list[Row], max_failures: float) -> str | No
     )
 
 
-def canaries(rollout: Rollout, found: list[Row]) -> dict[str, list[str]]:
+def canaries(rollout: Rollout, found: Sequence[Row]) -> dict[str, list[str]]:
     """A rollout's canaries, by what became of its version on each."""
     version = rollout.entry.version
     heard = {row.device: row for row in found if row.name == rollout.entry.name}
@@ -148,7 +151,7 @@ class Tally:
     """`failed` counts the devices that failed this version, whatever they run."""
 
 
-def tallies(index: Index, found: list[Row]) -> list[Tally]:
+def tallies(index: Index, found: Sequence[Row]) -> list[Tally]:
     running: dict[tuple[str, str], list[Row]] = defaultdict(list)
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in found:

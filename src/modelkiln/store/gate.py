@@ -8,6 +8,7 @@ from modelkiln.errors import DecisionError
 from modelkiln.store import fleet
 from modelkiln.store.base import Store
 from modelkiln.store.records import Index, Rollout
+from modelkiln.store.release_state import ReleaseState
 from modelkiln.store.reports import read_reports
 
 _TICK = 'To go on regardless, tick "Override".'
@@ -39,31 +40,31 @@ class Gate:
         max_failures: float | None = None,
     ) -> None:
         """Refuse to give each name's version to that share. A share of None stays as it is."""
-        rolling = any(_rollout_of(index, name, version) for name, version in versions.items())
+        states = {name: index.state(name) for name in versions}
+        rolling = any(states[name].rollout_of(version) for name, version in versions.items())
         found = fleet.rows(index, read_reports(store)) if rolling else []
         for name, version in versions.items():
-            objection = self.objection(index, name, version, found, percent, max_failures)
+            objection = self.objection(states[name], version, found, percent, max_failures)
             if objection and not (self.force and objection.overridable):
                 raise DecisionError(objection.cause, shell=objection.shell, page=objection.page)
 
     def objection(
         self,
-        index: Index,
-        name: str,
+        state: ReleaseState,
         version: str,
         found: list[fleet.Row],
         percent: float | None = 100,
         max_failures: float | None = None,
     ) -> Objection | None:
-        if rollout := _rollout_of(index, name, version):
+        if rollout := state.rollout_of(version):
             return self._to_widening(rollout, found, percent, max_failures)
-        role, recall = index.role(name, version), index.recall_of(name, version)
+        name, held, recall = state.name, state.held, state.recall_of(version)
         if recall and recall.failures:
             return Objection(
                 f"{name} {version} was {recall}",
-                f"To release it regardless, add --force. {_how_to_drop(index, name, version)}",
+                f"To release it regardless, add --force. {_how_to_drop(state, version)}",
             )
-        if role == "rejected" and not self.named:
+        if state.role(version) == "rejected" and not self.named:
             return Objection(
                 f"{name} {version} was rejected.",
                 f"To serve it regardless, run `kiln rollback {name} --to {version}`.",
@@ -71,9 +72,8 @@ class Gate:
         if recall and recall.kind == "recalled" and not self.named:
             return Objection(
                 f"{name} {version} was {recall}",
-                f"To release it regardless, name it. {_how_to_drop(index, name, version)}",
+                f"To release it regardless, name it. {_how_to_drop(state, version)}",
             )
-        held = index.held.get(name)
         if held and held.version == version and held.degraded and not self.named:
             return Objection(
                 f"{name} {version} is degraded: {held.degraded}",
@@ -116,25 +116,19 @@ class Gate:
 DEFAULT_GATE = Gate()
 
 
-def _rollout_of(index: Index, name: str, version: str) -> Rollout | None:
-    rollout = index.live_rollouts.get(name)
-    return rollout if rollout and rollout.entry.version == version else None
+def _how_to_drop(state: ReleaseState, version: str) -> str:
+    if state.held_version == version:
+        return f"To drop it and unpin the model, run `kiln reject {state.name}` and promote again."
+    return f"`kiln history {state.name}` lists the other versions."
 
 
-def _how_to_drop(index: Index, name: str, version: str) -> str:
-    held = index.held.get(name)
-    if held and held.version == version:
-        return f"To drop it and unpin the model, run `kiln reject {name}` and promote again."
-    return f"`kiln history {name}` lists the other versions."
-
-
-def remarks(index: Index, name: str, version: str) -> list[str]:
+def remarks(state: ReleaseState, version: str) -> list[str]:
     """What was held against a version before, for whoever is about to release it."""
     said = []
-    if index.role(name, version) == "rejected":
+    if state.role(version) == "rejected":
         said.append(f"{version} was rejected. Serving it lifts the rejection.")
-    if recall := index.recall_of(name, version):
+    if recall := state.recall_of(version):
         said.append(f"{version} was {recall}")
-    if (rollout := _rollout_of(index, name, version)) and rollout.stopped:
+    if (rollout := state.rollout_of(version)) and rollout.stopped:
         said.append(f"The rollout of {version} had stopped. {rollout.stopped}")
     return said

@@ -1,7 +1,7 @@
 """What each generation of the index changed. No more than two are in memory at once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain, pairwise
 from pathlib import Path
@@ -11,6 +11,7 @@ from modelkiln.errors import InputError
 from modelkiln.store.base import Store
 from modelkiln.store.index import empty, generations
 from modelkiln.store.records import Author, Entry, Index, Rollout
+from modelkiln.store.release_state import ReleaseState
 
 
 class Event(NamedTuple):
@@ -22,20 +23,36 @@ class Event(NamedTuple):
     """A rollout's failure limit and canaries."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Change:
+    """What one generation of the index changed."""
+
     generation: int
     at: datetime | None
     reason: str
     author: Author | None
-    versions: dict[str, Entry | None]
+    versions: dict[str, Entry | None] = field(default_factory=dict)
     """What each name that changed now serves. None is nothing."""
-    held: dict[str, Entry]
+    held: dict[str, Entry] = field(default_factory=dict)
     """The versions that began to wait."""
-    rejected: dict[str, Entry]
-    pinned: dict[str, bool]
-    rollouts: dict[str, Rollout | None]
-    """Those that began, changed or, with None, ended."""
+    rejected: dict[str, Entry] = field(default_factory=dict)
+    pinned: dict[str, bool] = field(default_factory=dict)
+    rollouts: dict[str, Rollout | None] = field(default_factory=dict)
+    """The rollouts that began, changed or, with None, ended."""
+
+    def add(self, old: ReleaseState, new: ReleaseState) -> None:
+        """Note how one name's state differs from that of the generation before."""
+        if new.served_version != old.served_version:
+            self.versions[new.name] = new.served
+        if new.held_version != old.held_version:
+            if new.held:
+                self.held[new.name] = new.held
+            if old.held and old.held.version in new.rejected:
+                self.rejected[new.name] = old.held
+        if new.pinned != old.pinned:
+            self.pinned[new.name] = new.pinned
+        if new.rollout != old.rollout:
+            self.rollouts[new.name] = new.rollout
 
     @property
     def names(self) -> list[str]:
@@ -56,46 +73,14 @@ class Change:
             yield Event("pinned" if self.pinned[name] else "unpinned")
 
 
-def _version(entries: dict[str, Entry], name: str) -> str | None:
-    return entries[name].version if name in entries else None
-
-
 def changes(store: Store, newest: Index, name: str | None = None) -> Iterator[Change]:
     """One for each generation, newest first. Given a name, they tell only of that."""
     for index, before in pairwise(chain(generations(store, newest, only=name), [empty()])):
         named = {*index.models, *index.held, *index.pinned, *before.models, *before.held}
-        names = [name] if name else sorted({*named, *before.pinned})
-        rolling, rolled = index.live_rollouts, before.live_rollouts
-        yield Change(
-            index.generation,
-            index.published_at,
-            index.reason,
-            index.written_by,
-            versions={
-                key: index.models.get(key)
-                for key in names
-                if _version(index.models, key) != _version(before.models, key)
-            },
-            held={
-                key: index.held[key]
-                for key in names
-                if _version(index.held, key) not in (None, _version(before.held, key))
-            },
-            rejected={
-                key: before.held[key]
-                for key in names
-                if _version(before.held, key) in index.rejected.get(key, [])
-                and _version(before.held, key) != _version(index.held, key)
-            },
-            pinned={
-                key: key in index.pinned
-                for key in names
-                if (key in index.pinned) != (key in before.pinned)
-            },
-            rollouts={
-                key: rolling.get(key) for key in names if rolling.get(key) != rolled.get(key)
-            },
-        )
+        change = Change(index.generation, index.published_at, index.reason, index.written_by)
+        for key in [name] if name else sorted({*named, *before.pinned}):
+            change.add(before.state(key), index.state(key))
+        yield change
 
 
 def find_version(

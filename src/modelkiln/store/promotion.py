@@ -1,124 +1,114 @@
-"""What operators decide: promoting, rejecting, holding and rolling back.
+"""Applies operators' decisions to the store: promoting, rejecting, holding and rolling back.
 
 Each decision takes what the operator saw, and is refused if a run or a colleague came in between.
 """
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from modelkiln._util import spelling
 from modelkiln._util.text import some
-from modelkiln.errors import DecisionError, InputError
+from modelkiln.errors import DecisionError, InputError, StoreError
+from modelkiln.store import fleet, transitions
 from modelkiln.store.base import Store
 from modelkiln.store.gate import DEFAULT_GATE, Gate
 from modelkiln.store.index import generations, read_generation
-from modelkiln.store.recalls import Recaller, reinstate
-from modelkiln.store.records import Author, Entry, Index
-from modelkiln.store.releases import owner
-from modelkiln.store.standing import Seen, Standing, require_as_seen, standing
+from modelkiln.store.records import Author, Entry, Index, now
+from modelkiln.store.release_state import ReleaseState
+from modelkiln.store.reports import read_reports
+from modelkiln.store.transitions import Context
 from modelkiln.store.trust import read_head, read_trusted
 from modelkiln.store.writer import Updated, update
 
+log = logging.getLogger(__name__)
+Seen = Mapping[str, ReleaseState]
+"""The states that an operator saw, by name."""
+standing = Index.state
+_READING_SECONDS = 2
 
-def _look(index: Index, names: Iterable[str]) -> Seen:
-    return {name: standing(index, name) for name in names}
 
-
-def index_as_seen(store: Store, seen: Seen) -> Index:
-    require_as_seen(index := read_head(store).index, seen)
-    return index
+def require_as_seen(index: Index, seen: Seen) -> None:
+    for name, then in seen.items():
+        index.state(name).require_as_seen(then.digest)
 
 
 def decide(
-    store: Store, seen: Seen, change: Callable[[Index], None], reason: str, author: Author | None
+    store: Store,
+    seen: Seen,
+    transition: Callable[[ReleaseState], ReleaseState],
+    reason: str,
+    author: Author | None,
 ) -> Updated:
-    def if_as_seen(index: Index) -> None:
+    """Apply a transition to each name in one generation, if all are still as they were seen."""
+
+    def change(index: Index) -> None:
         require_as_seen(index, seen)
-        change(index)
+        for name in seen:
+            index.set_state(transition(index.state(name)))
 
-    return update(store, if_as_seen, reason, author)
+    return update(store, change, reason, author)
 
 
-def pin(index: Index, name: str, *, rolled_back: bool) -> None:
-    if rolled_back:
-        index.kept = [other for other in index.kept if other != name]
-    elif name not in index.pinned:
-        index.kept = sorted({*index.kept, name})
-    index.pinned = sorted({*index.pinned, name})
+def _recall_context(store: Store, index: Index, author: Author | None) -> Context:
+    """A recall's context. It is urgent, so it neither waits long for reports nor fails on them."""
+    try:
+        return Context(author, now(), fleet.rows(index, read_reports(store, _READING_SECONDS)))
+    except StoreError as error:
+        log.warning("The devices' failures are not recorded with this decision. %s", error)
+        return Context(author, now())
 
 
 def waiting(index: Index, wanted: list[str], version: str | None = None) -> Seen:
-    """What promoting these names, or all, would act on."""
+    """The states that promoting these names, or all, would act on."""
     known = sorted({*index.held, *index.pinned})
+    seen = {name: index.state(name) for name in wanted or known}
     for name in wanted:
         if name not in known:
             hint = spelling.nearest(name, known) or " `kiln list` shows what is."
             raise InputError(f"{name} is neither held nor rolled back.{hint}")
-        seen = standing(index, name)
-        if version and version not in (seen.waiting or seen.served, seen.rolling):
+        state = seen[name]
+        promotable = state.waiting_version or state.served_version, state.rollout_version
+        if version and version not in promotable:
             raise InputError(
-                f"{version} is not the version that waits: {name} {seen}. Nothing was changed. "
+                f"{version} is not the version that waits: {name} {state}. Nothing was changed. "
                 f"`kiln diff {name}` shows that one. To serve {version} all the same, run `kiln "
                 f"rollback {name} --to {version}`."
             )
-    return _look(index, wanted or known)
+    return seen
 
 
-def release(index: Index, name: str, version: str | None, author: Author | None) -> None:
-    """Serve the version that is held or rolling out, and let runs change the name again."""
-    held, rollout = index.held.get(name), index.rollouts.pop(name, None)
-    if held and held.version == version:
-        index.models[name] = index.held.pop(name)
-    elif rollout and rollout.entry.version == version:
-        index.models[name] = rollout.entry
-    if rollout and rollout.stopped and rollout.entry.version != version:
-        Recaller(author, []).record(index, rollout.entry, "recalled", rollout.stopped)
-    if version:
-        reinstate(index, name, version)
-    index.pinned = [other for other in index.pinned if other != name]
-    index.kept = [other for other in index.kept if other != name]
+def waiting_versions(seen: Seen) -> dict[str, str]:
+    return {name: state.waiting_version for name, state in seen.items() if state.waiting_version}
 
 
 def promote(
     store: Store, seen: Seen, author: Author | None = None, gate: Gate = DEFAULT_GATE
 ) -> Updated:
     """Release what waits, and let runs change these names again."""
-    versions = {name: then.waiting for name, then in seen.items() if then.waiting}
-    gate.check(store, index_as_seen(store, seen), versions)
+    require_as_seen(index := read_head(store).index, seen)
+    gate.check(store, index, waiting_versions(seen))
 
-    def change(index: Index) -> None:
-        for name, then in seen.items():
-            release(index, name, then.waiting, author)
+    def transition(state: ReleaseState) -> ReleaseState:
+        return transitions.promote(state, state.waiting_version, Context(author, now()))
 
     names = ", ".join(seen) if len(seen) <= 10 else f"{len(seen)} models"
-    return decide(store, seen, change, f"promote {names or 'all'}", author)
+    return decide(store, seen, transition, f"promote {names or 'all'}", author)
 
 
-def reject(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
-    """Turn down the version that waits, so that no run offers it again."""
-    if not seen.held:
-        raise DecisionError(f"No version of {name} waits.", shell="`kiln list` shows what does.")
-    rolling = seen.rolling == seen.held
-    recaller = Recaller.of(store, read_head(store).index, author) if rolling else None
-
-    def change(index: Index) -> None:
-        index.rejected.setdefault(name, []).append(index.held.pop(name).version)
-        if recaller:
-            recaller.end_rollout(index, name)
-
-    return decide(store, {name: seen}, change, f"reject {name} {seen.held}", author)
+def reject(store: Store, name: str, seen: ReleaseState, author: Author | None = None) -> Updated:
+    context, reason = Context(author, now()), f"reject {name} {seen.held_version}"
+    if seen.rollout_of(seen.held_version):
+        context = _recall_context(store, read_head(store).index, author)
+    return decide(store, {name: seen}, lambda s: transitions.reject(s, context), reason, author)
 
 
-def hold(store: Store, name: str, seen: Standing, author: Author | None = None) -> Updated:
-    """Go on serving what is served. New versions wait, until `promote`."""
-    if not seen.served:
-        raise DecisionError(f"{name} is not served.", shell="`kiln list` shows what is.")
-    return decide(
-        store, {name: seen}, lambda i: pin(i, name, rolled_back=False), f"hold {name}", author
-    )
+def hold(store: Store, name: str, seen: ReleaseState, author: Author | None = None) -> Updated:
+    return decide(store, {name: seen}, transitions.hold, f"hold {name}", author)
 
 
 def _returning(past: Index, name: str | None, to: str | None) -> dict[str, Entry]:
+    """The entries that a rollback to that generation would serve, of one name or of all."""
     held = past.held.get(name or "")
     if name and held and held.version == to:
         return {name: held}
@@ -166,7 +156,7 @@ def rollback(
     name: str | None,
     to: str | None,
     author: Author | None = None,
-    seen: Standing | None = None,
+    seen: ReleaseState | None = None,
     gate: Gate = DEFAULT_GATE,
 ) -> Updated:
     """Serve an earlier version of one model, or of them all, until `promote`.
@@ -186,29 +176,9 @@ def rollback(
         reason = f"roll back {name or 'all'} to generation {past.generation}"
         versions = {key: entry.version for key, entry in returning.items()}
         replace(gate, named=to in versions.values()).check(store, current, versions)
-    recaller = Recaller.of(store, current, author)
+    context = _recall_context(store, current, author)
 
-    def change(index: Index) -> None:
-        for key in names:
-            _serve(index, key, returning.get(key), recaller)
+    def transition(state: ReleaseState) -> ReleaseState:
+        return transitions.rollback(state, returning.get(state.name), context)
 
-    return decide(store, _look(current, names), change, reason, author)
-
-
-def _serve(index: Index, name: str, entry: Entry | None, recaller: Recaller) -> None:
-    before, manifest = standing(index, name), owner(index, name)
-    version = entry.version if entry else None
-    pin(index, name, rolled_back=before.served != version or bool(before.rolling))
-    if before.rollout:
-        index.held.setdefault(name, before.rollout.entry)
-        recaller.end_rollout(index, name)
-    if before.served == version:
-        return
-    if before.waiting and before.waiting == version:
-        del index.held[name]
-    if leaving := index.models.pop(name, None):
-        index.held.setdefault(name, leaving)
-        recaller.record(index, leaving, "rolled back")
-    if entry:
-        index.models[name] = entry.model_copy(update={"manifest": manifest or entry.manifest})
-        reinstate(index, name, entry.version)
+    return decide(store, {key: current.state(key) for key in names}, transition, reason, author)

@@ -3,12 +3,13 @@
 import hashlib
 import secrets
 from datetime import datetime, timezone
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from modelkiln._util.text import size, some
 from modelkiln.errors import InputError
+from modelkiln.store.release_state import ReleaseState
 
 FORMAT_VERSION = 1
 PROVENANCE = "kiln-build.json"
@@ -39,6 +40,9 @@ class Record(BaseModel):
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode() + b"\n"
+
+
+R = TypeVar("R", bound=Record)
 
 
 class File(Record):
@@ -394,9 +398,6 @@ class Index(Record):
         ours, theirs = self.published_at, other.published_at
         return ours is not None and theirs is not None and ours > theirs
 
-    def is_rolled_back(self, name: str) -> bool:
-        return name in self.pinned and name not in self.kept
-
     @property
     def live_rollouts(self) -> dict[str, Rollout]:
         return {
@@ -406,40 +407,59 @@ class Index(Record):
             and rollout.entry.prefix not in self.retired
         }
 
-    def recall_of(self, name: str, version: str | None) -> Recall | None:
-        """Why devices must leave a version. None while it is served or rolling out."""
-        recall = self.recalled.get(name, {}).get(version or "")
-        return None if recall is None or version in self._given_out(name) else recall
+    def state(self, name: str) -> ReleaseState:
+        """Gather one name's release state from the index's keys."""
+        return ReleaseState(
+            name,
+            served=self.models.get(name),
+            held=self.held.get(name),
+            rollout=self.live_rollouts.get(name),
+            pinned=name in self.pinned,
+            rolled_back=self.is_rolled_back(name),
+            rejected=tuple(self.rejected.get(name, ())),
+            recalled=self.recalled.get(name, {}),
+            changed_in=self.changed_in.get(name, 0),
+        )
 
-    def _given_out(self, name: str) -> list[str]:
-        rollout = self.live_rollouts.get(name)
-        entries = (self.models.get(name), rollout.entry if rollout else None)
-        return [entry.version for entry in entries if entry]
+    def set_state(self, state: ReleaseState) -> None:
+        """Spread one name's release state over the index's keys. The writer sets `changed_in`."""
+        name = state.name
+        if state == self.state(name):
+            return
+        _set_or_remove(self.models, name, state.served)
+        _set_or_remove(self.held, name, state.held)
+        _set_or_remove(self.rollouts, name, state.rollout)
+        self.pinned = _with_or_without(self.pinned, name, state.pinned)
+        self.kept = _with_or_without(self.kept, name, state.pinned and not state.rolled_back)
+        if state.rejected or name in self.rejected:
+            self.rejected[name] = list(state.rejected)
+        if state.recalled or name in self.recalled:
+            self.recalled[name] = dict(state.recalled)
+
+    def is_rolled_back(self, name: str) -> bool:
+        return name in self.pinned and name not in self.kept
+
+    def recall_of(self, name: str, version: str | None) -> Recall | None:
+        return self.state(name).recall_of(version)
 
     def role(self, name: str, version: str | None) -> str:
-        """What a version is to its model, as screens label it. Empty for any other version."""
-        served, held = self.models.get(name), self.held.get(name)
-        rollout = self.live_rollouts.get(name)
-        if served and served.version == version:
-            return "served"
-        if rollout and rollout.entry.version == version:
-            return "stopped" if rollout.stopped else "rolling out"
-        if version in self.rejected.get(name, []):
-            return "rejected"
-        if recall := self.recall_of(name, version):
-            return recall.kind
-        return "held" if held and held.version == version else ""
+        return self.state(name).role(version)
 
     def due_to(self, device: str, name: str, running: str | None) -> list[Entry]:
-        """What a device should run, and then what it should fall back on."""
-        due = [self.models[name]] if name in self.models else []
-        rollout = self.live_rollouts.get(name)
-        if rollout and rollout.reaches(device):
-            keeps = running == rollout.entry.version
-            return [rollout.entry, *due] if keeps or not rollout.stopped else due
-        return due
+        return self.state(name).due_to(device, running)
 
     def entries(self) -> list[Entry]:
         rolling = [r.entry for r in self.live_rollouts.values()]
         held = {entry.prefix: entry for entry in (*rolling, *self.held.values())}
         return [*self.models.values(), *held.values()]
+
+
+def _set_or_remove(section: dict[str, R], name: str, record: R | None) -> None:
+    if record:
+        section[name] = record
+    else:
+        section.pop(name, None)
+
+
+def _with_or_without(names: list[str], name: str, present: bool) -> list[str]:
+    return sorted({*names, name} if present else set(names) - {name})

@@ -1,77 +1,45 @@
-"""What a run may change in the index."""
+"""Applies a run's decisions to the index: offering its results, and pruning."""
 
-from typing import Literal
-
+from modelkiln.store import transitions
 from modelkiln.store.base import Store
 from modelkiln.store.index import is_gone
 from modelkiln.store.records import Entry, Index, Turn
 
-Verdict = Literal["published", "held", "rejected", "superseded", "foreign", "gone"]
+Verdict = transitions.Verdict
 
 
 def versions(index: Index, name: str) -> list[Entry]:
-    """A name's entries that are held, rolling out and served, in that order."""
-    rollout = index.rollouts.get(name)
-    found = index.held.get(name), rollout.entry if rollout else None, index.models.get(name)
-    return [entry for entry in found if entry]
+    return index.state(name).entries
 
 
 def owner(index: Index, name: str) -> str | None:
-    found = versions(index, name)
-    return found[-1].manifest if found else None
+    return index.state(name).owner
 
 
 def hold_reason(index: Index, name: str, version: str | None, *, hold: bool) -> str | None:
-    """Why operators have that version of a model wait, if they do. `hold` is KILN_HOLD."""
-    if version and index.recall_of(name, version):
-        return "it was recalled"
-    if name in index.pinned:
-        return "the model is pinned"
-    return "KILN_HOLD is set" if hold else None
-
-
-def _is_newer(entry: Entry | None, run: Turn) -> bool:
-    return entry is not None and entry.turn > run
+    return transitions.hold_reason(index.state(name), version, hold=hold)
 
 
 def offer(store: Store, index: Index, entry: Entry, *, hold: bool) -> Verdict:
-    """Put a run's result into `index`, if it may go there."""
-    name = entry.name
-    current, held = index.models.get(name), index.held.get(name)
-    if owner(index, name) not in (None, entry.manifest):
-        return "foreign"
-    run = entry.turn
-    if current and current.version == entry.version:
-        if held and not _is_newer(held, run):
-            del index.held[name]  # the manifest has gone back to what is being served
-        return "published"
-    if entry.version in index.rejected.get(name, []):
-        return "rejected"
-    waits = hold_reason(index, name, entry.version, hold=hold) is not None
-    if held and held.version == entry.version and waits:
-        return "held"
-    if _is_newer(current, run) or _is_newer(held, run):
-        return "superseded"
-    if is_gone(store, index, entry.prefix, entry.files):
+    """Put a run's result into `index`, if it may go there and its files are in the store."""
+    before = index.state(entry.name)
+    verdict, after = transitions.offer(before, entry, hold=hold)
+    arrives = after != before and entry.version != before.served_version
+    if arrives and is_gone(store, index, entry.prefix, entry.files):
         return "gone"
-    if waits:
-        index.held[name] = entry
-        return "held"
-    index.models[name] = entry
-    index.held.pop(name, None)
-    return "published"
+    index.set_state(after)
+    return verdict
 
 
 def hand_over(index: Index, entry: Entry, former: str | None) -> None:
-    """A manifest that was given a name keeps the versions that it published under its file's."""
-    own = versions(index, entry.name)
-    if any((found.manifest, found.version) == (former, entry.version) for found in own):
-        for found in own:
-            found.manifest = entry.manifest
+    """Let a manifest that was given a name keep the versions that it published under its file's."""
+    state = index.state(entry.name)
+    if any((found.manifest, found.version) == (former, entry.version) for found in state.entries):
+        index.set_state(transitions.hand_over(state, entry.manifest))
 
 
 def prunable(index: Index, manifest: str, keep: set[str], run: Turn) -> list[str]:
-    """A manifest's names that it no longer has."""
+    """The names that a manifest owns and no longer lists, unless a newer run published them."""
     own = [entry for entry in index.entries() if entry.manifest == manifest]
     newer = {entry.name for entry in own if entry.turn > run}
     return sorted({entry.name for entry in own} - keep - newer)
@@ -79,7 +47,5 @@ def prunable(index: Index, manifest: str, keep: set[str], run: Turn) -> list[str
 
 def remove(index: Index, names: list[str]) -> None:
     for name in names:
-        for section in (index.models, index.held, index.rejected, index.rollouts):
-            section.pop(name, None)
-    index.pinned = [name for name in index.pinned if name not in names]
-    index.kept = [name for name in index.kept if name not in names]
+        index.rejected.pop(name, None)
+        index.set_state(transitions.prune(index.state(name)))

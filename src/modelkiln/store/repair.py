@@ -19,8 +19,7 @@ from modelkiln.store.index import (
     read_generation,
 )
 from modelkiln.store.records import Author, Index, Intent
-from modelkiln.store.standing import stamp_changes
-from modelkiln.store.writer import INTENT, keep, note_intent, seal
+from modelkiln.store.writer import INTENT, keep, note_intent, seal, stamp_changes
 
 
 @dataclass

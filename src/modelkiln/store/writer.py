@@ -17,7 +17,6 @@ from modelkiln.store import signing, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX, history_key, is_gone, read_generation, read_index
 from modelkiln.store.records import Author, Entry, Index, Intent, Signature, now
-from modelkiln.store.standing import stamp_changes
 
 log = logging.getLogger(__name__)
 INTENT = "history/intent.json"
@@ -50,6 +49,14 @@ def signed_bytes(store: Store, index: Index) -> bytes:
         value = signing.sign(json.loads(index.to_bytes()), signing.private_key(path))
         index.signature = Signature(value=value)
     return index.to_bytes()
+
+
+def stamp_changes(old: Index, new: Index, generation: int) -> None:
+    """Note in `new` the names whose release state this generation changes."""
+    names = {name for i in (old, new) for name in (*i.models, *i.held, *i.pinned, *i.rollouts)}
+    changed = {name for name in names if old.state(name).digest != new.state(name).digest}
+    earlier = {name: number for name, number in new.changed_in.items() if name in names}
+    new.changed_in = earlier | dict.fromkeys(sorted(changed), generation)
 
 
 def note_intent(store: Store, index: Index) -> None:

@@ -20,16 +20,15 @@ from modelkiln.store.gate import Gate, remarks
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_generation, read_index
 from modelkiln.store.records import MAX_REASON, Author, Entry, Index
-from modelkiln.store.releases import owner
+from modelkiln.store.release_state import ReleaseState
 from modelkiln.store.reports import read_reports
-from modelkiln.store.standing import Standing, require_standing
 
 
 class Decision(BaseModel):
     action: Literal["promote", "reject", "hold", "rollback", "rollout", "recall"]
     name: str
     seen: str
-    """The digest of the model's standing, as it was on the screen."""
+    """The digest of the model's release state, as it was on the screen."""
     to: str = ""
     """The version that a rollout gives out, or that a rollback serves. The form fills it in."""
 
@@ -45,14 +44,14 @@ class Answers(BaseModel):
     force: bool = False
 
 
-def _require_role(user: Any, index: Index, name: str) -> None:
-    if (manifest := owner(index, name)) is None:
-        raise InputError(f"The store has no version of {name}. Nothing was changed.")
+def _require_role(user: Any, state: ReleaseState) -> None:
+    if (manifest := state.owner) is None:
+        raise InputError(f"The store has no version of {state.name}. Nothing was changed.")
     if not server.may_decide(user, manifest):
         raise ForbiddenError(f"This needs a role that may edit the DAG of {manifest}.")
 
 
-def _other(store: Store, index: Index, decision: Decision, seen: Standing) -> Entry | None:
+def _other(store: Store, index: Index, decision: Decision, seen: ReleaseState) -> Entry | None:
     """The version that the decision is about, beside the served one."""
     name = decision.name
     if decision.action == "rollback" and not decision.to:
@@ -60,9 +59,9 @@ def _other(store: Store, index: Index, decision: Decision, seen: Standing) -> En
         return past.models[name] if past else None
     version = {
         "hold": None,
-        "promote": seen.waiting,
-        "reject": seen.held,
-        "recall": seen.rolling,
+        "promote": seen.waiting_version,
+        "reject": seen.held_version,
+        "recall": seen.rollout_version,
     }.get(decision.action, decision.to)
     if not version and decision.action not in ("hold", "promote"):
         raise InputError(f"No version of {name} waits or is rolling out.")
@@ -78,20 +77,20 @@ def _form(
     refusal: InputError | None = None,
 ) -> HTMLResponse:
     """The form of a decision. One that was refused comes back as it was filled in."""
-    index, name = read_index(store), decision.name
-    _require_role(user, index, name)
-    seen = require_standing(index, name, decision.seen)
-    served, other = index.models.get(name), _other(store, index, decision, seen)
+    index = read_index(store)
+    _require_role(user, seen := index.state(decision.name))
+    seen.require_as_seen(decision.seen)
+    other = _other(store, index, decision, seen)
     decision.to = other.version if other and decision.action in ("rollback", "rollout") else ""
     going, objection, said = None, None, []
     if other and decision.action in ("promote", "rollback", "rollout"):
-        rollout = seen.rollout if other.version == seen.rolling else None
+        rollout = seen.rollout_of(other.version)
         found = fleet.rows(index, read_reports(store)) if rollout else []
         going = devices.rollout_status(rollout, found) if rollout else None
         limit = rollout.max_failures if rollout and decision.action == "rollout" else None
-        objection = gate.objection(index, name, other.version, found, max_failures=limit)
-        said = [] if objection or going else remarks(index, name, other.version)
-    pair = [entry for entry in (served, other) if entry]
+        objection = gate.objection(seen, other.version, found, max_failures=limit)
+        said = [] if objection or going else remarks(seen, other.version)
+    pair = [entry for entry in (seen.served, other) if entry]
     return render(
         "decide.html",
         400 if refusal else 200,
@@ -113,7 +112,12 @@ def _form(
 
 
 def _carry_out(
-    store: Store, decision: Decision, seen: Standing, answers: Answers, author: Author, gate: Gate
+    store: Store,
+    decision: Decision,
+    seen: ReleaseState,
+    answers: Answers,
+    author: Author,
+    gate: Gate,
 ) -> None:
     name = decision.name
     if decision.action == "promote":
@@ -124,10 +128,10 @@ def _carry_out(
         rollouts.roll_out(store, name, seen, decision.to, reach, author, gate)
     elif decision.action in ("recall", "rollback"):
         promotion.rollback(store, name, decision.to or None, author, seen, gate)
+    elif decision.action == "reject":
+        promotion.reject(store, name, seen, author)
     else:
-        {"reject": promotion.reject, "hold": promotion.hold}[decision.action](
-            store, name, seen, author
-        )
+        promotion.hold(store, name, seen, author)
 
 
 def _was_carried_out(store: Store, name: str, form: str) -> bool:
@@ -160,15 +164,15 @@ def make_router(connect: Callable[[], Store], *, guarded: bool) -> APIRouter:
         gate = Gate(reports=guarded, named=True, force=answers.force)
         expected = server.form_token(user, decision.model_dump()).encode()
         is_ours = hmac.compare_digest(answers.token.encode(), expected)
-        index = read_index(store)
+        seen = read_index(store).state(name)
         try:
-            _require_role(user, index, name)
+            _require_role(user, seen)
             if sec_fetch_site != "same-origin" or not is_ours:
                 raise ForbiddenError("This is not a form that this Airflow gave you.")
             author = Author.of(str(user.get_name()), answers.reason, form)
             if not author.why:
                 raise InputError("Give a reason, for the history. Nothing was changed.")
-            seen = require_standing(index, name, decision.seen)
+            seen.require_as_seen(decision.seen)
             _carry_out(store, decision, seen, answers, author, gate)
         except InputError as error:
             if not _was_carried_out(store, name, form):

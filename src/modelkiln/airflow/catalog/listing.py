@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from modelkiln.pipeline import keys
 from modelkiln.store import Store
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index, Rollout
-from modelkiln.store.releases import owner
+from modelkiln.store.release_state import ReleaseState
 from modelkiln.store.status import Report, read_status
 
 STATES = (
@@ -103,11 +102,9 @@ def load_catalog(folder: Path, connect: Callable[[], Store]) -> Catalog:
     try:
         catalog.store = store = connect()
         index = read_index(store)
-        manifests = [
-            _Rows(name, specs.get(name, {}), index, store, broken=name in suspects)
-            for name in sorted({*specs, *(entry.manifest for entry in index.entries())})
-        ]
-        catalog.rows = [row for rows in manifests for row in rows]
+        for name in sorted({*specs, *(entry.manifest for entry in index.entries())}):
+            reports = read_status(store, name).builds
+            catalog.rows += _rows(name, specs.get(name, {}), reports, index, name in suspects)
         catalog.index = index
     except KilnError as error:
         catalog.problems.append(f"The store cannot be read, so no build's state is known. {error}")
@@ -119,76 +116,61 @@ def load_catalog(folder: Path, connect: Callable[[], Store]) -> Catalog:
     return catalog
 
 
-@dataclass
-class _Rows:
-    """Those of one manifest. What it no longer lists, or cannot be read for, the store knows."""
+def _rows(
+    manifest: str,
+    specs: dict[str, BuildSpec],
+    reports: dict[str, Report],
+    index: Index,
+    broken: bool,
+) -> Iterator[Row]:
+    """One manifest's rows. The store supplies the builds that it no longer lists, or cannot."""
+    own = [entry.name for entry in index.entries() if entry.manifest == manifest]
+    for name in dict.fromkeys([*specs, *own, *(reports if broken else ())]):
+        release, spec, report = index.state(name), specs.get(name), reports.get(name)
+        if release.owner not in (None, manifest):
+            release = ReleaseState(name)
+        found = dict(_states(release, spec, report, broken))
+        states = {state: found[state] for state in STATES if state in found}
+        yield Row(
+            name, manifest, states, spec, release.served, release.held, report, release.rollout
+        )
 
-    manifest: str
-    specs: dict[str, BuildSpec]
-    index: Index
-    store: Store
-    broken: bool
 
-    @cached_property
-    def reports(self) -> dict[str, Report]:
-        return read_status(self.store, self.manifest).builds
+def _states(
+    release: ReleaseState, spec: BuildSpec | None, report: Report | None, broken: bool
+) -> Iterator[tuple[str, str]]:
+    pending = list(_pending(release, None if broken else spec, report))
+    yield from pending
+    if broken:
+        yield "broken manifest", ""
+    if release.served and not pending:
+        yield "published", "" if broken or spec else "No manifest here lists it."
+    elif not pending:
+        yield "never built", ""
+    versions = {"": release.served, "The held version: ": release.held}
+    if said := [label + e.degraded for label, e in versions.items() if e and e.degraded]:
+        yield "degraded", "\n".join(said)
+    if said := [label + w for label, e in versions.items() if e for w in e.warnings]:
+        yield "warned", "\n".join(said)
 
-    def __iter__(self) -> Iterator[Row]:
-        own = [entry.name for entry in self.index.entries() if entry.manifest == self.manifest]
-        for name in dict.fromkeys([*self.specs, *own, *(self.reports if self.broken else ())]):
-            ours = owner(self.index, name) in (None, self.manifest)
-            index = self.index if ours else Index(format_version=0, generation=0, models={})
-            found = dict(self._states(name, index))
-            states = {state: found[state] for state in STATES if state in found}
-            served, held = index.models.get(name), index.held.get(name)
-            spec, report = self.specs.get(name), self.reports.get(name)
-            yield Row(
-                name,
-                self.manifest,
-                states,
-                spec,
-                served,
-                held,
-                report,
-                index.live_rollouts.get(name),
-            )
 
-    def _states(self, name: str, index: Index) -> Iterator[tuple[str, str]]:
-        served, held = index.models.get(name), index.held.get(name)
-        pending = list(self._pending(name, index))
-        yield from pending
-        if self.broken:
-            yield "broken manifest", ""
-        if served and not pending:
-            listed = self.broken or name in self.specs
-            yield "published", "" if listed else "No manifest here lists it."
-        elif not (served or pending):
-            yield "never built", ""
-        versions = {"": served, "The held version: ": held}
-        for state, said in (
-            ("degraded", [label + e.degraded for label, e in versions.items() if e and e.degraded]),
-            ("warned", [label + w for label, e in versions.items() if e for w in e.warnings]),
-        ):
-            if said:
-                yield state, "\n".join(said)
-
-    def _pending(self, name: str, index: Index) -> Iterator[tuple[str, str]]:
-        """Why consumers may not be getting what the manifest asks for."""
-        spec, report = self.specs.get(name), self.reports.get(name)
-        if report and report.cause:
-            yield "failed", report.cause
-        if rollout := index.live_rollouts.get(name):
-            state = "rollout stopped" if rollout.stopped else "rolling out"
-            yield state, rollout.stopped or f"{rollout.entry.version} reaches {rollout}."
-        held = index.held.get(name)
-        if held and not (rollout and rollout.entry.version == held.version):
-            recall = index.recall_of(name, held.version)
-            before = f" It was {recall}" if recall else ""
-            yield "held", f"{held.version} waits to be promoted or rejected.{before}"
-        if name in index.pinned and not rollout:
-            state = "rolled back" if index.is_rolled_back(name) else "pinned"
-            yield state, "No run changes what is served, until it is promoted."
-        if report and report.version in index.rejected.get(name, []):
-            yield "rejected", f"The manifest asks for {report.version}, which was rejected."
-        if report and spec and not self.broken and report.request != keys.request(spec):
-            yield "out of date", "The manifest has changed since the last run."
+def _pending(
+    release: ReleaseState, spec: BuildSpec | None, report: Report | None
+) -> Iterator[tuple[str, str]]:
+    """Why consumers may not be getting what the manifest asks for."""
+    if report and report.cause:
+        yield "failed", report.cause
+    if rollout := release.rollout:
+        state = "rollout stopped" if rollout.stopped else "rolling out"
+        yield state, rollout.stopped or f"{rollout.entry.version} reaches {rollout}."
+    if release.held_version not in (None, release.rollout_version):
+        recall = release.recall_of(release.held_version)
+        before = f" It was {recall}" if recall else ""
+        yield "held", f"{release.held_version} waits to be promoted or rejected.{before}"
+    if release.pinned and not rollout:
+        state = "rolled back" if release.rolled_back else "pinned"
+        yield state, "No run changes what is served, until it is promoted."
+    if report and report.version in release.rejected:
+        yield "rejected", f"The manifest asks for {report.version}, which was rejected."
+    if report and spec and report.request != keys.request(spec):
+        yield "out of date", "The manifest has changed since the last run."

@@ -19,7 +19,6 @@ from modelkiln.store import Store, open_store
 from modelkiln.store.history import find_version
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Entry, Index
-from modelkiln.store.standing import standing
 
 
 def _connect(settings: Settings) -> Store:
@@ -122,7 +121,7 @@ def _details(catalog: Catalog, row: Row, version: str, before: int | None) -> di
     except KilnError as error:
         catalog.problems.append(f"The history cannot be read. {error}")
     if row.entry:
-        shown["seen"] = standing(index, row.name)
+        shown["seen"] = index.state(row.name)
     if entry:
         served = row.served is not None and row.served.version == entry.version
         shown |= {
