@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from modelkiln._util.text import size, some
 from modelkiln.errors import InputError
+from modelkiln.store import legacy
 from modelkiln.store.release_state import ReleaseState
 
 FORMAT_VERSION = 1
@@ -67,7 +68,7 @@ class Origin(Record):
 
 class Runtime(Record):
     package: str
-    version: str  # The first release compares these whole, so no key may be added.
+    version: str
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}"
@@ -263,8 +264,8 @@ class Version(Record):
 
     @property
     def degraded(self) -> str | None:
-        """Also for a version whose release did not record it."""
-        return self.checks.degraded or self.checks.degradation(self.weights, self.quantization)
+        """Why the version answers much worse than its source, if it does."""
+        return legacy.degraded(self)
 
 
 class Entry(Version):
@@ -392,7 +393,7 @@ class Index(Record):
 
     @property
     def written_by(self) -> Author | None:
-        return self.author if self.author and self.author.write_id == self.write_id else None
+        return legacy.author(self)
 
     def was_published_after(self, other: "Index") -> bool:
         ours, theirs = self.published_at, other.published_at
@@ -400,12 +401,7 @@ class Index(Record):
 
     @property
     def live_rollouts(self) -> dict[str, Rollout]:
-        return {
-            name: rollout
-            for name, rollout in self.rollouts.items()
-            if rollout.base == (self.models[name].version if name in self.models else None)
-            and rollout.entry.prefix not in self.retired
-        }
+        return {name: r for name, r in self.rollouts.items() if not legacy.is_void(self, r)}
 
     def state(self, name: str) -> ReleaseState:
         """Gather one name's release state from the index's keys."""

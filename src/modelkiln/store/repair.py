@@ -1,13 +1,12 @@
 """Mends index.json from history/, and history/ from index.json."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
 from modelkiln.errors import DamagedIndexError, InputError, StoreAccessError
-from modelkiln.store import trust
+from modelkiln.store import legacy, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import (
     INDEX,
@@ -96,15 +95,7 @@ def _unkept_change(store: Store, last: int, broken: Snapshot | None) -> str | No
         return "unknown"
     if intent and intent.generation > last:
         return intent.reason
-    # Earlier releases noted no intent, and what is left of their index may still give its number.
-    if broken and re.search(rb'"generation":\s*%d\b' % (last + 1), broken.data):
-        return "unknown"
-    return None
-
-
-def _is_of_first_release(index: Index) -> bool:
-    """That release kept a generation only once the next had replaced it, and wrote no author."""
-    return "author" not in index.model_fields_set or index.author != index.written_by
+    return "unknown" if broken and legacy.names_generation(broken.data, last + 1) else None
 
 
 def _require_last(
@@ -134,7 +125,7 @@ def _require_last(
             f"Generation {past.generation + 1} ({unkept}) may have been published, and history/ "
             f"has no copy of it. {accept} Then make that change again."
         )
-    if _is_of_first_release(past):
+    if legacy.may_have_unkept_successor(past):
         raise InputError(
             f"Generation {past.generation} is from a release that kept no copy of its last "
             f"change, so there was probably one more. {accept} Then check `kiln list`."

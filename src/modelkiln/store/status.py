@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
+from modelkiln.store import legacy
 from modelkiln.store.base import Store
 from modelkiln.store.builds import parse_record, read_record
 from modelkiln.store.listings import Listing
@@ -48,8 +49,9 @@ class Status(Record):
 
     @property
     def files(self) -> list[Listing]:
-        """Where no listing was recorded, the reports show what the last file to run listed."""
-        return self.listings or ([Listing(names=list(self.builds))] if self.builds else [])
+        """The listing of each manifest file that has run under this name."""
+        names = legacy.names_without_listing(self)
+        return [Listing(names=names)] if names else self.listings
 
     def is_overtaken(self, name: str, turn: Turn) -> bool:
         """Whether a newer run has said what this name is to be."""

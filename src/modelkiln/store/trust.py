@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from modelkiln.errors import DamagedIndexError, StoreAccessError
-from modelkiln.store import signing
+from modelkiln.store import legacy, signing
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import (
     INDEX,
@@ -38,7 +38,8 @@ def read_head(store: Store) -> Head:
             raise lost_index(store)
         return Head(None, empty(), kept)
     index = parse(store, INDEX, found.data)
-    if kept and kept[-1] > index.generation and not _is_left_over(store, kept[-1], index):
+    behind = bool(kept) and kept[-1] > index.generation
+    if behind and not legacy.predates_restart(read_generation(store, kept[-1]), index):
         raise DamagedIndexError(
             f"{store.address}/{INDEX} is at generation {index.generation}, and its history at "
             f"{kept[-1]}, so an older copy was put in its place. {REPAIR}"
@@ -52,12 +53,6 @@ def read_head(store: Store) -> Head:
     if index.signature or store.key_files.public:
         require_signed(store, INDEX, found.data)
     return Head(found, index, kept)
-
-
-def _is_left_over(store: Store, generation: int, index: Index) -> bool:
-    """Earlier releases began again from 1 when the index was deleted, under the old history."""
-    past = read_generation(store, generation)
-    return past is not None and index.was_published_after(past)
 
 
 def _has_signature(data: bytes) -> bool:
