@@ -31,20 +31,18 @@ def _row_json(row: "Row") -> dict[str, Any]:
 
 
 def _print_tallies(tallies: "list[Tally]") -> None:
-    print_table(
-        ("Name", "Version", "Is", "Devices", "Tokens a second", "States"),
+    cells = [
         (
-            (
-                tally.name,
-                tally.version or "none",
-                tally.role,
-                f"{tally.devices:,}",
-                _speed(tally.tokens_per_second),
-                ", ".join(f"{count:,} {state}" for state, count in tally.states.items()),
-            )
-            for tally in tallies
-        ),
-    )
+            tally.name,
+            tally.version or "none",
+            tally.role,
+            f"{tally.devices:,}",
+            _speed(tally.tokens_per_second),
+            ", ".join(f"{count:,} {state}" for state, count in tally.states.items()),
+        )
+        for tally in tallies
+    ]
+    print_table(("Name", "Version", "Is", "Devices", "Tokens a second", "States"), cells)
 
 
 def _print_rows(rows: "list[Row]") -> None:

@@ -42,10 +42,8 @@ def _report(updated: "Updated", shown: list[str]) -> None:
             print(f"{rollout.entry.version} is rolling out to {rollout} ({rollout.terms}).")
             if rollout.entry.degraded:
                 say(f"Warning: it is degraded: {rollout.entry.degraded}")
-    print(
-        f"The index {'is now' if updated.changed else 'stays'} at generation "
-        f"{updated.index.generation}."
-    )
+    verb = "is now" if updated.changed else "stays"
+    print(f"The index {verb} at generation {updated.index.generation}.")
 
 
 def promote(
@@ -213,11 +211,10 @@ def gc(
 
     source, settings = connect(store)
     deadline = settings.build_deadline
-    grace = (
-        max(timedelta(hours=72), 2 * deadline)
-        if grace_hours is None
-        else timedelta(hours=grace_hours)
-    )
+    if grace_hours is None:
+        grace = max(timedelta(hours=72), 2 * deadline)
+    else:
+        grace = timedelta(hours=grace_hours)
     if grace <= deadline:
         raise InputError(
             "--grace-hours must be more than a build's deadline of "
@@ -230,11 +227,10 @@ def gc(
         return
     for prefix, count in garbage.versions.items():
         print(f"{prefix} {size(count)}")
+    verb = "Deleted" if delete else "With --delete, this would delete"
     print(
-        f"{'Deleted' if delete else 'With --delete, this would delete'} {len(garbage.versions)} "
-        "versions "
-        f"({size(sum(garbage.versions.values()))}), {len(garbage.records)} records and "
-        f"{len(garbage.unfinished)} unfinished uploads."
+        f"{verb} {len(garbage.versions)} versions ({size(sum(garbage.versions.values()))}), "
+        f"{len(garbage.records)} records and {len(garbage.unfinished)} unfinished uploads."
     )
     if garbage.versioned:
         print(

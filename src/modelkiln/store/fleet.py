@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
 from statistics import median
@@ -72,9 +72,6 @@ class Progress:
     running: int
     failed: int
 
-    def passes(self, max_failures: float) -> bool:
-        return 100 * self.failed > max_failures * self.devices
-
     def __str__(self) -> str:
         return f"{self.running:,} running and {self.failed:,} failed, of {self.devices:,}"
 
@@ -109,7 +106,7 @@ def progress(rollout: Rollout, found: Sequence[Row]) -> Progress:
 def verdict(rollout: Rollout, found: Sequence[Row], max_failures: float) -> str | None:
     """Why a rollout must stop, if more of its devices have failed than may."""
     counted = progress(rollout, found)
-    if not counted.passes(max_failures):
+    if 100 * counted.failed <= max_failures * counted.devices:
         return None
     return (
         f"{counted.failed:,} of {counted.devices:,} devices failed, and {max_failures:g}% may. "
@@ -147,7 +144,7 @@ class Tally:
     """How many run it."""
     tokens_per_second: float | None
     """The median."""
-    states: dict[str, int] = field(default_factory=dict)
+    states: dict[str, int]
     """`failed` counts the devices that failed this version, whatever they run."""
 
 

@@ -57,31 +57,33 @@ class Gate:
         max_failures: float | None = None,
     ) -> Objection | None:
         if rollout := state.rollout_of(version):
-            return self._to_widening(rollout, found, percent, max_failures)
+            return self._objection_to_widening(rollout, found, percent, max_failures)
         name, held, recall = state.name, state.held, state.recall_of(version)
         if recall and recall.failures:
             return Objection(
                 f"{name} {version} was {recall}",
                 f"To release it regardless, add --force. {_how_to_drop(state, version)}",
             )
-        if state.role(version) == "rejected" and not self.named:
+        if self.named:
+            return None
+        if state.role(version) == "rejected":
             return Objection(
                 f"{name} {version} was rejected.",
                 f"To serve it regardless, run `kiln rollback {name} --to {version}`.",
             )
-        if recall and recall.kind == "recalled" and not self.named:
+        if recall and recall.kind == "recalled":
             return Objection(
                 f"{name} {version} was {recall}",
                 f"To release it regardless, name it. {_how_to_drop(state, version)}",
             )
-        if held and held.version == version and held.degraded and not self.named:
+        if held and held.version == version and held.degraded:
             return Objection(
                 f"{name} {version} is degraded: {held.degraded}",
                 f"To release it regardless, run `kiln promote {name} --version {version}`.",
             )
         return None
 
-    def _to_widening(
+    def _objection_to_widening(
         self,
         rollout: Rollout,
         found: list[fleet.Row],

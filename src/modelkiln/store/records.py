@@ -351,13 +351,6 @@ class Author(Record):
         return cls(by=by, why=words, form=form)
 
 
-class Intent(Record):
-    """The generation that a writer was last about to publish, noted before it does."""
-
-    generation: NonNegativeInt
-    reason: str
-
-
 class Index(Record):
     """Everything that a consumer needs."""
 

@@ -17,8 +17,8 @@ from modelkiln.store.index import (
     parse,
     read_generation,
 )
-from modelkiln.store.records import Author, Index, Intent
-from modelkiln.store.writer import INTENT, keep, note_intent, seal, stamp_changes
+from modelkiln.store.records import Author, Index
+from modelkiln.store.writer import INTENT, Intent, keep, note_intent, seal, stamp_changes
 
 
 @dataclass
@@ -72,6 +72,7 @@ def _unreadable(store: Store, numbers: range) -> Iterator[int]:
 
 
 def _sound(store: Store, generation: int, *, signed: bool) -> Index | None:
+    """A generation from history/, unless it is missing, damaged, lost or wrongly signed."""
     key = history_key(generation)
     if not (found := store.find(key)):
         return None

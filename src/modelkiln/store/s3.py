@@ -29,12 +29,13 @@ from modelkiln.store.s3_client import make_client
 from modelkiln.store.transport import exposed_origin
 
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (in Airflow, the S3 connection)."
-_LASTING = {
+_PERMANENT = {
     "NoSuchBucket": "The bucket does not exist. Create it, or correct the address.",
     "InvalidBucketName": "That is not a bucket's name. Correct the address.",
-    "InvalidAccessKeyId": f"The credentials are wrong. {_CREDENTIALS}",
-    "SignatureDoesNotMatch": f"The credentials are wrong. {_CREDENTIALS}",
-    "InvalidToken": f"The credentials are wrong. {_CREDENTIALS}",
+    **dict.fromkeys(
+        ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken"),
+        f"The credentials are wrong. {_CREDENTIALS}",
+    ),
     **dict.fromkeys(
         (f"KMS.{cause}Exception" for cause in ("Disabled", "NotFound", "KMSInvalidState")),
         "The bucket's KMS key is disabled or gone. Enable it, or give the bucket another.",
@@ -47,7 +48,9 @@ _KMS = (
     "The bucket is encrypted with a KMS key that these credentials may not use. Readers need "
     "deploy/kms-reader.json, and writers deploy/kms-writer.json."
 )
-_PASSING = {"XMinioStorageFull": "The server's disk is full. Free some space; `kiln gc` can help."}
+_TRANSIENT = {
+    "XMinioStorageFull": "The server's disk is full. Free some space; `kiln gc` can help."
+}
 _RACES = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 # A shard goes up in one request. Only a larger tensor is split.
 _TRANSFER = TransferConfig(
@@ -70,9 +73,9 @@ def _add_md5(params: dict[str, Any], **_: object) -> None:
 
 def _code(error: BaseException) -> str:
     cause = error.__context__ if isinstance(error, S3UploadFailedError) else error
-    return (
-        cause.response["Error"].get("Code", "") if isinstance(cause, exceptions.ClientError) else ""
-    )
+    if isinstance(cause, exceptions.ClientError):
+        return cause.response["Error"].get("Code", "")
+    return ""
 
 
 class S3Store(RemoteStore):
@@ -97,19 +100,16 @@ class S3Store(RemoteStore):
             yield
         except (exceptions.ClientError, S3UploadFailedError) as error:
             code = _code(error)
+            answer = f"S3 answered {code} for {where}."
             if code in ("NoSuchKey", "NoSuchVersion", "404"):
                 raise self.missing(key) from error
             if code in _DENIED:
                 by_kms = re.search(r"\bkms[:.]", str(error), re.IGNORECASE)
-                raise DeniedError(
-                    f"S3 answered {code} for {where}. {_KMS if by_kms else _POLICY}"
-                ) from error
-            if code in _LASTING:
-                raise StoreAccessError(
-                    f"S3 answered {code} for {where}. {_LASTING[code]}"
-                ) from error
-            advice = _PASSING.get(code, "Try again, and if it lasts, check the server.")
-            raise StoreError(f"S3 answered {code} for {where}. {advice}") from error
+                raise DeniedError(f"{answer} {_KMS if by_kms else _POLICY}") from error
+            if code in _PERMANENT:
+                raise StoreAccessError(f"{answer} {_PERMANENT[code]}") from error
+            advice = _TRANSIENT.get(code, "Try again, and if it lasts, check the server.")
+            raise StoreError(f"{answer} {advice}") from error
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
             raise StoreAccessError(
                 f"There are no credentials for {self.address}. {_CREDENTIALS} For a public bucket, "

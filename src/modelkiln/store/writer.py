@@ -12,17 +12,25 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pydantic import NonNegativeInt
+
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAccessError, StoreError
 from modelkiln.store import signing, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX, history_key, is_gone, read_generation, read_index
-from modelkiln.store.records import Author, Entry, Index, Intent, Signature, now
+from modelkiln.store.records import Author, Entry, Index, Record, Signature, now
 
 log = logging.getLogger(__name__)
 INTENT = "history/intent.json"
-"""A generation's copy can fail after it is published. By this, `kiln repair` knows of it."""
 _CONFLICTS = 200
 _UNKNOWNS = 3
+
+
+class Intent(Record):
+    """The generation that a writer is about to publish, so that `kiln repair` knows of it."""
+
+    generation: NonNegativeInt
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -119,11 +127,8 @@ def update(
             continue
         except CommitUnknownError:
             current = read_index(store)
-            ours = (
-                current
-                if current.generation <= new.generation
-                else read_generation(store, new.generation)
-            )
+            passed = current.generation > new.generation
+            ours = read_generation(store, new.generation) if passed else current
             if not (ours and ours.write_id == new.write_id):
                 unknowns += 1
                 if unknowns >= _UNKNOWNS and current.generation == old.generation:

@@ -51,15 +51,8 @@ def _is_like(one: Entry, other: Entry) -> bool:
 def points(index: Index, entry: Entry) -> list[dict[str, Any]]:
     """Each measured quantization of one source, with its place on both axes from 0 to 1."""
     entries = [e for e in (index.models | {entry.name: entry}).values() if _is_like(e, entry)]
-    measured = [
-        (e, quality.kl)
-        for e in sorted(entries, key=lambda e: e.size)
-        if (quality := e.checks.measured)
-    ]
-    largest, worst = (
-        max((e.size for e, _ in measured), default=1),
-        max((kl for _, kl in measured), default=1),
-    )
-    return [
-        {"entry": e, "kl": kl, "x": e.size / largest, "y": kl / (worst or 1)} for e, kl in measured
-    ]
+    entries.sort(key=lambda e: e.size)
+    measured = [(e, quality.kl) for e in entries if (quality := e.checks.measured)]
+    largest = max((e.size for e, _ in measured), default=1)
+    worst = max((kl for _, kl in measured), default=1) or 1
+    return [{"entry": e, "kl": kl, "x": e.size / largest, "y": kl / worst} for e, kl in measured]
