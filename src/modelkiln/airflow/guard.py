@@ -10,7 +10,7 @@ from modelkiln.airflow.operators import send
 from modelkiln.settings import Settings
 
 DAG_ID = "modelkiln.rollouts"
-"""No manifest's DAG has a dot in that place."""
+"""The guard's DAG id. No manifest's DAG has a dot in that place."""
 _NOTIFIED = f"{DAG_ID}.notified"
 
 

@@ -37,7 +37,7 @@ def store_address(given: str | Path) -> str:
 def open_store(
     given: str | Path | None, settings: Settings, environment: Mapping[str, str] | None = None
 ) -> Store:
-    """`environment` holds AWS_ variables that take the place of the process's own."""
+    """Open the store at an address. AWS_ variables in `environment` override the process's own."""
     address = store_address(given or settings.store)
     key_files = KeyFiles(settings.signing_key, settings.public_key)
     if address.startswith("s3://"):

@@ -17,14 +17,14 @@ class Listed:
     size: int
     modified: datetime
     tag: str
-    """Changes when the content does."""
+    """An ETag, which changes when the content does."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
     data: bytes
     tag: str
-    """Names this content in a conditional write."""
+    """The ETag that names this content in a conditional write."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Store(ABC):
     address: str
     key_files = KeyFiles()
     lists = True
-    """Whether it can `scan`."""
+    """Whether the store can list its objects."""
     exposed_at: str | None = None
     """An S3 endpoint that is plain HTTP beyond loopback. A web store checks each request itself."""
 
@@ -67,7 +67,7 @@ class Store(ABC):
 
     @abstractmethod
     def scan(self, prefix: str) -> Iterator[Listed]:
-        """Everything under `prefix`, which ends in a slash."""
+        """List the objects under `prefix`, which ends in a slash."""
 
     @abstractmethod
     def delete(self, keys: list[str]) -> None: ...
@@ -77,7 +77,7 @@ class Store(ABC):
         """Remove the remains of writes that began before a time and never ended."""
 
     def may_write(self, key: str) -> bool:
-        """Found out without writing."""
+        """Whether these credentials may write that key, found out without writing."""
         return False
 
     def keeps_deleted(self, key: str) -> bool:

@@ -17,7 +17,7 @@ class Part(Record):
     files: list[File]
     quality: Quality | None = None
     source_answers: dict[str, str] = Field(default_factory=dict)
-    """By the key of their sample."""
+    """The source model's answers, by the key of their sample."""
     source_revision: int = 1
 
 
@@ -45,7 +45,7 @@ def lease_key(prefix: str) -> str:
 
 
 def parse_record(kind: type[R], data: bytes) -> R | None:
-    """These records can all be made again, so a damaged one counts as absent."""
+    """Parse a record. A damaged one counts as absent, since each can be made again."""
     try:
         return kind.model_validate_json(data)
     except ValidationError:

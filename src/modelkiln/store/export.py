@@ -18,7 +18,7 @@ _MARK = ".kiln-export"
 
 
 def _trusted(store: Store) -> Index:
-    """An export is signed anew, so it is held to what any writer is."""
+    """The index to export. An export is signed anew, so it must pass a writer's checks."""
     if store.lists:
         return trust.read_head(store).index
     index = parse(store, INDEX, data := store.read(INDEX).data)
@@ -28,7 +28,7 @@ def _trusted(store: Store) -> Index:
 
 
 def export(store: Store, names: list[str], folder: Path) -> Index:
-    """It keeps the store's generation, so a device can tell an old export from a new one."""
+    """Copy models to a folder, under the store's generation so that devices can order exports."""
     source = _trusted(store)
     if not source.signature:
         require_authentic(store)

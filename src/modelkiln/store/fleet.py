@@ -40,7 +40,7 @@ class Row:
 
 
 def rows(index: Index, reports: Reports, silence: timedelta = SILENCE) -> list[Row]:
-    """Those that need attention come first."""
+    """A row for each model on each device, with those that need attention first."""
     found = _rows(index, reports, now() - silence)
     return sorted(found, key=lambda row: (STATES.index(row.states[0]), row.name, row.device))
 
@@ -66,7 +66,7 @@ def _rows(index: Index, reports: Reports, cutoff: datetime) -> Iterator[Row]:
 
 @dataclass(frozen=True)
 class Progress:
-    """Of a rollout, among the devices that it reaches and that are not silent."""
+    """A rollout's counts, among the devices that it reaches and that are not silent."""
 
     devices: int
     running: int
@@ -91,7 +91,7 @@ def commonest_cause(failed: list[Row]) -> str:
 
 
 def progress(rollout: Rollout, found: Sequence[Row]) -> Progress:
-    """A failure goes on counting when its device falls silent, which it may have caused."""
+    """Count a rollout's devices. One that failed still counts if silent: it may have crashed."""
     failed = {row.device for row in failures(rollout, found)}
     reached = [
         row
@@ -141,11 +141,11 @@ class Tally:
     version: str | None
     role: str
     devices: int
-    """How many run it."""
+    """How many devices run the version."""
     tokens_per_second: float | None
-    """The median."""
+    """The median of the devices' decoding speeds."""
     states: dict[str, int]
-    """`failed` counts the devices that failed this version, whatever they run."""
+    """Counts by state. `failed` counts those that failed this version, whatever they run."""
 
 
 def tallies(index: Index, found: Sequence[Row]) -> list[Tally]:

@@ -26,7 +26,7 @@ class Objection(NamedTuple):
 @dataclass(frozen=True)
 class Gate:
     reports: bool = False
-    """Whether devices are meant to report. Where some have, they are taken to be."""
+    """Whether devices are meant to report. For a model that has any report, they are taken to."""
     named: bool = False
     """Whether the operator chose the version itself, and not just whatever waits or came before."""
     force: bool = False
@@ -39,7 +39,7 @@ class Gate:
         percent: float | None = 100,
         max_failures: float | None = None,
     ) -> None:
-        """Refuse to give each name's version to that share. A share of None stays as it is."""
+        """Refuse, at an objection, to give each version to `percent` of devices (None: no more)."""
         states = {name: index.state(name) for name in versions}
         rolling = any(states[name].rollout_of(version) for name, version in versions.items())
         found = fleet.rows(index, read_reports(store)) if rolling else []

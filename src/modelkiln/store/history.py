@@ -74,7 +74,7 @@ class Change:
 
 
 def changes(store: Store, newest: Index, name: str | None = None) -> Iterator[Change]:
-    """One for each generation, newest first. Given a name, they tell only of that."""
+    """Each generation's change, newest first, to one name or to all."""
     for index, before in pairwise(chain(generations(store, newest, only=name), [empty()])):
         named = {*index.models, *index.held, *index.pinned, *before.models, *before.held}
         change = Change(index.generation, index.published_at, index.reason, index.written_by)
@@ -86,14 +86,14 @@ def changes(store: Store, newest: Index, name: str | None = None) -> Iterator[Ch
 def find_version(
     store: Store, newest: Index, name: str, version: str, public_key: Path | None = None
 ) -> Entry:
-    """One that is served or held, or ever was."""
+    """The entry of a version that is served or held, or ever was."""
     return locate_version(store, newest, name, version, public_key)[1]
 
 
 def locate_version(
     store: Store, newest: Index, name: str, version: str, public_key: Path | None
 ) -> tuple[Index, Entry]:
-    """With the last generation that has it."""
+    """The last generation that has a version, and that version's entry."""
     for past in generations(store, newest, public_key, only=name):
         for entry in past.entries():
             if (entry.name, entry.version) == (name, version):

@@ -24,7 +24,7 @@ def history_key(generation: int) -> str:
 
 
 def kept_generations(store: Store) -> list[int]:
-    """The numbers of those in history/, oldest first."""
+    """The numbers of the generations in history/, oldest first."""
     matches = (_GENERATION.fullmatch(item.key) for item in store.scan("history/"))
     return sorted(int(match[1]) for match in matches if match)
 
@@ -32,7 +32,7 @@ def kept_generations(store: Store) -> list[int]:
 def parse(
     store: Store, key: str, data: bytes, public_key: Path | None = None, only: str | None = None
 ) -> Index:
-    """With `only`, the entries of other names are left out, which saves most of the time."""
+    """Parse and verify an index. `only` leaves out other names' entries, which is much faster."""
     where = f"{store.address}/{key}"
     try:
         raw = json.loads(data)
@@ -75,7 +75,7 @@ def lost_index(store: Store) -> DamagedIndexError:
 
 
 def find_index(store: Store) -> Snapshot | None:
-    """None for a new store."""
+    """The bytes of index.json, or None for a new store."""
     found = store.find(INDEX)
     # The first index may have been written in between, so it is looked for again.
     if not found and store.lists and kept_generations(store) and not (found := store.find(INDEX)):
@@ -106,7 +106,7 @@ def read_generation(
 def generations(
     store: Store, newest: Index, public_key: Path | None = None, only: str | None = None
 ) -> Iterator[Index]:
-    """`newest` and those before it, one at a time, as far back as they are kept."""
+    """`newest` and the generations before it, one at a time, as far back as they are kept."""
     index = newest if newest.generation else None
     while index:
         if not index.lost:
@@ -120,5 +120,5 @@ def absent_files(store: Store, prefix: str, files: list[File]) -> list[str]:
 
 
 def is_gone(store: Store, index: Index, prefix: str, files: list[File]) -> bool:
-    """Read `index` first: gc retires a version in the index before it deletes any of its files."""
+    """Whether files are retired or missing. Read `index` first: gc retires before it deletes."""
     return prefix in index.retired or bool(absent_files(store, prefix, files))

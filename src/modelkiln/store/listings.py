@@ -17,12 +17,12 @@ class Listing(Record):
     """The models of one manifest file, as its last run found them."""
 
     path: str = ""
-    """Percent-encoded. Empty for a file that ran before paths were recorded."""
+    """The file's path, percent-encoded. Empty for a file that ran before paths were recorded."""
     deployment: str = ""
     """The address of its Airflow, since every deployment of one image has the same paths."""
     names: list[str]
     dropped: list[str] = Field(default_factory=list)
-    """Those that it listed earlier, and that are still in the index."""
+    """The names that it listed earlier, and that are still in the index."""
 
     @classmethod
     def of(cls, path: Path, deployment: str, names: list[str]) -> "Listing":
@@ -50,7 +50,7 @@ def _ever_listed(known: list[Listing], file: Listing) -> set[str]:
 
 
 def may_prune(known: list[Listing], file: Listing | None, names: list[str]) -> list[str]:
-    """Those of `names` that the file was the last to list.
+    """The names among `names` that the file was the last to list.
 
     `file` is None for a manifest that gives its `name`, which claims all that has that name.
     """

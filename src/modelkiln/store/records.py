@@ -17,7 +17,7 @@ PROVENANCE = "kiln-build.json"
 MAX_REASON = 500
 DEGRADED_KL = 0.5
 DEGRADED_LOOPS = 2
-"""More than the source's. One can be chance: greedy answers part ways at any near tie."""
+"""How many more answers than the source's must loop. One can be chance, at a near tie."""
 NOT_MEASURED: Literal["not measured"] = "not measured"
 
 # No part of a path can be empty, hidden or "..", so nothing in an index leads out of a folder.
@@ -48,7 +48,7 @@ R = TypeVar("R", bound=Record)
 
 class File(Record):
     path: Name
-    """Relative to the version's prefix."""
+    """The file's name, relative to the version's prefix."""
     size: NonNegativeInt
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
@@ -80,9 +80,9 @@ class Library(Record):
     key: str
     compiler: str
     runtime: Runtime
-    """The one that compiled it."""
+    """The runtime that compiled the library."""
     runtime_sources: str | None = None
-    """A digest of that one's code, where a version can name several builds."""
+    """A digest of that runtime's code, where its version can name several builds."""
     loads_on: list[Runtime] = []
     """Every runtime that it is known to load on. Empty where that is only `runtime`."""
     needs: list[str] = []
@@ -90,7 +90,7 @@ class Library(Record):
     not_run: str | None = None
     """Why the builder could not run it. null if it ran."""
     builder: str | None = None
-    """null is the default one."""
+    """The named builder that compiled it. null is the default builder."""
 
 
 class Weights(Record):
@@ -99,7 +99,7 @@ class Weights(Record):
     commit: str
     calibrated: bool = False
     effort: str | None = None
-    """Of the calibration: `light` or `full`."""
+    """The calibration's effort: `light` or `full`."""
     plain_because: str | None = None
     """Why weights that could be calibrated are not."""
     quantized_twice: bool = False
@@ -149,9 +149,10 @@ class Measuring(Record):
     """How a text was scored."""
 
     revision: int = 1
-    """In 1, sequences began as the template does. From 2, as the source's tokenizer does."""
+    """The scoring's revision. In 1, sequences began as the template does, and from 2 as the
+    source's tokenizer does."""
     sequence: int | None = None
-    """The tokens in each."""
+    """The number of tokens in each sequence."""
     long_rotary: bool = False
     """Whether the context is one for which the model has other rotary frequencies."""
 
@@ -173,7 +174,7 @@ class Quality(Record):
     """The target whose library was scored, for weights that only mlc-llm reads."""
 
     def is_like(self, other: "Quality") -> bool:
-        """Whether their figures can be compared."""
+        """Whether two measurements used the same text and method, and so can be compared."""
         return (self.text_sha256, self.method) == (other.text_sha256, other.method)
 
     def __str__(self) -> str:
@@ -285,7 +286,7 @@ class Rollout(Record):
 
     entry: Entry
     base: Name | None
-    """What was served when it began. It is void if that has changed, as earlier releases can."""
+    """The version that was served when the rollout began. If that changes, the rollout is void."""
     percent: float = Field(default=0, ge=0, le=100)
     canaries: list[str] = []
     """Devices that get it whatever the share."""
@@ -339,7 +340,7 @@ class Author(Record):
     by: str
     why: str = ""
     write_id: str = ""
-    """Of the generation that it is about. Older releases carry it over into theirs."""
+    """The `write_id` of the generation that this author wrote."""
     form: str = ""
     """A digest of the Models page's form that asked for the change, to know it if sent again."""
 
@@ -357,7 +358,7 @@ class Index(Record):
     format_version: int
     generation: NonNegativeInt
     write_id: str = ""
-    """Lets a writer whose reply was lost recognise its own write."""
+    """A random id, by which a writer whose reply was lost recognises its own write."""
     published_at: datetime | None = None
     reason: str = ""
     author: Author | None = None
@@ -369,11 +370,11 @@ class Index(Record):
     pinned: list[Name] = []
     """Names that were rolled back or held, and that runs may not change until `kiln promote`."""
     kept: list[Name] = []
-    """Those of `pinned` that were held as they are, and not rolled back."""
+    """The names in `pinned` that were held as they are, and not rolled back."""
     rejected: dict[Name, list[Name]] = {}
     """For each name, the versions that runs may not offer again."""
     rollouts: dict[Name, Rollout] = {}
-    """Only `kiln sync` follows these."""
+    """Versions that some devices get before they are served. Only `kiln sync` follows these."""
     recalled: dict[Name, dict[Name, Recall]] = {}
     """For each name, the last versions that were recalled or rolled back. Devices leave them."""
     changed_in: dict[Name, NonNegativeInt] = {}

@@ -11,7 +11,7 @@ from modelkiln.store.base import CHUNK, Snapshot, Store
 
 _FRUITLESS_TRIES = 4
 _SMALL_CHUNK = 2**13
-"""A chunk that is cut short is lost whole, so after a break they are this small."""
+"""The chunk size after a connection broke, since a chunk that is cut short is lost whole."""
 
 
 class Reply(NamedTuple):
@@ -23,12 +23,12 @@ class Reply(NamedTuple):
 class RemoteStore(Store):
     @abstractmethod
     def _open(self, key: str, offset: int, unless: str) -> AbstractContextManager[Reply | None]:
-        """One request. None if the object has the tag `unless`, or ends before `offset`."""
+        """Send one GET. None if the object has the tag `unless` or ends before `offset`."""
 
     def _resumed(
         self, key: str, offset: int, unless: str
     ) -> Generator[tuple[str, bytes], None, None]:
-        """Each chunk with its reply's tag. It goes on for as long as each try brings something."""
+        """Each chunk with its reply's tag, resuming for as long as each try brings some bytes."""
         size, fruitless = CHUNK, 0
         while True:
             start, reply = offset, None

@@ -34,7 +34,7 @@ class Repairs:
 
 
 def repair(store: Store, author: Author | None = None, to: int | None = None) -> Repairs:
-    """`to` accepts an earlier generation, where the last one cannot be had."""
+    """Mend the index and its history. `to` restores that generation, and gives up later ones."""
     repairs = Repairs()
     try:
         head = trust.read_head(store)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 REPORTS = "reports/"
 DIGEST = "fleet.json"
 HEARTBEAT = timedelta(hours=6)
-"""A device with nothing new to say reports again after this long."""
+"""How long a device with nothing new to say waits before it reports again."""
 MAX_BYTES = 2**16
 MAX_MODELS = 32
 _MAX_WORDS = 300
@@ -57,13 +57,13 @@ ShortName = Annotated[Name, Field(max_length=255)]
 
 class ModelReport(BaseModel):
     version: ShortName | None = None
-    """What `current` is."""
+    """The version at the device's `current`."""
     result: Literal["ok", "failed", "stuck"] = "ok"
     """`failed` is a fault of the `wanted` version. `stuck` is the device's or the link's."""
     wanted: ShortName | None = None
     cause: Words = ""
     tokens_per_second: float | None = Field(default=None, ge=0, lt=1e9)
-    """Of decoding, in the self-test of `version`. null if there was none."""
+    """The decoding speed in the self-test of `version`. null if there was none."""
 
 
 class DeviceReport(BaseModel):
@@ -74,9 +74,9 @@ class DeviceReport(BaseModel):
 class Heard(BaseModel):
     tag: str
     at: datetime
-    """By the store's clock, since a device's may be anything."""
+    """When the report was written, by the store's clock, since a device's may be anything."""
     report: DeviceReport | None
-    """None if it cannot be read."""
+    """The report, or None if it cannot be read."""
 
 
 class _Digest(BaseModel):
@@ -87,7 +87,7 @@ class _Digest(BaseModel):
 class Reports:
     devices: dict[str, Heard] = field(default_factory=dict)
     unread: int = 0
-    """How many had changed, and were not reached in the time that was allowed."""
+    """How many reports had changed, and were not read in the time that was allowed."""
 
 
 def _read_digest(store: Store) -> dict[str, Heard]:
@@ -110,7 +110,7 @@ def _read_report(store: Store, item: Listed) -> Heard:
 
 
 def read_reports(store: Store, seconds: float = float("inf")) -> Reports:
-    """A request for each would take minutes, so only those that the digest lacks are fetched."""
+    """Read every device's report, fetching for `seconds` those that fleet.json has not cached."""
     if not store.lists:
         raise StoreAccessError(
             f"{store.address} cannot be listed, so its reports cannot be found. Give its s3:// "

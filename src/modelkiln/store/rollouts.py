@@ -29,7 +29,7 @@ def _share(word: str | None, what: str) -> float | None:
 
 @dataclass(frozen=True)
 class Reach:
-    """What is None or empty stays as it is."""
+    """The terms that an operator gives a rollout. One that is None or empty stays as it is."""
 
     percent: float | None = None
     canaries: list[str] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Reach:
 
     @classmethod
     def of(cls, percent: str | None, canaries: Iterable[str], max_failures: str | None) -> "Reach":
-        """As someone typed it."""
+        """Parse the terms as someone typed them."""
         words = [word for some in canaries for word in some.replace(",", " ").split()]
         return cls(
             _share(percent, "The share of devices"),

@@ -42,7 +42,7 @@ _PERMANENT = {
     ),
 }
 _DENIED = ("AccessDenied", "403", "KMS.AccessDeniedException")
-"""The answer to a HEAD has only its status."""
+"""The codes of a denied request. The answer to a HEAD has only its status."""
 _POLICY = f"These credentials may not do that. Check the bucket's policy. {_CREDENTIALS}"
 _KMS = (
     "The bucket is encrypted with a KMS key that these credentials may not use. Readers need "
@@ -59,7 +59,7 @@ _TRANSFER = TransferConfig(
 
 
 def _add_md5(params: dict[str, Any], **_: object) -> None:
-    """Content-MD5 is the one checksum that AWS, MinIO and SeaweedFS all verify."""
+    """Add Content-MD5, the one checksum that AWS, MinIO and SeaweedFS all verify."""
     body, md5 = params["body"], hashlib.md5(usedforsecurity=False)
     if isinstance(body, bytes):
         md5.update(body)
@@ -188,7 +188,7 @@ class S3Store(RemoteStore):
                 self.client.delete_object(**self._at(key))
 
     def may_write(self, key: str) -> bool:
-        """A part for an upload that does not exist needs PutObject, and can store nothing."""
+        """Try UploadPart on an absent upload, which needs PutObject and can store nothing."""
         try:
             with self.explained(key):
                 self.client.upload_part(**self._at(key), UploadId="none", PartNumber=1, Body=b"")

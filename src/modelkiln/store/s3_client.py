@@ -29,16 +29,16 @@ _LOADER = botocore.loaders.create_loader()
 
 
 class Extras(BaseModel):
-    """What a connection says that boto3 has no variable for. A build's process inherits it."""
+    """An Airflow connection's settings that boto3 has no variable for. A build inherits them."""
 
     verify: bool | str | None = None
     config: dict[str, Any] = {}
     keys_file: Path | None = None
-    """Keys that expire, in the format of a `credential_process`. Someone else keeps them fresh."""
+    """A file of expiring keys in the format of a `credential_process`, which another renews."""
 
 
 def _session(keys_file: Path | None) -> boto3.Session:
-    """A new one sees the present environment. Sharing the loader saves parsing S3's API again."""
+    """A new session, which sees the present environment. A shared loader parses S3's API once."""
     core = botocore.session.get_session()
     session = boto3.Session(botocore_session=core)
     core.register_component("data_loader", _LOADER)
@@ -50,7 +50,7 @@ def _session(keys_file: Path | None) -> boto3.Session:
 
 
 def make_client(environment: Mapping[str, str], *, anonymous: bool) -> "S3Client":
-    """`environment` holds variables that take the place of the process's own."""
+    """Make an S3 client. Variables in `environment` override the process's own."""
     variables = {**os.environ, **environment}
     extras = Extras.model_validate_json(variables.get(EXTRAS_VARIABLE) or "{}")
     attempts = int(variables.get("AWS_MAX_ATTEMPTS") or 6)

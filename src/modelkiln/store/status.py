@@ -25,7 +25,7 @@ class Report(Record):
     at: datetime
     turn: Turn | None = None
     version: str | None = None
-    """What the run offered."""
+    """The version that the run offered."""
 
     def is_after(self, turn: Turn) -> bool:
         return self.turn > turn if self.turn else self.at > turn[1]
@@ -45,7 +45,7 @@ class Status(Record):
     writing: dict[str, int] = {}
     """The runs that may be about to change the index, and the generation that each has read."""
     listings: list[Listing] = []
-    """One for each file that has run under this name without giving it as its `name`."""
+    """A listing for each file that has run under this name without giving it as its `name`."""
 
     @property
     def files(self) -> list[Listing]:
@@ -61,7 +61,7 @@ class Status(Record):
         )
 
     def forget_after(self, generation: int) -> None:
-        """A store that was begun afresh counts from 1 again, and no old claim may outrank that."""
+        """Drop the claims after a generation, since a store begun afresh counts from 1 again."""
         self.claims = {name: turn for name, turn in self.claims.items() if turn[0] <= generation}
         if self.pruning and self.pruning.turn[0] > generation:
             self.pruning = None
@@ -79,7 +79,7 @@ def read_status(store: Store, manifest: str) -> Status:
 
 
 def change_status(store: Store, manifest: str, change: Callable[[Status], None]) -> Status:
-    """`change` may be called several times, and also on its own result."""
+    """Update a status by a conditional write. `change` may run again, also on its own result."""
     key, failure = status_key(manifest), ""
     for attempt in range(_TRIES):
         found = store.find(key)

@@ -24,7 +24,7 @@ class DamagedObjectError(StoreError):
 def download_all(
     store: Store, prefix: str, files: list[File], folder: Path, progress: Progress = lambda _: None
 ) -> None:
-    """What `folder` already has of a file is taken for its beginning."""
+    """Download and verify files, resuming from what `folder` already has of each."""
     download = _Download(store, prefix, folder, progress)
     try:
         in_threads(download.fetch, sorted(files, key=lambda file: -file.size), _PARALLEL)
@@ -49,7 +49,7 @@ class _Download:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """A thread that was stalled may wake when the folder is someone else's again."""
+        """Allow a write only until the download ends, since a stalled thread may wake later."""
         with self.lock:
             if self.ended:
                 raise InterruptedError

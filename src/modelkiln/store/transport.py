@@ -8,7 +8,7 @@ from modelkiln.store.base import Store
 
 
 def _is_loopback(url: str) -> bool:
-    """A name other than localhost is not looked up, since its answer can change or be forged."""
+    """Whether a URL names this machine. No name is looked up, since DNS can be forged."""
     host = urlsplit(url if "://" in url else f"//{url}").hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -102,7 +102,7 @@ def before_signing(store: Store, index: Index, kept: Iterable[int]) -> dict[str,
 
 
 def read_trusted(store: Store, head: Head, generation: int) -> Index:
-    """An earlier generation, whose entries are about to be served again."""
+    """Read an earlier generation, and check its signature before its entries are served again."""
     if generation == head.index.generation:
         return head.index
     key = history_key(generation)

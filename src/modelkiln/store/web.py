@@ -19,17 +19,17 @@ from modelkiln.store.transport import exposed_origin, unsigned_error
 
 _TIMEOUTS = (10, 30)
 _NEVER_PAGES = (".json", ".bin", ".so", ".npz")
-"""A licence or a model's card may well begin with a tag."""
+"""The suffixes of files that are never HTML. A licence or a model card may begin with a tag."""
 
 
 def _tag(reply: requests.Response) -> str:
-    """A date counts in whole seconds, so one from this very second could hide a later change."""
+    """A reply's ETag, or else its Last-Modified, unless that second could yet see a change."""
     modified = reply.headers.get("Last-Modified", "")
     return reply.headers.get("ETag") or ("" if modified == reply.headers.get("Date") else modified)
 
 
 class _GuardedAdapter(HTTPAdapter):
-    """Sees each request as it is sent: after any redirect, and with any password of ~/.netrc."""
+    """Refuses unsafe plain HTTP as each request is sent, after redirects and ~/.netrc apply."""
 
     def __init__(self, retries: Retry, *, checks_signature: bool) -> None:
         super().__init__(pool_maxsize=16, max_retries=retries)

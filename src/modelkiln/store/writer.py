@@ -72,7 +72,7 @@ def note_intent(store: Store, index: Index) -> None:
 
 
 def keep(store: Store, generation: int, data: bytes) -> None:
-    """The change has been made by now. If its copy fails, the next writer makes it."""
+    """Copy a published generation into history/. If that fails, the next writer does it."""
     try:
         store.write(history_key(generation), data)
     except StoreError as error:

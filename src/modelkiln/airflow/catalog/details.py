@@ -12,11 +12,11 @@ from modelkiln.store.index import read_generation
 from modelkiln.store.records import Entry, Index
 
 GENERATIONS = 50
-"""Each is a request to the store, so a page goes no further back than this."""
+"""The most generations that one page reads, since each is a request to the store."""
 
 
 def starting_at(store: Store, index: Index, name: str, generation: int | None) -> Index:
-    """A link names a generation that has its version, so that no page reads all the history."""
+    """The generation that a link names, from which a page looks back, or else the current one."""
     if generation is None or generation >= index.generation:
         return index
     return read_generation(store, generation, only=name) or index
@@ -42,7 +42,7 @@ def commands(store: Store, entry: Entry, *, served: bool) -> dict[str, dict[str,
 
 
 def _is_like(one: Entry, other: Entry) -> bool:
-    """Whether both were measured against one source, in one way."""
+    """Whether two versions were measured against one source, in one way."""
     ours, theirs = one.checks.measured, other.checks.measured
     same = (one.source.model, one.weights.commit) == (other.source.model, other.weights.commit)
     return same and ours is not None and theirs is not None and ours.is_like(theirs)

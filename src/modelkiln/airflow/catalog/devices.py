@@ -13,7 +13,7 @@ from modelkiln.store.records import Rollout
 from modelkiln.store.reports import read_reports
 
 _READING_SECONDS = 2
-"""For the reports that the digest lacks. Each visit adds those that it read to the digest."""
+"""How long a visit may fetch reports that fleet.json lacks. It adds those that it read."""
 
 
 class RolloutStatus(NamedTuple):

@@ -38,7 +38,7 @@ class Row:
     name: str
     manifest: str
     states: dict[str, str]
-    """All that apply, in the order of STATES, each with what there is to say about it."""
+    """The states that apply, in the order of STATES, each with its explanation."""
     spec: BuildSpec | None = None
     served: Entry | None = None
     held: Entry | None = None
@@ -72,7 +72,7 @@ SORTS: dict[str, Callable[[Row], Any]] = {
 
 
 def ordered(rows: list[Row], sort: str, *, descending: bool) -> list[Row]:
-    """Rows without the figure come last, in either direction."""
+    """Sort rows. Those without the figure come last, in either direction."""
     key = SORTS[sort]
     rows = sorted(rows, key=SORTS["name"])
     known = sorted((row for row in rows if key(row) is not None), key=key, reverse=descending)
@@ -85,10 +85,10 @@ class Catalog:
     problems: list[str] = field(default_factory=list)
     store: Store | None = None
     index: Index | None = None
-    """None where the store could not be read."""
+    """The store's index, or None if it could not be read."""
 
     def find(self, name: str, manifest: str = "") -> Row | None:
-        """Of several manifests that ask for one name, by default the one that owns it."""
+        """A name's row. If several manifests ask for it, by default that of its owner."""
         rows = [row for row in self.rows if row.name == name and manifest in ("", row.manifest)]
         return max(rows, key=lambda row: row.entry is not None, default=None)
 

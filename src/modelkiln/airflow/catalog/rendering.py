@@ -46,7 +46,7 @@ def paged(rows: list[Any], page: int) -> dict[str, Any]:
 def render(
     template: str, status: int = 200, /, *, logged_out: bool = False, **values: Any
 ) -> HTMLResponse:
-    """A user who is logged out cannot fetch the style and the script, so their page holds both."""
+    """Render a page. For a logged-out user it inlines the style and script, which need a login."""
     nonce = secrets.token_urlsafe() if logged_out else None
     policy = _POLICY.format(f"'nonce-{nonce}'" if nonce else "'self'")
     page = _templates.get_template(template).render(values, logged_out=logged_out, nonce=nonce)

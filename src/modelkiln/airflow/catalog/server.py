@@ -10,7 +10,7 @@ from modelkiln.manifest.builds import dag_id
 
 
 def may_decide(user: Any, manifest: str) -> bool:
-    """Whoever may edit a manifest's DAG may decide what it serves."""
+    """Whether a user may decide what a manifest serves, which takes the right to edit its DAG."""
     from airflow.api_fastapi.app import get_auth_manager
     from airflow.api_fastapi.auth.managers.models.resource_details import DagDetails
     from airflow.models.dag import DagModel
@@ -21,7 +21,7 @@ def may_decide(user: Any, manifest: str) -> bool:
 
 
 def form_token(user: Any, decision: object) -> str:
-    """Shows that this server gave this user the form for this decision, which no other site can."""
+    """A CSRF token, which ties a form to this server, this user and this decision."""
     from airflow.configuration import conf
 
     key = conf.get_mandatory_value("api", "secret_key").encode()
