@@ -62,7 +62,8 @@ def signed_bytes(store: Store, index: Index) -> bytes:
 def stamp_changes(old: Index, new: Index, generation: int) -> None:
     """Note in `new` the names whose release state this generation changes."""
     names = {name for i in (old, new) for name in (*i.models, *i.held, *i.pinned, *i.rollouts)}
-    changed = {name for name in names if old.state(name).digest != new.state(name).digest}
+    pairs = [(old.state(name), new.state(name)) for name in names]
+    changed = {a.name for a, b in pairs if (a.digest, a.rollout) != (b.digest, b.rollout)}
     earlier = {name: number for name, number in new.changed_in.items() if name in names}
     new.changed_in = earlier | dict.fromkeys(sorted(changed), generation)
 
