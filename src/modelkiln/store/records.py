@@ -3,19 +3,21 @@
 import hashlib
 import secrets
 from datetime import datetime, timezone
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from modelkiln._util.text import size, some
 from modelkiln.errors import InputError
+from modelkiln.store import legacy
+from modelkiln.store.release_state import ReleaseState
 
 FORMAT_VERSION = 1
 PROVENANCE = "kiln-build.json"
 MAX_REASON = 500
 DEGRADED_KL = 0.5
 DEGRADED_LOOPS = 2
-"""More than the source's. One can be chance: greedy answers part ways at any near tie."""
+"""How many more answers than the source's must loop. One can be chance, at a near tie."""
 NOT_MEASURED: Literal["not measured"] = "not measured"
 
 # No part of a path can be empty, hidden or "..", so nothing in an index leads out of a folder.
@@ -41,9 +43,12 @@ class Record(BaseModel):
         return self.model_dump_json().encode() + b"\n"
 
 
+R = TypeVar("R", bound=Record)
+
+
 class File(Record):
     path: Name
-    """Relative to the version's prefix."""
+    """The file's name, relative to the version's prefix."""
     size: NonNegativeInt
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
@@ -63,7 +68,7 @@ class Origin(Record):
 
 class Runtime(Record):
     package: str
-    version: str  # The first release compares these whole, so no key may be added.
+    version: str
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}"
@@ -75,9 +80,9 @@ class Library(Record):
     key: str
     compiler: str
     runtime: Runtime
-    """The one that compiled it."""
+    """The runtime that compiled the library."""
     runtime_sources: str | None = None
-    """A digest of that one's code, where a version can name several builds."""
+    """A digest of that runtime's code, where its version can name several builds."""
     loads_on: list[Runtime] = []
     """Every runtime that it is known to load on. Empty where that is only `runtime`."""
     needs: list[str] = []
@@ -85,7 +90,7 @@ class Library(Record):
     not_run: str | None = None
     """Why the builder could not run it. null if it ran."""
     builder: str | None = None
-    """null is the default one."""
+    """The named builder that compiled it. null is the default builder."""
 
 
 class Weights(Record):
@@ -94,7 +99,7 @@ class Weights(Record):
     commit: str
     calibrated: bool = False
     effort: str | None = None
-    """Of the calibration: `light` or `full`."""
+    """The calibration's effort: `light` or `full`."""
     plain_because: str | None = None
     """Why weights that could be calibrated are not."""
     quantized_twice: bool = False
@@ -144,9 +149,10 @@ class Measuring(Record):
     """How a text was scored."""
 
     revision: int = 1
-    """In 1, sequences began as the template does. From 2, as the source's tokenizer does."""
+    """The scoring's revision. In 1, sequences began as the template does, and from 2 as the
+    source's tokenizer does."""
     sequence: int | None = None
-    """The tokens in each."""
+    """The number of tokens in each sequence."""
     long_rotary: bool = False
     """Whether the context is one for which the model has other rotary frequencies."""
 
@@ -168,7 +174,7 @@ class Quality(Record):
     """The target whose library was scored, for weights that only mlc-llm reads."""
 
     def is_like(self, other: "Quality") -> bool:
-        """Whether their figures can be compared."""
+        """Whether two measurements used the same text and method, and so can be compared."""
         return (self.text_sha256, self.method) == (other.text_sha256, other.method)
 
     def __str__(self) -> str:
@@ -259,8 +265,8 @@ class Version(Record):
 
     @property
     def degraded(self) -> str | None:
-        """Also for a version whose release did not record it."""
-        return self.checks.degraded or self.checks.degradation(self.weights, self.quantization)
+        """Why the version answers much worse than its source, if it does."""
+        return legacy.degraded(self)
 
 
 class Entry(Version):
@@ -280,7 +286,7 @@ class Rollout(Record):
 
     entry: Entry
     base: Name | None
-    """What was served when it began. It is void if that has changed, as earlier releases can."""
+    """The version that was served when the rollout began. If that changes, the rollout is void."""
     percent: float = Field(default=0, ge=0, le=100)
     canaries: list[str] = []
     """Devices that get it whatever the share."""
@@ -334,7 +340,7 @@ class Author(Record):
     by: str
     why: str = ""
     write_id: str = ""
-    """Of the generation that it is about. Older releases carry it over into theirs."""
+    """The `write_id` of the generation that this author wrote."""
     form: str = ""
     """A digest of the Models page's form that asked for the change, to know it if sent again."""
 
@@ -346,20 +352,13 @@ class Author(Record):
         return cls(by=by, why=words, form=form)
 
 
-class Intent(Record):
-    """The generation that a writer was last about to publish, noted before it does."""
-
-    generation: NonNegativeInt
-    reason: str
-
-
 class Index(Record):
     """Everything that a consumer needs."""
 
     format_version: int
     generation: NonNegativeInt
     write_id: str = ""
-    """Lets a writer whose reply was lost recognise its own write."""
+    """A random id, by which a writer whose reply was lost recognises its own write."""
     published_at: datetime | None = None
     reason: str = ""
     author: Author | None = None
@@ -371,11 +370,11 @@ class Index(Record):
     pinned: list[Name] = []
     """Names that were rolled back or held, and that runs may not change until `kiln promote`."""
     kept: list[Name] = []
-    """Those of `pinned` that were held as they are, and not rolled back."""
+    """The names in `pinned` that were held as they are, and not rolled back."""
     rejected: dict[Name, list[Name]] = {}
     """For each name, the versions that runs may not offer again."""
     rollouts: dict[Name, Rollout] = {}
-    """Only `kiln sync` follows these."""
+    """Versions that some devices get before they are served. Only `kiln sync` follows these."""
     recalled: dict[Name, dict[Name, Recall]] = {}
     """For each name, the last versions that were recalled or rolled back. Devices leave them."""
     changed_in: dict[Name, NonNegativeInt] = {}
@@ -388,58 +387,69 @@ class Index(Record):
 
     @property
     def written_by(self) -> Author | None:
-        return self.author if self.author and self.author.write_id == self.write_id else None
+        return legacy.author(self)
 
     def was_published_after(self, other: "Index") -> bool:
         ours, theirs = self.published_at, other.published_at
         return ours is not None and theirs is not None and ours > theirs
 
+    @property
+    def live_rollouts(self) -> dict[str, Rollout]:
+        return {name: r for name, r in self.rollouts.items() if not legacy.is_void(self, r)}
+
+    def state(self, name: str) -> ReleaseState:
+        """Gather one name's release state from the index's keys."""
+        return ReleaseState(
+            name,
+            served=self.models.get(name),
+            held=self.held.get(name),
+            rollout=self.live_rollouts.get(name),
+            pinned=name in self.pinned,
+            rolled_back=self.is_rolled_back(name),
+            rejected=tuple(self.rejected.get(name, ())),
+            recalled=self.recalled.get(name, {}),
+            changed_in=self.changed_in.get(name, 0),
+        )
+
+    def set_state(self, state: ReleaseState) -> None:
+        """Spread one name's release state over the index's keys. The writer sets `changed_in`."""
+        name = state.name
+        if state == self.state(name):
+            return
+        _set_or_remove(self.models, name, state.served)
+        _set_or_remove(self.held, name, state.held)
+        _set_or_remove(self.rollouts, name, state.rollout)
+        self.pinned = _with_or_without(self.pinned, name, state.pinned)
+        self.kept = _with_or_without(self.kept, name, state.pinned and not state.rolled_back)
+        if state.rejected or name in self.rejected:
+            self.rejected[name] = list(state.rejected)
+        if state.recalled or name in self.recalled:
+            self.recalled[name] = dict(state.recalled)
+
     def is_rolled_back(self, name: str) -> bool:
         return name in self.pinned and name not in self.kept
 
-    @property
-    def live_rollouts(self) -> dict[str, Rollout]:
-        return {
-            name: rollout
-            for name, rollout in self.rollouts.items()
-            if rollout.base == (self.models[name].version if name in self.models else None)
-            and rollout.entry.prefix not in self.retired
-        }
-
     def recall_of(self, name: str, version: str | None) -> Recall | None:
-        """Why devices must leave a version. None while it is served or rolling out."""
-        recall = self.recalled.get(name, {}).get(version or "")
-        return None if recall is None or version in self._given_out(name) else recall
-
-    def _given_out(self, name: str) -> list[str]:
-        rollout = self.live_rollouts.get(name)
-        entries = (self.models.get(name), rollout.entry if rollout else None)
-        return [entry.version for entry in entries if entry]
+        return self.state(name).recall_of(version)
 
     def role(self, name: str, version: str | None) -> str:
-        """What a version is to its model, as screens label it. Empty for any other version."""
-        served, held = self.models.get(name), self.held.get(name)
-        rollout = self.live_rollouts.get(name)
-        if served and served.version == version:
-            return "served"
-        if rollout and rollout.entry.version == version:
-            return "stopped" if rollout.stopped else "rolling out"
-        if version in self.rejected.get(name, []):
-            return "rejected"
-        if recall := self.recall_of(name, version):
-            return recall.kind
-        return "held" if held and held.version == version else ""
+        return self.state(name).role(version)
 
     def due_to(self, device: str, name: str, running: str | None) -> list[Entry]:
-        """What a device should run, and then what it should fall back on."""
-        due = [self.models[name]] if name in self.models else []
-        rollout = self.live_rollouts.get(name)
-        if rollout and rollout.reaches(device):
-            keeps = running == rollout.entry.version
-            return [rollout.entry, *due] if keeps or not rollout.stopped else due
-        return due
+        return self.state(name).due_to(device, running)
 
     def entries(self) -> list[Entry]:
         rolling = [r.entry for r in self.live_rollouts.values()]
         held = {entry.prefix: entry for entry in (*rolling, *self.held.values())}
         return [*self.models.values(), *held.values()]
+
+
+def _set_or_remove(section: dict[str, R], name: str, record: R | None) -> None:
+    if record:
+        section[name] = record
+    else:
+        section.pop(name, None)
+
+
+def _with_or_without(names: list[str], name: str, present: bool) -> list[str]:
+    return sorted({*names, name} if present else set(names) - {name})

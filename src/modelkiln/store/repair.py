@@ -1,13 +1,12 @@
 """Mends index.json from history/, and history/ from index.json."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
 from modelkiln.errors import DamagedIndexError, InputError, StoreAccessError
-from modelkiln.store import trust
+from modelkiln.store import legacy, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import (
     INDEX,
@@ -18,9 +17,8 @@ from modelkiln.store.index import (
     parse,
     read_generation,
 )
-from modelkiln.store.records import Author, Index, Intent
-from modelkiln.store.standing import stamp_changes
-from modelkiln.store.writer import INTENT, keep, note_intent, seal
+from modelkiln.store.records import Author, Index
+from modelkiln.store.writer import INTENT, Intent, keep, note_intent, seal, stamp_changes
 
 
 @dataclass
@@ -36,7 +34,7 @@ class Repairs:
 
 
 def repair(store: Store, author: Author | None = None, to: int | None = None) -> Repairs:
-    """`to` accepts an earlier generation, where the last one cannot be had."""
+    """Mend the index and its history. `to` restores that generation, and gives up later ones."""
     repairs = Repairs()
     try:
         head = trust.read_head(store)
@@ -74,6 +72,7 @@ def _unreadable(store: Store, numbers: range) -> Iterator[int]:
 
 
 def _sound(store: Store, generation: int, *, signed: bool) -> Index | None:
+    """A generation from history/, unless it is missing, damaged, lost or wrongly signed."""
     key = history_key(generation)
     if not (found := store.find(key)):
         return None
@@ -97,15 +96,7 @@ def _unkept_change(store: Store, last: int, broken: Snapshot | None) -> str | No
         return "unknown"
     if intent and intent.generation > last:
         return intent.reason
-    # Earlier releases noted no intent, and what is left of their index may still give its number.
-    if broken and re.search(rb'"generation":\s*%d\b' % (last + 1), broken.data):
-        return "unknown"
-    return None
-
-
-def _is_of_first_release(index: Index) -> bool:
-    """That release kept a generation only once the next had replaced it, and wrote no author."""
-    return "author" not in index.model_fields_set or index.author != index.written_by
+    return "unknown" if broken and legacy.names_generation(broken.data, last + 1) else None
 
 
 def _require_last(
@@ -135,7 +126,7 @@ def _require_last(
             f"Generation {past.generation + 1} ({unkept}) may have been published, and history/ "
             f"has no copy of it. {accept} Then make that change again."
         )
-    if _is_of_first_release(past):
+    if legacy.may_have_unkept_successor(past):
         raise InputError(
             f"Generation {past.generation} is from a release that kept no copy of its last "
             f"change, so there was probably one more. {accept} Then check `kiln list`."

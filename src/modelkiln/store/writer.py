@@ -12,18 +12,25 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pydantic import NonNegativeInt
+
 from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreAccessError, StoreError
 from modelkiln.store import signing, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX, history_key, is_gone, read_generation, read_index
-from modelkiln.store.records import Author, Entry, Index, Intent, Signature, now
-from modelkiln.store.standing import stamp_changes
+from modelkiln.store.records import Author, Entry, Index, Record, Signature, now
 
 log = logging.getLogger(__name__)
 INTENT = "history/intent.json"
-"""A generation's copy can fail after it is published. By this, `kiln repair` knows of it."""
 _CONFLICTS = 200
 _UNKNOWNS = 3
+
+
+class Intent(Record):
+    """The generation that a writer is about to publish, so that `kiln repair` knows of it."""
+
+    generation: NonNegativeInt
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -52,12 +59,21 @@ def signed_bytes(store: Store, index: Index) -> bytes:
     return index.to_bytes()
 
 
+def stamp_changes(old: Index, new: Index, generation: int) -> None:
+    """Note in `new` the names whose release state this generation changes."""
+    names = {name for i in (old, new) for name in (*i.models, *i.held, *i.pinned, *i.rollouts)}
+    pairs = [(old.state(name), new.state(name)) for name in names]
+    changed = {a.name for a, b in pairs if (a.digest, a.rollout) != (b.digest, b.rollout)}
+    earlier = {name: number for name, number in new.changed_in.items() if name in names}
+    new.changed_in = earlier | dict.fromkeys(sorted(changed), generation)
+
+
 def note_intent(store: Store, index: Index) -> None:
     store.write(INTENT, Intent(generation=index.generation, reason=index.reason).to_bytes())
 
 
 def keep(store: Store, generation: int, data: bytes) -> None:
-    """The change has been made by now. If its copy fails, the next writer makes it."""
+    """Copy a published generation into history/. If that fails, the next writer does it."""
     try:
         store.write(history_key(generation), data)
     except StoreError as error:
@@ -112,11 +128,8 @@ def update(
             continue
         except CommitUnknownError:
             current = read_index(store)
-            ours = (
-                current
-                if current.generation <= new.generation
-                else read_generation(store, new.generation)
-            )
+            passed = current.generation > new.generation
+            ours = read_generation(store, new.generation) if passed else current
             if not (ours and ours.write_id == new.write_id):
                 unknowns += 1
                 if unknowns >= _UNKNOWNS and current.generation == old.generation:

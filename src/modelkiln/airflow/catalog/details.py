@@ -12,11 +12,11 @@ from modelkiln.store.index import read_generation
 from modelkiln.store.records import Entry, Index
 
 GENERATIONS = 50
-"""Each is a request to the store, so a page goes no further back than this."""
+"""The most generations that one page reads, since each is a request to the store."""
 
 
 def starting_at(store: Store, index: Index, name: str, generation: int | None) -> Index:
-    """A link names a generation that has its version, so that no page reads all the history."""
+    """The generation that a link names, from which a page looks back, or else the current one."""
     if generation is None or generation >= index.generation:
         return index
     return read_generation(store, generation, only=name) or index
@@ -42,7 +42,7 @@ def commands(store: Store, entry: Entry, *, served: bool) -> dict[str, dict[str,
 
 
 def _is_like(one: Entry, other: Entry) -> bool:
-    """Whether both were measured against one source, in one way."""
+    """Whether two versions were measured against one source, in one way."""
     ours, theirs = one.checks.measured, other.checks.measured
     same = (one.source.model, one.weights.commit) == (other.source.model, other.weights.commit)
     return same and ours is not None and theirs is not None and ours.is_like(theirs)
@@ -51,15 +51,8 @@ def _is_like(one: Entry, other: Entry) -> bool:
 def points(index: Index, entry: Entry) -> list[dict[str, Any]]:
     """Each measured quantization of one source, with its place on both axes from 0 to 1."""
     entries = [e for e in (index.models | {entry.name: entry}).values() if _is_like(e, entry)]
-    measured = [
-        (e, quality.kl)
-        for e in sorted(entries, key=lambda e: e.size)
-        if (quality := e.checks.measured)
-    ]
-    largest, worst = (
-        max((e.size for e, _ in measured), default=1),
-        max((kl for _, kl in measured), default=1),
-    )
-    return [
-        {"entry": e, "kl": kl, "x": e.size / largest, "y": kl / (worst or 1)} for e, kl in measured
-    ]
+    entries.sort(key=lambda e: e.size)
+    measured = [(e, quality.kl) for e in entries if (quality := e.checks.measured)]
+    largest = max((e.size for e, _ in measured), default=1)
+    worst = max((kl for _, kl in measured), default=1) or 1
+    return [{"entry": e, "kl": kl, "x": e.size / largest, "y": kl / worst} for e, kl in measured]
