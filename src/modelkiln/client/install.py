@@ -18,7 +18,7 @@ from modelkiln._util import disk
 from modelkiln._util.machine import require_disk
 from modelkiln.client import swap
 from modelkiln.client.ledger import LEDGER, SIGNED_INDEX, Ledger, Seen
-from modelkiln.client.verify import RECEIPT, file_problem, read_receipt
+from modelkiln.client.verify import RECEIPT, file_problem, find_receipt
 from modelkiln.errors import InputError, KilnError
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, Entry, File, Library, Version
@@ -91,7 +91,7 @@ class Installation:
         swap.settle(folder)
         if not self.owns_folder:
             _require_pulled(folder)
-        previous, ledger = _previous(folder), Ledger.read(folder)
+        previous, ledger = find_receipt(folder), Ledger.read(folder)
         moves = previous is None or previous.prefix != self.receipt.prefix
         known = ledger.seen or _seen_by(previous)
         if moves and previous and previous.name == self.receipt.name and not self.allow_older:
@@ -179,14 +179,6 @@ def _require_pulled(folder: Path) -> None:
         raise InputError(
             f"{folder} holds other files than a pulled model. Choose a new or empty folder."
         )
-
-
-def _previous(folder: Path) -> Version | None:
-    """The model that `folder` holds now, if its record can be read. The rest is the user's."""
-    try:
-        return read_receipt(folder)
-    except InputError:
-        return None
 
 
 def _seen_by(receipt: Version | None) -> Seen | None:

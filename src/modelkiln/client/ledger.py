@@ -3,15 +3,25 @@
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from modelkiln._util import disk, text
 from modelkiln.store.records import Index
 
+M = TypeVar("M", bound=BaseModel)
 LEDGER = ".kiln-ledger.json"
 SIGNED_INDEX = ".kiln-index.json"
 """The generation that the folder came from, byte for byte, if it was signed."""
+
+
+def read_record(path: Path, kind: type[M]) -> M | None:
+    """The JSON record in a file, or None if it is absent or damaged."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
 
 
 class Seen(BaseModel):
@@ -38,10 +48,7 @@ class Ledger(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
-        try:
-            return cls.model_validate_json((folder / LEDGER).read_bytes())
-        except (OSError, ValidationError):
-            return cls()
+        return read_record(folder / LEDGER, cls) or cls()
 
     def write(self, folder: Path) -> None:
         with suppress(OSError):  # a folder that is only read need not be writable

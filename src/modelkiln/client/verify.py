@@ -6,11 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from modelkiln._util import text
 from modelkiln._util.threads import in_threads
-from modelkiln.client.ledger import SIGNED_INDEX, Ledger, distrust
+from modelkiln.client.ledger import SIGNED_INDEX, Ledger, distrust, read_record
 from modelkiln.errors import CheckError, InputError, MissingObjectError
 from modelkiln.store import signing
 from modelkiln.store.base import Store
@@ -19,13 +17,14 @@ from modelkiln.store.records import PROVENANCE, File, Index, Version
 RECEIPT = ".kiln-pull.json"
 
 
-def read_receipt(folder: Path) -> Version:
+def find_receipt(folder: Path) -> Version | None:
     """What `folder` should hold: what was pulled or, if it was copied whole, what was built."""
-    for name in (RECEIPT, PROVENANCE):
-        try:
-            return Version.model_validate_json((folder / name).read_bytes())
-        except (OSError, ValidationError):
-            continue
+    return read_record(folder / RECEIPT, Version) or read_record(folder / PROVENANCE, Version)
+
+
+def read_receipt(folder: Path) -> Version:
+    if receipt := find_receipt(folder):
+        return receipt
     raise InputError(
         f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull or sync "
         "the model again."
@@ -34,11 +33,8 @@ def read_receipt(folder: Path) -> Version:
 
 def pulled_targets(folder: Path) -> list[str] | None:
     """The targets whose libraries were pulled into `folder`. None if that record is lost."""
-    try:
-        receipt = Version.model_validate_json((folder / RECEIPT).read_bytes())
-    except (OSError, ValidationError):
-        return None
-    return [library.target for library in receipt.libraries]
+    receipt = read_record(folder / RECEIPT, Version)
+    return [library.target for library in receipt.libraries] if receipt else None
 
 
 def _compare(file: File, size: int, sha256: str | None) -> str | None:

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from modelkiln._util import disk, text
 from modelkiln.client.choose import published_bytes
-from modelkiln.client.ledger import Seen
+from modelkiln.client.ledger import Seen, read_record
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX
 
@@ -30,13 +30,10 @@ class IndexCopy(BaseModel):
     @classmethod
     def read(cls, path: Path) -> "IndexCopy":
         """A damaged copy is as good as none."""
-        with suppress(OSError, ValidationError):
-            copy = cls.model_validate_json(path.read_bytes())
-            if not copy.checksum:
-                return cls(seen=copy.seen)
-            if copy.checksum == copy._checksum():
-                return copy
-        return cls()
+        copy = read_record(path, cls) or cls()
+        if not copy.checksum:
+            return cls(seen=copy.seen)
+        return copy if copy.checksum == copy._checksum() else cls()
 
     def _checksum(self) -> str:
         return text.digest(self.model_dump(mode="json", exclude={"checksum"}))

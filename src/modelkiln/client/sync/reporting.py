@@ -5,12 +5,13 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from modelkiln._util import disk
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.machine import usable_memory
 from modelkiln._util.text import digest, size
+from modelkiln.client.ledger import read_record
 from modelkiln.client.sync.slot import STATE, read_state
 from modelkiln.store.base import Store
 from modelkiln.store.records import now
@@ -49,10 +50,9 @@ def send_report(store: Store, device: str, root: Path, synced: dict[str, ModelRe
     report = DeviceReport(hardware=hardware(), models=dict(models))
     path, data = root / ".kiln" / "sent.json", report.model_dump_json().encode()
     sent = _Sent(digest=digest([store.address, device, data.decode()]), at=now())
-    with suppress(OSError, ValidationError):
-        last = _Sent.model_validate_json(path.read_bytes())
-        if last.digest == sent.digest and abs(sent.at - last.at) < HEARTBEAT:
-            return
+    last = read_record(path, _Sent)
+    if last and last.digest == sent.digest and abs(sent.at - last.at) < HEARTBEAT:
+        return
     store.write(report_key(device), data)
     with suppress(OSError):
         disk.write_whole(path, sent.model_dump_json().encode())

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from modelkiln._util import disk
 from modelkiln.client.install import set_aside
 from modelkiln.client.sync.state import Passed, State
-from modelkiln.client.verify import RECEIPT, read_receipt
+from modelkiln.client.verify import RECEIPT, find_receipt
 from modelkiln.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -80,11 +80,10 @@ class Slot:
         path = self.root / link
         if path.is_symlink() or not path.is_dir():
             return
-        try:
-            version = read_receipt(path).version
-        except InputError:
+        if not (receipt := find_receipt(path)):
             set_aside(path)
             return
+        version = receipt.version
         name = next((p.folder for p in self.state.kept if p.version == version), version)
         if self.folder(name).exists():
             set_aside(path)
