@@ -44,6 +44,17 @@ def published_index(store: Store, public_key: Path | None) -> Index:
     return parse(store, INDEX, published_bytes(store).data, public_key)
 
 
+def _name_by_hash(index: Index, compat_hash: str, name: str | None) -> str:
+    hashes = {e.name: e.compat_hash for e in index.models.values() if e.compat_hash}
+    matches = [model for model in hashes if hashes[model] == compat_hash and name in (None, model)]
+    if not matches:
+        hint = spelling.nearest(compat_hash, hashes.values())
+        raise InputError(f"No model has the compat hash {compat_hash!r}.{hint}")
+    if len(matches) > 1:
+        raise InputError(f"Several models have that compat hash: {', '.join(matches)}. Name one.")
+    return matches[0]
+
+
 def choose_entry(
     store: Store,
     name: str | None,
@@ -55,22 +66,7 @@ def choose_entry(
     data = published_bytes(store).data
     index = parse(store, INDEX, data, public_key)
     if compat_hash:
-        matches = [
-            e.name
-            for e in index.models.values()
-            if e.compat_hash == compat_hash and name in (None, e.name)
-        ]
-        if not matches:
-            known = [entry.compat_hash for entry in index.models.values() if entry.compat_hash]
-            raise InputError(
-                f"No model has the compat hash {compat_hash!r}."
-                f"{spelling.nearest(compat_hash, known)}"
-            )
-        if len(matches) > 1:
-            raise InputError(
-                f"Several models have that compat hash: {', '.join(matches)}. Name one."
-            )
-        name = matches[0]
+        name = _name_by_hash(index, compat_hash, name)
     if name is None:
         raise InputError("Give a model's name or a compat hash. `kiln list` shows both.")
     if version:
@@ -95,9 +91,8 @@ def served_entry(store: Store, index: Index, name: str) -> Entry:
         raise InputError(
             f"{name} waits for `kiln promote`. To try it, ask for the version {waits.version}."
         )
-    raise InputError(
-        f"{store.address} has no model {name!r}.{spelling.nearest(name, index.models)}"
-    )
+    hint = spelling.nearest(name, index.models)
+    raise InputError(f"{store.address} has no model {name!r}.{hint}")
 
 
 def choose_libraries(version: Version, targets: list[str], told: Server | None) -> list[Library]:
@@ -117,7 +112,8 @@ def choose_libraries(version: Version, targets: list[str], told: Server | None) 
     reasons = {}
     for target in targets or by_target:
         known = Target.find(target)
-        reasons[target] = None if targets else misfit(known, gpu) if known else _UNKNOWN
+        unfit = misfit(known, gpu) if known else _UNKNOWN
+        reasons[target] = None if targets else unfit
         if not reasons[target] and server and (why := cannot_load(server, by_target[target])):
             reasons[target] = why
             log.warning("Left out %s: %s.", target, why)

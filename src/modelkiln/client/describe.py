@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 
 from modelkiln._util import text
 from modelkiln.store.base import Store
-from modelkiln.store.records import Version
+from modelkiln.store.records import Library, Version
 
 Facts = dict[str, dict[str, str]]
 """By section, and then by label."""
@@ -63,7 +63,8 @@ def _quality(version: Version) -> Iterator[tuple[str, object]]:
         yield "Perplexity", f"{quality.perplexity:.1f} (source {quality.source_perplexity:.1f})"
         yield "Same top token", f"{quality.top1:.0%}"
         method = f"{quality.text_sha256[:8]}, method {quality.method.revision}"
-        method += f", by its {quality.library} library" * bool(quality.library)
+        if quality.library:
+            method += f", by its {quality.library} library"
         yield "Measured on", f"{quality.tokens:,} tokens of {quality.text} ({method})"
     yield "Degraded", version.degraded
 
@@ -73,12 +74,20 @@ def _answers(version: Version) -> Iterator[tuple[str, object]]:
         yield f"{run.prompt} ({run.target})", shown_answer(run.answer)
     prompts = [sample.prompt for sample in version.checks.answers]
     for sample in version.checks.answers:
-        limit = f" ({sample.max_tokens} tokens)" * (prompts.count(sample.prompt) > 1)
-        yield sample.prompt + limit, "[loops] " * sample.loops + shown_answer(sample.answer)
+        limit = f" ({sample.max_tokens} tokens)" if prompts.count(sample.prompt) > 1 else ""
+        loops = "[loops] " if sample.loops else ""
+        yield sample.prompt + limit, loops + shown_answer(sample.answer)
+
+
+def _library(library: Library) -> str:
+    builder = f" on {library.builder}" if library.builder else ""
+    run = f"not run: {library.not_run}" if library.not_run else "run when it was built"
+    return f"by {library.compiler}{builder} for {library.runtime}, {run}"
 
 
 def describe(store: Store, version: Version) -> Facts:
     source, weights = version.source, version.weights
+    twice = ", from a quantized source" if weights.quantized_twice else ""
     sections: dict[str, dict[str, object]] = {
         "Source": {
             "Model": source.model,
@@ -91,7 +100,7 @@ def describe(store: Store, version: Version) -> Facts:
         },
         "Weights": {
             "Quantization": version.quantization,
-            "Method": f"{weights}{', from a quantized source' * weights.quantized_twice}",
+            "Method": f"{weights}{twice}",
             "Key": weights.key,
         },
         "Template": dict(_template(store, version)),
@@ -103,12 +112,7 @@ def describe(store: Store, version: Version) -> Facts:
         | {"Compat hash": version.compat_hash},
         "Size": {"Files": text.size(version.size)}
         | {_MEMORY.get(key, key): text.size(n) for key, n in (version.memory or {}).items()},
-        "Libraries": {
-            lib.target: f"by {lib.compiler}{f' on {lib.builder}' * bool(lib.builder)} for "
-            f"{lib.runtime}, "
-            + (f"not run: {lib.not_run}" if lib.not_run else "run when it was built")
-            for lib in version.libraries
-        },
+        "Libraries": {library.target: _library(library) for library in version.libraries},
         "Quality": dict(_quality(version)),
         "Warnings": {"Warnings": "\n".join(version.warnings), "Notes": "\n".join(version.notes)},
         "Answers": dict(_answers(version)),

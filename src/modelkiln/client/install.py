@@ -206,6 +206,6 @@ def _write(staging: Path, records: dict[str, bytes]) -> None:
 
 
 def set_aside(path: Path) -> None:
-    names = (f"{path.name}.local{f'.{number}' * (number > 1)}" for number in count(1))
+    names = (f"{path.name}.local.{n}" if n > 1 else f"{path.name}.local" for n in count(1))
     kept = path.rename(next(p for p in map(path.with_name, names) if not os.path.lexists(p)))
     log.warning("%s was not as published, so it is kept as %s.", path, kept.name)

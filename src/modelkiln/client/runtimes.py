@@ -112,10 +112,11 @@ def cannot_load(server: Server, library: Library) -> str | None:
 def not_in_mlc(model: str, quantization: str | None = None) -> str:
     """Given a quantization, it is only that which mlc-llm lacks."""
     what = f"{model} in {quantization}" if quantization else model
+    advice = " For devices that compile their own, use q4f16_1." if quantization else ""
     return (
         f"No stock mlc-llm compiles {what}, so only the libraries that are published with these "
-        "weights serve them."
-    ) + " For devices that compile their own, use q4f16_1." * bool(quantization)
+        f"weights serve them.{advice}"
+    )
 
 
 def only_our_libraries(version: Version) -> str | None:

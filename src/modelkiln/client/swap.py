@@ -6,6 +6,7 @@ content, and the links become files again. At every moment the folder holds one 
 """
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from modelkiln._util import disk
@@ -19,10 +20,10 @@ def incoming(folder: Path) -> Path:
     return folder / WORK / "new"
 
 
-def _replace(path: Path, kind: str, source: Path) -> None:
+def _replace(path: Path, link: Callable[[Path, Path], None], source: Path) -> None:
     fresh = path.parent / WORK / "next"
     fresh.unlink(missing_ok=True)
-    (fresh.symlink_to if kind == "link" else fresh.hardlink_to)(source)
+    link(fresh, source)
     fresh.replace(path)
 
 
@@ -33,7 +34,7 @@ def settle(folder: Path) -> None:
     for path in list(folder.iterdir()):
         if path.is_symlink() and path.readlink() == _NOW / path.name:
             if path.exists():
-                _replace(path, "file", folder / _NOW / path.name)
+                _replace(path, Path.hardlink_to, folder / _NOW / path.name)
             else:
                 path.unlink()
     disk.flush(folder)
@@ -59,7 +60,7 @@ def swap(folder: Path, arriving: list[str], leaving: list[str]) -> None:
         disk.flush(folder)
     else:
         for name in names:
-            _replace(folder / name, "link", _NOW / name)
+            _replace(folder / name, Path.symlink_to, _NOW / name)
         disk.flush(folder)
         disk.point(folder / _NOW, incoming(folder).name)
         settle(folder)

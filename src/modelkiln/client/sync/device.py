@@ -39,15 +39,16 @@ class Device:
     allow_older: bool = False
 
     def __post_init__(self) -> None:
-        for machine in self._machines():
-            machine.slot.require_ours()
+        for name in self.names:
+            Slot(self.root / name).require_ours()
 
-    def _machines(self) -> list[Machine]:
-        return [Machine(Slot(self.root / n), self.wishes, self.public_key) for n in self.names]
+    def _machine(self, name: str) -> Machine:
+        return Machine(Slot(self.root / name), self.wishes, self.public_key)
 
     def sync(self, store: Store, report_to: Store | None = None) -> Synced:
-        machines, blind, looked = self._machines(), Outcome(), None
-        for machine in machines:  # before the network, which may be slow to fail
+        machines = {name: self._machine(name) for name in self.names}
+        blind, looked = Outcome(), None
+        for machine in machines.values():  # before the network, which may be slow to fail
             with suppress(OSError), machine.slot.locked():  # what fails here is met again below
                 machine.try_to_settle()
         with ExitStack() as lock:
@@ -56,7 +57,7 @@ class Device:
             except (KilnError, OSError) as error:
                 blind.stick(error)
             synced = Synced(troubles=blind.troubles)
-            for name, machine in zip(self.names, machines, strict=True):
+            for name, machine in machines.items():
                 outcome, last = Outcome(blind.said), machine.state.said
                 if looked:
                     try:
@@ -94,14 +95,15 @@ class Device:
 
     def forgive(self) -> None:
         """Have the next sync try the versions that were refused."""
-        for machine in self._machines():
-            with machine.slot.locked() as state:
+        for name in self.names:
+            with Slot(self.root / name).locked() as state:
                 state.refused = {}
 
     def go_back(self) -> dict[str, str]:
         """Return to the previous version and refuse the present one, without the store."""
         versions = {}
-        for name, machine in zip(self.names, self._machines(), strict=True):
+        for name in self.names:
+            machine = self._machine(name)
             meant = machine.slot.linked("current")
             with machine.slot.locked():
                 if meant and machine.slot.linked("current") != meant:

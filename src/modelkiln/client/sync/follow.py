@@ -114,11 +114,9 @@ class Follower:
                 self._install(past, passed.folder)
             except (KilnError, OSError) as error:
                 log.warning("%s is damaged, and was not mended. %s", passed.version, error)
+                is_gone = isinstance(error, InputError | MissingObjectError)
                 with machine.slot.locked() as now:
-                    if (
-                        isinstance(error, InputError | MissingObjectError)
-                        and now.previous == passed
-                    ):
+                    if is_gone and now.previous == passed:
                         now.previous = None
 
     def _install(self, chosen: Chosen, name: str) -> None:
