@@ -1,7 +1,6 @@
 """A tensor in a checkpoint file, read a few rows at a time."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -93,16 +92,10 @@ class FileTensor:
             return np.array(view[start:stop], order="C")
         data = np.empty((stop - start) * self.steps[0] * dtype.itemsize, np.uint8)
         first = self.offset + start * self.steps[0] * dtype.itemsize
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            done = 0
-            while done < data.size:
-                count = os.preadv(descriptor, [data[done:].data], first + done)
-                if count == 0:
-                    raise truncated(self.path)
-                done += count
-        finally:
-            os.close(descriptor)
+        with self.path.open("rb") as file:
+            file.seek(first)
+            if file.readinto(data.data) < data.size:
+                raise truncated(self.path)
         return data.view(dtype).reshape(stop - start, *self.shape[1:])
 
 

@@ -1,7 +1,9 @@
 """Work in threads that Ctrl-C does not wait for."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -11,21 +13,19 @@ B = TypeVar("B")
 
 def in_threads(call: Callable[[A], B], items: Iterable[A], count: int) -> list[B]:
     """As a pool's `map`, but the first error ends it. A pool would wait for a stalled socket."""
-    waiting = list(enumerate(items))[::-1]
-    total, lock = len(waiting), threading.Lock()
+    waiting = deque(enumerate(items))
+    total = len(waiting)
     done: SimpleQueue[tuple[int, B] | BaseException] = SimpleQueue()
 
     def work() -> None:
-        while True:
-            with lock:
-                if not waiting:
+        with suppress(IndexError):  # nothing is waiting
+            while True:
+                number, item = waiting.popleft()
+                try:
+                    done.put((number, call(item)))
+                except BaseException as error:
+                    done.put(error)
                     return
-                number, item = waiting.pop()
-            try:
-                done.put((number, call(item)))
-            except BaseException as error:
-                done.put(error)
-                return
 
     results: dict[int, B] = {}
     try:
@@ -36,6 +36,5 @@ def in_threads(call: Callable[[A], B], items: Iterable[A], count: int) -> list[B
                 raise outcome
             results[outcome[0]] = outcome[1]
     finally:
-        with lock:
-            waiting.clear()
+        waiting.clear()
     return [results[number] for number in range(total)]
