@@ -8,9 +8,8 @@ from pathlib import Path
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.dialogue import Dialogue
-from modelkiln.runtime.chat.prompter import Message
+from modelkiln.runtime.chat.messages import Message
 from modelkiln.runtime.chat.reasoning import Said, ThinkingParser
-from modelkiln.runtime.engine.sampling import Sampler
 from modelkiln.runtime.engine.scheduler import Engine, Request, require_room
 from modelkiln.runtime.folder import check_folder, open_model
 
@@ -41,7 +40,7 @@ class Conversation:
         self._sampling = sampling.over(self._dialogue.sampling)
         # As in transformers, nothing is drawn unless the version or the user asks for it.
         self._sampling.do_sample = bool(self._sampling.do_sample)
-        self._limit = self._sampling.max_new_tokens or _LIMIT
+        self._limit = self._sampling.max_new_tokens = self._sampling.max_new_tokens or _LIMIT
         room = _HISTORY
         if only_question is not None:
             prompt = self._prompt([], only_question)
@@ -69,15 +68,15 @@ class Conversation:
         require_room(prompt, longest)
         if len(turns) < len(self.turns):
             log.info("The context is full, so the earliest turns are forgotten.")
-        sampler = Sampler(self._sampling, prompt, dialogue.stop_ids, self._seed)
-        request = Request(prompt, self._limit, sampler, dialogue.answer())
+        answer = dialogue.answer()
+        request = Request.of(prompt, self._sampling, answer, dialogue.stop_ids, self._seed)
         thinking = ThinkingParser(dialogue.tokenizer, prompt)
-        answer = {"role": "assistant", "content": ""}
-        self.turns = [*turns, {"role": "user", "content": question}, answer]
+        turn = {"role": "assistant", "content": ""}
+        self.turns = [*turns, {"role": "user", "content": question}, turn]
         with closing(self._engine.alone(request)) as pieces:
             for piece in pieces:
                 said = thinking.add(piece.text, last=bool(piece.ending))
-                answer["content"] += said.content
+                turn["content"] += said.content
                 yield said
-        if piece.ending == "length" and not answer["content"]:
+        if piece.ending == "length" and not turn["content"]:
             log.warning("The answer had not begun at the limit. Give more --max-tokens.")

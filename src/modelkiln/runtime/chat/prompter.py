@@ -16,8 +16,6 @@ from modelkiln.runtime.chat.messages import ConversationError, Message, exchange
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-__all__ = ["ConversationError", "Message", "OverlongError", "Prompter", "load_tokenizer"]
-
 THINKING_SWITCH = "enable_thinking"
 _CHARACTERS_A_TOKEN = 16
 """Few texts have more, so a text with this many for each token of a context is tried in part."""

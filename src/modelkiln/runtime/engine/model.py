@@ -54,6 +54,11 @@ class Model:
         self._ids, self._ends = (self.vm.empty([widest], "int32") for _ in range(2))
         self._started: set[int] = set()
 
+    @property
+    def vocab_size(self) -> int:
+        """How many tokens the tokenizer has. The logits may be padded beyond that."""
+        return int(self.metadata["active_vocab_size"])
+
     def _load_weights(self, folder: Path) -> Any:
         shards, loaded = read_shards(folder), []
         for wanted in self.metadata["params"]:

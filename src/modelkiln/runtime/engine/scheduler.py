@@ -11,6 +11,7 @@ from typing import Literal
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.detokenizer import Answer
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.sampling import Sampler
@@ -44,6 +45,17 @@ class Request:
     number: int = field(default_factory=itertools.count().__next__)
     fed: int = 0
     """How many of its tokens are in the KV cache."""
+
+    @classmethod
+    def of(
+        cls,
+        prompt: list[int],
+        params: Sampling,
+        answer: Answer,
+        stop_ids: Collection[int],
+        seed: int | None,
+    ) -> "Request":
+        return cls(prompt, params.max_new_tokens, Sampler(params, prompt, stop_ids, seed), answer)
 
     @property
     def length(self) -> int:
@@ -133,7 +145,7 @@ class Engine:
 
     def _advance(self, request: Request, logits: Array) -> Piece:
         try:
-            token = request.sampler.pick(logits[: self.model.metadata["active_vocab_size"]])
+            token = request.sampler.pick(logits[: self.model.vocab_size])
         except InputError as error:
             return Piece(request, error=error)
         request.made.append(token)

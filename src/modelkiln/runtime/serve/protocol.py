@@ -20,9 +20,9 @@ from modelkiln._util.text import decode
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.detokenizer import Answer
 from modelkiln.runtime.chat.dialogue import Dialogue
-from modelkiln.runtime.chat.prompter import THINKING_SWITCH, ConversationError, OverlongError
+from modelkiln.runtime.chat.messages import ConversationError
+from modelkiln.runtime.chat.prompter import THINKING_SWITCH, OverlongError
 from modelkiln.runtime.chat.reasoning import ThinkingParser
-from modelkiln.runtime.engine.sampling import Sampler
 from modelkiln.runtime.engine.scheduler import PromptLengthError, Request, require_room
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import ChatReply, Reply, TextReply
@@ -140,8 +140,7 @@ class Completion(Sampling):
         how = self.over(model.dialogue.sampling)
         biases = [([token], bias) for token, bias in self.logit_bias or ()]
         how.sequence_bias = [*(how.sequence_bias or ()), *biases]
-        sampler = Sampler(how, prompt, model.dialogue.stop_ids, self.seed)
-        return Request(prompt, how.max_new_tokens, sampler, answer)
+        return Request.of(prompt, how, answer, model.dialogue.stop_ids, self.seed)
 
     @abstractmethod
     def _prompt(self, model: ServedModel) -> list[int]: ...

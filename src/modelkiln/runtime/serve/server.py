@@ -93,8 +93,7 @@ def serve(folder: Path, options: Options, ready: Callable[[str], object]) -> Non
         )
         log.info("Serving %s on %s, with a context of %d tokens.", name, target, model.longest)
         worker = Worker(Engine(model, dialogue.stop_ids), options.queue)
-        vocabulary = model.metadata["active_vocab_size"]
-        served = ServedModel(name, dialogue, model.longest, vocabulary)
+        served = ServedModel(name, dialogue, model.longest, model.vocab_size)
         app = Routes(served, worker, options.api_key, options.client_timeout).application()
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         try:
