@@ -69,14 +69,10 @@ def _best_target(folder: Path, wanted: str | None, record: Version, allowed: set
 def open_model(
     folder: Path, target: Target, *, threads: int, capacity: int, sequences: int = 1
 ) -> Model:
+    library, gpu = folder / target.library, bool(target.sm)
     try:
         return Model(
-            folder,
-            folder / target.library,
-            threads=threads,
-            gpu=bool(target.sm),
-            capacity=capacity,
-            sequences=sequences,
+            folder, library, threads=threads, gpu=gpu, capacity=capacity, sequences=sequences
         )
     except TvmError as error:
         raise KilnError(

@@ -154,13 +154,14 @@ class TextPart(BaseModel):
     text: str
 
 
+_Parts = Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator(_as_parts)]
+
+
 class Message(BaseModel):
     """What a message must be. It goes to the model's template as it came."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator(_as_parts)] = (
-        None
-    )
+    content: _Parts = None
     tool_calls: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     reasoning_content: str | None = None
     name: str | None = None

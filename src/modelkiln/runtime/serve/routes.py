@@ -11,7 +11,7 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from modelkiln.errors import CheckError, KilnError
+from modelkiln.errors import KilnError
 from modelkiln.runtime.engine.scheduler import Piece
 from modelkiln.runtime.serve.body import BodyReader
 from modelkiln.runtime.serve.errors import ApiError
@@ -21,18 +21,10 @@ from modelkiln.runtime.serve.worker import Worker
 
 _LEAST_BODY, _BODY_A_TOKEN = 10**6, 32
 _SHORT_BODY = 2**15
-
-
-async def _pieces(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[Piece]:
-    while True:
-        piece = await mailbox.get()
-        if isinstance(piece, ApiError):
-            raise piece
-        if piece.error:
-            raise ApiError(500 if isinstance(piece.error, CheckError) else 400, str(piece.error))
-        yield piece
-        if piece.ending:
-            return
+_COMPLETIONS: dict[str, type[Completion]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+}
 
 
 class Routes:
@@ -57,8 +49,8 @@ class Routes:
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name}", self._model)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_post("/v1/completions", self._text)
+        for path in _COMPLETIONS:
+            app.router.add_post(path, self._complete)
         return app
 
     def _require_key(self, request: web.Request) -> None:
@@ -102,27 +94,21 @@ class Routes:
             raise ApiError(404, f"This server has only {name}.", "model_not_found", "model")
         return web.json_response(self._card)
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._complete(request, ChatCompletion)
-
-    async def _text(self, request: web.Request) -> web.StreamResponse:
-        return await self._complete(request, TextCompletion)
-
-    async def _complete(self, http: web.Request, kind: type[Completion]) -> web.StreamResponse:
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
         self._worker.require_place()
         body = await self._bodies.read(http)  # a client that is slow to send holds no place
         with self._worker.place():
             lane = self._short_lane if len(body) <= _SHORT_BODY else self._long_lane
-            asked, reply = await asyncio.wrap_future(lane.submit(self._prepare, kind, body))
-            with self._worker.answering(reply.request) as mailbox:
+            asked, reply = await asyncio.wrap_future(lane.submit(self._prepare, http.path, body))
+            with self._worker.answering(reply.request) as coming:
                 if asked.stream:
-                    return await _stream(http, asked, reply, _pieces(mailbox))
-                pieces = [piece async for piece in _pieces(mailbox)]
+                    return await _stream(http, asked, reply, coming)
+                pieces = [piece async for piece in coming]
         whole = reply.whole("".join(piece.text for piece in pieces), pieces[-1].ending)
         return web.json_response(reply.usage() | whole)
 
-    def _prepare(self, kind: type[Completion], body: bytes) -> tuple[Completion, Reply]:
-        asked = kind.parse(body)
+    def _prepare(self, path: str, body: bytes) -> tuple[Completion, Reply]:
+        asked = _COMPLETIONS[path].parse(body)
         return asked, asked.prepare(self._served)
 
 

@@ -45,18 +45,15 @@ def _asks_for_nothing(key: str, parameters: Mapping[str, object]) -> bool:
     return any(value is off if isinstance(off, bool) else value == off for off in _OFF.get(key, []))
 
 
-def _refusal(key: str, advice: str = "Leave it out.") -> ApiError:
-    message = f"`kiln serve` does not support {key}. {advice}"
-    return ApiError(400, message, "unsupported_parameter", key)
-
-
 def refuse_unsupported(parameters: Mapping[str, object]) -> None:
     """Of the parameters that nothing applies, refuse the first that asks for something."""
     for key in parameters:
         if _asks_for_nothing(key, parameters):
             continue
+        advice = "Leave it out."
         if key in _TURNED_OFF_BY:
-            raise _refusal(key, f'Leave it out, or set {_TURNED_OFF_BY[key]} to "none".')
-        if key in _IN_MLC:
-            raise _refusal(key, "Leave it out, or serve with MLC's engine.")
-        raise _refusal(key[:100])
+            advice = f'Leave it out, or set {_TURNED_OFF_BY[key]} to "none".'
+        elif key in _IN_MLC:
+            advice = "Leave it out, or serve with MLC's engine."
+        message = f"`kiln serve` does not support {key[:100]}. {advice}"
+        raise ApiError(400, message, "unsupported_parameter", key[:100])

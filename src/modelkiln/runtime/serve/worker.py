@@ -1,12 +1,25 @@
 """Steps the engine on a thread of its own, and hands each piece to the client that waits for it."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from modelkiln.errors import CheckError
 from modelkiln.runtime.engine.scheduler import Engine, Piece, Request
 from modelkiln.runtime.serve.errors import ApiError
+
+
+async def _pieces(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[Piece]:
+    while True:
+        piece = await mailbox.get()
+        if isinstance(piece, ApiError):
+            raise piece
+        if piece.error:
+            raise ApiError(500 if isinstance(piece.error, CheckError) else 400, str(piece.error))
+        yield piece
+        if piece.ending:
+            return
 
 
 class Worker:
@@ -39,7 +52,7 @@ class Worker:
             self.taken -= 1
 
     @contextmanager
-    def answering(self, request: Request) -> Iterator["asyncio.Queue[Piece | ApiError]"]:
+    def answering(self, request: Request) -> Iterator[AsyncIterator[Piece]]:
         """Leaving this, for whatever reason, frees the request's sequence."""
         if self._stopped:
             raise self._stopped
@@ -47,7 +60,7 @@ class Worker:
         self._mailboxes[request] = asyncio.Queue()
         self._work.set()
         try:
-            yield self._mailboxes[request]
+            yield _pieces(self._mailboxes[request])
         finally:
             request.dropped = True
             del self._mailboxes[request]
