@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def test_200_devices_get_their_shares_and_a_failing_version_stops_at_the_canarie
     monkeypatch.setenv("KILN_STORE", bucket)
     store, ids = open_store(bucket), [f"orin-{number:03}" for number in range(200)]
     first, canaries = delivered(store, tmp_path), ids[:2]
-    tests = dict.fromkeys(canaries, self_test(load_settings()))
+    tests = dict.fromkeys(canaries, partial(self_test, load_settings()))
     fleet = [device(tmp_path / i, i, NAME, selftest=tests.get(i, lambda _: None)) for i in ids]
 
     def on(entry):

@@ -129,7 +129,7 @@ def test_sync_blames_a_version_only_for_its_own_failure_and_reports_the_cause(
     monkeypatch.setattr(selftest, "isolated", lambda _, *rest: isolated(call, *rest))
     published(folder_store)
     said = (
-        device(tmp_path / "models", selftest=self_test(load_settings()))
+        device(tmp_path / "models", selftest=partial(self_test, load_settings()))
         .sync(folder_store)
         .models["model"]
     )

@@ -50,8 +50,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(table)
-    print(
-        "\n".join(
-            line.rstrip() for line in re.sub("─{121,}", "─" * 120, captured.get()).splitlines()
-        )
-    )
+    lines = re.sub("─{121,}", "─" * 120, captured.get()).splitlines()
+    print("\n".join(line.rstrip() for line in lines))

@@ -124,11 +124,11 @@ def chat(
     """Print a model's answer to one question, or hold a conversation."""
     from modelkiln.runtime.conversation import Conversation
 
-    settings = read_settings()
+    settings = read_settings(public_key)
     conversation = Conversation(
         folder,
         _wanted(target),
-        public_key or settings.public_key,
+        settings.public_key,
         system=system,
         sampling=_sampling(
             sampling,
@@ -192,7 +192,7 @@ def serve(
     """Serve a pulled folder with OpenAI's API. It prints the API's address once it answers."""
     from modelkiln.runtime.serve import server
 
-    settings = read_settings()
+    settings = read_settings(public_key)
     if api_key is None and settings.api_key:
         api_key = settings.api_key.get_secret_value()
     if api_key is not None and not (api_key := api_key.strip()):
@@ -205,7 +205,7 @@ def serve(
         api_key=api_key,
         no_api_key=no_api_key,
         target=_wanted(target),
-        public_key=public_key or settings.public_key,
+        public_key=settings.public_key,
         batch=batch,
         queue=queue,
         cache_tokens=cache_tokens,
@@ -224,9 +224,8 @@ def selftest(
     """Run a pulled library on this device, against the logits that its build recorded."""
     from modelkiln.runtime.selftest import selftest as run
 
-    settings = read_settings()
-    key = public_key or settings.public_key
-    report = run(folder, _wanted(target), settings.thread_count, settings.check_timeout, key)
+    settings = read_settings(public_key)
+    report = run(folder, _wanted(target), settings, settings.public_key)
     if as_json:
         print_json(asdict(report))
         return

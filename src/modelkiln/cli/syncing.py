@@ -2,13 +2,16 @@
 
 import re
 import signal
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
+from modelkiln._util.isolate import ResourceError
+from modelkiln._util.machine import installed_version
 from modelkiln.cli.consuming import (
     AllowOlderOption,
     PublicKeyOption,
@@ -28,7 +31,6 @@ if TYPE_CHECKING:
 
 def _blamed(error: KilnError) -> KilnError:
     """A self-test's error as sync takes it: the version's fault, a misfit, or the machine's."""
-    from modelkiln._util.isolate import ResourceError
     from modelkiln.client.sync.machine import UnfitError
 
     message = f"Self-test: {error}"
@@ -39,28 +41,24 @@ def _blamed(error: KilnError) -> KilnError:
     return CheckError(message)
 
 
-def self_test(settings: "Settings") -> Callable[[Path], float | None]:
-    def test(folder: Path) -> float | None:
-        from modelkiln._util.machine import installed_version
-        from modelkiln.client.verify import read_receipt
+def self_test(settings: "Settings", folder: Path) -> float | None:
+    """A folder's decoded tokens a second, or None if this installation cannot run it."""
+    from modelkiln.client.verify import read_receipt
 
-        receipt = read_receipt(folder)
-        what = f"{receipt.name} {receipt.version}"
-        if not all(map(installed_version, ("apache-tvm", "numpy", "tokenizers"))):
-            say(f"{what} is not self-tested, since the `serve` extra is not installed.")
-        elif not receipt.libraries or any(lib.compiler != "tvm" for lib in receipt.libraries):
-            say(f"{what} is not self-tested, since only MLC's engine can run it.")
-        else:
-            from modelkiln.runtime.selftest import selftest
-
-            try:
-                report = selftest(folder, None, settings.thread_count, settings.check_timeout)
-            except KilnError as error:
-                raise _blamed(error) from None
-            return round(report.decode_tokens_per_second, 1)
+    receipt = read_receipt(folder)
+    what = f"{receipt.name} {receipt.version}"
+    if not all(map(installed_version, ("apache-tvm", "numpy", "tokenizers"))):
+        say(f"{what} is not self-tested, since the `serve` extra is not installed.")
         return None
+    if not receipt.libraries or any(lib.compiler != "tvm" for lib in receipt.libraries):
+        say(f"{what} is not self-tested, since only MLC's engine can run it.")
+        return None
+    from modelkiln.runtime.selftest import selftest
 
-    return test
+    try:
+        return round(selftest(folder, None, settings, None).decode_tokens_per_second, 1)
+    except KilnError as error:
+        raise _blamed(error) from None
 
 
 def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
@@ -84,8 +82,6 @@ def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
 
 
 def _names(given: list[str]) -> list[str]:
-    from pydantic import TypeAdapter, ValidationError
-
     from modelkiln.store.reports import MAX_MODELS, ShortName
 
     names = list(dict.fromkeys(name.strip() for name in given))
@@ -94,10 +90,8 @@ def _names(given: list[str]) -> list[str]:
     try:
         return TypeAdapter(list[ShortName]).validate_python(names)
     except ValidationError as error:
-        wrong = error.errors()[0]["input"]
-        raise InputError(
-            f"{wrong[:100]!r} is not a model's name. `kiln list` shows them."
-        ) from None
+        wrong = error.errors()[0]["input"][:100]
+        raise InputError(f"{wrong!r} is not a model's name. `kiln list` shows them.") from None
 
 
 def sync(
@@ -169,7 +163,7 @@ def sync(
         published_targets(target),
         weights_only,
         runtime or settings.runtime,
-        (lambda _: None) if no_selftest else self_test(settings),
+        (lambda _: None) if no_selftest else partial(self_test, settings),
         on_change,
         settings.check_timeout,
     )

@@ -23,6 +23,7 @@ from modelkiln.runtime.probe import (
     divergence,
     relative_error,
 )
+from modelkiln.settings import Settings
 from modelkiln.store.records import Run, Version
 from modelkiln.targets import Target
 
@@ -46,11 +47,10 @@ class Report:
     gpu_memory: int | None
 
 
-def selftest(
-    folder: Path, wanted: str | None, threads: int, timeout: int, public_key: Path | None = None
-) -> Report:
-    """The library runs in another process, so that even a crash ends in a message."""
-    return isolated(partial(_check, folder, wanted, threads, public_key), "The library", timeout)
+def selftest(folder: Path, wanted: str | None, settings: Settings, key: Path | None) -> Report:
+    """Test a folder's library in another process, so that even a crash ends in a message."""
+    check = partial(_check, folder, wanted, settings.thread_count, key)
+    return isolated(check, "The library", settings.check_timeout)
 
 
 def _check(folder: Path, wanted: str | None, threads: int, public_key: Path | None) -> Report:
