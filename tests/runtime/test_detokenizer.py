@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelkiln.runtime.chat.detokenizer import Answer
-from modelkiln.runtime.chat.reasoning import ThinkingParser
+from modelkiln.runtime.chat.detokenizer import Detokenizer
+from modelkiln.runtime.chat.reasoning import ReasoningParser
 
 
 def a_token_a_byte(*, fallback):
@@ -24,7 +24,7 @@ BYTES = a_token_a_byte(fallback=False)
 
 
 def parser_after(prompt):
-    return ThinkingParser(BYTES, BYTES.encode(prompt).ids)
+    return ReasoningParser(BYTES, BYTES.encode(prompt).ids)
 
 
 @pytest.mark.parametrize("fallback", [False, True])
@@ -32,10 +32,12 @@ def test_a_character_that_is_cut_short_is_left_out(fallback):
     tokenizer, text = a_token_a_byte(fallback=fallback), "é🙂🙂a日"
     tokens = tokenizer.encode(text).ids
     for count in range(len(tokens) + 1):
-        answer = Answer(tokenizer, ["a!"])
+        answer = Detokenizer(tokenizer, ["a!"])
         said = "".join(map(answer.add, tokens[:count])) + answer.rest()
         assert said == text.encode()[:count].decode(errors="ignore")
-    assert Answer(tokenizer, []).whole(tokens[:1]) == "\ufffd", "as stored versions recorded it"
+    assert Detokenizer(tokenizer, []).whole(tokens[:1]) == "\ufffd", (
+        "as stored versions recorded it"
+    )
 
 
 @pytest.mark.parametrize(

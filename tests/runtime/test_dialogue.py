@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from modelkiln._util import text
-from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import ConversationError, exchange, probe
 from modelkiln.runtime.chat.prompter import OverlongError, Prompter
@@ -122,7 +122,7 @@ def test_pieces_make_up_the_text_before_the_stop_and_split_no_character(
     chatml, content, stop, is_byte_level
 ):
     tokenizer = chatml.tokenizer if is_byte_level else byte_fallback()
-    answer, pieces = Answer(tokenizer, [stop], after=tokenizer.encode("a").ids), []
+    answer, pieces = Detokenizer(tokenizer, [stop], after=tokenizer.encode("a").ids), []
     for token in tokenizer.encode(content).ids:
         if not answer.stopped:
             pieces.append(answer.add(token))

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.prompter import load_tokenizer
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.sampling import Sampler
@@ -19,9 +19,9 @@ class Recorder(Sampler):
         super().__init__(Sampling(), seed=seed)
         self.logits = []
 
-    def pick(self, logits):
+    def sample(self, logits):
         self.logits.append(logits.tobytes())
-        return super().pick(logits)
+        return super().sample(logits)
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +45,13 @@ def test_requests_that_come_and_go_together_get_the_very_logits_that_they_get_al
     prompts = [draw.choices(range(500), k=n) for n in (3, 40, 1, 17, 129, 200, 128, 16, 2)]
 
     def requests():
-        return [Request(p, 50, Recorder(n), Answer(tokenizer, [])) for n, p in enumerate(prompts)]
+        return [
+            Request(p, 50, Recorder(n), Detokenizer(tokenizer, [])) for n, p in enumerate(prompts)
+        ]
 
     alone, together = requests(), requests()
     for request in alone:
-        list(engine.alone(request))
+        list(engine.generate(request))
 
     calls, step = [], model.step
     monkeypatch.setattr(model, "step", lambda *a: calls.append(a) or step(*a))
@@ -57,7 +59,7 @@ def test_requests_that_come_and_go_together_get_the_very_logits_that_they_get_al
     while waiting or engine.requests:
         for _ in range(min(draw.choice([0, 3]), len(waiting))):
             engine.add(waiting.pop(0))
-        leaver.dropped = len(leaver.made) >= 10
+        leaver.aborted = len(leaver.generated) >= 10
         engine.step()
 
     del alone[3].sampler.logits[10:]
@@ -73,14 +75,14 @@ def answered(model, tokenizer, monkeypatch, *lengths):
     """Requests for 8 tokens, of which the last comes a step late. Each step's kind and requests."""
     engine, calls, step = Engine(model, []), [], model.step
     monkeypatch.setattr(model, "step", lambda *a: calls.append(a) or step(*a))
-    requests = [Request([5] * n, 8, Recorder(0), Answer(tokenizer, [])) for n in lengths]
+    requests = [Request([5] * n, 8, Recorder(0), Detokenizer(tokenizer, [])) for n in lengths]
     for request in requests[:-1]:
         engine.add(request)
     engine.step()
     engine.add(requests[-1])
     while engine.requests:
         engine.step()
-    names = {request.number: n for n, request in enumerate(requests)}
+    names = {request.id: n for n, request in enumerate(requests)}
     return [(kind, [names[number] for number in batch]) for kind, batch in calls]
 
 

@@ -72,7 +72,7 @@ def test_long_prompts_count_against_the_queue_go_one_at_a_time_and_let_a_short_o
             assert len(begun) == 1
             gate.set()
             assert [(await reply).status for reply in held] == [400] * 4
-            assert worker.taken == 0
+            assert worker.in_flight == 0
 
     try:
         run(scenario())

@@ -71,7 +71,7 @@ def test_every_parameter_alone_and_with_others_gives_the_probabilities_of_transf
 
 def test_tokens_are_drawn_with_their_probabilities():
     sampler = Sampler(Sampling(top_p=0.8), seed=0)
-    picks = [sampler.pick(np.log(np.float32([1, 4, 2, 3]))) for _ in range(2000)]
+    picks = [sampler.sample(np.log(np.float32([1, 4, 2, 3]))) for _ in range(2000)]
     np.testing.assert_allclose(np.bincount(picks) / 2000, [0, 4 / 9, 2 / 9, 3 / 9], rtol=0.15)
 
 
@@ -81,7 +81,7 @@ def test_tokens_are_drawn_with_their_probabilities():
 )
 def test_a_penalty_is_for_having_come_in_the_answer_or_for_each_time(how, expected):
     sampler = Sampler(Sampling(temperature=0, **how), prompt=[0])
-    assert [sampler.pick(np.float32([2, 1.5, 0.7])) for _ in range(5)] == expected
+    assert [sampler.sample(np.float32([2, 1.5, 0.7])) for _ in range(5)] == expected
 
 
 @pytest.mark.parametrize(
@@ -96,12 +96,12 @@ def test_a_penalty_is_for_having_come_in_the_answer_or_for_each_time(how, expect
 )
 def test_the_ends_of_the_ranges_leave_the_likeliest_token(how):
     sampler = Sampler(Sampling(**how), [0], [1], seed=0)
-    assert [sampler.pick(np.float32([-3e4, 50, 0])) for _ in range(5)] == [1] * 5
+    assert [sampler.sample(np.float32([-3e4, 50, 0])) for _ in range(5)] == [1] * 5
 
 
 def test_forbidding_every_token_is_refused():
     with pytest.raises(InputError, match="forbid every token"):
-        Sampler(Sampling(suppress_tokens=[0, 1])).pick(np.float32([1, 2]))
+        Sampler(Sampling(suppress_tokens=[0, 1])).sample(np.float32([1, 2]))
 
 
 def test_a_temperature_turns_sampling_on_and_a_penalty_does_not():

@@ -20,7 +20,6 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 
 if TYPE_CHECKING:
-    from modelkiln.runtime.chat.reasoning import Said
     from modelkiln.runtime.conversation import Conversation
 
 

@@ -9,7 +9,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import Message
-from modelkiln.runtime.chat.reasoning import Said, ThinkingParser
+from modelkiln.runtime.chat.reasoning import Delta, ReasoningParser
 from modelkiln.runtime.engine.scheduler import Engine, Request, require_room
 from modelkiln.runtime.folder import check_folder, open_model
 
@@ -59,7 +59,7 @@ class Conversation:
             messages.insert(0, {"role": "system", "content": self._system})
         return self._dialogue.chat_prompt(messages)
 
-    def ask(self, question: str) -> Generator[Said, None, None]:
+    def ask(self, question: str) -> Generator[Delta, None, None]:
         """The earliest turns are forgotten as the context fills. A refused question is no turn."""
         dialogue, longest, turns = self._dialogue, self._engine.model.longest, self.turns
         room = longest - min(self._limit, longest // 2)
@@ -70,13 +70,13 @@ class Conversation:
             log.info("The context is full, so the earliest turns are forgotten.")
         answer = dialogue.answer()
         request = Request.of(prompt, self._sampling, answer, dialogue.stop_ids, self._seed)
-        thinking = ThinkingParser(dialogue.tokenizer, prompt)
+        thinking = ReasoningParser(dialogue.tokenizer, prompt)
         turn = {"role": "assistant", "content": ""}
         self.turns = [*turns, {"role": "user", "content": question}, turn]
-        with closing(self._engine.alone(request)) as pieces:
-            for piece in pieces:
-                said = thinking.add(piece.text, last=bool(piece.ending))
-                turn["content"] += said.content
-                yield said
-        if piece.ending == "length" and not turn["content"]:
+        with closing(self._engine.generate(request)) as outputs:
+            for output in outputs:
+                delta = thinking.add(output.text, last=bool(output.finish_reason))
+                turn["content"] += delta.content
+                yield delta
+        if output.finish_reason == "length" and not turn["content"]:
             log.warning("The answer had not begun at the limit. Give more --max-tokens.")

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-class Answer:
+class Detokenizer:
     """It holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(

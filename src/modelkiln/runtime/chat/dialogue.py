@@ -7,7 +7,7 @@ from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE, ChatTemplate
-from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.prompter import Prompter, load_tokenizer
 
 CHAT_CONFIG = "mlc-chat-config.json"
@@ -32,9 +32,9 @@ class Dialogue(Prompter):
         if self.sampling.do_sample is False:  # its temperature of 0 only says so to MLC's engine
             self.sampling.temperature = None
 
-    def answer(self, stops: Iterable[str] = ()) -> Answer:
-        return Answer(self.tokenizer, [*self.template["stop_str"], *stops])
+    def answer(self, stops: Iterable[str] = ()) -> Detokenizer:
+        return Detokenizer(self.tokenizer, [*self.template["stop_str"], *stops])
 
-    def continuation(self, stops: Iterable[str]) -> Answer:
+    def continuation(self, stops: Iterable[str]) -> Detokenizer:
         """Of a bare text. Some tokenizers drop the space before a first word, so one goes first."""
-        return Answer(self.tokenizer, stops, after=self.encode("a"))
+        return Detokenizer(self.tokenizer, stops, after=self.encode("a"))

@@ -38,20 +38,20 @@ class Mask:
         initials = {ord(marker.lstrip()[0]) for marker in markers}
         self._numbers = {code: f"{self._secret}{code:07}" for code in initials}
 
-    def over(self, value: Any, *, thinking: bool = False) -> Any:
+    def apply(self, value: Any, *, thinking: bool = False) -> Any:
         """A JSON value with the mask in its strings. Answers keep their thinking's tags."""
         if isinstance(value, dict):
             thinking = thinking or value.get("role") == "assistant"
-            return {self.over(k): self.over(v, thinking=thinking) for k, v in value.items()}
+            return {self.apply(k): self.apply(v, thinking=thinking) for k, v in value.items()}
         if isinstance(value, list):
-            return [self.over(item, thinking=thinking) for item in value]
+            return [self.apply(item, thinking=thinking) for item in value]
         if not isinstance(value, str) or value in _STRUCTURE:
             return value
         pieces = _THINKING_TAG.split(value) if thinking else [value]
         pieces[::2] = [piece.translate(self._numbers) for piece in pieces[::2]]
         return "".join(pieces)
 
-    def off(self, masked: str) -> str:
+    def remove(self, masked: str) -> str:
         for code, number in self._numbers.items():
             masked = masked.replace(number, chr(code))
         return masked
@@ -77,17 +77,17 @@ class Markers:
         self._stand_in = f"<{secrets.token_hex(16)}>"
 
     @cached_property
-    def _speller(self) -> "Tokenizer":
+    def _literal_tokenizer(self) -> "Tokenizer":
         """The tokenizer, with no markers but a stand-in for those that are meant."""
         from tokenizers import AddedToken
 
         saved = json.loads(self._tokenizer.to_str())
         for token in saved["added_tokens"]:
             token["special"] = token["id"] in self.tokens
-        speller = self._tokenizer.from_str(json.dumps(saved))
-        speller.encode_special_tokens = True
-        speller.add_tokens([AddedToken(self._stand_in, normalized=False)])
-        return speller
+        literal = self._tokenizer.from_str(json.dumps(saved))
+        literal.encode_special_tokens = True
+        literal.add_tokens([AddedToken(self._stand_in, normalized=False)])
+        return literal
 
     def split(self, masked: str, among: Collection[int]) -> tuple[list[str], list[int]]:
         """The texts of a masked prompt, and the markers between them, of those `among`."""
@@ -105,6 +105,6 @@ class Markers:
             if self.tokens[number].rstrip:
                 texts[place + 1] = texts[place + 1].lstrip()
         whole = self._stand_in.join(texts)
-        (encoding,) = self._speller.encode_batch_fast([whole], add_special_tokens=False)
-        stand_in, remaining = self._speller.token_to_id(self._stand_in), iter(meant)
+        (encoding,) = self._literal_tokenizer.encode_batch_fast([whole], add_special_tokens=False)
+        stand_in, remaining = self._literal_tokenizer.token_to_id(self._stand_in), iter(meant)
         return [next(remaining) if token == stand_in else token for token in encoding.ids]

@@ -132,13 +132,16 @@ class Prompter:
         if not found:
             return tokens
         mask = Mask([markers[number].content for number in found])
-        masked = mask.over(messages), {name: mask.over(value) for name, value in variables.items()}
+        masked = (
+            mask.apply(messages),
+            {name: mask.apply(value) for name, value in variables.items()},
+        )
         if masked != (messages, variables):
             text = self._format.prompt(*masked)
         texts, meant = self._markers.split(text, found)
         if Counter(found) <= Counter(meant):
             return tokens
-        return self._markers.encode(map(mask.off, texts), meant)
+        return self._markers.encode(map(mask.remove, texts), meant)
 
     @cached_property
     def _markers(self) -> Markers:

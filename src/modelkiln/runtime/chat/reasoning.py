@@ -8,18 +8,18 @@ from modelkiln.runtime.chat.messages import THINKING_TAGS
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_MARKERS = dict(zip(THINKING_TAGS[::2], THINKING_TAGS[1::2], strict=True))
+_CLOSING_TAGS = dict(zip(THINKING_TAGS[::2], THINKING_TAGS[1::2], strict=True))
 """Each opening marker's closing one."""
 _TAIL = 32
 """Enough of a prompt's last tokens for a marker and its line breaks, at a byte each."""
 
 
-class Said(NamedTuple):
+class Delta(NamedTuple):
     reasoning: str = ""
     content: str = ""
 
 
-class ThinkingParser:
+class ReasoningParser:
     """Thinking starts where the prompt ends with a marker, or the answer begins with one.
 
     The markers and the line breaks around them are dropped. Any later marker is content.
@@ -27,34 +27,34 @@ class ThinkingParser:
 
     def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
         tail = tokenizer.decode(list(prompt[-_TAIL:]), skip_special_tokens=False).rstrip()
-        self._closing = next((_MARKERS[m] for m in _MARKERS if tail.endswith(m)), "")
+        self._closing = next((_CLOSING_TAGS[m] for m in _CLOSING_TAGS if tail.endswith(m)), "")
         self.opened_by_prompt = self._after_marker = bool(self._closing)
         self._at_start, self._held = True, ""
 
-    def add(self, text: str, *, last: bool) -> Said:
+    def add(self, text: str, *, last: bool) -> Delta:
         """What this text makes final. What may yet become a marker is held until the `last`."""
         text, self._held = self._held + text, ""
         if self._at_start:
             start = text.lstrip()
-            if opening := next(filter(start.startswith, _MARKERS), None):
+            if opening := next(filter(start.startswith, _CLOSING_TAGS), None):
                 text = start.removeprefix(opening)
-                self._closing, self._after_marker = _MARKERS[opening], True
-            elif not last and any(marker.startswith(start) for marker in _MARKERS):
+                self._closing, self._after_marker = _CLOSING_TAGS[opening], True
+            elif not last and any(marker.startswith(start) for marker in _CLOSING_TAGS):
                 self._held = text
-                return Said()
+                return Delta()
             self._at_start = False
         text = self._without_gap(text)
         if not self._closing:
-            return Said(content=text)
+            return Delta(content=text)
         reasoning, closed, content = text.partition(self._closing)
         if closed:
             self._closing, self._after_marker = "", True
-            return Said(reasoning.rstrip("\n"), self._without_gap(content))
+            return Delta(reasoning.rstrip("\n"), self._without_gap(content))
         if not last:
             begun = max(n for n in range(len(self._closing)) if text.endswith(self._closing[:n]))
             reasoning = text[: len(text) - begun].rstrip("\n")
             self._held = text[len(reasoning) :]
-        return Said(reasoning)
+        return Delta(reasoning)
 
     def _without_gap(self, text: str) -> str:
         if self._after_marker:

@@ -95,24 +95,24 @@ class Sampler:
 
     def __init__(
         self,
-        how: Sampling,
+        params: Sampling,
         prompt: Sequence[int] = (),
         stop_ids: Collection[int] = (),
         seed: int | None = None,
     ) -> None:
-        self._how, self._stop_ids = how, stop_ids
+        self._params, self._stop_ids = params, stop_ids
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
-        self._tokens, self._made = list(prompt), Counter[int]()
-        self._suppressed = set(how.suppress_tokens or ())
-        self._shortest = (how.min_length or 0) - len(prompt)
-        if how.min_new_tokens is not None:
-            self._shortest = how.min_new_tokens
-        self._biases = list(how.sequence_bias or ())
-        for run in how.bad_words_ids or ():
+        self._tokens, self._generated = list(prompt), Counter[int]()
+        self._suppressed = set(params.suppress_tokens or ())
+        self._shortest = (params.min_length or 0) - len(prompt)
+        if params.min_new_tokens is not None:
+            self._shortest = params.min_new_tokens
+        self._biases = list(params.sequence_bias or ())
+        for run in params.bad_words_ids or ():
             if len(run) > 1 or run[0] not in stop_ids:
                 self._biases.append((run, -math.inf))
 
-    def pick(self, logits: Array) -> int:
+    def sample(self, logits: Array) -> int:
         ids, probs = self.candidates(logits)
         token = int(self._random.choice(ids, p=probs))
         self.accept(token)
@@ -121,52 +121,54 @@ class Sampler:
     def accept(self, token: int) -> None:
         """Count a token as the answer's next."""
         self._tokens.append(token)
-        self._made[token] += 1
+        self._generated[token] += 1
 
     def candidates(self, logits: Array) -> tuple[Array, Array]:
         """The tokens that may come next, and their probabilities."""
         require_finite(logits)
-        how, scores = self._how, logits.astype(np.float64)
+        params, scores = self._params, logits.astype(np.float64)
         self._penalize(scores)
         scores[_known(self._forbidden(), scores)] = -math.inf
         if scores.max() == -math.inf:
             raise InputError("The sampling parameters forbid every token. Forbid fewer.")
-        temperature = 1 if how.temperature is None else how.temperature
-        if how.do_sample is False or temperature <= GREEDY:
+        temperature = 1 if params.temperature is None else params.temperature
+        if params.do_sample is False or temperature <= GREEDY:
             return np.array([scores.argmax()]), np.ones(1)
         ids, probs = np.arange(len(scores)), _softmax((scores - scores.max()) / temperature)
         for name, (cutoff, neutral) in _CUTOFFS.items():
-            if (value := getattr(how, name)) is not None and value not in neutral:
+            if (value := getattr(params, name)) is not None and value not in neutral:
                 kept = cutoff(probs, value)
                 ids, probs = ids[kept], probs[kept] / probs[kept].sum()
         return ids, probs
 
     def _penalize(self, scores: Array) -> None:
-        how, tokens = self._how, self._tokens
+        params, tokens = self._params, self._tokens
         for (*before, token), bias in self._biases:
             if token < len(scores) and (not before or tokens[-len(before) :] == before):
                 scores[token] += bias
-        if (penalty := how.repetition_penalty or 1) != 1:
+        if (penalty := params.repetition_penalty or 1) != 1:
             seen = _known(set(tokens), scores)
             scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-        if self._made and (how.presence_penalty or how.frequency_penalty):
-            each = (how.frequency_penalty or 0) * np.array(list(self._made.values()))
-            scores[list(self._made)] -= (how.presence_penalty or 0) + each
-        if how.exponential_decay_length_penalty:
-            start, factor = how.exponential_decay_length_penalty
+        if self._generated and (params.presence_penalty or params.frequency_penalty):
+            each = (params.frequency_penalty or 0) * np.array(list(self._generated.values()))
+            scores[list(self._generated)] -= (params.presence_penalty or 0) + each
+        if params.exponential_decay_length_penalty:
+            start, factor = params.exponential_decay_length_penalty
             # Beyond e^200 the end is certain already, and the power would overflow.
-            growth = math.expm1(min(math.log(factor) * max(self._made.total() - start, 0), 200))
+            growth = math.expm1(
+                min(math.log(factor) * max(self._generated.total() - start, 0), 200)
+            )
             for end in _known(self._stop_ids, scores):
                 if math.isfinite(scores[end]):
                     scores[end] += abs(scores[end]) * growth
 
     def _forbidden(self) -> set[int]:
-        how, forbidden = self._how, set(self._suppressed)
-        if not self._made:
-            forbidden.update(how.begin_suppress_tokens or ())
-        if self._made.total() < self._shortest:
+        params, forbidden = self._params, set(self._suppressed)
+        if not self._generated:
+            forbidden.update(params.begin_suppress_tokens or ())
+        if self._generated.total() < self._shortest:
             forbidden.update(self._stop_ids)
-        if 0 < (size := how.no_repeat_ngram_size or 0) <= len(self._tokens):
+        if 0 < (size := params.no_repeat_ngram_size or 0) <= len(self._tokens):
             runs = sliding_window_view(np.array(self._tokens), size)
             forbidden.update(runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1].tolist())
         return forbidden

@@ -12,11 +12,11 @@ from typing import Literal
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.sampling import Sampler
 
-Ending = Literal["stop", "length"]
+FinishReason = Literal["stop", "length"]
 _PREFILLED_A_DECODE = 16
 """Answers get a step for every so many tokens of others' prompts, which take far longer."""
 
@@ -36,14 +36,14 @@ def require_room(prompt: list[int], longest: int) -> None:
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
-    limit: int | None
+    max_tokens: int | None
     sampler: Sampler
-    answer: Answer
-    made: list[int] = field(default_factory=list)
-    dropped: bool = False
+    detokenizer: Detokenizer
+    generated: list[int] = field(default_factory=list)
+    aborted: bool = False
     """Set it, and the next step frees the request's place and memory."""
-    number: int = field(default_factory=itertools.count().__next__)
-    fed: int = 0
+    id: int = field(default_factory=itertools.count().__next__)
+    computed: int = 0
     """How many of its tokens are in the KV cache."""
 
     @classmethod
@@ -51,27 +51,31 @@ class Request:
         cls,
         prompt: list[int],
         params: Sampling,
-        answer: Answer,
+        detokenizer: Detokenizer,
         stop_ids: Collection[int],
         seed: int | None,
     ) -> "Request":
-        return cls(prompt, params.max_new_tokens, Sampler(params, prompt, stop_ids, seed), answer)
+        return cls(
+            prompt, params.max_new_tokens, Sampler(params, prompt, stop_ids, seed), detokenizer
+        )
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.made)
+        return len(self.prompt) + len(self.generated)
 
     def next_tokens(self, chunk: int) -> list[int]:
-        return self.prompt[self.fed : self.fed + chunk] or [self.made[self.fed - len(self.prompt)]]
+        return self.prompt[self.computed : self.computed + chunk] or [
+            self.generated[self.computed - len(self.prompt)]
+        ]
 
 
 @dataclass(frozen=True)
-class Piece:
+class RequestOutput:
     """Some of an answer. The last one has an ending or an error."""
 
     request: Request
     text: str = ""
-    ending: Ending | None = None
+    finish_reason: FinishReason | None = None
     error: InputError | None = None
 
 
@@ -89,7 +93,7 @@ class Engine:
         self.requests.append(request)
 
     def _remove(self, request: Request) -> None:
-        self.model.forget(request.number)
+        self.model.forget(request.id)
         self.requests.remove(request)
 
     def _running(self) -> list[Request]:
@@ -97,17 +101,17 @@ class Engine:
         running: list[Request] = []
         room = self.model.capacity
         for request in list(self.requests):
-            if request.dropped:
+            if request.aborted:
                 self._remove(request)
             elif len(running) < self.model.sequences and request.length <= room:
                 running.append(request)
                 room -= request.length
             else:
-                self.model.forget(request.number)
-                request.fed = 0
+                self.model.forget(request.id)
+                request.computed = 0
         return running
 
-    def step(self) -> list[Piece]:
+    def step(self) -> list[RequestOutput]:
         """A token for each request that is answering, and at times a chunk of others' prompts."""
         due = {request: request.next_tokens(self.model.chunk) for request in self._running()}
         decodes = {request: tokens for request, tokens in due.items() if len(tokens) == 1}
@@ -123,7 +127,9 @@ class Engine:
     def _next_chunk(self, prompts: dict[Request, list[int]]) -> dict[Request, list[int]]:
         """The prompts with least left go first, but the oldest never misses two chunks in a row."""
         oldest, room, chosen = next(iter(prompts)), self.model.chunk, {}
-        order = sorted(prompts, key=lambda r: (r is not self._passed_over, len(r.prompt) - r.fed))
+        order = sorted(
+            prompts, key=lambda r: (r is not self._passed_over, len(r.prompt) - r.computed)
+        )
         for request in order:
             if len(prompts[request]) <= room:
                 chosen[request] = prompts[request]
@@ -131,40 +137,40 @@ class Engine:
         self._passed_over = None if oldest in chosen else oldest
         return chosen
 
-    def _run(self, function: str, batch: dict[Request, list[int]]) -> Iterator[Piece]:
+    def _run(self, function: str, batch: dict[Request, list[int]]) -> Iterator[RequestOutput]:
         if not batch:
             return
-        logits = self.model.step(function, {r.number: tokens for r, tokens in batch.items()})
+        logits = self.model.step(function, {r.id: tokens for r, tokens in batch.items()})
         for (request, tokens), row in zip(batch.items(), logits, strict=True):
-            request.fed += len(tokens)
-            if request.fed == request.length:
-                piece = self._advance(request, row)
-                if piece.ending or piece.error:
+            request.computed += len(tokens)
+            if request.computed == request.length:
+                output = self._advance(request, row)
+                if output.finish_reason or output.error:
                     self._remove(request)
-                yield piece
+                yield output
 
-    def _advance(self, request: Request, logits: Array) -> Piece:
+    def _advance(self, request: Request, logits: Array) -> RequestOutput:
         try:
-            token = request.sampler.pick(logits[: self.model.vocab_size])
+            token = request.sampler.sample(logits[: self.model.vocab_size])
         except InputError as error:
-            return Piece(request, error=error)
-        request.made.append(token)
-        answer, is_stop = request.answer, token in self._stop_ids
-        text = "" if is_stop else answer.add(token)
-        if is_stop or answer.stopped:
-            return Piece(request, text + answer.rest(), "stop")
-        if len(request.made) == request.limit or request.length == self.model.longest:
-            return Piece(request, text + answer.rest(), "length")
-        return Piece(request, text)
+            return RequestOutput(request, error=error)
+        request.generated.append(token)
+        detokenizer, is_stop = request.detokenizer, token in self._stop_ids
+        text = "" if is_stop else detokenizer.add(token)
+        if is_stop or detokenizer.stopped:
+            return RequestOutput(request, text + detokenizer.rest(), "stop")
+        if len(request.generated) == request.max_tokens or request.length == self.model.longest:
+            return RequestOutput(request, text + detokenizer.rest(), "length")
+        return RequestOutput(request, text)
 
-    def alone(self, request: Request) -> Generator[Piece, None, None]:
+    def generate(self, request: Request) -> Generator[RequestOutput, None, None]:
         """The answer to an engine's only request."""
         self.add(request)
         try:
             while request in self.requests:
-                for piece in self.step():
-                    if piece.error:
-                        raise piece.error
-                    yield piece
+                for output in self.step():
+                    if output.error:
+                        raise output.error
+                    yield output
         finally:
-            request.dropped = True
+            request.aborted = True

@@ -18,11 +18,11 @@ from typing_extensions import Self
 
 from modelkiln._util.text import decode
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import ConversationError
 from modelkiln.runtime.chat.prompter import THINKING_SWITCH, OverlongError
-from modelkiln.runtime.chat.reasoning import ThinkingParser
+from modelkiln.runtime.chat.reasoning import ReasoningParser
 from modelkiln.runtime.engine.scheduler import PromptLengthError, Request, require_room
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import ChatReply, Reply, TextReply
@@ -40,7 +40,7 @@ class ServedModel:
     name: str
     dialogue: Dialogue
     longest: int
-    vocabulary: int
+    vocab_size: int
 
 
 def _as_list(value: object) -> object:
@@ -108,7 +108,7 @@ class Completion(Sampling):
             self.min_new_tokens = self.min_tokens
         return self
 
-    def _require_tokens(self, vocabulary: int) -> None:
+    def _require_tokens(self, vocab_size: int) -> None:
         named = {
             "suppress_tokens": self.suppress_tokens or [],
             "begin_suppress_tokens": self.begin_suppress_tokens or [],
@@ -117,13 +117,13 @@ class Completion(Sampling):
             "logit_bias": [token for token, _ in self.logit_bias or ()],
         }
         for key, tokens in named.items():
-            if max(tokens, default=0) >= vocabulary:
-                message = f"{key}: this model's tokens are 0 to {vocabulary - 1}. Name only those."
+            if max(tokens, default=0) >= vocab_size:
+                message = f"{key}: this model's tokens are 0 to {vocab_size - 1}. Name only those."
                 raise ApiError(400, message, "invalid_value", key)
 
     def prepare(self, model: ServedModel) -> Reply:
         """The reply, yet to be made, with its request for the engine. This may take seconds."""
-        self._require_tokens(model.vocabulary)
+        self._require_tokens(model.vocab_size)
         try:
             if not (prompt := self._prompt(model)):
                 raise ConversationError("The prompt is empty. Give it some text.")
@@ -136,11 +136,11 @@ class Completion(Sampling):
             raise ApiError(400, str(error), "invalid_value", self.prompt_key) from None
         return self._reply(model, prompt)
 
-    def _request(self, model: ServedModel, prompt: list[int], answer: Answer) -> Request:
-        how = self.over(model.dialogue.sampling)
+    def _request(self, model: ServedModel, prompt: list[int], answer: Detokenizer) -> Request:
+        params = self.over(model.dialogue.sampling)
         biases = [([token], bias) for token, bias in self.logit_bias or ()]
-        how.sequence_bias = [*(how.sequence_bias or ()), *biases]
-        return Request.of(prompt, how, answer, model.dialogue.stop_ids, self.seed)
+        params.sequence_bias = [*(params.sequence_bias or ()), *biases]
+        return Request.of(prompt, params, answer, model.dialogue.stop_ids, self.seed)
 
     @abstractmethod
     def _prompt(self, model: ServedModel) -> list[int]: ...
@@ -201,7 +201,7 @@ class ChatCompletion(Completion):
 
     def _reply(self, model: ServedModel, prompt: list[int]) -> Reply:
         dialogue = model.dialogue
-        thinking = ThinkingParser(dialogue.tokenizer, prompt)
+        thinking = ReasoningParser(dialogue.tokenizer, prompt)
         self._require_effort(dialogue.variables, always_thinks=thinking.opened_by_prompt)
         request = self._request(model, prompt, dialogue.answer(self.stop or ()))
         return ChatReply(request, model.name, thinking, stream=bool(self.stream))

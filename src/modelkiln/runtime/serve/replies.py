@@ -5,8 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from modelkiln.runtime.chat.reasoning import ThinkingParser
-from modelkiln.runtime.engine.scheduler import Ending, Request
+from modelkiln.runtime.chat.reasoning import ReasoningParser
+from modelkiln.runtime.engine.scheduler import FinishReason, Request
 
 
 class Reply(ABC):
@@ -22,19 +22,19 @@ class Reply(ABC):
         }
 
     @abstractmethod
-    def whole(self, text: str, ending: Ending | None) -> dict[str, Any]: ...
+    def whole(self, text: str, finish_reason: FinishReason | None) -> dict[str, Any]: ...
 
     @abstractmethod
-    def chunks(self, text: str, ending: Ending | None) -> list[dict[str, Any]]: ...
+    def chunks(self, text: str, finish_reason: FinishReason | None) -> list[dict[str, Any]]: ...
 
-    def _choice(self, ending: Ending | None, **content: object) -> dict[str, Any]:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": ending}
+    def _choice(self, finish_reason: FinishReason | None, **content: object) -> dict[str, Any]:
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
         return {**self._head, "choices": [choice]}
 
     def usage(self) -> dict[str, Any]:
         counts = {
             "prompt_tokens": len(self.request.prompt),
-            "completion_tokens": len(self.request.made),
+            "completion_tokens": len(self.request.generated),
             "total_tokens": self.request.length,
         }
         return {**self._head, "choices": [], "usage": counts}
@@ -44,17 +44,17 @@ class TextReply(Reply):
     def __init__(self, request: Request, model: str) -> None:
         super().__init__(request, model, "text_completion", "cmpl")
 
-    def whole(self, text: str, ending: Ending | None) -> dict[str, Any]:
-        return self._choice(ending, text=text)
+    def whole(self, text: str, finish_reason: FinishReason | None) -> dict[str, Any]:
+        return self._choice(finish_reason, text=text)
 
-    def chunks(self, text: str, ending: Ending | None) -> list[dict[str, Any]]:
+    def chunks(self, text: str, finish_reason: FinishReason | None) -> list[dict[str, Any]]:
         chunks = [self._choice(None, text=text)] if text else []
-        return [*chunks, self._choice(ending, text="")] if ending else chunks
+        return [*chunks, self._choice(finish_reason, text="")] if finish_reason else chunks
 
 
 class ChatReply(Reply):
     def __init__(
-        self, request: Request, model: str, thinking: ThinkingParser, *, stream: bool
+        self, request: Request, model: str, thinking: ReasoningParser, *, stream: bool
     ) -> None:
         kind = "chat.completion.chunk" if stream else "chat.completion"
         super().__init__(request, model, kind, "chatcmpl")
@@ -67,13 +67,15 @@ class ChatReply(Reply):
             message["reasoning_content"] = reasoning
         return message
 
-    def whole(self, text: str, ending: Ending | None) -> dict[str, Any]:
-        return self._choice(ending, message=self._message(*self._thinking.add(text, last=True)))
+    def whole(self, text: str, finish_reason: FinishReason | None) -> dict[str, Any]:
+        return self._choice(
+            finish_reason, message=self._message(*self._thinking.add(text, last=True))
+        )
 
-    def chunks(self, text: str, ending: Ending | None) -> list[dict[str, Any]]:
-        said, chunks = self._thinking.add(text, last=bool(ending)), []
-        if any(said):
-            chunks.append(self._choice(None, delta=self._message(*said)))
-        if ending:
-            chunks.append(self._choice(ending, delta=self._message()))
+    def chunks(self, text: str, finish_reason: FinishReason | None) -> list[dict[str, Any]]:
+        delta, chunks = self._thinking.add(text, last=bool(finish_reason)), []
+        if any(delta):
+            chunks.append(self._choice(None, delta=self._message(*delta)))
+        if finish_reason:
+            chunks.append(self._choice(finish_reason, delta=self._message()))
         return chunks

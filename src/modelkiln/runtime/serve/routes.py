@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from modelkiln.errors import KilnError
-from modelkiln.runtime.engine.scheduler import Piece
+from modelkiln.runtime.engine.scheduler import RequestOutput
 from modelkiln.runtime.serve.body import BodyReader
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.protocol import ChatCompletion, Completion, ServedModel, TextCompletion
@@ -33,7 +33,7 @@ class Routes:
     ) -> None:
         self._served, self._worker, self._key = model, worker, api_key
         limit = max(_LEAST_BODY, _BODY_A_TOKEN * model.longest)
-        self._bodies = BodyReader(limit, worker.places, timeout)
+        self._bodies = BodyReader(limit, worker.max_requests, timeout)
         # Long bodies are tokenized one at a time, which bounds memory, and short ones pass them.
         self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._card = {
@@ -84,7 +84,7 @@ class Routes:
         return response
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.json_response({"status": "ok", "requests": self._worker.taken})
+        return web.json_response({"status": "ok", "requests": self._worker.in_flight})
 
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._card]})
@@ -95,16 +95,16 @@ class Routes:
         return web.json_response(self._card)
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        self._worker.require_place()
+        self._worker.require_capacity()
         body = await self._bodies.read(http)  # a client that is slow to send holds no place
-        with self._worker.place():
+        with self._worker.admit():
             lane = self._short_lane if len(body) <= _SHORT_BODY else self._long_lane
             asked, reply = await asyncio.wrap_future(lane.submit(self._prepare, http.path, body))
-            with self._worker.answering(reply.request) as coming:
+            with self._worker.submit(reply.request) as coming:
                 if asked.stream:
                     return await _stream(http, asked, reply, coming)
-                pieces = [piece async for piece in coming]
-        whole = reply.whole("".join(piece.text for piece in pieces), pieces[-1].ending)
+                outputs = [output async for output in coming]
+        whole = reply.whole("".join(output.text for output in outputs), outputs[-1].finish_reason)
         return web.json_response(reply.usage() | whole)
 
     def _prepare(self, path: str, body: bytes) -> tuple[Completion, Reply]:
@@ -113,7 +113,7 @@ class Routes:
 
 
 async def _stream(
-    http: web.Request, asked: Completion, reply: Reply, pieces: AsyncIterator[Piece]
+    http: web.Request, asked: Completion, reply: Reply, outputs: AsyncIterator[RequestOutput]
 ) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
@@ -124,8 +124,8 @@ async def _stream(
     with suppress(ConnectionError):
         await response.prepare(http)
         try:
-            async for piece in pieces:
-                for chunk in reply.chunks(piece.text, piece.ending):
+            async for output in outputs:
+                for chunk in reply.chunks(output.text, output.finish_reason):
                     await send(chunk)
         except ApiError as error:
             await send(error.body)

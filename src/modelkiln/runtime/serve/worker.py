@@ -6,19 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from modelkiln.errors import CheckError
-from modelkiln.runtime.engine.scheduler import Engine, Piece, Request
+from modelkiln.runtime.engine.scheduler import Engine, Request, RequestOutput
 from modelkiln.runtime.serve.errors import ApiError
 
 
-async def _pieces(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[Piece]:
+async def _outputs(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[RequestOutput]:
     while True:
-        piece = await mailbox.get()
-        if isinstance(piece, ApiError):
-            raise piece
-        if piece.error:
-            raise ApiError(500 if isinstance(piece.error, CheckError) else 400, str(piece.error))
-        yield piece
-        if piece.ending:
+        output = await mailbox.get()
+        if isinstance(output, ApiError):
+            raise output
+        if output.error:
+            raise ApiError(500 if isinstance(output.error, CheckError) else 400, str(output.error))
+        yield output
+        if output.finish_reason:
             return
 
 
@@ -26,33 +26,33 @@ class Worker:
     def __init__(self, engine: Engine, queue: int) -> None:
         """`queue` is how many requests may wait, beyond those of a full batch."""
         self.engine = engine
-        self.places, self.taken = engine.model.sequences + queue, 0
-        self._mailboxes: dict[Request, asyncio.Queue[Piece | ApiError]] = {}
+        self.max_requests, self.in_flight = engine.model.sequences + queue, 0
+        self._mailboxes: dict[Request, asyncio.Queue[RequestOutput | ApiError]] = {}
         self._work = asyncio.Event()
         self._stopped: ApiError | None = None
 
-    def require_place(self) -> None:
+    def require_capacity(self) -> None:
         if self._stopped:
             raise self._stopped
-        if self.taken >= self.places:
+        if self.in_flight >= self.max_requests:
             message = (
-                f"The server has {self.places} requests already. Try again soon, or start it "
+                f"The server has {self.max_requests} requests already. Try again soon, or start it "
                 "with a longer --queue."
             )
             raise ApiError(429, message, "queue_full")
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def admit(self) -> Iterator[None]:
         """A request holds one from before it is parsed, so that no work goes uncounted."""
-        self.require_place()
-        self.taken += 1
+        self.require_capacity()
+        self.in_flight += 1
         try:
             yield
         finally:
-            self.taken -= 1
+            self.in_flight -= 1
 
     @contextmanager
-    def answering(self, request: Request) -> Iterator[AsyncIterator[Piece]]:
+    def submit(self, request: Request) -> Iterator[AsyncIterator[RequestOutput]]:
         """Leaving this, for whatever reason, frees the request's sequence."""
         if self._stopped:
             raise self._stopped
@@ -60,9 +60,9 @@ class Worker:
         self._mailboxes[request] = asyncio.Queue()
         self._work.set()
         try:
-            yield _pieces(self._mailboxes[request])
+            yield _outputs(self._mailboxes[request])
         finally:
-            request.dropped = True
+            request.aborted = True
             del self._mailboxes[request]
 
     async def run(self) -> None:
@@ -73,9 +73,9 @@ class Worker:
                 while await self._work.wait():
                     self._work.clear()
                     while self.engine.requests:
-                        for piece in await asyncio.wrap_future(thread.submit(self.engine.step)):
-                            if mailbox := self._mailboxes.get(piece.request):
-                                mailbox.put_nowait(piece)
+                        for output in await asyncio.wrap_future(thread.submit(self.engine.step)):
+                            if mailbox := self._mailboxes.get(output.request):
+                                mailbox.put_nowait(output)
             except Exception as error:
                 cause = str(error)
                 raise
