@@ -16,7 +16,7 @@ import pytest
 from modelkiln.client.ledger import SIGNED_INDEX
 from modelkiln.client.sync.command import run_command
 from modelkiln.client.sync.device import Device
-from modelkiln.client.sync.machine import Wishes
+from modelkiln.client.sync.state_machine import Wishes
 from modelkiln.client.verify import require_intact
 from modelkiln.errors import CheckError, InputError
 from modelkiln.store import promotion

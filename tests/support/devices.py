@@ -1,7 +1,7 @@
 """Simulated devices, rollouts and reports. They need no extra."""
 
 from modelkiln.client.sync.device import Device
-from modelkiln.client.sync.machine import Wishes
+from modelkiln.client.sync.state_machine import Wishes
 from modelkiln.client.verify import read_receipt, verify_folder
 from modelkiln.store import promotion, rollouts
 from modelkiln.store.index import read_index

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 def _blamed(error: KilnError) -> KilnError:
     """A self-test's error as sync takes it: the version's fault, a misfit, or the machine's."""
-    from modelkiln.client.sync.machine import UnfitError
+    from modelkiln.client.sync.state_machine import UnfitError
 
     message = f"Self-test: {error}"
     if isinstance(error, ResourceError) or re.search("(?i)out.of.memory|bad_alloc", message):
@@ -143,8 +143,8 @@ def sync(
     """Keep this device on the versions that are due to it, or else on the last good ones."""
     from modelkiln.client.sync import watch as watching
     from modelkiln.client.sync.device import Device
-    from modelkiln.client.sync.machine import Wishes
     from modelkiln.client.sync.reporting import own_id
+    from modelkiln.client.sync.state_machine import Wishes
     from modelkiln.store import open_store, signing, store_address
     from modelkiln.store.reports import device_id
 

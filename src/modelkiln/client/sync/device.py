@@ -10,9 +10,9 @@ from modelkiln.client.install import refuse_older
 from modelkiln.client.ledger import Ledger, Seen
 from modelkiln.client.sync.follow import Follower, Outcome
 from modelkiln.client.sync.index_copy import IndexCopy
-from modelkiln.client.sync.machine import Machine, Wishes
 from modelkiln.client.sync.reporting import send_report
 from modelkiln.client.sync.slot import Slot, exclusive
+from modelkiln.client.sync.state_machine import Machine, Wishes
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.store.base import Store
 from modelkiln.store.index import INDEX, parse

@@ -8,7 +8,7 @@ from modelkiln.client.choose import Chosen, choose_libraries, choose_version, se
 from modelkiln.client.install import Installation, with_libraries
 from modelkiln.client.ledger import Seen, distrust
 from modelkiln.client.runtimes import cannot_compile, named_server
-from modelkiln.client.sync.machine import Machine, UnfitError
+from modelkiln.client.sync.state_machine import Machine, UnfitError
 from modelkiln.client.verify import pulled_targets
 from modelkiln.errors import CheckError, InputError, KilnError, MissingObjectError
 from modelkiln.store.base import Store
