@@ -11,7 +11,7 @@ import modelkiln
 from modelkiln._util.gpu import Gpu
 from modelkiln.client import choose
 from modelkiln.client.commands import serve_commands
-from modelkiln.client.runtimes import NAMED, Server, cannot_load, named_server
+from modelkiln.client.runtimes import NAMED, ServingRuntime, cannot_load, named_runtime
 from modelkiln.errors import InputError
 from modelkiln.store.records import Runtime
 from modelkiln.targets import host_cpu
@@ -24,7 +24,7 @@ OURS = ["tvm-ffi", "tirx-vm", "cuda"]
 
 def chosen(monkeypatch, entry, gpu, installed=None):
     monkeypatch.setattr(choose, "find_gpu", lambda: gpu)
-    monkeypatch.setattr(choose, "installed_server", lambda: installed)
+    monkeypatch.setattr(choose, "installed_runtime", lambda: installed)
     return [lib.target.partition("-")[2] for lib in choose.choose_libraries(entry, [], None)]
 
 
@@ -59,7 +59,7 @@ def test_the_library_is_chosen_for_the_machine_or_the_reasons_are_listed(
 
 
 def engine(*offers):
-    return Server("mlc-llm 0.20.0", frozenset(offers), True, {"mlc-llm": "0.20.0"})
+    return ServingRuntime("mlc-llm 0.20.0", frozenset(offers), True, {"mlc-llm": "0.20.0"})
 
 
 def test_what_a_runtime_offers_decides_and_not_its_version(monkeypatch):
@@ -117,7 +117,7 @@ def test_two_builds_of_mlc_llm_with_one_version_are_told_apart(tmp_path):
         for path, content in files.items():
             (packages / path).parent.mkdir(exist_ok=True)
             (packages / path).write_text(content)
-        return named_server(str(tmp_path / name / "bin" / "python"))
+        return named_runtime(str(tmp_path / name / "bin" / "python"))
 
     builder = installed("builder", "one = 1", "cu128")
     runtime = Runtime(package="mlc-llm", version="0.20.0")
@@ -175,7 +175,7 @@ def test_a_runtime_in_another_environment_is_asked_through_its_python(folder_sto
     (packages / "tvm.py").write_text("raise OSError('libcuda.so.1 is missing')")
     other = python.with_name(f"python{sys.version_info[0]}")
     with pytest.raises(InputError, match=r"Cannot ask .* libcuda\.so\.1 is missing"):
-        named_server(os.fspath(other))
+        named_runtime(os.fspath(other))
 
 
 def test_weights_that_no_stock_mlc_llm_compiles_say_so(folder_store, tmp_path):

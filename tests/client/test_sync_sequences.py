@@ -148,7 +148,7 @@ class Life(Site):
                 self.left.add(leaving)
 
     def retries(self):
-        self.hand.forgive()
+        self.hand.clear_refusals()
 
     def machine_changes(self):
         marker = self.faults / "machine"

@@ -16,7 +16,7 @@ import pytest
 from modelkiln.client.ledger import SIGNED_INDEX
 from modelkiln.client.sync.command import run_command
 from modelkiln.client.sync.device import Device
-from modelkiln.client.sync.state_machine import Wishes
+from modelkiln.client.sync.state_machine import SyncOptions
 from modelkiln.client.verify import require_intact
 from modelkiln.errors import CheckError, InputError
 from modelkiln.store import promotion
@@ -43,7 +43,7 @@ def taken(site, count=1):
 
 def die_in(site, command):
     """Sync in a process that this command kills."""
-    one = replace(site.watcher, wishes=replace(site.watcher.wishes, command=command))
+    one = replace(site.watcher, options=replace(site.watcher.options, command=command))
     assert killed_at(0, partial(sync, one, site.store.address))
 
 
@@ -102,7 +102,7 @@ def test_a_recalled_first_version_is_left_and_its_server_stopped(site, tmp_path,
 def test_a_recall_reaches_the_server_after_a_killed_sync_and_one_by_hand(site):
     (good,) = taken(site)
     recalled = canary(site)
-    die_in(site, f"{site.watcher.wishes.command}; kill -9 $PPID")
+    die_in(site, f"{site.watcher.options.command}; kill -9 $PPID")
     promotion.rollback(site.store, "model", None)
     site.hand.sync(site.store)
     assert (site.current, site.serving) == (good, recalled.version)
@@ -310,8 +310,8 @@ def test_what_release_a21eb10_pulled_synced_and_reported_opens_whole(tmp_path):
     served = {name: entry.version for name, entry in read_index(store).models.items()}
     assert require_intact(tmp_path / "pulled", key).version == served["failed"]
 
-    wishes = Wishes(command=f'echo "$MODEL_NAME" >> {tmp_path}/log')
-    one = Device("orin", root, sorted(before), wishes, key)
+    options = SyncOptions(command=f'echo "$MODEL_NAME" >> {tmp_path}/log')
+    one = Device("orin", root, sorted(before), options, key)
     with Web(store.root) as web:
         synced = sync(one, web.url)
     assert (synced.troubles, synced.models["failed"]) == ([], before["failed"])

@@ -55,7 +55,7 @@ def test_values_come_back_from_tvm_as_they_went_in():
 def test_each_release_says_what_it_offers(monkeypatch, version, fills):
     for name, value in with_tvm(version).items():
         monkeypatch.setenv(name, value)
-    told = offers.ask(sys.executable)
+    told = offers.query(sys.executable)
     assert (told["packages"], told["engine"]) == ({"apache-tvm": version}, False)
     words = {offers.FFI, offers.VM, offers.CUDA} | ({offers.POINTERS} if fills else set())
     assert offers.MEANINGS.keys() & told["offers"] == words

@@ -1,7 +1,7 @@
 """Simulated devices, rollouts and reports. They need no extra."""
 
 from modelkiln.client.sync.device import Device
-from modelkiln.client.sync.state_machine import Wishes
+from modelkiln.client.sync.state_machine import SyncOptions
 from modelkiln.client.verify import read_receipt, verify_folder
 from modelkiln.store import promotion, rollouts
 from modelkiln.store.index import read_index
@@ -10,8 +10,8 @@ from support import open_store
 from support.versions import offer, uploaded
 
 
-def device(root, id="orin", name="model", **wishes):
-    return Device(id, root, [name], Wishes(**{"runtime": "kiln"} | wishes))
+def device(root, id="orin", name="model", **options):
+    return Device(id, root, [name], SyncOptions(**{"runtime": "kiln"} | options))
 
 
 def sync(one, address):

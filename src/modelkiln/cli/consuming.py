@@ -132,7 +132,7 @@ def pull(
 
     from modelkiln.client.commands import serve_commands
     from modelkiln.client.pull import pull as pull_model
-    from modelkiln.client.runtimes import installed_server, named_server
+    from modelkiln.client.runtimes import installed_runtime, named_runtime
     from modelkiln.client.verify import read_receipt
 
     columns = (
@@ -181,7 +181,7 @@ def pull(
         )
         return
     runtime, library = runtime or read_settings().runtime, next(iter(receipt.libraries), None)
-    server = named_server(runtime) if runtime else installed_server() if library else None
+    server = named_runtime(runtime) if runtime else installed_runtime() if library else None
     commands = serve_commands(pulled.folder, receipt, library, server, _own_name())
     for purpose, command in commands.items():
         print(f"# {purpose}\n{command}")
@@ -189,10 +189,10 @@ def pull(
 
 def _check_signature(folder: Path, key: Path | None) -> None:
     from modelkiln.client.ledger import SIGNED_INDEX
-    from modelkiln.client.verify import read_receipt, require_vouched
+    from modelkiln.client.verify import read_receipt, require_signed
 
     if key:
-        require_vouched(folder, read_receipt(folder), key)
+        require_signed(folder, read_receipt(folder), key)
         say(f"{key} vouches for the hashes.")
     elif (folder / SIGNED_INDEX).exists():
         say("The signature was not checked. To check it, give --public-key.")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from modelkiln.settings import Settings
 
 
-def _blamed(error: KilnError) -> KilnError:
+def _classified(error: KilnError) -> KilnError:
     """A self-test's error as sync takes it: the version's fault, a misfit, or the machine's."""
     from modelkiln.client.sync.state_machine import UnfitError
 
@@ -58,10 +58,10 @@ def self_test(settings: "Settings", folder: Path) -> float | None:
     try:
         return round(selftest(folder, None, settings, None).decode_tokens_per_second, 1)
     except KilnError as error:
-        raise _blamed(error) from None
+        raise _classified(error) from None
 
 
-def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
+def _print_results(device: "Device", synced: "Synced", *, as_json: bool) -> None:
     for name, said in synced.models.items():
         if said.result == "failed":
             say(f"error: {name} {said.wanted} failed here. {said.cause} --retry tries it again.")
@@ -144,7 +144,7 @@ def sync(
     from modelkiln.client.sync import watch as watching
     from modelkiln.client.sync.device import Device
     from modelkiln.client.sync.reporting import own_id
-    from modelkiln.client.sync.state_machine import Wishes
+    from modelkiln.client.sync.state_machine import SyncOptions
     from modelkiln.store import open_store, signing, store_address
     from modelkiln.store.reports import device_id
 
@@ -159,7 +159,7 @@ def sync(
         raise InputError("A web server takes no reports. Give --report-to s3://bucket/prefix.")
     if key := settings.public_key:
         signing.public_key(key)
-    wishes = Wishes(
+    options = SyncOptions(
         published_targets(target),
         weights_only,
         runtime or settings.runtime,
@@ -168,25 +168,25 @@ def sync(
         settings.check_timeout,
     )
     who, root = device_id(device or settings.device or own_id()), output.expanduser().absolute()
-    this = Device(who, root, _names(names), wishes, key, allow_older)
+    syncing = Device(who, root, _names(names), options, key, allow_older)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if back:
-        for name, version in this.go_back().items():
+        for name, version in syncing.go_back().items():
             print(f"{name} is back at {version}.")
         return
     if retry:
-        this.forgive()
+        syncing.clear_refusals()
 
     def once() -> "Synced":
         # Opened anew each time, since credentials may come late or be renewed.
         source = open_store(address, settings)
         if reports == address and not settings.anonymous:
-            return this.sync(source, source)
+            return syncing.sync(source, source)
         signed = settings.model_copy(update={"anonymous": False})
-        return this.sync(source, open_store(reports, signed) if reports else None)
+        return syncing.sync(source, open_store(reports, signed) if reports else None)
 
     if not watch:
-        _tell(this, synced := once(), as_json=as_json)
+        _print_results(syncing, synced := once(), as_json=as_json)
         codes = [trouble.exit_code for trouble in synced.troubles]
         codes += [CheckError.exit_code for s in synced.models.values() if s.result == "failed"]
         raise typer.Exit(min(codes, default=0))
@@ -196,7 +196,7 @@ def sync(
         nonlocal last
         synced = once()
         if synced.troubles or synced.models != last:
-            _tell(this, synced, as_json=False)
+            _print_results(syncing, synced, as_json=False)
         last = synced.models
         return not synced.troubles
 

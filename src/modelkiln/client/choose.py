@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln._util import spelling
 from modelkiln._util.gpu import find_gpu, misfit
-from modelkiln.client.runtimes import Server, cannot_compile, cannot_load, installed_server
+from modelkiln.client.runtimes import ServingRuntime, cannot_compile, cannot_load, installed_runtime
 from modelkiln.errors import InputError
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.history import locate_version
@@ -95,7 +95,9 @@ def served_entry(store: Store, index: Index, name: str) -> Entry:
     raise InputError(f"{store.address} has no model {name!r}.{hint}")
 
 
-def choose_libraries(version: Version, targets: list[str], told: Server | None) -> list[Library]:
+def choose_libraries(
+    version: Version, targets: list[str], named: ServingRuntime | None
+) -> list[Library]:
     """Those that were asked for, or else those that fit, GPU first.
 
     Any that the runtime which we were `told` of cannot load is left out. MLC's engine can do
@@ -108,18 +110,18 @@ def choose_libraries(version: Version, targets: list[str], told: Server | None) 
                 f"{version.name} has no library for {target}. It has {', '.join(by_target)}. "
                 "Choose one, or use --weights-only and compile on the device."
             )
-    server, gpu = (told, None) if targets else (told or installed_server(), find_gpu())
+    runtime, gpu = (named, None) if targets else (named or installed_runtime(), find_gpu())
     reasons = {}
     for target in targets or by_target:
         known = Target.find(target)
         unfit = misfit(known, gpu) if known else _UNKNOWN
         reasons[target] = None if targets else unfit
-        if not reasons[target] and server and (why := cannot_load(server, by_target[target])):
+        if not reasons[target] and runtime and (why := cannot_load(runtime, by_target[target])):
             reasons[target] = why
             log.warning("Left out %s: %s.", target, why)
     fitting = [by_target[target] for target, reason in reasons.items() if not reason]
     why_not = cannot_compile(version)
-    if not fitting and (why_not or not (told and told.engine)):
+    if not fitting and (why_not or not (named and named.engine)):
         listing = "".join(f"\n  {target}: {reason}" for target, reason in reasons.items())
         advice = "Name one with --target, or use --weights-only and compile on the device."
         if why_not:

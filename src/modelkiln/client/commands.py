@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from modelkiln.client.runtimes import Server, cannot_compile, cannot_load, exact_context
+from modelkiln.client.runtimes import ServingRuntime, cannot_compile, cannot_load, exact_context
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 
@@ -12,7 +12,7 @@ def serve_commands(
     folder: Path,
     version: Version,
     library: Library | None,
-    server: Server | None = None,
+    runtime: ServingRuntime | None = None,
     kiln: str = "kiln",
 ) -> dict[str, str]:
     """Each command, by what it is for. The last one serves."""
@@ -31,10 +31,10 @@ def serve_commands(
     mlc += ["--model-lib", str(folder / library.path), "--device", device]
     if library.compiler != "tvm":
         return {f"Serve it with {library.runtime}:": shlex.join(mlc)}
-    if server and server.engine and not cannot_load(server, library):
-        purpose = f"Serve it with {server.label}, for tools and grammars too:"
+    if runtime and runtime.engine and not cannot_load(runtime, library):
+        purpose = f"Serve it with {runtime.label}, for tools and grammars too:"
         return {purpose: shlex.join(mlc)}
-    extra = "" if server and server.packages else ", with modelkiln's `serve` extra installed"
+    extra = "" if runtime and runtime.packages else ", with modelkiln's `serve` extra installed"
     return {
         f"Check it on this device{extra}:": shlex.join([kiln, "selftest", str(folder)]),
         "Talk to it:": shlex.join([kiln, "chat", str(folder)]),

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from modelkiln._util import disk
 from modelkiln._util.machine import require_disk
 from modelkiln.client import swap
-from modelkiln.client.ledger import LEDGER, SIGNED_INDEX, Ledger, Seen
+from modelkiln.client.ledger import LEDGER, SIGNED_INDEX, Ledger, Watermark
 from modelkiln.client.verify import RECEIPT, file_problem, find_receipt
 from modelkiln.errors import InputError, KilnError
 from modelkiln.store.base import Store
@@ -38,7 +38,7 @@ def partial_folder(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def refuse_older(store: Store, seen: Seen, known: Seen | None, folder: Path) -> None:
+def refuse_older(store: Store, seen: Watermark, known: Watermark | None, folder: Path) -> None:
     if known and seen.is_before(known):
         raise InputError(
             f"{store.address} is at generation {seen.generation}, and {folder} has seen "
@@ -51,7 +51,7 @@ def refuse_older(store: Store, seen: Seen, known: Seen | None, folder: Path) -> 
 class Installation:
     store: Store
     receipt: Version
-    seen: Seen
+    seen: Watermark
     signed_index: bytes | None = None
     allow_older: bool = False
     donors: Sequence[Path] = ()
@@ -181,13 +181,13 @@ def _require_pulled(folder: Path) -> None:
         )
 
 
-def _seen_by(receipt: Version | None) -> Seen | None:
+def _seen_by(receipt: Version | None) -> Watermark | None:
     """Earlier releases kept no ledger. A version is published after the generation of its plan."""
     try:
         entry = Entry.model_validate(receipt.model_dump() if receipt else None)
     except ValidationError:
         return None
-    return Seen(generation=entry.planned_from + 1, at=entry.planned_at)
+    return Watermark(generation=entry.planned_from + 1, at=entry.planned_at)
 
 
 def _clear(staging: Path, keep: set[str]) -> None:

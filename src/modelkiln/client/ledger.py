@@ -24,7 +24,7 @@ def read_record(path: Path, kind: type[M]) -> M | None:
         return None
 
 
-class Seen(BaseModel):
+class Watermark(BaseModel):
     """How far a store had come."""
 
     generation: int
@@ -42,7 +42,7 @@ class Seen(BaseModel):
 
 
 class Ledger(BaseModel):
-    seen: Seen | None = None
+    seen: Watermark | None = None
     hashed: dict[str, tuple[int, int, str]] = {}
     """Each file's size, time of change and SHA-256, when it was last read."""
 
@@ -68,7 +68,7 @@ class Ledger(BaseModel):
         return known[2]
 
 
-def distrust(folder: Path) -> None:
+def forget_hashes(folder: Path) -> None:
     """Have the next pull read every file, since a failing disk changes no date."""
     if (ledger := Ledger.read(folder)).hashed:
         Ledger(seen=ledger.seen).write(folder)

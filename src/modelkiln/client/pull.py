@@ -8,8 +8,8 @@ from pathlib import Path
 
 from modelkiln.client.choose import choose_entry, choose_libraries
 from modelkiln.client.install import Installation, with_libraries
-from modelkiln.client.ledger import Seen
-from modelkiln.client.runtimes import cannot_compile, named_server
+from modelkiln.client.ledger import Watermark
+from modelkiln.client.runtimes import cannot_compile, named_runtime
 from modelkiln.errors import InputError
 from modelkiln.settings import load_settings
 from modelkiln.store import open_store
@@ -60,8 +60,8 @@ def pull(
     if weights_only and wanted:
         raise InputError("Ask for targets or for the weights only, not both.")
     runtime = runtime or settings.runtime
-    told = named_server(os.fspath(runtime)) if runtime else None
-    libraries = [] if weights_only else choose_libraries(entry, wanted, told)
+    named = named_runtime(os.fspath(runtime)) if runtime else None
+    libraries = [] if weights_only else choose_libraries(entry, wanted, named)
     if not libraries and (why := cannot_compile(entry)):
         log.warning("%s", why)
     receipt = with_libraries(entry, libraries)
@@ -70,7 +70,7 @@ def pull(
     changed = Installation(
         source,
         receipt,
-        Seen.of(chosen.index),
+        Watermark.of(chosen.index),
         chosen.signed_index,
         allow_older=allow_older or bool(version),
         progress=lambda count: report(count, receipt.size),

@@ -22,7 +22,7 @@ _EXACT_FOR = re.compile(r"A library from mlc-llm is this model\D* for (\d+) toke
 
 
 @dataclass(frozen=True)
-class Server:
+class ServingRuntime:
     label: str
     offers: frozenset[str]
     engine: bool
@@ -34,27 +34,27 @@ class Server:
 
 _OURS = frozenset({offers.FFI, offers.VM, offers.CUDA})
 NAMED = {
-    "kiln": Server("`kiln serve`", _OURS | {offers.POINTERS}, engine=False),
-    "mlc": Server("MLC's 0.20.0 wheels", _OURS, engine=True),
-    "jetson-containers": Server(
+    "kiln": ServingRuntime("`kiln serve`", _OURS | {offers.POINTERS}, engine=False),
+    "mlc": ServingRuntime("MLC's 0.20.0 wheels", _OURS, engine=True),
+    "jetson-containers": ServingRuntime(
         "jetson-containers' MLC image", frozenset({offers.OLD_ABI, offers.CUDA}), engine=True
     ),
 }
 
 
 @cache
-def _asked(python: str) -> Server | None:
-    told = offers.ask(python)
-    if told["offers"] is None:
+def _queried(python: str) -> ServingRuntime | None:
+    report = offers.query(python)
+    if report["offers"] is None:
         return None
-    label = " with ".join(f"{name} {version}" for name, version in told["packages"].items())
-    label = (label or "its TVM") + (f" ({told['sources']})" if told["sources"] else "")
-    return Server(
-        label, frozenset(told["offers"]), told["engine"], told["packages"], told["sources"]
+    label = " with ".join(f"{name} {version}" for name, version in report["packages"].items())
+    label = (label or "its TVM") + (f" ({report['sources']})" if report["sources"] else "")
+    return ServingRuntime(
+        label, frozenset(report["offers"]), report["engine"], report["packages"], report["sources"]
     )
 
 
-def named_server(runtime: str) -> Server:
+def named_runtime(runtime: str) -> ServingRuntime:
     """By its name, or by the Python that it is installed for."""
     if named := NAMED.get(runtime.strip().lower()):
         return named
@@ -64,18 +64,18 @@ def named_server(runtime: str) -> Server:
             f"There is no runtime {runtime!r}.{spelling.nearest(runtime, NAMED)} Give "
             f"{', '.join(NAMED)}, or the path of the Python that will serve."
         )
-    if found := _asked(python):
+    if found := _queried(python):
         return found
     raise InputError(f"{python} has neither mlc-llm nor TVM. Give the Python that will serve.")
 
 
 @cache
-def installed_server() -> Server | None:
+def installed_runtime() -> ServingRuntime | None:
     """The one beside modelkiln. With none, the model is served from some other environment."""
     if not any(map(util.find_spec, ("tvm", "mlc_llm"))):
         return None
     try:
-        return _asked(sys.executable)
+        return _queried(sys.executable)
     except InputError as error:
         log.warning("%s Meanwhile, libraries are chosen for the machine alone.", error)
         return None
@@ -90,23 +90,24 @@ def needs_of(library: Library) -> list[str]:
     return [offers.FFI, offers.VM, *on_gpu]
 
 
-def cannot_load(server: Server, library: Library) -> str | None:
+def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
     """Why not, or None if it can."""
     needs = needs_of(library)
-    if library.compiler != "tvm" and (server.packages is None or offers.FFI not in server.offers):
+    if library.compiler != "tvm" and (runtime.packages is None or offers.FFI not in runtime.offers):
         # One that was only named, or is older than tvm-ffi, has not listed its functions.
         needs = [need for need in needs if need in offers.MEANINGS]
-    if lack := offers.lacking(needs, server.offers):
-        return f"it needs {lack}, which is not in {server.label}"
+    if lack := offers.lacking(needs, runtime.offers):
+        return f"it needs {lack}, which is not in {runtime.label}"
     if library.compiler == "tvm":
         return None
     # What mlc-llm compiles calls into that release in more ways than `needs` lists.
     wanted, sources = library.runtime, library.runtime_sources
-    same = server.packages is None or (
-        server.packages.get(wanted.package) == wanted.version and sources in (None, server.sources)
+    same = runtime.packages is None or (
+        runtime.packages.get(wanted.package) == wanted.version
+        and sources in (None, runtime.sources)
     )
     named = f"{wanted} ({sources})" if sources else wanted
-    return None if server.engine and same else f"it needs {named}, and here is {server.label}"
+    return None if runtime.engine and same else f"it needs {named}, and here is {runtime.label}"
 
 
 def not_in_mlc(model: str, quantization: str | None = None) -> str:

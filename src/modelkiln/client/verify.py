@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelkiln._util import text
 from modelkiln._util.threads import in_threads
-from modelkiln.client.ledger import SIGNED_INDEX, Ledger, distrust, read_record
+from modelkiln.client.ledger import SIGNED_INDEX, Ledger, forget_hashes, read_record
 from modelkiln.errors import CheckError, InputError, MissingObjectError
 from modelkiln.store import signing
 from modelkiln.store.base import Store
@@ -61,7 +61,7 @@ def _problems(folder: Path, files: list[File], *, quick: bool = False) -> list[s
     if quick:
         ledger.write(folder)
     elif found:
-        distrust(folder)
+        forget_hashes(folder)
     return found
 
 
@@ -79,7 +79,7 @@ def require_intact(folder: Path, public_key: Path | None, *, quick: bool = False
     """
     receipt = read_receipt(folder)
     if public_key:
-        require_vouched(folder, receipt, public_key)
+        require_signed(folder, receipt, public_key)
     if damage := _problems(folder, receipt.files, quick=quick):
         raise CheckError(
             f"{text.some(damage, 3)}, so {folder} is damaged. Pull or sync the model again."
@@ -87,7 +87,7 @@ def require_intact(folder: Path, public_key: Path | None, *, quick: bool = False
     return receipt
 
 
-def require_vouched(folder: Path, receipt: Version, public_key: Path) -> None:
+def require_signed(folder: Path, receipt: Version, public_key: Path) -> None:
     """That an index which this key signed gives the hashes that the folder is checked against."""
     key = signing.public_key(public_key)
     try:

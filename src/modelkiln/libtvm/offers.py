@@ -33,9 +33,9 @@ VM_FUNCTIONS = """
 """.split()
 """CUDA libraries also call those of CUDA graphs, which are part of every CUDA backend."""
 _PACKAGE = r"(apache-tvm|mlc-llm|mlc-ai|tvm)(-(nightly|cpu|cu\d+))*"
-_ASK = (
+_QUERY = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; import modelkiln; "
-    "del sys.path[0]; from modelkiln.libtvm.offers import tell; tell()"
+    "del sys.path[0]; from modelkiln.libtvm.offers import print_report; print_report()"
 )
 """It takes modelkiln from here, and nothing else from here or from the current folder."""
 _SECONDS = 120
@@ -98,7 +98,7 @@ def _offers(engine: bool) -> set[str]:
     return loaded_offers() | ({CUDA} if loading.find(loading.CUDA_BACKEND) else set())
 
 
-def tell() -> None:
+def print_report() -> None:
     """Print this interpreter's runtime. Each is loaded as it will be when it serves."""
     packages: dict[str, str] = {}
     for found in metadata.distributions():
@@ -107,15 +107,15 @@ def tell() -> None:
     engine = util.find_spec("mlc_llm") is not None
     present = engine or util.find_spec("tvm") is not None
     offers = sorted(_offers(engine)) if present else None
-    told = {"packages": packages, "engine": engine, "offers": offers}
-    print("\n" + json.dumps(told | {"sources": sources_digest() if engine else None}))
+    report = {"packages": packages, "engine": engine, "offers": offers}
+    print("\n" + json.dumps(report | {"sources": sources_digest() if engine else None}))
 
 
-def ask(python: str) -> dict[str, Any]:
+def query(python: str) -> dict[str, Any]:
     """What `tell` prints in that interpreter, which need not have modelkiln."""
     try:
         done = subprocess.run(
-            [python, "-c", _ASK, str(Path(__file__).parents[2])],
+            [python, "-c", _QUERY, str(Path(__file__).parents[2])],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -7,12 +7,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modelkiln.client.install import refuse_older
-from modelkiln.client.ledger import Ledger, Seen
+from modelkiln.client.ledger import Ledger, Watermark
 from modelkiln.client.sync.follow import Follower, Outcome
 from modelkiln.client.sync.index_copy import IndexCopy
 from modelkiln.client.sync.reporting import send_report
 from modelkiln.client.sync.slot import Slot, exclusive
-from modelkiln.client.sync.state_machine import Machine, Wishes
+from modelkiln.client.sync.state_machine import StateMachine, SyncOptions
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.store.base import Store
 from modelkiln.store.index import INDEX, parse
@@ -34,7 +34,7 @@ class Device:
     id: str
     root: Path
     names: list[str]
-    wishes: Wishes = field(default_factory=Wishes)
+    options: SyncOptions = field(default_factory=SyncOptions)
     public_key: Path | None = None
     allow_older: bool = False
 
@@ -42,28 +42,28 @@ class Device:
         for name in self.names:
             Slot(self.root / name).require_ours()
 
-    def _machine(self, name: str) -> Machine:
-        return Machine(Slot(self.root / name), self.wishes, self.public_key)
+    def _machine(self, name: str) -> StateMachine:
+        return StateMachine(Slot(self.root / name), self.options, self.public_key)
 
     def sync(self, store: Store, report_to: Store | None = None) -> Synced:
         machines = {name: self._machine(name) for name in self.names}
-        blind, looked = Outcome(), None
+        offline, published = Outcome(), None
         for machine in machines.values():  # before the network, which may be slow to fail
             with suppress(OSError), machine.slot.locked():  # what fails here is met again below
                 machine.try_to_settle()
         with ExitStack() as lock:
             try:
-                looked = self._look(store, lock)
+                published = self._read_index(store, lock)
             except (KilnError, OSError) as error:
-                blind.stick(error)
-            synced = Synced(troubles=blind.troubles)
+                offline.mark_stuck(error)
+            synced = Synced(troubles=offline.troubles)
             for name, machine in machines.items():
-                outcome, last = Outcome(blind.said), machine.state.said
-                if looked:
+                outcome, last = Outcome(offline.said), machine.state.said
+                if published:
                     try:
-                        Follower(machine, store, *looked, outcome).follow(self.id)
+                        Follower(machine, store, *published, outcome).follow(self.id)
                     except (KilnError, OSError) as error:
-                        outcome.stick(error)
+                        outcome.mark_stuck(error)
                 elif last.result == "failed":
                     outcome.said = last
                 synced.models[name] = _finish(machine, outcome)
@@ -77,7 +77,7 @@ class Device:
             synced.troubles.append(KilnError(f"The report was not sent. {error}"))
         return synced
 
-    def _look(self, store: Store, lock: ExitStack) -> tuple[Index, bytes]:
+    def _read_index(self, store: Store, lock: ExitStack) -> tuple[Index, bytes]:
         """Read the index. Only once the store has answered does this sync keep others out."""
         require_authentic(store)
         path = self.root / ".kiln" / "index.json"
@@ -89,11 +89,11 @@ class Device:
         if not self.allow_older:
             ledgers = (Ledger.read(self.root / name / "current").seen for name in self.names)
             for seen in [latest.seen] if latest.seen else ledgers:
-                refuse_older(store, Seen.of(index), seen, self.root)
-        IndexCopy.of(store, found, Seen.of(index)).write(path)
+                refuse_older(store, Watermark.of(index), seen, self.root)
+        IndexCopy.of(store, found, Watermark.of(index)).write(path)
         return index, found.data
 
-    def forgive(self) -> None:
+    def clear_refusals(self) -> None:
         """Have the next sync try the versions that were refused."""
         for name in self.names:
             with Slot(self.root / name).locked() as state:
@@ -115,7 +115,7 @@ class Device:
         return versions
 
 
-def _finish(machine: Machine, outcome: Outcome) -> ModelReport:
+def _finish(machine: StateMachine, outcome: Outcome) -> ModelReport:
     """Bring a model to rest, and record what there is to say of it."""
     try:
         with machine.slot.locked() as state:
@@ -123,12 +123,12 @@ def _finish(machine: Machine, outcome: Outcome) -> ModelReport:
             try:
                 machine.settle()
             except CheckError as error:
-                outcome.fail(state.good.version if state.good else None, str(error))
+                outcome.mark_failed(state.good.version if state.good else None, str(error))
             except (KilnError, OSError) as error:
-                outcome.stick(error)
+                outcome.mark_stuck(error)
             for version in sorted(state.refused.keys() - refused):
-                outcome.fail(version, state.refused[version])
+                outcome.mark_failed(version, state.refused[version])
             state.said = state.report(outcome.said)
     except OSError as error:
-        outcome.stick(error)
+        outcome.mark_stuck(error)
     return machine.state.report(outcome.said)

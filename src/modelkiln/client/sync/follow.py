@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from modelkiln._util.gpu import find_gpu
 from modelkiln.client.choose import Chosen, choose_libraries, choose_version, served_entry
 from modelkiln.client.install import Installation, with_libraries
-from modelkiln.client.ledger import Seen, distrust
-from modelkiln.client.runtimes import cannot_compile, named_server
-from modelkiln.client.sync.state_machine import Machine, UnfitError
+from modelkiln.client.ledger import Watermark, forget_hashes
+from modelkiln.client.runtimes import cannot_compile, named_runtime
+from modelkiln.client.sync.state_machine import StateMachine, UnfitError
 from modelkiln.client.verify import pulled_targets
 from modelkiln.errors import CheckError, InputError, KilnError, MissingObjectError
 from modelkiln.store.base import Store
@@ -26,11 +26,11 @@ class Outcome:
     said: ModelReport = field(default_factory=ModelReport)
     troubles: list[KilnError] = field(default_factory=list)
 
-    def fail(self, version: str | None, cause: str) -> None:
+    def mark_failed(self, version: str | None, cause: str) -> None:
         if self.said.result != "failed":
             self.said = ModelReport(result="failed", wanted=version, cause=cause)
 
-    def stick(self, error: KilnError | OSError, wanted: str | None = None) -> None:
+    def mark_stuck(self, error: KilnError | OSError, wanted: str | None = None) -> None:
         if isinstance(error, OSError):
             error = KilnError(f"{error}. Check the folder's permissions and its free space.")
         self.troubles.append(error)
@@ -42,7 +42,7 @@ class Outcome:
 class Follower:
     """Downloads happen outside the slot's lock, so that `--back` never waits for the network."""
 
-    machine: Machine
+    machine: StateMachine
     store: Store
     index: Index
     data: bytes
@@ -62,21 +62,21 @@ class Follower:
                 and (version in state.recalled or self.index.role(name, version))
             ]
             # With no way back, a recalled version stays until the served one has been tried.
-            if state.good and state.good.version in state.recalled and machine.way_back():
+            if state.good and state.good.version in state.recalled and machine.fallback():
                 machine.try_to_settle()
             self._require_known(name)
             rollout = self.index.live_rollouts.get(name)
             if rollout and (cause := state.refused.get(rollout.entry.version)):
-                self.outcome.fail(rollout.entry.version, cause)
+                self.outcome.mark_failed(rollout.entry.version, cause)
             slot.prune(self._coming(versions))
         for entry in due:
             try:
                 self._take(entry)
                 break
             except (CheckError, UnfitError) as error:
-                self.outcome.fail(entry.version, str(error))
+                self.outcome.mark_failed(entry.version, str(error))
             except (KilnError, OSError) as error:
-                self.outcome.stick(error, entry.version)
+                self.outcome.mark_stuck(error, entry.version)
         self._mend_the_others(versions)
         with slot.locked():
             slot.prune(self._coming(versions))
@@ -88,13 +88,13 @@ class Follower:
 
     def _coming(self, due: list[str]) -> list[str]:
         refused = self.machine.state.refused
-        return [self.machine.wishes.folder(version) for version in due if version not in refused]
+        return [self.machine.options.folder(version) for version in due if version not in refused]
 
     def _take(self, entry: Entry) -> None:
-        machine, folder = self.machine, self.machine.wishes.folder(entry.version)
+        machine, folder = self.machine, self.machine.options.folder(entry.version)
         with machine.slot.locked():
-            if machine.needs(entry.version):
-                distrust(machine.slot.folder(folder))
+            if machine.is_pending(entry.version):
+                forget_hashes(machine.slot.folder(folder))
         self._install(Chosen.of(self.index, self.data, entry), folder)
         with machine.slot.locked():
             machine.take(entry.version)
@@ -106,7 +106,7 @@ class Follower:
             is_good = passed == state.good
             if (is_good and passed.version in due) or state.bars(passed):
                 continue
-            if not machine.flaw(passed, machine.public_key if is_good else None, quick=True):
+            if not machine.damage(passed, machine.public_key if is_good else None, quick=True):
                 continue
             try:
                 wanted = (machine.slot.root.name, passed.version, machine.public_key)
@@ -132,7 +132,7 @@ class Follower:
         Installation(
             self.store,
             with_libraries(entry, libraries),
-            Seen.of(self.index),
+            Watermark.of(self.index),
             chosen.signed_index,
             allow_older=True,
             donors=[slot.folder(other) for other in kept if other != name],
@@ -140,19 +140,19 @@ class Follower:
         ).into(slot.folder(name))
 
     def _choose(self, entry: Entry) -> list[Library]:
-        slot, wishes, good = self.machine.slot, self.machine.wishes, self.machine.state.good
-        if wishes.weights_only:
+        slot, options, good = self.machine.slot, self.machine.options, self.machine.state.good
+        if options.weights_only:
             if why := cannot_compile(entry):
                 log.warning("%s", why)
             return []
         had = map(Target.find, (pulled_targets(slot.folder(good.folder)) or ()) if good else ())
-        if not wishes.targets and any(target and target.sm for target in had) and not find_gpu():
+        if not options.targets and any(target and target.sm for target in had) and not find_gpu():
             raise KilnError(
                 "The current version runs on a GPU, and none is found now. Check the driver, or "
                 "name the CPU's library with --target."
             )
-        told = named_server(wishes.runtime) if wishes.runtime else None
+        runtime = named_runtime(options.runtime) if options.runtime else None
         try:
-            return choose_libraries(entry, wishes.targets, told)
+            return choose_libraries(entry, options.targets, runtime)
         except InputError as error:
             raise UnfitError(str(error)) from None

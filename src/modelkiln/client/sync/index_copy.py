@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from modelkiln._util import disk, text
 from modelkiln.client.choose import published_bytes
-from modelkiln.client.ledger import Seen, read_record
+from modelkiln.client.ledger import Watermark, read_record
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX
 
@@ -17,12 +17,12 @@ class IndexCopy(BaseModel):
     tag: str = ""
     index: str = ""
     """In Latin-1, which keeps every byte."""
-    seen: Seen | None = None
+    seen: Watermark | None = None
     checksum: str = ""
     """Of the other fields. Earlier releases wrote none."""
 
     @classmethod
-    def of(cls, store: Store, found: Snapshot, seen: Seen) -> "IndexCopy":
+    def of(cls, store: Store, found: Snapshot, seen: Watermark) -> "IndexCopy":
         index = found.data.decode("latin-1")
         copy = cls(address=store.address, tag=found.tag, index=index, seen=seen)
         return copy.model_copy(update={"checksum": copy._checksum()})

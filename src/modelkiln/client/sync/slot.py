@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from modelkiln._util import disk
 from modelkiln.client.install import set_aside
-from modelkiln.client.sync.state import Passed, State
+from modelkiln.client.sync.state import GoodVersion, State
 from modelkiln.client.verify import RECEIPT, find_receipt
 from modelkiln.errors import InputError
 
@@ -99,8 +99,8 @@ class Slot:
         lost = not self.folder(state.good.folder).is_dir() if state.good else not state.moving
         if linked and lost and (not state.good or self.linked("current") in linked):
             log.warning("%s is lost or stale, so it is made from the links.", self.root / STATE)
-            state.good = Passed.at(linked[0])
-            state.previous = Passed.at(linked[-1]) if linked[-1] != linked[0] else None
+            state.good = GoodVersion.at(linked[0])
+            state.previous = GoodVersion.at(linked[-1]) if linked[-1] != linked[0] else None
             state.moving = True
 
     def folder(self, name: str) -> Path:

@@ -10,7 +10,7 @@ FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 """Under `versions/`: a version, and after a + the digest of any choice of libraries."""
 
 
-class Passed(BaseModel):
+class GoodVersion(BaseModel):
     """A version that has been current, and passed every check that its sync had."""
 
     version: str
@@ -24,9 +24,9 @@ class Passed(BaseModel):
 
 
 class State(BaseModel):
-    good: Passed | None = None
+    good: GoodVersion | None = None
     """Where `current` leads, except during a trial."""
-    previous: Passed | None = None
+    previous: GoodVersion | None = None
     moving: bool = False
     """Set before `current` moves, and until a command has succeeded, in whichever sync."""
     announced: FolderName | None = None
@@ -40,11 +40,11 @@ class State(BaseModel):
     said: ModelReport = ModelReport()
 
     @property
-    def kept(self) -> list[Passed]:
+    def kept(self) -> list[GoodVersion]:
         """The versions that stay on the disk, in the order in which the device prefers them."""
         passed = [found for found in (self.good, self.previous) if found]
         if self.announced and all(found.folder != self.announced for found in passed):
-            passed.append(Passed.at(self.announced))
+            passed.append(GoodVersion.at(self.announced))
         return passed
 
     @property
@@ -52,7 +52,7 @@ class State(BaseModel):
         """Whether the server may be running anything other than `good`."""
         return self.moving or self.announced != (self.good.folder if self.good else None)
 
-    def bars(self, passed: Passed) -> bool:
+    def bars(self, passed: GoodVersion) -> bool:
         """Whether the device may not return to a version."""
         return passed.version in self.refused or passed.version in self.recalled
 
@@ -66,7 +66,7 @@ class State(BaseModel):
         speed = self.good.tokens_per_second if self.good else None
         return said.model_copy(update={"version": version, "tokens_per_second": speed})
 
-    def make_good(self, passed: Passed | None) -> None:
+    def make_good(self, passed: GoodVersion | None) -> None:
         """`previous` becomes the best of the other two that the device may still return to."""
         others = [p for p in (self.good, self.previous) if p and p != passed]
         self.good, self.previous = passed, min(others, key=self.bars, default=None)

@@ -18,7 +18,7 @@ from pathlib import Path
 from modelkiln._util.text import digest
 from modelkiln.client.sync.command import run_command
 from modelkiln.client.sync.slot import Slot
-from modelkiln.client.sync.state import Passed, State
+from modelkiln.client.sync.state import GoodVersion, State
 from modelkiln.client.verify import require_intact
 from modelkiln.errors import CheckError, InputError, KilnError
 
@@ -31,7 +31,7 @@ class UnfitError(InputError):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SyncOptions:
     targets: list[str] = field(default_factory=list)
     weights_only: bool = False
     runtime: str | None = None
@@ -47,11 +47,11 @@ class Wishes:
 
 
 @dataclass
-class Machine:
+class StateMachine:
     """Every method needs the slot's lock. CheckError is a version's fault, as is UnfitError."""
 
     slot: Slot
-    wishes: Wishes
+    options: SyncOptions
     public_key: Path | None
     moved: bool = False
 
@@ -59,9 +59,9 @@ class Machine:
     def state(self) -> State:
         return self.slot.state
 
-    def needs(self, version: str) -> bool:
+    def is_pending(self, version: str) -> bool:
         """Whether a version that is due has yet to be taken. Raises CheckError if it is refused."""
-        if self.state.good and self.state.good.folder == self.wishes.folder(version):
+        if self.state.good and self.state.good.folder == self.options.folder(version):
             return False
         if version in self.state.refused:
             raise CheckError(self.state.refused[version])
@@ -69,15 +69,15 @@ class Machine:
 
     def take(self, version: str) -> None:
         """Try a version whose folder is whole. If it fails, the device is back where it was."""
-        if not self.needs(version):
+        if not self.is_pending(version):
             return
-        new = Passed(version=version, folder=self.wishes.folder(version))
+        new = GoodVersion(version=version, folder=self.options.folder(version))
         try:
             with self._trial(new):
                 known = (passed for passed in self.state.kept if passed.folder == new.folder)
                 new = next(known, None) or self._self_tested(new)
                 self._point(new, self.state.good)
-                self._announce(new)
+                self._run_on_change(new)
         except (KilnError, OSError) as error:
             if isinstance(error, CheckError):
                 self.state.refuse(version, str(error))
@@ -89,18 +89,18 @@ class Machine:
         """Come to rest. While `mending`, a damaged version stays current, for the sync to mend."""
         state = self.state
         if state.good and state.good.version in state.recalled:
-            self._retreat(self.way_back(), "was recalled")
-        flaw = self.flaw(state.good, self.public_key, quick=True) if state.good else None
-        if flaw and not mending and (way := self.way_back()):
-            self._retreat(way, f"cannot be used ({flaw})")
-            flaw = None
+            self._retreat(self.fallback(), "was recalled")
+        damage = self.damage(state.good, self.public_key, quick=True) if state.good else None
+        if damage and not mending and (fallback := self.fallback()):
+            self._retreat(fallback, f"cannot be used ({damage})")
+            damage = None
         usable = state.good and state.previous and not state.bars(state.previous)
         self._point(state.good, state.previous if usable else None)
-        if flaw:
+        if damage:
             state.moving = True  # a server must load it anew once it is mended
             if not mending:
-                raise KilnError(flaw)
-        elif self.wishes.command and state.owes_command:
+                raise KilnError(damage)
+        elif self.options.command and state.owes_command:
             self._run_owed_command()
 
     def try_to_settle(self) -> None:
@@ -110,30 +110,32 @@ class Machine:
         except (KilnError, OSError) as error:
             log.error("error: %s", error)
 
-    def go_back(self) -> Passed:
+    def go_back(self) -> GoodVersion:
         """Refuse what `current` leads to, and return to the version before it."""
         state, name = self.state, self.slot.linked("current")
         cut_off = state.good and name != state.good.folder
-        if not (name and (way := state.good if cut_off else self.way_back())):
+        if not (name and (fallback := state.good if cut_off else self.fallback())):
             raise InputError(f"{self.slot.root} has no earlier good version. Use `kiln rollback`.")
-        if (leaving := Passed.at(name).version) != way.version:
+        if (leaving := GoodVersion.at(name).version) != fallback.version:
             state.refuse(leaving, "Someone ran `kiln sync --back` on it.")
-        state.make_good(way)
+        state.make_good(fallback)
         self.settle()
-        return way
+        return fallback
 
-    def way_back(self) -> Passed | None:
+    def fallback(self) -> GoodVersion | None:
         """The best other version on the disk that is allowed, and whose every file is sound."""
         state = self.state
         for passed in state.kept:
             if passed == state.good or state.bars(passed):
                 continue
-            if not (flaw := self.flaw(passed, self.public_key)):
+            if not (damage := self.damage(passed, self.public_key)):
                 return passed
-            log.warning("There is no way back to %s: %s", passed.version, flaw)
+            log.warning("There is no way back to %s: %s", passed.version, damage)
         return None
 
-    def flaw(self, passed: Passed, public_key: Path | None, *, quick: bool = False) -> str | None:
+    def damage(
+        self, passed: GoodVersion, public_key: Path | None, *, quick: bool = False
+    ) -> str | None:
         """Why a version's folder is not to be loaded, if it is not."""
         try:
             require_intact(self.slot.folder(passed.folder), public_key, quick=quick)
@@ -147,24 +149,24 @@ class Machine:
         try:
             if good and good.folder != state.announced:
                 with self._trial(good):
-                    self._announce(good)
+                    self._run_on_change(good)
             else:
-                self._announce(good)
+                self._run_on_change(good)
         except CheckError as error:
             if not good:  # a command that waits for a server can never succeed with no model
                 log.warning("%s has no version. %s", self.slot.root.name, error)
                 state.announced, state.moving = None, False
             elif good.folder == state.announced:
                 raise KilnError(f"{error} It has accepted {good.version} before.") from None
-            elif way := self.way_back():
+            elif fallback := self.fallback():
                 state.refuse(good.version, str(error))
-                self._retreat(way, "failed")
+                self._retreat(fallback, "failed")
                 self.settle()
             else:
                 raise
 
     @contextmanager
-    def _trial(self, passed: Passed) -> Iterator[None]:
+    def _trial(self, passed: GoodVersion) -> Iterator[None]:
         """Count a trial until it ends, and do not blame a version for a damaged copy of it."""
         tries, version = self.state.tries, passed.version
         try:
@@ -174,15 +176,15 @@ class Machine:
             self.slot.save()
             yield
         except (CheckError, UnfitError):
-            if flaw := self.flaw(passed, self.public_key):
-                raise KilnError(flaw) from None
+            if damage := self.damage(passed, self.public_key):
+                raise KilnError(damage) from None
             raise
         finally:
             tries.pop(version, None)
 
-    def _self_tested(self, new: Passed) -> Passed:
+    def _self_tested(self, new: GoodVersion) -> GoodVersion:
         try:
-            speed = self.wishes.selftest(self.slot.folder(new.folder))
+            speed = self.options.selftest(self.slot.folder(new.folder))
         except (CheckError, UnfitError) as error:
             if self._good_fails_too():
                 raise KilnError(f"The last good version fails here too. {error}") from None
@@ -192,20 +194,20 @@ class Machine:
     def _good_fails_too(self) -> bool:
         """Whether the good version now fails a self-test that it passed, so the machine changed."""
         good = self.state.good
-        if not good or good.tokens_per_second is None or self.flaw(good, None):
+        if not good or good.tokens_per_second is None or self.damage(good, None):
             return False
         try:
-            self.wishes.selftest(self.slot.folder(good.folder))
+            self.options.selftest(self.slot.folder(good.folder))
         except KilnError:
             return True
         return False
 
-    def _retreat(self, way: Passed | None, why: str) -> None:
-        where = f"back to {way.version}" if way else "and there is none to go back to"
+    def _retreat(self, fallback: GoodVersion | None, why: str) -> None:
+        where = f"back to {fallback.version}" if fallback else "and there is none to go back to"
         log.warning("The current version of %s %s, %s.", self.slot.root.name, why, where)
-        self.state.make_good(way)
+        self.state.make_good(fallback)
 
-    def _point(self, current: Passed | None, previous: Passed | None) -> None:
+    def _point(self, current: GoodVersion | None, previous: GoodVersion | None) -> None:
         """`previous` goes first, so that the links alone show the way back if the state is lost."""
         folder = current.folder if current else None
         if folder != self.slot.linked("current"):
@@ -223,13 +225,13 @@ class Machine:
             if not recorded:
                 raise
 
-    def _announce(self, passed: Passed | None) -> None:
-        if self.wishes.command:
+    def _run_on_change(self, passed: GoodVersion | None) -> None:
+        if self.options.command:
             self._record_move()
             variables = {
                 "MODEL_NAME": self.slot.root.name,
                 "MODEL_VERSION": passed.version if passed else "",
                 "MODEL_DIR": str(self.slot.root / "current"),
             }
-            run_command(self.wishes.command, variables, self.wishes.timeout)
+            run_command(self.options.command, variables, self.options.timeout)
             self.state.announced, self.state.moving = passed.folder if passed else None, False
