@@ -25,7 +25,7 @@ def flush(*paths: Path) -> None:
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Of a folder, or of a file that it makes. Raises BlockingIOError in place of waiting."""
+    """Lock a folder, or a file that this makes. Unless it may `wait`, it raises BlockingIOError."""
     with _opened(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
@@ -33,7 +33,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """What is made at the path that this gives takes the place of `path`, in one step."""
+    """Yield a temporary path, and then atomically replace `path` with what was made there."""
     fresh = path.with_name(f".{path.name}.new")
     fresh.unlink(missing_ok=True)
     try:

@@ -8,10 +8,10 @@ from pathlib import Path
 from modelkiln.targets import Target, host_cpu
 
 _TEGRA = {53, 62, 72, 87, 88, 101, 110}
-"""Orin is 87. Thor is 110, and was 101 before CUDA 13."""
+"""The compute capabilities of Jetsons. Orin is 87. Thor is 110, and was 101 before CUDA 13."""
 _DRIVER = "libcuda.so.1"
 _ON_GKE = Path("/usr/local/nvidia/lib64")
-"""GKE mounts the driver here, and leaves it to the image to look."""
+"""Where GKE mounts the driver, without putting it on the library path."""
 _ERRORS = {
     34: " (it is only the toolkit's stub)",
     100: " (it has no device)",
@@ -85,7 +85,7 @@ def misfit(target: Target, gpu: Gpu | None) -> str | None:
 
 
 def runs_on(code: int, device: int) -> bool:
-    """Machine code runs on later GPUs of its own generation, except to or from Jetson's."""
+    """Whether code runs on a GPU: a later one of its generation, except to or from Jetson's."""
     if {code, device} & _TEGRA:
         return code == device
     return code // 10 == device // 10 and code <= device

@@ -35,7 +35,7 @@ class ResourceError(KilnError):
 
 
 def module_command(module: str) -> list[str]:
-    """As `python -P -m`, which Python 3.10 lacks: no file of the current folder is imported."""
+    """The command `python -P -m module`, made for Python 3.10, which lacks -P."""
     script = (
         "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
         "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
@@ -79,7 +79,7 @@ def describe_exit(code: int) -> str:
 
 
 def _failure(what: str, code: int, output: str) -> KilnError:
-    """The last line of a traceback is its cause, so it also comes first, where no cut loses it."""
+    """A failed child's error. A traceback's last line also comes first, where no cut loses it."""
     earlier, _, last = output[-1500:].rpartition("\n")
     told = f" {last}\n{earlier}\n{last}" if code > 0 and earlier else f"\n{output[-1500:]}"
     kind = ResourceError if code == os.EX_TEMPFAIL or -code in _FROM_OUTSIDE else KilnError

@@ -28,7 +28,7 @@ from modelkiln.errors import InputError, KilnError
 
 _CPU_SECONDS, _MEMORY = 5, 2**30
 _GROWTH, _CHARACTERS = 8, 100_000
-"""A text may be so many times as long as the template and its variables, and so much more."""
+"""The limit of a rendered text: so many times its input's length, and so many characters more."""
 _idle: "list[subprocess.Popen[str]]" = []
 
 
@@ -116,7 +116,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
+    """The `tojson` of transformers, which escapes no HTML and keeps the order of keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -52,7 +52,7 @@ class FileTensor:
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...] | None = None
-    """In elements. None is row-major order."""
+    """The strides in elements, or None for row-major order."""
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -100,14 +100,14 @@ class FileTensor:
 
 
 def blocks(tensor: Tensor) -> Iterator[Array]:
-    """Its values in float32, a few rows at a time."""
+    """A tensor's values in float32, a few rows at a time."""
     count = tensor.shape[0]
     for start in range(0, count, _BLOCK_ROWS):
         yield tensor.rows(start, min(start + _BLOCK_ROWS, count)).astype(np.float32)
 
 
 def same_values(a: Tensor, b: Tensor, limit: int | None = None) -> bool:
-    """In the first `limit` blocks. Those of two dtypes may differ by rounding."""
+    """Whether two tensors agree in their first `limit` blocks, up to rounding if dtypes differ."""
     slack = 0 if a.dtype == b.dtype else 2**-8
     pairs = islice(zip(blocks(a), blocks(b), strict=True), limit)
     return a.shape == b.shape and all(np.allclose(x, y, slack, slack**3) for x, y in pairs)

@@ -54,7 +54,7 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's own JSON files."""
+    """The object in one of a model's own JSON files."""
     content = read_text(path)
     try:
         value = json.loads(content)

@@ -12,7 +12,7 @@ B = TypeVar("B")
 
 
 def in_threads(call: Callable[[A], B], items: Iterable[A], count: int) -> list[B]:
-    """As a pool's `map`, but the first error ends it. A pool would wait for a stalled socket."""
+    """Map in daemon threads until the first error. A pool would wait for a stalled socket."""
     waiting = deque(enumerate(items))
     total = len(waiting)
     done: SimpleQueue[tuple[int, B] | BaseException] = SimpleQueue()

@@ -44,7 +44,7 @@ AllowOlderOption = Annotated[
 
 
 def published_targets(words: list[str] | None) -> list[str]:
-    """The store knows which there are, and may know more than this release."""
+    """Targets in lower case, unchecked, since a store may have some that this release lacks."""
     return [word.strip().lower() for word in words or []]
 
 

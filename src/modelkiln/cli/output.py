@@ -23,7 +23,7 @@ _STYLES = {"built": "green", "build": "green", "failed": "red", "refuse": "red",
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """A text without the control characters that a terminal would obey."""
     return _CONTROL.sub("\ufffd", text)
 
 
@@ -36,7 +36,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """In a terminal the last column wraps. In a pipe nothing does."""
+    """Print a table, whose cells wrap in a terminal and never in a pipe."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _as_of_now(folder: Path) -> Path:
-    """`kiln sync` may move its link while a model loads."""
+    """A folder with its link resolved, since `kiln sync` may move that while a model loads."""
     return folder.resolve() if folder.is_symlink() and folder.exists() else folder
 
 
@@ -45,7 +45,7 @@ def _wanted(target: str | None) -> str | None:
 
 
 def _print(pieces: Generator["Said", None, None]) -> None:
-    """Thinking goes to stderr, so that stdout has the answer alone."""
+    """Print an answer as it comes, with its thinking on stderr."""
     thinking = False
     with closing(pieces):
         for reasoning, content in pieces:

@@ -24,11 +24,11 @@ class Chosen:
     index: Index
     entry: Entry
     signed_index: bytes | None
-    """The generation that names the entry, if it is signed."""
+    """The bytes of the generation that names the entry, if it is signed."""
 
     @classmethod
     def of(cls, index: Index, data: bytes, entry: Entry) -> "Chosen":
-        """`data` is the index, byte for byte."""
+        """An entry of `index`, which was parsed from `data`."""
         return cls(index, entry, data if index.signature else None)
 
 
@@ -98,10 +98,10 @@ def served_entry(store: Store, index: Index, name: str) -> Entry:
 def choose_libraries(
     version: Version, targets: list[str], named: ServingRuntime | None
 ) -> list[Library]:
-    """Those that were asked for, or else those that fit, GPU first.
+    """The libraries in `targets`, or else those that fit this machine, GPU first.
 
-    Any that the runtime which we were `told` of cannot load is left out. MLC's engine can do
-    without, if it compiles this model, so for that there may be none.
+    Any that the runtime cannot load is left out. A `named` MLC engine can do without, if it
+    compiles this model, so for that there may be none.
     """
     by_target = {library.target: library for library in version.libraries}
     for target in targets:

@@ -15,7 +15,7 @@ def serve_commands(
     runtime: ServingRuntime | None = None,
     kiln: str = "kiln",
 ) -> dict[str, str]:
-    """Each command, by what it is for. The last one serves."""
+    """The commands that run a folder, each under its purpose. The last one serves."""
     # The default mode caps the context at 8,192. This one is what `memory` is estimated for.
     mlc = ["mlc_llm", "serve", str(folder), "--mode", "interactive"]
     if library is None:

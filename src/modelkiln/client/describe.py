@@ -12,7 +12,7 @@ from modelkiln.store.base import Store
 from modelkiln.store.records import Library, Version
 
 Facts = dict[str, dict[str, str]]
-"""By section, and then by label."""
+"""A version's description, by section and then by label."""
 
 _CHAT_CONFIG = "mlc-chat-config.json"
 _TEMPLATE = {
@@ -33,7 +33,7 @@ _LIMITS = {"context_window_size": "Context", "prefill_chunk_size": "Prefill chun
 _MEMORY = {"weights": "Weights in memory", "kv_cache": "KV cache", "workspace": "Workspace"}
 _PIECE = re.compile(r"\w+|\s+|.")
 _MOST_PIECES = 2000
-"""Matching takes the square of the length, so longer texts are marked whole."""
+"""The longest text that is compared word by word, which takes the square of its length."""
 
 
 def shown_answer(answer: str) -> str:
@@ -41,7 +41,7 @@ def shown_answer(answer: str) -> str:
 
 
 def _template(store: Store, version: Version) -> Iterator[tuple[str, object]]:
-    """Its name says little, since most are the model's own. The rest is in the version's folder."""
+    """The prompt format's facts, from the chat config in the version's folder."""
     yield "Name", version.conv_template
     found = store.find(version.prefix + _CHAT_CONFIG)
     recorded = {file.sha256 for file in version.files if file.path == _CHAT_CONFIG}
@@ -134,7 +134,7 @@ class Line:
         return self.old != self.new
 
     def pieces(self) -> tuple[list[tuple[str, bool]], list[tuple[str, bool]]]:
-        """Each side in pieces, with whether the other side lacks it."""
+        """The old and the new text in pieces, each with whether the other text lacks it."""
         old, new = _PIECE.findall(self.old or ""), _PIECE.findall(self.new or "")
         matcher = SequenceMatcher(None, old, new, autojunk=False)
         # Marking the words of two texts that have little in common only makes them hard to read.

@@ -61,7 +61,7 @@ class Installation:
     """Whether the folder is known to be this model's, even if it has lost its records."""
 
     def into(self, folder: Path) -> bool:
-        """Whether any of the model's files changed."""
+        """Create or update a folder, and return whether any of the model's files changed."""
         try:
             with ExitStack() as locks:
                 # A folder's own lock does not reach other machines, as a file's does over NFS.
@@ -128,7 +128,7 @@ class Installation:
         return True
 
     def _records(self, ledger: Ledger) -> dict[str, bytes]:
-        """The receipt comes last, since it says what the folder is."""
+        """Our own files, in the order of writing. The receipt is last: it names the version."""
         return {
             **({SIGNED_INDEX: self.signed_index} if self.signed_index else {}),
             LEDGER: ledger.model_dump_json().encode(),
@@ -136,7 +136,7 @@ class Installation:
         }
 
     def _tidy(self, folder: Path, records: dict[str, bytes]) -> None:
-        """Also clears what an earlier release, killed after its swap, left of the old model."""
+        """Write `records`, and remove what unfinished pulls, of any release, left behind."""
         shutil.rmtree(folder / swap.WORK, ignore_errors=True)
         for name, data in records.items():
             disk.write_if_changed(folder / name, data)
@@ -182,7 +182,7 @@ def _require_pulled(folder: Path) -> None:
 
 
 def _seen_by(receipt: Version | None) -> Watermark | None:
-    """Earlier releases kept no ledger. A version is published after the generation of its plan."""
+    """The watermark of a folder with no ledger: the generation after its version's plan."""
     try:
         entry = Entry.model_validate(receipt.model_dump() if receipt else None)
     except ValidationError:
@@ -191,7 +191,7 @@ def _seen_by(receipt: Version | None) -> Watermark | None:
 
 
 def _clear(staging: Path, keep: set[str]) -> None:
-    """Nothing may be appended to a link. A folder in here may be a volume of the user's."""
+    """Delete links, and files not in `keep`. Folders stay: they may be the user's volumes."""
     for path in list(staging.iterdir()):
         if path.is_symlink() or (
             path.is_file() and (path.name not in keep or path.stat().st_nlink > 1)

@@ -25,7 +25,7 @@ def read_record(path: Path, kind: type[M]) -> M | None:
 
 
 class Watermark(BaseModel):
-    """How far a store had come."""
+    """The generation and date of the latest index that was read from a store."""
 
     generation: int
     at: datetime | None
@@ -35,7 +35,7 @@ class Watermark(BaseModel):
         return cls(generation=index.generation, at=index.published_at)
 
     def is_before(self, other: "Seen | None") -> bool:
-        """A store that was begun afresh has a lower generation too, but a later date."""
+        """Whether this is stale. A store begun afresh has a lower generation, but a later date."""
         if other is None or self.generation >= other.generation:
             return False
         return not (self.at and other.at and self.at > other.at)
@@ -59,7 +59,7 @@ class Ledger(BaseModel):
         self.hashed[path.name] = (stat.st_size, stat.st_mtime_ns, sha256)
 
     def sha256(self, path: Path) -> str | None:
-        """The file is read only if it has been written to since it was noted."""
+        """A file's SHA-256, which is computed only if its size or date is not as noted."""
         if not path.is_file():
             return None
         stat, known = path.stat(), self.hashed.get(path.name)

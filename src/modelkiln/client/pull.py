@@ -23,9 +23,9 @@ class Pulled:
     version: str
     folder: Path
     libraries: tuple[Path, ...]
-    """The best for this machine comes first."""
+    """The pulled libraries, with the best for this machine first."""
     changed: bool = field(default=True, compare=False)
-    """False if the folder was up to date."""
+    """Whether any file changed. It is False if the folder was up to date."""
 
 
 def pull(

@@ -28,7 +28,7 @@ class ServingRuntime:
     engine: bool
     """Whether it is MLC's engine, which can compile a library of its own from the weights."""
     packages: dict[str, str] | None = field(default=None, compare=False)
-    """Their versions, where it was asked and not just named."""
+    """The versions of its packages, or None if it was only named and not queried."""
     sources: str | None = field(default=None, compare=False)
 
 
@@ -55,7 +55,7 @@ def _queried(python: str) -> ServingRuntime | None:
 
 
 def named_runtime(runtime: str) -> ServingRuntime:
-    """By its name, or by the Python that it is installed for."""
+    """The runtime of this name, or the one that is installed for the Python at this path."""
     if named := NAMED.get(runtime.strip().lower()):
         return named
     python = shutil.which(Path(runtime).expanduser())
@@ -71,7 +71,7 @@ def named_runtime(runtime: str) -> ServingRuntime:
 
 @cache
 def installed_runtime() -> ServingRuntime | None:
-    """The one beside modelkiln. With none, the model is served from some other environment."""
+    """The runtime in modelkiln's own environment, if there is one."""
     if not any(map(util.find_spec, ("tvm", "mlc_llm"))):
         return None
     try:
@@ -82,7 +82,7 @@ def installed_runtime() -> ServingRuntime | None:
 
 
 def needs_of(library: Library) -> list[str]:
-    """The first release recorded none, and its CUDA libraries left two pointers to the runtime."""
+    """What a library needs of a runtime, inferred for the first release, which recorded none."""
     if library.needs or library.compiler != "tvm":
         return library.needs
     target = Target.find(library.target)
@@ -91,7 +91,7 @@ def needs_of(library: Library) -> list[str]:
 
 
 def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
-    """Why not, or None if it can."""
+    """Why a runtime cannot load a library, or None if it can."""
     needs = needs_of(library)
     if library.compiler != "tvm" and (runtime.packages is None or offers.FFI not in runtime.offers):
         # One that was only named, or is older than tvm-ffi, has not listed its functions.
@@ -111,7 +111,7 @@ def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
 
 
 def not_in_mlc(model: str, quantization: str | None = None) -> str:
-    """Given a quantization, it is only that which mlc-llm lacks."""
+    """The sentence that says mlc-llm lacks a model, or only this quantization of it."""
     what = f"{model} in {quantization}" if quantization else model
     advice = " For devices that compile their own, use q4f16_1." if quantization else ""
     return (
@@ -121,7 +121,7 @@ def not_in_mlc(model: str, quantization: str | None = None) -> str:
 
 
 def only_our_libraries(version: Version) -> str | None:
-    """Also for a version whose release did not record it."""
+    """Why only our libraries serve a version, even if its release did not record that."""
     if (version.source.model_type, version.quantization) == ("gemma2", "q4f16_ft"):
         return not_in_mlc("Gemma 2", version.quantization)
     return version.only_our_libraries

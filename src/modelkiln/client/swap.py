@@ -16,7 +16,7 @@ _NOW = Path(WORK, "now")
 
 
 def incoming(folder: Path) -> Path:
-    """Where the new files wait."""
+    """The folder in which new files wait for `swap`."""
     return folder / WORK / "new"
 
 
@@ -28,7 +28,7 @@ def _replace(path: Path, link: Callable[[Path, Path], None], source: Path) -> No
 
 
 def settle(folder: Path) -> None:
-    """Turn the links back into files, of whichever version `now` has. It also ends a cut swap."""
+    """Finish or undo a swap: turn the links back into files, of whichever version `now` has."""
     if not (folder / WORK).is_dir():
         return
     for path in list(folder.iterdir()):
@@ -43,7 +43,7 @@ def settle(folder: Path) -> None:
 
 
 def swap(folder: Path, arriving: list[str], leaving: list[str]) -> None:
-    """`arriving` wait in `incoming`. Where there are no links, as on FAT, they move in order."""
+    """Move `arriving` in and `leaving` out: at once, or in order where there are no links (FAT)."""
     old, names = folder / WORK / "old", [*arriving, *leaving]
     try:
         old.mkdir()

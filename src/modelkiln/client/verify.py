@@ -88,7 +88,7 @@ def require_intact(folder: Path, public_key: Path | None, *, quick: bool = False
 
 
 def require_signed(folder: Path, receipt: Version, public_key: Path) -> None:
-    """That an index which this key signed gives the hashes that the folder is checked against."""
+    """Refuse a folder whose hashes are not those of an index that this key signed."""
     key = signing.public_key(public_key)
     try:
         raw = json.loads((folder / SIGNED_INDEX).read_bytes())
@@ -108,7 +108,7 @@ def require_signed(folder: Path, receipt: Version, public_key: Path) -> None:
 
 
 def _is_part_of(entry: Version, receipt: Version) -> bool:
-    """Only libraries may be left out."""
+    """Whether a receipt has an entry's files, less only some libraries."""
     listed = {file.path for file in receipt.files}
     absent = {library.path for library in entry.libraries} - listed
     named = (entry.name, entry.version) == (receipt.name, receipt.version)

@@ -63,24 +63,24 @@ class Object:
         self._release(self._handle)
 
     def keep(self) -> None:
-        """For as long as the process lasts."""
+        """Keep the object alive for as long as the process lasts."""
         _process.TVMFFIObjectIncRef(self._handle)
 
     def fields(self, layout: str) -> tuple[Any, ...]:
-        """The first of them, as `struct` would read them."""
+        """The first fields after the object's header, read with a `struct` layout."""
         size = struct.calcsize(layout)
         return struct.unpack(layout, ctypes.string_at(self.address + _HEADER, size))
 
     def __call__(self, *arguments: object) -> Any:
-        """A tuple goes as a shape. A list goes, and comes back, as an array."""
+        """Call the function. A tuple goes as a shape, and a list goes and returns as an array."""
         return _unpack(*self.call(*arguments))
 
     def call(self, *arguments: object) -> tuple[Any, ...]:
-        """The result as TVM gave it."""
+        """Call the function, and return the raw kind, length and data of its result."""
         return _VALUE.unpack(self.bound(*arguments)().raw)
 
     def bound(self, *arguments: object) -> "Callable[[], ctypes.Array[ctypes.c_char]]":
-        """Packing takes longer than some kernels do, so those are timed without it."""
+        """A call whose arguments are packed already, since that takes longer than some kernels."""
         held = [_prepare(argument) for argument in arguments]
         packed = ctypes.create_string_buffer(b"".join(map(_pack, held)))
 

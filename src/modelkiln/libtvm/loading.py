@@ -47,7 +47,7 @@ def load_runtime() -> None:
 
 
 def load_cuda(gpu: Gpu) -> None:
-    """With NVIDIA's runtime of the newest CUDA that the driver supports."""
+    """Load TVM's CUDA backend, with the newest CUDA runtime that the driver supports."""
     load_runtime()
     if ffi.find("device_api.cuda"):
         return

@@ -31,18 +31,18 @@ VM_FUNCTIONS = """
     make_shape make_tuple match_shape null_value paged_attention_kv_cache_create reshape
     tuple_getitem
 """.split()
-"""CUDA libraries also call those of CUDA graphs, which are part of every CUDA backend."""
+"""The builtins that our libraries call, less those of CUDA graphs, which all CUDA backends have."""
 _PACKAGE = r"(apache-tvm|mlc-llm|mlc-ai|tvm)(-(nightly|cpu|cu\d+))*"
 _QUERY = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; import modelkiln; "
     "del sys.path[0]; from modelkiln.libtvm.offers import print_report; print_report()"
 )
-"""It takes modelkiln from here, and nothing else from here or from the current folder."""
+"""The script that `query` runs. It imports only modelkiln from here, and nothing from the cwd."""
 _SECONDS = 120
 
 
 def _makes_our_cache() -> bool:
-    """Makes an empty KV cache with the arguments that our libraries give."""
+    """Whether the runtime can make a KV cache with the arguments that our libraries give."""
     stand_in = ffi.function("ffi.Array")
     kernel = ["tirx", stand_in]
     try:
@@ -58,7 +58,7 @@ def _makes_our_cache() -> bool:
 
 
 def _fills_pointers() -> bool:
-    """No function lists what a runtime puts into a library, but its file has their names."""
+    """Whether the runtime fills in a library's tvm-ffi pointers, going by the names in its file."""
     maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
     for name in set(re.findall(r"/.*/libtvm(?:_runtime)?\.so$", maps, re.MULTILINE)):
         with (
@@ -71,7 +71,7 @@ def _fills_pointers() -> bool:
 
 
 def loaded_offers() -> set[str]:
-    """Of the runtime that this process has loaded."""
+    """What the runtime that this process has loaded offers."""
     names = set(ffi.function_names())
     words = {
         FFI: True,
@@ -99,7 +99,7 @@ def _offers(engine: bool) -> set[str]:
 
 
 def print_report() -> None:
-    """Print this interpreter's runtime. Each is loaded as it will be when it serves."""
+    """Print this interpreter's runtime as JSON, after loading it as it will be when it serves."""
     packages: dict[str, str] = {}
     for found in metadata.distributions():
         if match := re.fullmatch(_PACKAGE, str(found.name).lower().replace("_", "-")):
@@ -112,7 +112,7 @@ def print_report() -> None:
 
 
 def query(python: str) -> dict[str, Any]:
-    """What `tell` prints in that interpreter, which need not have modelkiln."""
+    """The runtime of another interpreter, which need not have modelkiln, from `print_report`."""
     try:
         done = subprocess.run(
             [python, "-c", _QUERY, str(Path(__file__).parents[2])],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def sources_digest() -> str:
-    """Of mlc-llm's and TVM's Python, which one commit's wheels for every CPU and CUDA share."""
+    """A digest of mlc-llm's and TVM's Python, which all the wheels of one commit share."""
     sha256 = hashlib.sha256()
     for package in ("mlc_llm", "tvm"):
         spec = util.find_spec(package)

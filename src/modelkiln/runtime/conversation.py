@@ -33,7 +33,7 @@ class Conversation:
         threads: int,
         only_question: str | None = None,
     ) -> None:
-        """Given its `only_question`, it takes just the memory for that."""
+        """Load a folder. Given the `only_question`, the KV cache is made just large enough."""
         self.turns: list[Message] = []
         target = check_folder(folder, wanted, public_key).target
         self._dialogue, self._system, self._seed = Dialogue(folder), system, seed
@@ -60,7 +60,7 @@ class Conversation:
         return self._dialogue.chat_prompt(messages)
 
     def ask(self, question: str) -> Generator[Delta, None, None]:
-        """The earliest turns are forgotten as the context fills. A refused question is no turn."""
+        """Stream an answer, forgetting the earliest turns if the context is full."""
         dialogue, longest, turns = self._dialogue, self._engine.model.longest, self.turns
         room = longest - min(self._limit, longest // 2)
         while len(prompt := self._prompt(turns, question)) > room and turns:

@@ -9,12 +9,13 @@ from modelkiln._util.tensors import Array
 
 PROBE_FILE = "kiln-probe.npz"
 ANSWER_TOKENS = 12
-"""The length of the answer that a build records beside them."""
+"""The length of the answer that a build records beside the logits."""
 MAX_LOGIT_ERROR = 0.05
-"""float16 activations stay near 0.01. A wrong layout or rotation is above 0.1."""
+"""The relative error allowed. float16 gives about 0.01, and a wrong layout or rotation over 0.1."""
 MAX_DIVERGENCE = 0.25
-"""Pythia's logits are all near 800, so even those of another position have an error under 0.01.
-Rounding in float16 gives it a divergence under 0.01, and another position 5.
+"""The KL allowed, for models such as Pythia, whose logits near 800 hide any relative error.
+
+Rounding in float16 gives Pythia a KL under 0.01, and the logits of another position give 5.
 """
 
 

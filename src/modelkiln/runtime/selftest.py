@@ -30,7 +30,7 @@ from modelkiln.targets import Target
 _CAPACITY, _TIMED = 512, 32
 _ADVICE = "Do not serve it here. Try another --target, and report this with the device's details."
 _TIE = 0.1
-"""Logits this close may come in either order on another device."""
+"""The gap under which two logits may come in either order on another device."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Report:
     target: str
     device: str
     against: str
-    """`logits` or `answer`."""
+    """What the library was held to: `logits` or `answer`."""
     logit_error: float | None
     kl: float | None
     prefill_tokens_per_second: float
@@ -95,7 +95,7 @@ def _run(folder: Path, version: Version, target: Target, threads: int) -> Report
 
 
 def _require_answer(model: Model, dialogue: Dialogue, run: Run) -> None:
-    """Decodes greedily, except that a tie goes to whichever token the recorded answer has."""
+    """Require the recorded answer from greedy decoding, with each tie going that answer's way."""
     logits = model.prefill(model.fitted(dialogue.prompt(run.prompt), ANSWER_TOKENS))
     made: list[int] = []
 

@@ -8,7 +8,7 @@ from modelkiln._util.tensors import FileTensor
 from modelkiln.errors import InputError
 
 INDEX_NAMES = ("tensor-cache.json", "ndarray-cache.json")
-"""TVM 0.22 and later open only the first, earlier releases only the second."""
+"""The shards' index. TVM 0.22 and later open only the first name, and earlier ones the second."""
 
 
 def is_weight_file(name: str) -> bool:

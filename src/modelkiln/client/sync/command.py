@@ -12,11 +12,11 @@ exec 3<&0 </dev/null
 (read -r ended <&3 || kill -s KILL 0) >/dev/null 2>&1 &
 exec /bin/sh -c "$1" 3<&-
 """
-"""If stdin closes with no line, the sync has died, and the command's process group is killed."""
+"""A script that runs $1, and kills its process group if the sync dies and stdin closes."""
 
 
 def run_command(command: str, variables: dict[str, str], timeout: float) -> None:
-    """Raises CheckError if it fails. A server that a finished command started goes on running."""
+    """Run a shell command, or raise CheckError. A server that it started outlives its end."""
     with subprocess.Popen(
         ["/bin/sh", "-c", _WITH_WATCHDOG, "sh", command],
         env=os.environ | variables,

@@ -26,7 +26,7 @@ class Synced:
     models: dict[str, ModelReport] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     troubles: list[KilnError] = field(default_factory=list)
-    """What may have passed by the next sync."""
+    """Errors that refuse no version, and may have passed by the next sync."""
 
 
 @dataclass

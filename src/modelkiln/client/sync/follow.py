@@ -40,7 +40,7 @@ class Outcome:
 
 @dataclass
 class Follower:
-    """Downloads happen outside the slot's lock, so that `--back` never waits for the network."""
+    """Syncs one model. It downloads outside the slot's lock, so `--back` never waits for that."""
 
     machine: StateMachine
     store: Store

@@ -16,10 +16,10 @@ class IndexCopy(BaseModel):
     address: str = ""
     tag: str = ""
     index: str = ""
-    """In Latin-1, which keeps every byte."""
+    """The index, decoded as Latin-1, which keeps every byte."""
     seen: Watermark | None = None
     checksum: str = ""
-    """Of the other fields. Earlier releases wrote none."""
+    """A digest of the other fields. Earlier releases wrote none."""
 
     @classmethod
     def of(cls, store: Store, found: Snapshot, seen: Watermark) -> "IndexCopy":
@@ -29,7 +29,7 @@ class IndexCopy(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "IndexCopy":
-        """A damaged copy is as good as none."""
+        """The copy at `path`, or an empty one if it is absent or damaged."""
         copy = read_record(path, cls) or cls()
         if not copy.checksum:
             return cls(seen=copy.seen)

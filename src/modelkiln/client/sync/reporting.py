@@ -26,7 +26,7 @@ def _of_the_board(name: str) -> str:
 
 
 def own_id() -> str:
-    """Jetsons that were flashed from one image share their host name, and not their serial."""
+    """The board's serial, or the host name. Jetsons flashed from one image share the latter."""
     return _of_the_board("serial-number") or socket.gethostname()
 
 

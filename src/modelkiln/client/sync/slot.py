@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 STATE = "state.json"
 _LINKS = ("current", "previous")
 _RESERVE, _RESERVE_BYTES = ".reserve", 2**16
-"""Room that a full disk gives up for the state, since going back has to be recorded."""
+"""A file that is deleted to make room for the state on a full disk."""
 
 
 @contextmanager
@@ -48,10 +48,10 @@ def read_state(root: Path) -> State:
 class Slot:
     root: Path
     state: State = field(default_factory=State)
-    """As of the last `locked`. It may be changed only in there."""
+    """The state as of the last `locked`, inside which alone it may be changed."""
 
     def require_ours(self) -> None:
-        """Sync deletes what it does not need, so it takes no folder of the user's."""
+        """Refuse a folder that sync did not make, since sync deletes what it does not need."""
         names = {path.name for path in self.root.glob("*")} - {f".{STATE}.new"}
         versions = self.root.glob(f"versions/*/{RECEIPT}")
         if names and not (STATE in names or self.linked("current") or any(versions)):
@@ -76,7 +76,7 @@ class Slot:
                     self.save()
 
     def _restore_link(self, link: str) -> None:
-        """A copy that followed links, as `cp -rL` does, has a real folder in a link's place."""
+        """Make a link again of the real folder that a copy such as `cp -rL` left in its place."""
         path = self.root / link
         if path.is_symlink() or not path.is_dir():
             return
@@ -93,7 +93,7 @@ class Slot:
         self.point(link, name)
 
     def _recover_state(self) -> None:
-        """Where the state cannot be true of the links, they are believed."""
+        """Rebuild the state from the links, if it is lost or cannot be true of them."""
         state = self.state
         linked = [name for name in map(self.linked, _LINKS) if name and self.folder(name).is_dir()]
         lost = not self.folder(state.good.folder).is_dir() if state.good else not state.moving

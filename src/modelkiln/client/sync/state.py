@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from modelkiln.store.reports import ModelReport
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-"""Under `versions/`: a version, and after a + the digest of any choice of libraries."""
+"""A name under `versions/`: a version, and after a + the digest of any choice of libraries."""
 
 
 class GoodVersion(BaseModel):
@@ -16,7 +16,7 @@ class GoodVersion(BaseModel):
     version: str
     folder: FolderName
     tokens_per_second: float | None = None
-    """null if it was not self-tested."""
+    """The speed in its self-test, or None if it had none."""
 
     @classmethod
     def at(cls, folder: str) -> "Passed":
@@ -28,7 +28,7 @@ class State(BaseModel):
     """Where `current` leads, except during a trial."""
     previous: GoodVersion | None = None
     moving: bool = False
-    """Set before `current` moves, and until a command has succeeded, in whichever sync."""
+    """Whether `current` has begun to move since a command last succeeded, in whichever sync."""
     announced: FolderName | None = None
     """The folder for which a command last succeeded. A sync by hand may have had no command."""
     tries: dict[str, int] = {}
@@ -61,12 +61,12 @@ class State(BaseModel):
         self.refused[version] = self.said.cause
 
     def report(self, said: ModelReport) -> ModelReport:
-        """A result, with the version that is good."""
+        """A copy of `said` with the good version and its speed."""
         version = self.good.version if self.good else None
         speed = self.good.tokens_per_second if self.good else None
         return said.model_copy(update={"version": version, "tokens_per_second": speed})
 
     def make_good(self, passed: GoodVersion | None) -> None:
-        """`previous` becomes the best of the other two that the device may still return to."""
+        """Set the good version, and as `previous` the best other one that is not barred."""
         others = [p for p in (self.good, self.previous) if p and p != passed]
         self.good, self.previous = passed, min(others, key=self.bars, default=None)

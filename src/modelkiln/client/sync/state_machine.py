@@ -36,19 +36,19 @@ class SyncOptions:
     weights_only: bool = False
     runtime: str | None = None
     selftest: Callable[[Path], float | None] = lambda _: None
-    """Gives tokens a second, or None if it cannot test. CheckError is the version's fault."""
+    """Tests a folder, and gives its tokens a second, or None if it cannot be tested here."""
     command: str | None = None
     timeout: float = 1800
 
     def folder(self, version: str) -> str:
-        """With other libraries, a version is on trial anew."""
+        """A version's folder name. It varies with the libraries, so that others get a new trial."""
         asked = [self.targets, self.weights_only, self.runtime]
         return f"{version}+{digest(asked)[:6]}" if any(asked) else version
 
 
 @dataclass
 class StateMachine:
-    """Every method needs the slot's lock. CheckError is a version's fault, as is UnfitError."""
+    """Moves one model, under its slot's lock. CheckError and UnfitError are a version's fault."""
 
     slot: Slot
     options: SyncOptions
@@ -144,7 +144,7 @@ class StateMachine:
         return None
 
     def _run_owed_command(self) -> None:
-        """A version that no command has accepted is on trial, as after a sync by hand."""
+        """Run the command for the good version, as a trial if no command has accepted it yet."""
         state, good = self.state, self.state.good
         try:
             if good and good.folder != state.announced:
@@ -208,7 +208,7 @@ class StateMachine:
         self.state.make_good(fallback)
 
     def _point(self, current: GoodVersion | None, previous: GoodVersion | None) -> None:
-        """`previous` goes first, so that the links alone show the way back if the state is lost."""
+        """Set both links, `previous` first, so that they show the way back if the state is lost."""
         folder = current.folder if current else None
         if folder != self.slot.linked("current"):
             self._record_move()
@@ -217,7 +217,7 @@ class StateMachine:
         self.slot.point("current", folder)
 
     def _record_move(self) -> None:
-        """A disk that fails must not keep a move that is on record from being undone."""
+        """Save that `current` is moving. If that is on record, a failing disk is no obstacle."""
         recorded, self.state.moving = self.state.moving, True
         try:
             self.slot.save()

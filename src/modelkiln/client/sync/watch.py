@@ -10,14 +10,14 @@ from modelkiln.errors import KilnError
 
 log = logging.getLogger(__name__)
 LONGEST_PAUSE = 1800
-"""In seconds. A longer interval than this is simply kept."""
+"""The limit of the back-off, in seconds, unless the interval itself is longer."""
 _JITTER = 0.25
 
 
 def watch(
     sync: Callable[[], bool], seconds: float, sleep: Callable[[float], object] = time.sleep
 ) -> NoReturn:
-    """`sync` says whether it had no trouble. The jitter keeps a fleet from asking all at once."""
+    """Call `sync` for ever, with jitter, and back off while it raises or returns False."""
     pause = seconds
     while True:
         try:

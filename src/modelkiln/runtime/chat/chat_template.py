@@ -28,11 +28,11 @@ def _in_parts(text: str) -> list[dict[str, str]]:
 class ChatTemplate:
     source: str
     special_tokens: dict[str, str]
-    """By the names under which a template reads them, such as `bos_token`."""
+    """The special tokens, by the names under which a template reads them, such as `bos_token`."""
     switches: dict[str, bool] = field(default_factory=dict)
     """The task's variables, which a request's replace."""
     system_message: str | None = None
-    """The task's, for conversations that begin with none."""
+    """The task's system message, for conversations that begin with none."""
     _read: dict[tuple[str, bool], bool] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -73,7 +73,7 @@ class ChatTemplate:
         return message
 
     def _needs_parts(self, role: str) -> bool:
-        """Some templates of models that see images take even plain text only as a list of parts."""
+        """Whether it reads even plain text only as a list of parts, as some vision models' do."""
         return not self._reads("user", parts=False) and self._reads(role, parts=True)
 
     def _reads(self, role: str, *, parts: bool) -> bool:
@@ -111,7 +111,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         now: datetime | None = None,
     ) -> str:
-        """The template's text for these very messages."""
+        """The template's text for these messages, with nothing adapted or added."""
         usual = {"tools": None, "documents": None, "add_generation_prompt": True}
         given = {**self.special_tokens, **usual, **self.switches, **(variables or {})}
         return sandbox.render(self.source, given | {"messages": messages}, now)

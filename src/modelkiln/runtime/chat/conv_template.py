@@ -12,7 +12,7 @@ SYSTEM = "{system_message}"
 OPENINGS = "openings"
 """The key of a named format's two beginnings, with a system turn and without. MLC has only one."""
 _EARLIER = "modelkiln"
-"""The key under which folders stored earlier have those, and more about the model's template."""
+"""The key under which earlier releases stored the openings, with more of the model's template."""
 
 
 class ConvTemplate:
@@ -30,7 +30,7 @@ class ConvTemplate:
         return bool(has_place) and "</think>" not in template["role_empty_sep"]
 
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
-        """At most one system message, and then turns of text. Anything else is refused."""
+        """The messages as at most one system message and turns of text. The rest is refused."""
         opening = list(takewhile(lambda m: m["role"] in ("system", "developer"), messages))
         system = {"role": "system", "content": "\n\n".join(map(text_of, opening))}
         adapted = [system] if opening else []

@@ -8,12 +8,12 @@ if TYPE_CHECKING:
 
 
 class Detokenizer:
-    """It holds back half a character, and whatever may yet become a stop string."""
+    """Streams an answer's text, holding back half a character and the start of a stop string."""
 
     def __init__(
         self, tokenizer: "Tokenizer", stops: Iterable[str], after: Sequence[int] = ()
     ) -> None:
-        """With tokens to come `after`, the first word keeps its space."""
+        """Decode as if the answer came `after` these tokens, so its first word keeps its space."""
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         self._before, self._unread = list(after), list[int]()
@@ -31,7 +31,7 @@ class Detokenizer:
         return text[: min(ends, default=None)]
 
     def add(self, token: int) -> str:
-        """The text that this token makes final."""
+        """Take a token, and return the text that it makes final."""
         self._unread.append(token)
         new = self._unread_text()
         text = self._cut(self._held + new)
@@ -46,7 +46,7 @@ class Detokenizer:
         return text[:final]
 
     def rest(self) -> str:
-        """What was held back, once no more will come, less a character that was cut short."""
+        """The text that is still held back at the end, less a character that was cut short."""
         return "" if self.stopped else self._held + self._unread_text().rstrip("\ufffd")
 
     def whole(self, tokens: Iterable[int]) -> str:

@@ -36,5 +36,5 @@ class Dialogue(Prompter):
         return Detokenizer(self.tokenizer, [*self.template["stop_str"], *stops])
 
     def continuation(self, stops: Iterable[str]) -> Detokenizer:
-        """Of a bare text. Some tokenizers drop the space before a first word, so one goes first."""
+        """The detokenizer for a bare text's continuation, whose first word keeps its space."""
         return Detokenizer(self.tokenizer, stops, after=self.encode("a"))

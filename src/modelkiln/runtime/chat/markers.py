@@ -61,7 +61,7 @@ class Markers:
     """A tokenizer's special tokens, and the other added tokens that set roles apart."""
 
     def __init__(self, tokenizer: "Tokenizer", prompts: Iterable[str]) -> None:
-        """`prompts` have a message of each role, and nothing else."""
+        """Find the markers in `prompts`, which have a message of each role and nothing else."""
         self._tokenizer, written = tokenizer, "".join(prompts)
         self.tokens: dict[int, AddedToken] = {
             number: token

@@ -8,9 +8,9 @@ from modelkiln.errors import InputError
 Message = dict[str, Any]
 THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
 PROBE = "Zq0text"
-"""A word that no template has."""
+"""A word that no template has, by which a message is found in a prompt."""
 CALL_ID = "Zq0callid"
-"""Mistral's templates take only ids of nine characters."""
+"""A tool call's id for probes. It has nine characters, as Mistral's templates demand."""
 
 
 class ConversationError(InputError):

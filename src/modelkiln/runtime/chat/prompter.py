@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 THINKING_SWITCH = "enable_thinking"
 _CHARACTERS_A_TOKEN = 16
-"""Few texts have more, so a text with this many for each token of a context is tried in part."""
+"""More than most texts have. One with more for each token of the context is tried in part."""
 
 
 class OverlongError(ConversationError):

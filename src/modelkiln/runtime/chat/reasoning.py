@@ -32,7 +32,7 @@ class ReasoningParser:
         self._at_start, self._held = True, ""
 
     def add(self, text: str, *, last: bool) -> Delta:
-        """What this text makes final. What may yet become a marker is held until the `last`."""
+        """Take more text, and return what is final. A possible marker is held until the `last`."""
         text, self._held = self._held + text, ""
         if self._at_start:
             start = text.lstrip()

@@ -27,7 +27,7 @@ def require_finite(logits: Array) -> None:
 
 
 class Model:
-    """Sequences are known by numbers of the caller's choice, and start when first prefilled."""
+    """A library with its weights and KV cache. Callers number sequences, which start when fed."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Model:
         capacity: int = 512,
         sequences: int = 1,
     ) -> None:
-        """`capacity` is the tokens that the sequences hold together."""
+        """Load a model whose KV cache holds `capacity` tokens of all its sequences together."""
         self.vm = Vm(library, gpu=gpu, threads=threads)
         self.metadata: dict[str, Any] = json.loads(self.vm["_metadata"]())
         context = self.metadata["context_window_size"]
@@ -103,7 +103,7 @@ class Model:
         return np.asarray(self.step("decode", {sequence: [token]})[0])
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
-        """By way of both a prefill and a decode."""
+        """The logits that follow some tokens, by way of both a prefill and a decode."""
         self.prefill(tokens[:-1])
         logits = self.decode(tokens[-1])
         self.forget()
@@ -125,7 +125,7 @@ class Model:
         return int(to_numpy(self.vm["softmax_with_temperature"](*arguments)).argmax())
 
     def fitted(self, prompt: list[int], answer_tokens: int) -> list[int]:
-        """Its end, if the whole would leave no room for the answer."""
+        """A prompt, cut to its end if the whole would leave no room for the answer."""
         return prompt[-max(self.longest - answer_tokens, 1) :]
 
     def generate(

@@ -13,7 +13,7 @@ from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.engine.model import require_finite
 
 GREEDY = 1e-5
-"""MLC's engine means "take the top token" by any temperature up to this."""
+"""The highest temperature at which the top token is taken, as in MLC's engine."""
 _TOP_H_CANDIDATES = 100
 
 
@@ -81,7 +81,7 @@ _CUTOFFS: dict[str, tuple[Callable[..., Array], Collection[float]]] = {
     "epsilon_cutoff": (_at_least, (0,)),
     "eta_cutoff": (_eta_cutoff, (0,)),
 }
-"""In order: what finds the places of the tokens that each keeps, and the values that keep all."""
+"""The cut-offs in order: what finds the tokens that each keeps, and the values that keep all."""
 
 
 def _known(tokens: Collection[int], scores: Array) -> list[int]:
@@ -91,7 +91,7 @@ def _known(tokens: Collection[int], scores: Array) -> list[int]:
 
 
 class Sampler:
-    """For one answer. It has a generator of its own, so other requests cannot change its draws."""
+    """Samples one answer, with its own generator, so other requests cannot change its draws."""
 
     def __init__(
         self,

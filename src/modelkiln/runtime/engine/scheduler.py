@@ -18,7 +18,7 @@ from modelkiln.runtime.engine.sampling import Sampler
 
 FinishReason = Literal["stop", "length"]
 _PREFILLED_A_DECODE = 16
-"""Answers get a step for every so many tokens of others' prompts, which take far longer."""
+"""How many tokens of prompts are prefilled for each step that running answers get."""
 
 
 class PromptLengthError(InputError):
@@ -41,7 +41,7 @@ class Request:
     detokenizer: Detokenizer
     generated: list[int] = field(default_factory=list)
     aborted: bool = False
-    """Set it, and the next step frees the request's place and memory."""
+    """Whether the client has left, so that the next step frees the request's KV cache."""
     id: int = field(default_factory=itertools.count().__next__)
     computed: int = 0
     """How many of its tokens are in the KV cache."""
@@ -71,7 +71,7 @@ class Request:
 
 @dataclass(frozen=True)
 class RequestOutput:
-    """Some of an answer. The last one has an ending or an error."""
+    """What one step adds to an answer. The last has a finish reason or an error."""
 
     request: Request
     text: str = ""
@@ -80,7 +80,7 @@ class RequestOutput:
 
 
 class Engine:
-    """Requests may be added and dropped while another thread is in `step`."""
+    """Continuous batching. Requests may be added and aborted while another thread is in `step`."""
 
     def __init__(self, model: Model, stop_ids: Collection[int]) -> None:
         self.model, self._stop_ids = model, stop_ids
@@ -97,7 +97,7 @@ class Engine:
         self.requests.remove(request)
 
     def _running(self) -> list[Request]:
-        """The oldest that fit. One that they outgrow gives up its cache, and is replayed later."""
+        """The oldest requests that fit. The others are preempted, and recomputed later."""
         running: list[Request] = []
         room = self.model.capacity
         for request in list(self.requests):
@@ -125,7 +125,7 @@ class Engine:
         return [*self._run("batch_prefill", prefills), *self._run(decoding, decodes)]
 
     def _next_chunk(self, prompts: dict[Request, list[int]]) -> dict[Request, list[int]]:
-        """The prompts with least left go first, but the oldest never misses two chunks in a row."""
+        """The next prefill batch: least left first, but the oldest never misses two in a row."""
         oldest, room, chosen = next(iter(prompts)), self.model.chunk, {}
         order = sorted(
             prompts, key=lambda r: (r is not self._passed_over, len(r.prompt) - r.computed)
@@ -164,7 +164,7 @@ class Engine:
         return RequestOutput(request, text)
 
     def generate(self, request: Request) -> Generator[RequestOutput, None, None]:
-        """The answer to an engine's only request."""
+        """Stream the answer to an engine's only request."""
         self.add(request)
         try:
             while request in self.requests:

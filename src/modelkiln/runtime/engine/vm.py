@@ -15,7 +15,7 @@ from modelkiln.libtvm import ffi, loading
 
 _POOLED, _FREE_MEMORY = 2, 15
 _DL_TENSOR = "PiiiBBHP"
-"""Its data, device, number of axes, dtype and shape."""
+"""The layout of a DLTensor: its data, device, number of axes, dtype and shape."""
 
 
 def builtin(name: str) -> ffi.Object:
@@ -78,7 +78,7 @@ class Vm:
         return allocate(tuple(shape), ffi.dtype(dtype), self.device, None)
 
     def tensor(self, values: Any, dtype: str, room: ffi.Object | None = None) -> Any:
-        """A copy on the device. Given `room`, it lies there: allocating on a GPU is slow."""
+        """Copy values to the device, into `room` if given: allocating on a GPU is slow."""
         array = np.ascontiguousarray(values, dtype)
         if room is None:
             made = self.empty(array.shape, dtype)
@@ -91,5 +91,5 @@ class Vm:
         return made
 
     def wait(self) -> None:
-        """Until the device has done all that it was given."""
+        """Wait until the device has done all that it was given."""
         ffi.function("runtime.Device_StreamSync")(self.device, 0)

@@ -14,7 +14,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 class BodyReader:
     def __init__(self, limit: int, at_once: int, timeout: float) -> None:
-        """The bodies that are arriving may hold as much as `at_once` of the largest."""
+        """Allow `limit` bytes a body, and `at_once` times that for all that are arriving."""
         self._limit, self._room, self._timeout = limit, limit * at_once, timeout
 
     async def read(self, request: web.Request) -> bytes:

@@ -101,7 +101,7 @@ class Completion(Sampling):
 
     @model_validator(mode="after")
     def _in_transformers_names(self) -> Self:
-        """Other servers' names for the same parameters."""
+        """Take other servers' names for parameters as transformers' own."""
         self.max_new_tokens = self.max_completion_tokens or self.max_tokens or self.max_new_tokens
         self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
         if self.min_new_tokens is None:
@@ -158,7 +158,7 @@ _Parts = Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator
 
 
 class Message(BaseModel):
-    """What a message must be. It goes to the model's template as it came."""
+    """The schema of a chat message. The message itself goes to the template as it came."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _Parts = None
@@ -207,7 +207,7 @@ class ChatCompletion(Completion):
         return ChatReply(request, model.name, thinking, stream=bool(self.stream))
 
     def _require_effort(self, variables: frozenset[str], *, always_thinks: bool) -> None:
-        """The effort "medium" is OpenAI's default, and here it is the model's usual thinking."""
+        """Refuse a reasoning effort that the model lacks. "medium" means its usual thinking."""
         if self.reasoning_effort is None or "reasoning_effort" in variables:
             return
         if THINKING_SWITCH in variables:

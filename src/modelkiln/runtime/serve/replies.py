@@ -61,7 +61,7 @@ class ChatReply(Reply):
         self._thinking, self._role = thinking, {"role": "assistant"}
 
     def _message(self, reasoning: str = "", content: str = "") -> dict[str, str]:
-        """Only the first message of a reply has the role."""
+        """A message or a delta. Only the first of a reply has the role."""
         message, self._role = {**self._role, "content": content}, {}
         if reasoning:
             message["reasoning_content"] = reasoning

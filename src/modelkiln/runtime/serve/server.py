@@ -64,20 +64,20 @@ def _require_key_beyond_loopback(host: str, options: Options) -> None:
 
 
 def _allow_many_connections() -> None:
-    """Under the usual limit of 1,024 files, that many idle connections would shut out the rest."""
+    """Raise the limit of open files, so that idle connections cannot shut out the rest."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _tell_systemd() -> None:
-    """So that `systemctl restart` ends once the model answers, and fails if it cannot load."""
+    """Tell systemd that the model answers, which `systemctl restart` waits for."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             manager.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
 def serve(folder: Path, options: Options, ready: Callable[[str], object]) -> None:
-    """Until SIGINT or SIGTERM. `ready` is given the API's address once it answers."""
+    """Serve a folder until SIGINT or SIGTERM. `ready` gets the API's address once it answers."""
     with _listen(options) as listener:
         host, port = listener.getsockname()[:2]
         _require_key_beyond_loopback(host, options)

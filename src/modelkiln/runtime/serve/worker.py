@@ -1,4 +1,4 @@
-"""Steps the engine on a thread of its own, and hands each piece to the client that waits for it."""
+"""Steps the engine on a thread of its own, and hands each output to the client that awaits it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -24,7 +24,7 @@ async def _outputs(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[
 
 class Worker:
     def __init__(self, engine: Engine, queue: int) -> None:
-        """`queue` is how many requests may wait, beyond those of a full batch."""
+        """Admit a full batch of requests, and `queue` more that wait."""
         self.engine = engine
         self.max_requests, self.in_flight = engine.model.sequences + queue, 0
         self._mailboxes: dict[Request, asyncio.Queue[RequestOutput | ApiError]] = {}
@@ -43,7 +43,7 @@ class Worker:
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        """A request holds one from before it is parsed, so that no work goes uncounted."""
+        """Count a request as in flight, from before it is parsed, or refuse it for want of room."""
         self.require_capacity()
         self.in_flight += 1
         try:
@@ -53,7 +53,7 @@ class Worker:
 
     @contextmanager
     def submit(self, request: Request) -> Iterator[AsyncIterator[RequestOutput]]:
-        """Leaving this, for whatever reason, frees the request's sequence."""
+        """Give a request to the engine, and stream its outputs. Leaving the block aborts it."""
         if self._stopped:
             raise self._stopped
         self.engine.add(request)
@@ -66,7 +66,7 @@ class Worker:
             del self._mailboxes[request]
 
     async def run(self) -> None:
-        """Until it is cancelled or the engine fails, of which every client is then told."""
+        """Step the engine until it is cancelled or fails, and then tell every client."""
         cause = "It was asked to."
         with ThreadPoolExecutor(1) as thread:
             try:
