@@ -44,7 +44,7 @@ def _wanted(target: str | None) -> str | None:
     return target_names([target])[0] if target else None
 
 
-def _print(pieces: Generator["Said", None, None]) -> None:
+def _print(pieces: Generator["Delta", None, None]) -> None:
     """Print an answer as it comes, with its thinking on stderr."""
     thinking = False
     with closing(pieces):

@@ -31,10 +31,10 @@ class Watermark(BaseModel):
     at: datetime | None
 
     @classmethod
-    def of(cls, index: Index) -> "Seen":
+    def of(cls, index: Index) -> "Watermark":
         return cls(generation=index.generation, at=index.published_at)
 
-    def is_before(self, other: "Seen | None") -> bool:
+    def is_before(self, other: "Watermark | None") -> bool:
         """Whether this is stale. A store begun afresh has a lower generation, but a later date."""
         if other is None or self.generation >= other.generation:
             return False

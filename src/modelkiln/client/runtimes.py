@@ -47,11 +47,11 @@ def _queried(python: str) -> ServingRuntime | None:
     report = offers.query(python)
     if report["offers"] is None:
         return None
-    label = " with ".join(f"{name} {version}" for name, version in report["packages"].items())
-    label = (label or "its TVM") + (f" ({report['sources']})" if report["sources"] else "")
-    return ServingRuntime(
-        label, frozenset(report["offers"]), report["engine"], report["packages"], report["sources"]
-    )
+    packages, sources = report["packages"], report["sources"]
+    label = " with ".join(f"{name} {version}" for name, version in packages.items()) or "its TVM"
+    if sources:
+        label += f" ({sources})"
+    return ServingRuntime(label, frozenset(report["offers"]), report["engine"], packages, sources)
 
 
 def named_runtime(runtime: str) -> ServingRuntime:

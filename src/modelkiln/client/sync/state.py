@@ -19,7 +19,7 @@ class GoodVersion(BaseModel):
     """The speed in its self-test, or None if it had none."""
 
     @classmethod
-    def at(cls, folder: str) -> "Passed":
+    def at(cls, folder: str) -> "GoodVersion":
         return cls(version=folder.partition("+")[0], folder=folder)
 
 

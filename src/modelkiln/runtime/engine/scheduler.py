@@ -55,18 +55,16 @@ class Request:
         stop_ids: Collection[int],
         seed: int | None,
     ) -> "Request":
-        return cls(
-            prompt, params.max_new_tokens, Sampler(params, prompt, stop_ids, seed), detokenizer
-        )
+        sampler = Sampler(params, prompt, stop_ids, seed)
+        return cls(prompt, params.max_new_tokens, sampler, detokenizer)
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.generated)
 
     def next_tokens(self, chunk: int) -> list[int]:
-        return self.prompt[self.computed : self.computed + chunk] or [
-            self.generated[self.computed - len(self.prompt)]
-        ]
+        start = self.computed
+        return self.prompt[start : start + chunk] or [self.generated[start - len(self.prompt)]]
 
 
 @dataclass(frozen=True)

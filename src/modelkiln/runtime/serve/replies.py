@@ -68,9 +68,8 @@ class ChatReply(Reply):
         return message
 
     def whole(self, text: str, finish_reason: FinishReason | None) -> dict[str, Any]:
-        return self._choice(
-            finish_reason, message=self._message(*self._thinking.add(text, last=True))
-        )
+        delta = self._thinking.add(text, last=True)
+        return self._choice(finish_reason, message=self._message(*delta))
 
     def chunks(self, text: str, finish_reason: FinishReason | None) -> list[dict[str, Any]]:
         delta, chunks = self._thinking.add(text, last=bool(finish_reason)), []

@@ -10,7 +10,9 @@ from modelkiln.runtime.engine.scheduler import Engine, Request, RequestOutput
 from modelkiln.runtime.serve.errors import ApiError
 
 
-async def _outputs(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[RequestOutput]:
+async def _outputs(
+    mailbox: "asyncio.Queue[RequestOutput | ApiError]",
+) -> AsyncIterator[RequestOutput]:
     while True:
         output = await mailbox.get()
         if isinstance(output, ApiError):
