@@ -8,14 +8,14 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.conversation import Conversation
 from support import KILN, THREADS, kiln
-from support.serving import pulled
+from support.serving import pulled_once
 
 pytestmark = pytest.mark.xdist_group("chat")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return pulled(tmp_path_factory.mktemp("lorem"))
+    return pulled_once(tmp_path_factory.mktemp("lorem"))
 
 
 def test_a_full_context_forgets_the_earliest_turns_and_a_refused_question_is_no_turn(folder):

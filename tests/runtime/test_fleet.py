@@ -17,7 +17,7 @@ from modelkiln.store.index import read_index
 from support import KILN, ROOT, kiln, kiln_json, open_store, task, tool, write_manifest
 from support.delivery import deliver
 from support.devices import device, running
-from support.serving import ask, serving, text_of
+from support.serving import ask, pulled_once, serving, text_of
 from support.versions import made_up, offer
 
 NAME = "tiny-q4f16_1-MLC"
@@ -87,7 +87,8 @@ def test_200_devices_get_their_shares_and_a_failing_version_stops_at_the_canarie
 
 
 def test_a_server_answers_through_updates_until_its_own_folder_is_gone(folder_store, tmp_path):
-    entry, done = delivered(folder_store, tmp_path), threading.Event()
+    pulled_once(tmp_path)
+    entry, done = read_index(folder_store).models[NAME], threading.Event()
     words = ["sync", NAME, "--store", folder_store.address, "--output", tmp_path / "models"]
     assert kiln_json(*words)["models"][NAME]["tokens_per_second"] > 0
     current = tmp_path / "models" / NAME / "current"
@@ -113,7 +114,8 @@ def test_a_server_answers_through_updates_until_its_own_folder_is_gone(folder_st
 
 
 def test_a_server_tells_systemd_once_it_answers(folder_store, tmp_path):
-    folder = folder_store.root / delivered(folder_store, tmp_path).prefix
+    pulled_once(tmp_path)
+    folder = folder_store.root / read_index(folder_store).models[NAME].prefix
     address = f"kiln-test-{os.getpid()}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(f"\0{address}")

@@ -19,7 +19,7 @@ from modelkiln.runtime.serve.protocol import ChatCompletion, ServedModel
 from modelkiln.runtime.serve.routes import Routes
 from modelkiln.runtime.serve.worker import Worker
 from support import THREADS
-from support.serving import pulled
+from support.serving import pulled_once
 
 pytestmark = pytest.mark.xdist_group("routes")
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "temperature": 0}
@@ -28,7 +28,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return pulled(tmp_path_factory.mktemp("lorem"))
+    return pulled_once(tmp_path_factory.mktemp("lorem"))
 
 
 @asynccontextmanager

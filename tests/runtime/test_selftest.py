@@ -24,7 +24,7 @@ from support import CPU, CUDA, DATA, THREADS, cuda_emulator, kiln, kiln_json, op
 from support.delivery import plan
 from support.devices import device
 from support.models import write_tokenizer
-from support.serving import ask, pulled, serving, text_of
+from support.serving import ask, pulled, pulled_once, serving, text_of
 from support.versions import published
 
 RELEASED = min((DATA / "stores" / "format-1" / "models").glob("*/*"))
@@ -39,10 +39,14 @@ def edit_record(folder, change, name=RECEIPT):
 @pytest.fixture
 def both(tmp_path):
     """A CUDA library that the builder could not run, and the CPU's. They are the kit's."""
-    source = write_source(tmp_path / "source", MODELS["llama-q0f32"][0])
-    write_tokenizer(source, size=500)
-    limits = {"q0f32": LIMITS}
-    return pulled(tmp_path, source, quantization="q0f32", overrides=limits, targets=[CUDA, CPU])
+
+    def make(folder):
+        source = write_source(folder / "source", MODELS["llama-q0f32"][0])
+        write_tokenizer(source, size=500)
+        limits = {"q0f32": LIMITS}
+        pulled(folder, source, quantization="q0f32", overrides=limits, targets=[CUDA, CPU])
+
+    return pulled_once(tmp_path, "cuda-and-cpu", make)
 
 
 def test_a_device_with_a_cuda_12_driver_checks_and_serves_a_cross_compiled_library(both, tmp_path):
@@ -86,7 +90,7 @@ def test_it_says_exactly_why_a_library_cannot_load(both, tmp_path):
 
 
 def test_other_logits_or_a_damaged_weight_fail_it(tmp_path):
-    folder = pulled(tmp_path)
+    folder = pulled_once(tmp_path)
     assert "0.00% of the recorded logits" in kiln("selftest", folder).stdout
     probe = Probe.load(folder)
 
@@ -138,7 +142,7 @@ def test_sync_blames_a_version_only_for_its_own_failure_and_reports_the_cause(
 
 def test_logits_with_a_large_common_part_cannot_hide_another_distribution(tmp_path, monkeypatch):
     """As Pythia's do, from their relative error."""
-    folder = pulled(tmp_path)
+    folder = pulled_once(tmp_path)
     probe = Probe.load(folder)
     Probe(probe.tokens, probe.logits + 800).save(folder)
     monkeypatch.setattr(Model, "logits_after", lambda *_: np.roll(probe.logits, 1) + 800)
@@ -147,7 +151,7 @@ def test_logits_with_a_large_common_part_cannot_hide_another_distribution(tmp_pa
 
 
 def test_a_recorded_answer_may_take_the_other_side_of_a_tie(tmp_path, monkeypatch):
-    folder = pulled(tmp_path)
+    folder = pulled_once(tmp_path)
     model, dialogue = Model(folder, folder / f"{CPU}.so", threads=THREADS), Dialogue(folder)
     (run,), decode = read_receipt(folder).checks.runs, model.decode
 

@@ -11,7 +11,7 @@ import urllib3
 
 from modelkiln.source.lorem import WORDS
 from support import kiln
-from support.serving import ask, pulled, serving, text_of
+from support.serving import ask, pulled_once, serving, text_of
 
 pytestmark = pytest.mark.xdist_group("serve")
 KEY, WHOLE = "a secret", "".join(f" {word}" for word in WORDS)
@@ -25,7 +25,7 @@ NEUTRAL |= {"reasoning_effort": "none", "response_format": {"type": "text"}, "lo
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return pulled(tmp_path_factory.mktemp("lorem"))
+    return pulled_once(tmp_path_factory.mktemp("lorem"))
 
 
 @pytest.fixture(scope="module")

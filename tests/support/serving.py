@@ -1,12 +1,15 @@
 """Delivered folders, and `kiln serve` over them."""
 
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 
 import openai
 
 import modelkiln
+from modelkiln._util import disk
+from modelkiln.settings import load_settings
 from support import KILN, open_store, task, write_manifest
 from support.delivery import deliver
 
@@ -19,6 +22,17 @@ def pulled(folder, model="_lorem", **more):
     return modelkiln.pull(
         outcome.name, store=store.address, output=folder / "pulled", targets=targets
     ).folder
+
+
+def pulled_once(folder, name="lorem", make=pulled):
+    """A copy in `folder` of what `make` delivers and pulls, which a test run does only once."""
+    kept = load_settings().cache / "pulled" / name
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with disk.locked(kept.with_suffix(".lock")):
+        if not (kept / "pulled").exists():
+            shutil.rmtree(kept, ignore_errors=True)
+            make(kept)
+    return shutil.copytree(kept, folder, dirs_exist_ok=True) / "pulled"
 
 
 @contextmanager
