@@ -20,6 +20,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 
 if TYPE_CHECKING:
+    from modelkiln.runtime.chat.reasoning import Delta
     from modelkiln.runtime.conversation import Conversation
 
 
