@@ -23,7 +23,7 @@ _STYLES = {"built": "green", "build": "green", "failed": "red", "refuse": "red",
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """A text without the control characters that a terminal would obey."""
     return _CONTROL.sub("\ufffd", text)
 
 
@@ -36,7 +36,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """In a terminal the last column wraps. In a pipe nothing does."""
+    """Print a table, whose cells wrap in a terminal and never in a pipe."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -50,8 +50,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(table)
-    print(
-        "\n".join(
-            line.rstrip() for line in re.sub("─{121,}", "─" * 120, captured.get()).splitlines()
-        )
-    )
+    lines = re.sub("─{121,}", "─" * 120, captured.get()).splitlines()
+    print("\n".join(line.rstrip() for line in lines))

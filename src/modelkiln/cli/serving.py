@@ -20,12 +20,12 @@ from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 
 if TYPE_CHECKING:
-    from modelkiln.runtime.chat.reasoning import Said
+    from modelkiln.runtime.chat.reasoning import Delta
     from modelkiln.runtime.conversation import Conversation
 
 
 def _as_of_now(folder: Path) -> Path:
-    """`kiln sync` may move its link while a model loads."""
+    """A folder with its link resolved, since `kiln sync` may move that while a model loads."""
     return folder.resolve() if folder.is_symlink() and folder.exists() else folder
 
 
@@ -45,8 +45,8 @@ def _wanted(target: str | None) -> str | None:
     return target_names([target])[0] if target else None
 
 
-def _print(pieces: Generator["Said", None, None]) -> None:
-    """Thinking goes to stderr, so that stdout has the answer alone."""
+def _print(pieces: Generator["Delta", None, None]) -> None:
+    """Print an answer as it comes, with its thinking on stderr."""
     thinking = False
     with closing(pieces):
         for reasoning, content in pieces:
@@ -124,11 +124,11 @@ def chat(
     """Print a model's answer to one question, or hold a conversation."""
     from modelkiln.runtime.conversation import Conversation
 
-    settings = read_settings()
+    settings = read_settings(public_key)
     conversation = Conversation(
         folder,
         _wanted(target),
-        public_key or settings.public_key,
+        settings.public_key,
         system=system,
         sampling=_sampling(
             sampling,
@@ -192,7 +192,7 @@ def serve(
     """Serve a pulled folder with OpenAI's API. It prints the API's address once it answers."""
     from modelkiln.runtime.serve import server
 
-    settings = read_settings()
+    settings = read_settings(public_key)
     if api_key is None and settings.api_key:
         api_key = settings.api_key.get_secret_value()
     if api_key is not None and not (api_key := api_key.strip()):
@@ -205,7 +205,7 @@ def serve(
         api_key=api_key,
         no_api_key=no_api_key,
         target=_wanted(target),
-        public_key=public_key or settings.public_key,
+        public_key=settings.public_key,
         batch=batch,
         queue=queue,
         cache_tokens=cache_tokens,
@@ -224,9 +224,8 @@ def selftest(
     """Run a pulled library on this device, against the logits that its build recorded."""
     from modelkiln.runtime.selftest import selftest as run
 
-    settings = read_settings()
-    key = public_key or settings.public_key
-    report = run(folder, _wanted(target), settings.thread_count, settings.check_timeout, key)
+    settings = read_settings(public_key)
+    report = run(folder, _wanted(target), settings, settings.public_key)
     if as_json:
         print_json(asdict(report))
         return

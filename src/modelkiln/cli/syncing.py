@@ -2,13 +2,16 @@
 
 import re
 import signal
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
+from modelkiln._util.isolate import ResourceError
+from modelkiln._util.machine import installed_version
 from modelkiln.cli.consuming import (
     AllowOlderOption,
     PublicKeyOption,
@@ -26,10 +29,9 @@ if TYPE_CHECKING:
     from modelkiln.settings import Settings
 
 
-def _blamed(error: KilnError) -> KilnError:
+def _classified(error: KilnError) -> KilnError:
     """A self-test's error as sync takes it: the version's fault, a misfit, or the machine's."""
-    from modelkiln._util.isolate import ResourceError
-    from modelkiln.client.sync.machine import UnfitError
+    from modelkiln.client.sync.state_machine import UnfitError
 
     message = f"Self-test: {error}"
     if isinstance(error, ResourceError) or re.search("(?i)out.of.memory|bad_alloc", message):
@@ -39,31 +41,27 @@ def _blamed(error: KilnError) -> KilnError:
     return CheckError(message)
 
 
-def self_test(settings: "Settings") -> Callable[[Path], float | None]:
-    def test(folder: Path) -> float | None:
-        from modelkiln._util.machine import installed_version
-        from modelkiln.client.verify import read_receipt
+def self_test(settings: "Settings", folder: Path) -> float | None:
+    """A folder's decoded tokens a second, or None if this installation cannot run it."""
+    from modelkiln.client.verify import read_receipt
 
-        receipt = read_receipt(folder)
-        what = f"{receipt.name} {receipt.version}"
-        if not all(map(installed_version, ("apache-tvm", "numpy", "tokenizers"))):
-            say(f"{what} is not self-tested, since the `serve` extra is not installed.")
-        elif not receipt.libraries or any(lib.compiler != "tvm" for lib in receipt.libraries):
-            say(f"{what} is not self-tested, since only MLC's engine can run it.")
-        else:
-            from modelkiln.runtime.selftest import selftest
-
-            try:
-                report = selftest(folder, None, settings.thread_count, settings.check_timeout)
-            except KilnError as error:
-                raise _blamed(error) from None
-            return round(report.decode_tokens_per_second, 1)
+    receipt = read_receipt(folder)
+    what = f"{receipt.name} {receipt.version}"
+    if not all(map(installed_version, ("apache-tvm", "numpy", "tokenizers"))):
+        say(f"{what} is not self-tested, since the `serve` extra is not installed.")
         return None
+    if not receipt.libraries or any(lib.compiler != "tvm" for lib in receipt.libraries):
+        say(f"{what} is not self-tested, since only MLC's engine can run it.")
+        return None
+    from modelkiln.runtime.selftest import selftest
 
-    return test
+    try:
+        return round(selftest(folder, None, settings, None).decode_tokens_per_second, 1)
+    except KilnError as error:
+        raise _classified(error) from None
 
 
-def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
+def _print_results(device: "Device", synced: "Synced", *, as_json: bool) -> None:
     for name, said in synced.models.items():
         if said.result == "failed":
             say(f"error: {name} {said.wanted} failed here. {said.cause} --retry tries it again.")
@@ -84,8 +82,6 @@ def _tell(device: "Device", synced: "Synced", *, as_json: bool) -> None:
 
 
 def _names(given: list[str]) -> list[str]:
-    from pydantic import TypeAdapter, ValidationError
-
     from modelkiln.store.reports import MAX_MODELS, ShortName
 
     names = list(dict.fromkeys(name.strip() for name in given))
@@ -94,10 +90,8 @@ def _names(given: list[str]) -> list[str]:
     try:
         return TypeAdapter(list[ShortName]).validate_python(names)
     except ValidationError as error:
-        wrong = error.errors()[0]["input"]
-        raise InputError(
-            f"{wrong[:100]!r} is not a model's name. `kiln list` shows them."
-        ) from None
+        wrong = error.errors()[0]["input"][:100]
+        raise InputError(f"{wrong!r} is not a model's name. `kiln list` shows them.") from None
 
 
 def sync(
@@ -149,8 +143,8 @@ def sync(
     """Keep this device on the versions that are due to it, or else on the last good ones."""
     from modelkiln.client.sync import watch as watching
     from modelkiln.client.sync.device import Device
-    from modelkiln.client.sync.machine import Wishes
     from modelkiln.client.sync.reporting import own_id
+    from modelkiln.client.sync.state_machine import SyncOptions
     from modelkiln.store import open_store, signing, store_address
     from modelkiln.store.reports import device_id
 
@@ -165,34 +159,34 @@ def sync(
         raise InputError("A web server takes no reports. Give --report-to s3://bucket/prefix.")
     if key := settings.public_key:
         signing.public_key(key)
-    wishes = Wishes(
+    options = SyncOptions(
         published_targets(target),
         weights_only,
         runtime or settings.runtime,
-        (lambda _: None) if no_selftest else self_test(settings),
+        (lambda _: None) if no_selftest else partial(self_test, settings),
         on_change,
         settings.check_timeout,
     )
     who, root = device_id(device or settings.device or own_id()), output.expanduser().absolute()
-    this = Device(who, root, _names(names), wishes, key, allow_older)
+    syncing = Device(who, root, _names(names), options, key, allow_older)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if back:
-        for name, version in this.go_back().items():
+        for name, version in syncing.go_back().items():
             print(f"{name} is back at {version}.")
         return
     if retry:
-        this.forgive()
+        syncing.clear_refusals()
 
     def once() -> "Synced":
         # Opened anew each time, since credentials may come late or be renewed.
         source = open_store(address, settings)
         if reports == address and not settings.anonymous:
-            return this.sync(source, source)
+            return syncing.sync(source, source)
         signed = settings.model_copy(update={"anonymous": False})
-        return this.sync(source, open_store(reports, signed) if reports else None)
+        return syncing.sync(source, open_store(reports, signed) if reports else None)
 
     if not watch:
-        _tell(this, synced := once(), as_json=as_json)
+        _print_results(syncing, synced := once(), as_json=as_json)
         codes = [trouble.exit_code for trouble in synced.troubles]
         codes += [CheckError.exit_code for s in synced.models.values() if s.result == "failed"]
         raise typer.Exit(min(codes, default=0))
@@ -202,7 +196,7 @@ def sync(
         nonlocal last
         synced = once()
         if synced.troubles or synced.models != last:
-            _tell(this, synced, as_json=False)
+            _print_results(syncing, synced, as_json=False)
         last = synced.models
         return not synced.troubles
 

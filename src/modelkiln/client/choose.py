@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln._util import spelling
 from modelkiln._util.gpu import find_gpu, misfit
-from modelkiln.client.runtimes import Server, cannot_compile, cannot_load, installed_server
+from modelkiln.client.runtimes import ServingRuntime, cannot_compile, cannot_load, installed_runtime
 from modelkiln.errors import InputError
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.history import locate_version
@@ -24,11 +24,11 @@ class Chosen:
     index: Index
     entry: Entry
     signed_index: bytes | None
-    """The generation that names the entry, if it is signed."""
+    """The bytes of the generation that names the entry, if it is signed."""
 
     @classmethod
     def of(cls, index: Index, data: bytes, entry: Entry) -> "Chosen":
-        """`data` is the index, byte for byte."""
+        """An entry of `index`, which was parsed from `data`."""
         return cls(index, entry, data if index.signature else None)
 
 
@@ -44,6 +44,17 @@ def published_index(store: Store, public_key: Path | None) -> Index:
     return parse(store, INDEX, published_bytes(store).data, public_key)
 
 
+def _name_by_hash(index: Index, compat_hash: str, name: str | None) -> str:
+    hashes = {e.name: e.compat_hash for e in index.models.values() if e.compat_hash}
+    matches = [model for model in hashes if hashes[model] == compat_hash and name in (None, model)]
+    if not matches:
+        hint = spelling.nearest(compat_hash, hashes.values())
+        raise InputError(f"No model has the compat hash {compat_hash!r}.{hint}")
+    if len(matches) > 1:
+        raise InputError(f"Several models have that compat hash: {', '.join(matches)}. Name one.")
+    return matches[0]
+
+
 def choose_entry(
     store: Store,
     name: str | None,
@@ -55,22 +66,7 @@ def choose_entry(
     data = published_bytes(store).data
     index = parse(store, INDEX, data, public_key)
     if compat_hash:
-        matches = [
-            e.name
-            for e in index.models.values()
-            if e.compat_hash == compat_hash and name in (None, e.name)
-        ]
-        if not matches:
-            known = [entry.compat_hash for entry in index.models.values() if entry.compat_hash]
-            raise InputError(
-                f"No model has the compat hash {compat_hash!r}."
-                f"{spelling.nearest(compat_hash, known)}"
-            )
-        if len(matches) > 1:
-            raise InputError(
-                f"Several models have that compat hash: {', '.join(matches)}. Name one."
-            )
-        name = matches[0]
+        name = _name_by_hash(index, compat_hash, name)
     if name is None:
         raise InputError("Give a model's name or a compat hash. `kiln list` shows both.")
     if version:
@@ -95,16 +91,17 @@ def served_entry(store: Store, index: Index, name: str) -> Entry:
         raise InputError(
             f"{name} waits for `kiln promote`. To try it, ask for the version {waits.version}."
         )
-    raise InputError(
-        f"{store.address} has no model {name!r}.{spelling.nearest(name, index.models)}"
-    )
+    hint = spelling.nearest(name, index.models)
+    raise InputError(f"{store.address} has no model {name!r}.{hint}")
 
 
-def choose_libraries(version: Version, targets: list[str], told: Server | None) -> list[Library]:
-    """Those that were asked for, or else those that fit, GPU first.
+def choose_libraries(
+    version: Version, targets: list[str], named: ServingRuntime | None
+) -> list[Library]:
+    """The libraries in `targets`, or else those that fit this machine, GPU first.
 
-    Any that the runtime which we were `told` of cannot load is left out. MLC's engine can do
-    without, if it compiles this model, so for that there may be none.
+    Any that the runtime cannot load is left out. A `named` MLC engine can do without, if it
+    compiles this model, so for that there may be none.
     """
     by_target = {library.target: library for library in version.libraries}
     for target in targets:
@@ -113,17 +110,18 @@ def choose_libraries(version: Version, targets: list[str], told: Server | None) 
                 f"{version.name} has no library for {target}. It has {', '.join(by_target)}. "
                 "Choose one, or use --weights-only and compile on the device."
             )
-    server, gpu = (told, None) if targets else (told or installed_server(), find_gpu())
+    runtime, gpu = (named, None) if targets else (named or installed_runtime(), find_gpu())
     reasons = {}
     for target in targets or by_target:
         known = Target.find(target)
-        reasons[target] = None if targets else misfit(known, gpu) if known else _UNKNOWN
-        if not reasons[target] and server and (why := cannot_load(server, by_target[target])):
+        unfit = misfit(known, gpu) if known else _UNKNOWN
+        reasons[target] = None if targets else unfit
+        if not reasons[target] and runtime and (why := cannot_load(runtime, by_target[target])):
             reasons[target] = why
             log.warning("Left out %s: %s.", target, why)
     fitting = [by_target[target] for target, reason in reasons.items() if not reason]
     why_not = cannot_compile(version)
-    if not fitting and (why_not or not (told and told.engine)):
+    if not fitting and (why_not or not (named and named.engine)):
         listing = "".join(f"\n  {target}: {reason}" for target, reason in reasons.items())
         advice = "Name one with --target, or use --weights-only and compile on the device."
         if why_not:

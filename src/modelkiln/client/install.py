@@ -17,8 +17,8 @@ from pydantic import ValidationError
 from modelkiln._util import disk
 from modelkiln._util.machine import require_disk
 from modelkiln.client import swap
-from modelkiln.client.ledger import LEDGER, SIGNED_INDEX, Ledger, Seen
-from modelkiln.client.verify import RECEIPT, file_problem, read_receipt
+from modelkiln.client.ledger import LEDGER, SIGNED_INDEX, Ledger, Watermark
+from modelkiln.client.verify import RECEIPT, file_problem, find_receipt
 from modelkiln.errors import InputError, KilnError
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, Entry, File, Library, Version
@@ -38,7 +38,7 @@ def partial_folder(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def refuse_older(store: Store, seen: Seen, known: Seen | None, folder: Path) -> None:
+def refuse_older(store: Store, seen: Watermark, known: Watermark | None, folder: Path) -> None:
     if known and seen.is_before(known):
         raise InputError(
             f"{store.address} is at generation {seen.generation}, and {folder} has seen "
@@ -51,7 +51,7 @@ def refuse_older(store: Store, seen: Seen, known: Seen | None, folder: Path) -> 
 class Installation:
     store: Store
     receipt: Version
-    seen: Seen
+    seen: Watermark
     signed_index: bytes | None = None
     allow_older: bool = False
     donors: Sequence[Path] = ()
@@ -61,7 +61,7 @@ class Installation:
     """Whether the folder is known to be this model's, even if it has lost its records."""
 
     def into(self, folder: Path) -> bool:
-        """Whether any of the model's files changed."""
+        """Create or update a folder, and return whether any of the model's files changed."""
         try:
             with ExitStack() as locks:
                 # A folder's own lock does not reach other machines, as a file's does over NFS.
@@ -91,7 +91,7 @@ class Installation:
         swap.settle(folder)
         if not self.owns_folder:
             _require_pulled(folder)
-        previous, ledger = _previous(folder), Ledger.read(folder)
+        previous, ledger = find_receipt(folder), Ledger.read(folder)
         moves = previous is None or previous.prefix != self.receipt.prefix
         known = ledger.seen or _seen_by(previous)
         if moves and previous and previous.name == self.receipt.name and not self.allow_older:
@@ -128,7 +128,7 @@ class Installation:
         return True
 
     def _records(self, ledger: Ledger) -> dict[str, bytes]:
-        """The receipt comes last, since it says what the folder is."""
+        """Our own files, in the order of writing. The receipt is last: it names the version."""
         return {
             **({SIGNED_INDEX: self.signed_index} if self.signed_index else {}),
             LEDGER: ledger.model_dump_json().encode(),
@@ -136,7 +136,7 @@ class Installation:
         }
 
     def _tidy(self, folder: Path, records: dict[str, bytes]) -> None:
-        """Also clears what an earlier release, killed after its swap, left of the old model."""
+        """Write `records`, and remove what unfinished pulls, of any release, left behind."""
         shutil.rmtree(folder / swap.WORK, ignore_errors=True)
         for name, data in records.items():
             disk.write_if_changed(folder / name, data)
@@ -181,25 +181,17 @@ def _require_pulled(folder: Path) -> None:
         )
 
 
-def _previous(folder: Path) -> Version | None:
-    """The model that `folder` holds now, if its record can be read. The rest is the user's."""
-    try:
-        return read_receipt(folder)
-    except InputError:
-        return None
-
-
-def _seen_by(receipt: Version | None) -> Seen | None:
-    """Earlier releases kept no ledger. A version is published after the generation of its plan."""
+def _seen_by(receipt: Version | None) -> Watermark | None:
+    """The watermark of a folder with no ledger: the generation after its version's plan."""
     try:
         entry = Entry.model_validate(receipt.model_dump() if receipt else None)
     except ValidationError:
         return None
-    return Seen(generation=entry.planned_from + 1, at=entry.planned_at)
+    return Watermark(generation=entry.planned_from + 1, at=entry.planned_at)
 
 
 def _clear(staging: Path, keep: set[str]) -> None:
-    """Nothing may be appended to a link. A folder in here may be a volume of the user's."""
+    """Delete links, and files not in `keep`. Folders stay: they may be the user's volumes."""
     for path in list(staging.iterdir()):
         if path.is_symlink() or (
             path.is_file() and (path.name not in keep or path.stat().st_nlink > 1)
@@ -214,6 +206,6 @@ def _write(staging: Path, records: dict[str, bytes]) -> None:
 
 
 def set_aside(path: Path) -> None:
-    names = (f"{path.name}.local{f'.{number}' * (number > 1)}" for number in count(1))
+    names = (f"{path.name}.local.{n}" if n > 1 else f"{path.name}.local" for n in count(1))
     kept = path.rename(next(p for p in map(path.with_name, names) if not os.path.lexists(p)))
     log.warning("%s was not as published, so it is kept as %s.", path, kept.name)

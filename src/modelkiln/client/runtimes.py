@@ -22,40 +22,40 @@ _EXACT_FOR = re.compile(r"A library from mlc-llm is this model\D* for (\d+) toke
 
 
 @dataclass(frozen=True)
-class Server:
+class ServingRuntime:
     label: str
     offers: frozenset[str]
     engine: bool
     """Whether it is MLC's engine, which can compile a library of its own from the weights."""
     packages: dict[str, str] | None = field(default=None, compare=False)
-    """Their versions, where it was asked and not just named."""
+    """The versions of its packages, or None if it was only named and not queried."""
     sources: str | None = field(default=None, compare=False)
 
 
 _OURS = frozenset({offers.FFI, offers.VM, offers.CUDA})
 NAMED = {
-    "kiln": Server("`kiln serve`", _OURS | {offers.POINTERS}, engine=False),
-    "mlc": Server("MLC's 0.20.0 wheels", _OURS, engine=True),
-    "jetson-containers": Server(
+    "kiln": ServingRuntime("`kiln serve`", _OURS | {offers.POINTERS}, engine=False),
+    "mlc": ServingRuntime("MLC's 0.20.0 wheels", _OURS, engine=True),
+    "jetson-containers": ServingRuntime(
         "jetson-containers' MLC image", frozenset({offers.OLD_ABI, offers.CUDA}), engine=True
     ),
 }
 
 
 @cache
-def _asked(python: str) -> Server | None:
-    told = offers.ask(python)
-    if told["offers"] is None:
+def _queried(python: str) -> ServingRuntime | None:
+    report = offers.query(python)
+    if report["offers"] is None:
         return None
-    label = " with ".join(f"{name} {version}" for name, version in told["packages"].items())
-    label = (label or "its TVM") + (f" ({told['sources']})" if told["sources"] else "")
-    return Server(
-        label, frozenset(told["offers"]), told["engine"], told["packages"], told["sources"]
-    )
+    packages, sources = report["packages"], report["sources"]
+    label = " with ".join(f"{name} {version}" for name, version in packages.items()) or "its TVM"
+    if sources:
+        label += f" ({sources})"
+    return ServingRuntime(label, frozenset(report["offers"]), report["engine"], packages, sources)
 
 
-def named_server(runtime: str) -> Server:
-    """By its name, or by the Python that it is installed for."""
+def named_runtime(runtime: str) -> ServingRuntime:
+    """The runtime of this name, or the one that is installed for the Python at this path."""
     if named := NAMED.get(runtime.strip().lower()):
         return named
     python = shutil.which(Path(runtime).expanduser())
@@ -64,25 +64,25 @@ def named_server(runtime: str) -> Server:
             f"There is no runtime {runtime!r}.{spelling.nearest(runtime, NAMED)} Give "
             f"{', '.join(NAMED)}, or the path of the Python that will serve."
         )
-    if found := _asked(python):
+    if found := _queried(python):
         return found
     raise InputError(f"{python} has neither mlc-llm nor TVM. Give the Python that will serve.")
 
 
 @cache
-def installed_server() -> Server | None:
-    """The one beside modelkiln. With none, the model is served from some other environment."""
+def installed_runtime() -> ServingRuntime | None:
+    """The runtime in modelkiln's own environment, if there is one."""
     if not any(map(util.find_spec, ("tvm", "mlc_llm"))):
         return None
     try:
-        return _asked(sys.executable)
+        return _queried(sys.executable)
     except InputError as error:
         log.warning("%s Meanwhile, libraries are chosen for the machine alone.", error)
         return None
 
 
 def needs_of(library: Library) -> list[str]:
-    """The first release recorded none, and its CUDA libraries left two pointers to the runtime."""
+    """What a library needs of a runtime, inferred for the first release, which recorded none."""
     if library.needs or library.compiler != "tvm":
         return library.needs
     target = Target.find(library.target)
@@ -90,36 +90,38 @@ def needs_of(library: Library) -> list[str]:
     return [offers.FFI, offers.VM, *on_gpu]
 
 
-def cannot_load(server: Server, library: Library) -> str | None:
-    """Why not, or None if it can."""
+def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
+    """Why a runtime cannot load a library, or None if it can."""
     needs = needs_of(library)
-    if library.compiler != "tvm" and (server.packages is None or offers.FFI not in server.offers):
+    if library.compiler != "tvm" and (runtime.packages is None or offers.FFI not in runtime.offers):
         # One that was only named, or is older than tvm-ffi, has not listed its functions.
         needs = [need for need in needs if need in offers.MEANINGS]
-    if lack := offers.lacking(needs, server.offers):
-        return f"it needs {lack}, which is not in {server.label}"
+    if lack := offers.lacking(needs, runtime.offers):
+        return f"it needs {lack}, which is not in {runtime.label}"
     if library.compiler == "tvm":
         return None
     # What mlc-llm compiles calls into that release in more ways than `needs` lists.
     wanted, sources = library.runtime, library.runtime_sources
-    same = server.packages is None or (
-        server.packages.get(wanted.package) == wanted.version and sources in (None, server.sources)
+    same = runtime.packages is None or (
+        runtime.packages.get(wanted.package) == wanted.version
+        and sources in (None, runtime.sources)
     )
     named = f"{wanted} ({sources})" if sources else wanted
-    return None if server.engine and same else f"it needs {named}, and here is {server.label}"
+    return None if runtime.engine and same else f"it needs {named}, and here is {runtime.label}"
 
 
 def not_in_mlc(model: str, quantization: str | None = None) -> str:
-    """Given a quantization, it is only that which mlc-llm lacks."""
+    """The sentence that says mlc-llm lacks a model, or only this quantization of it."""
     what = f"{model} in {quantization}" if quantization else model
+    advice = " For devices that compile their own, use q4f16_1." if quantization else ""
     return (
         f"No stock mlc-llm compiles {what}, so only the libraries that are published with these "
-        "weights serve them."
-    ) + " For devices that compile their own, use q4f16_1." * bool(quantization)
+        f"weights serve them.{advice}"
+    )
 
 
 def only_our_libraries(version: Version) -> str | None:
-    """Also for a version whose release did not record it."""
+    """Why only our libraries serve a version, even if its release did not record that."""
     if (version.source.model_type, version.quantization) == ("gemma2", "q4f16_ft"):
         return not_in_mlc("Gemma 2", version.quantization)
     return version.only_our_libraries

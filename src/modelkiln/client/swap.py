@@ -6,6 +6,7 @@ content, and the links become files again. At every moment the folder holds one 
 """
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from modelkiln._util import disk
@@ -15,25 +16,25 @@ _NOW = Path(WORK, "now")
 
 
 def incoming(folder: Path) -> Path:
-    """Where the new files wait."""
+    """The folder in which new files wait for `swap`."""
     return folder / WORK / "new"
 
 
-def _replace(path: Path, kind: str, source: Path) -> None:
+def _replace(path: Path, link: Callable[[Path, Path], None], source: Path) -> None:
     fresh = path.parent / WORK / "next"
     fresh.unlink(missing_ok=True)
-    (fresh.symlink_to if kind == "link" else fresh.hardlink_to)(source)
+    link(fresh, source)
     fresh.replace(path)
 
 
 def settle(folder: Path) -> None:
-    """Turn the links back into files, of whichever version `now` has. It also ends a cut swap."""
+    """Finish or undo a swap: turn the links back into files, of whichever version `now` has."""
     if not (folder / WORK).is_dir():
         return
     for path in list(folder.iterdir()):
         if path.is_symlink() and path.readlink() == _NOW / path.name:
             if path.exists():
-                _replace(path, "file", folder / _NOW / path.name)
+                _replace(path, Path.hardlink_to, folder / _NOW / path.name)
             else:
                 path.unlink()
     disk.flush(folder)
@@ -42,7 +43,7 @@ def settle(folder: Path) -> None:
 
 
 def swap(folder: Path, arriving: list[str], leaving: list[str]) -> None:
-    """`arriving` wait in `incoming`. Where there are no links, as on FAT, they move in order."""
+    """Move `arriving` in and `leaving` out: at once, or in order where there are no links (FAT)."""
     old, names = folder / WORK / "old", [*arriving, *leaving]
     try:
         old.mkdir()
@@ -59,7 +60,7 @@ def swap(folder: Path, arriving: list[str], leaving: list[str]) -> None:
         disk.flush(folder)
     else:
         for name in names:
-            _replace(folder / name, "link", _NOW / name)
+            _replace(folder / name, Path.symlink_to, _NOW / name)
         disk.flush(folder)
         disk.point(folder / _NOW, incoming(folder).name)
         settle(folder)

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from modelkiln._util import text
 from modelkiln._util.threads import in_threads
-from modelkiln.client.ledger import SIGNED_INDEX, Ledger, distrust
+from modelkiln.client.ledger import SIGNED_INDEX, Ledger, forget_hashes, read_record
 from modelkiln.errors import CheckError, InputError, MissingObjectError
 from modelkiln.store import signing
 from modelkiln.store.base import Store
@@ -19,13 +17,14 @@ from modelkiln.store.records import PROVENANCE, File, Index, Version
 RECEIPT = ".kiln-pull.json"
 
 
-def read_receipt(folder: Path) -> Version:
+def find_receipt(folder: Path) -> Version | None:
     """What `folder` should hold: what was pulled or, if it was copied whole, what was built."""
-    for name in (RECEIPT, PROVENANCE):
-        try:
-            return Version.model_validate_json((folder / name).read_bytes())
-        except (OSError, ValidationError):
-            continue
+    return read_record(folder / RECEIPT, Version) or read_record(folder / PROVENANCE, Version)
+
+
+def read_receipt(folder: Path) -> Version:
+    if receipt := find_receipt(folder):
+        return receipt
     raise InputError(
         f"{folder} has no readable {PROVENANCE}. Give a folder from `kiln pull`, or pull or sync "
         "the model again."
@@ -34,11 +33,8 @@ def read_receipt(folder: Path) -> Version:
 
 def pulled_targets(folder: Path) -> list[str] | None:
     """The targets whose libraries were pulled into `folder`. None if that record is lost."""
-    try:
-        receipt = Version.model_validate_json((folder / RECEIPT).read_bytes())
-    except (OSError, ValidationError):
-        return None
-    return [library.target for library in receipt.libraries]
+    receipt = read_record(folder / RECEIPT, Version)
+    return [library.target for library in receipt.libraries] if receipt else None
 
 
 def _compare(file: File, size: int, sha256: str | None) -> str | None:
@@ -65,7 +61,7 @@ def _problems(folder: Path, files: list[File], *, quick: bool = False) -> list[s
     if quick:
         ledger.write(folder)
     elif found:
-        distrust(folder)
+        forget_hashes(folder)
     return found
 
 
@@ -83,7 +79,7 @@ def require_intact(folder: Path, public_key: Path | None, *, quick: bool = False
     """
     receipt = read_receipt(folder)
     if public_key:
-        require_vouched(folder, receipt, public_key)
+        require_signed(folder, receipt, public_key)
     if damage := _problems(folder, receipt.files, quick=quick):
         raise CheckError(
             f"{text.some(damage, 3)}, so {folder} is damaged. Pull or sync the model again."
@@ -91,8 +87,8 @@ def require_intact(folder: Path, public_key: Path | None, *, quick: bool = False
     return receipt
 
 
-def require_vouched(folder: Path, receipt: Version, public_key: Path) -> None:
-    """That an index which this key signed gives the hashes that the folder is checked against."""
+def require_signed(folder: Path, receipt: Version, public_key: Path) -> None:
+    """Refuse a folder whose hashes are not those of an index that this key signed."""
     key = signing.public_key(public_key)
     try:
         raw = json.loads((folder / SIGNED_INDEX).read_bytes())
@@ -112,7 +108,7 @@ def require_vouched(folder: Path, receipt: Version, public_key: Path) -> None:
 
 
 def _is_part_of(entry: Version, receipt: Version) -> bool:
-    """Only libraries may be left out."""
+    """Whether a receipt has an entry's files, less only some libraries."""
     listed = {file.path for file in receipt.files}
     absent = {library.path for library in entry.libraries} - listed
     named = (entry.name, entry.version) == (receipt.name, receipt.version)

@@ -8,9 +8,8 @@ from pathlib import Path
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.dialogue import Dialogue
-from modelkiln.runtime.chat.prompter import Message
-from modelkiln.runtime.chat.reasoning import Said, ThinkingParser
-from modelkiln.runtime.engine.sampling import Sampler
+from modelkiln.runtime.chat.messages import Message
+from modelkiln.runtime.chat.reasoning import Delta, ReasoningParser
 from modelkiln.runtime.engine.scheduler import Engine, Request, require_room
 from modelkiln.runtime.folder import check_folder, open_model
 
@@ -34,14 +33,14 @@ class Conversation:
         threads: int,
         only_question: str | None = None,
     ) -> None:
-        """Given its `only_question`, it takes just the memory for that."""
+        """Load a folder. Given the `only_question`, the KV cache is made just large enough."""
         self.turns: list[Message] = []
         target = check_folder(folder, wanted, public_key).target
         self._dialogue, self._system, self._seed = Dialogue(folder), system, seed
         self._sampling = sampling.over(self._dialogue.sampling)
         # As in transformers, nothing is drawn unless the version or the user asks for it.
         self._sampling.do_sample = bool(self._sampling.do_sample)
-        self._limit = self._sampling.max_new_tokens or _LIMIT
+        self._limit = self._sampling.max_new_tokens = self._sampling.max_new_tokens or _LIMIT
         room = _HISTORY
         if only_question is not None:
             prompt = self._prompt([], only_question)
@@ -60,8 +59,8 @@ class Conversation:
             messages.insert(0, {"role": "system", "content": self._system})
         return self._dialogue.chat_prompt(messages)
 
-    def ask(self, question: str) -> Generator[Said, None, None]:
-        """The earliest turns are forgotten as the context fills. A refused question is no turn."""
+    def ask(self, question: str) -> Generator[Delta, None, None]:
+        """Stream an answer, forgetting the earliest turns if the context is full."""
         dialogue, longest, turns = self._dialogue, self._engine.model.longest, self.turns
         room = longest - min(self._limit, longest // 2)
         while len(prompt := self._prompt(turns, question)) > room and turns:
@@ -69,15 +68,15 @@ class Conversation:
         require_room(prompt, longest)
         if len(turns) < len(self.turns):
             log.info("The context is full, so the earliest turns are forgotten.")
-        sampler = Sampler(self._sampling, prompt, dialogue.stop_ids, self._seed)
-        request = Request(prompt, self._limit, sampler, dialogue.answer())
-        thinking = ThinkingParser(dialogue.tokenizer, prompt)
-        answer = {"role": "assistant", "content": ""}
-        self.turns = [*turns, {"role": "user", "content": question}, answer]
-        with closing(self._engine.alone(request)) as pieces:
-            for piece in pieces:
-                said = thinking.add(piece.text, last=bool(piece.ending))
-                answer["content"] += said.content
-                yield said
-        if piece.ending == "length" and not answer["content"]:
+        answer = dialogue.answer()
+        request = Request.of(prompt, self._sampling, answer, dialogue.stop_ids, self._seed)
+        thinking = ReasoningParser(dialogue.tokenizer, prompt)
+        turn = {"role": "assistant", "content": ""}
+        self.turns = [*turns, {"role": "user", "content": question}, turn]
+        with closing(self._engine.generate(request)) as outputs:
+            for output in outputs:
+                delta = thinking.add(output.text, last=bool(output.finish_reason))
+                turn["content"] += delta.content
+                yield delta
+        if output.finish_reason == "length" and not turn["content"]:
             log.warning("The answer had not begun at the limit. Give more --max-tokens.")

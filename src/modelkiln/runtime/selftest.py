@@ -23,13 +23,14 @@ from modelkiln.runtime.probe import (
     divergence,
     relative_error,
 )
+from modelkiln.settings import Settings
 from modelkiln.store.records import Run, Version
 from modelkiln.targets import Target
 
 _CAPACITY, _TIMED = 512, 32
 _ADVICE = "Do not serve it here. Try another --target, and report this with the device's details."
 _TIE = 0.1
-"""Logits this close may come in either order on another device."""
+"""The gap under which two logits may come in either order on another device."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Report:
     target: str
     device: str
     against: str
-    """`logits` or `answer`."""
+    """What the library was held to: `logits` or `answer`."""
     logit_error: float | None
     kl: float | None
     prefill_tokens_per_second: float
@@ -46,11 +47,10 @@ class Report:
     gpu_memory: int | None
 
 
-def selftest(
-    folder: Path, wanted: str | None, threads: int, timeout: int, public_key: Path | None = None
-) -> Report:
-    """The library runs in another process, so that even a crash ends in a message."""
-    return isolated(partial(_check, folder, wanted, threads, public_key), "The library", timeout)
+def selftest(folder: Path, wanted: str | None, settings: Settings, key: Path | None) -> Report:
+    """Test a folder's library in another process, so that even a crash ends in a message."""
+    check = partial(_check, folder, wanted, settings.thread_count, key)
+    return isolated(check, "The library", settings.check_timeout)
 
 
 def _check(folder: Path, wanted: str | None, threads: int, public_key: Path | None) -> Report:
@@ -95,7 +95,7 @@ def _run(folder: Path, version: Version, target: Target, threads: int) -> Report
 
 
 def _require_answer(model: Model, dialogue: Dialogue, run: Run) -> None:
-    """Decodes greedily, except that a tie goes to whichever token the recorded answer has."""
+    """Require the recorded answer from greedy decoding, with each tie going that answer's way."""
     logits = model.prefill(model.fitted(dialogue.prompt(run.prompt), ANSWER_TOKENS))
     made: list[int] = []
 

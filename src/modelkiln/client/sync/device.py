@@ -7,12 +7,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modelkiln.client.install import refuse_older
-from modelkiln.client.ledger import Ledger, Seen
+from modelkiln.client.ledger import Ledger, Watermark
 from modelkiln.client.sync.follow import Follower, Outcome
 from modelkiln.client.sync.index_copy import IndexCopy
-from modelkiln.client.sync.machine import Machine, Wishes
 from modelkiln.client.sync.reporting import send_report
 from modelkiln.client.sync.slot import Slot, exclusive
+from modelkiln.client.sync.state_machine import StateMachine, SyncOptions
 from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.store.base import Store
 from modelkiln.store.index import INDEX, parse
@@ -26,7 +26,7 @@ class Synced:
     models: dict[str, ModelReport] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     troubles: list[KilnError] = field(default_factory=list)
-    """What may have passed by the next sync."""
+    """Errors that refuse no version, and may have passed by the next sync."""
 
 
 @dataclass
@@ -34,35 +34,36 @@ class Device:
     id: str
     root: Path
     names: list[str]
-    wishes: Wishes = field(default_factory=Wishes)
+    options: SyncOptions = field(default_factory=SyncOptions)
     public_key: Path | None = None
     allow_older: bool = False
 
     def __post_init__(self) -> None:
-        for machine in self._machines():
-            machine.slot.require_ours()
+        for name in self.names:
+            Slot(self.root / name).require_ours()
 
-    def _machines(self) -> list[Machine]:
-        return [Machine(Slot(self.root / n), self.wishes, self.public_key) for n in self.names]
+    def _machine(self, name: str) -> StateMachine:
+        return StateMachine(Slot(self.root / name), self.options, self.public_key)
 
     def sync(self, store: Store, report_to: Store | None = None) -> Synced:
-        machines, blind, looked = self._machines(), Outcome(), None
-        for machine in machines:  # before the network, which may be slow to fail
+        machines = {name: self._machine(name) for name in self.names}
+        offline, published = Outcome(), None
+        for machine in machines.values():  # before the network, which may be slow to fail
             with suppress(OSError), machine.slot.locked():  # what fails here is met again below
                 machine.try_to_settle()
         with ExitStack() as lock:
             try:
-                looked = self._look(store, lock)
+                published = self._read_index(store, lock)
             except (KilnError, OSError) as error:
-                blind.stick(error)
-            synced = Synced(troubles=blind.troubles)
-            for name, machine in zip(self.names, machines, strict=True):
-                outcome, last = Outcome(blind.said), machine.state.said
-                if looked:
+                offline.mark_stuck(error)
+            synced = Synced(troubles=offline.troubles)
+            for name, machine in machines.items():
+                outcome, last = Outcome(offline.said), machine.state.said
+                if published:
                     try:
-                        Follower(machine, store, *looked, outcome).follow(self.id)
+                        Follower(machine, store, *published, outcome).follow(self.id)
                     except (KilnError, OSError) as error:
-                        outcome.stick(error)
+                        outcome.mark_stuck(error)
                 elif last.result == "failed":
                     outcome.said = last
                 synced.models[name] = _finish(machine, outcome)
@@ -76,7 +77,7 @@ class Device:
             synced.troubles.append(KilnError(f"The report was not sent. {error}"))
         return synced
 
-    def _look(self, store: Store, lock: ExitStack) -> tuple[Index, bytes]:
+    def _read_index(self, store: Store, lock: ExitStack) -> tuple[Index, bytes]:
         """Read the index. Only once the store has answered does this sync keep others out."""
         require_authentic(store)
         path = self.root / ".kiln" / "index.json"
@@ -88,20 +89,21 @@ class Device:
         if not self.allow_older:
             ledgers = (Ledger.read(self.root / name / "current").seen for name in self.names)
             for seen in [latest.seen] if latest.seen else ledgers:
-                refuse_older(store, Seen.of(index), seen, self.root)
-        IndexCopy.of(store, found, Seen.of(index)).write(path)
+                refuse_older(store, Watermark.of(index), seen, self.root)
+        IndexCopy.of(store, found, Watermark.of(index)).write(path)
         return index, found.data
 
-    def forgive(self) -> None:
+    def clear_refusals(self) -> None:
         """Have the next sync try the versions that were refused."""
-        for machine in self._machines():
-            with machine.slot.locked() as state:
+        for name in self.names:
+            with Slot(self.root / name).locked() as state:
                 state.refused = {}
 
     def go_back(self) -> dict[str, str]:
         """Return to the previous version and refuse the present one, without the store."""
         versions = {}
-        for name, machine in zip(self.names, self._machines(), strict=True):
+        for name in self.names:
+            machine = self._machine(name)
             meant = machine.slot.linked("current")
             with machine.slot.locked():
                 if meant and machine.slot.linked("current") != meant:
@@ -113,7 +115,7 @@ class Device:
         return versions
 
 
-def _finish(machine: Machine, outcome: Outcome) -> ModelReport:
+def _finish(machine: StateMachine, outcome: Outcome) -> ModelReport:
     """Bring a model to rest, and record what there is to say of it."""
     try:
         with machine.slot.locked() as state:
@@ -121,12 +123,12 @@ def _finish(machine: Machine, outcome: Outcome) -> ModelReport:
             try:
                 machine.settle()
             except CheckError as error:
-                outcome.fail(state.good.version if state.good else None, str(error))
+                outcome.mark_failed(state.good.version if state.good else None, str(error))
             except (KilnError, OSError) as error:
-                outcome.stick(error)
+                outcome.mark_stuck(error)
             for version in sorted(state.refused.keys() - refused):
-                outcome.fail(version, state.refused[version])
+                outcome.mark_failed(version, state.refused[version])
             state.said = state.report(outcome.said)
     except OSError as error:
-        outcome.stick(error)
+        outcome.mark_stuck(error)
     return machine.state.report(outcome.said)

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from modelkiln._util import disk, text
 from modelkiln.client.choose import published_bytes
-from modelkiln.client.ledger import Seen
+from modelkiln.client.ledger import Watermark, read_record
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX
 
@@ -16,27 +16,24 @@ class IndexCopy(BaseModel):
     address: str = ""
     tag: str = ""
     index: str = ""
-    """In Latin-1, which keeps every byte."""
-    seen: Seen | None = None
+    """The index, decoded as Latin-1, which keeps every byte."""
+    seen: Watermark | None = None
     checksum: str = ""
-    """Of the other fields. Earlier releases wrote none."""
+    """A digest of the other fields. Earlier releases wrote none."""
 
     @classmethod
-    def of(cls, store: Store, found: Snapshot, seen: Seen) -> "IndexCopy":
+    def of(cls, store: Store, found: Snapshot, seen: Watermark) -> "IndexCopy":
         index = found.data.decode("latin-1")
         copy = cls(address=store.address, tag=found.tag, index=index, seen=seen)
         return copy.model_copy(update={"checksum": copy._checksum()})
 
     @classmethod
     def read(cls, path: Path) -> "IndexCopy":
-        """A damaged copy is as good as none."""
-        with suppress(OSError, ValidationError):
-            copy = cls.model_validate_json(path.read_bytes())
-            if not copy.checksum:
-                return cls(seen=copy.seen)
-            if copy.checksum == copy._checksum():
-                return copy
-        return cls()
+        """The copy at `path`, or an empty one if it is absent or damaged."""
+        copy = read_record(path, cls) or cls()
+        if not copy.checksum:
+            return cls(seen=copy.seen)
+        return copy if copy.checksum == copy._checksum() else cls()
 
     def _checksum(self) -> str:
         return text.digest(self.model_dump(mode="json", exclude={"checksum"}))

@@ -7,28 +7,28 @@ from pydantic import BaseModel, Field
 from modelkiln.store.reports import ModelReport
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-"""Under `versions/`: a version, and after a + the digest of any choice of libraries."""
+"""A name under `versions/`: a version, and after a + the digest of any choice of libraries."""
 
 
-class Passed(BaseModel):
+class GoodVersion(BaseModel):
     """A version that has been current, and passed every check that its sync had."""
 
     version: str
     folder: FolderName
     tokens_per_second: float | None = None
-    """null if it was not self-tested."""
+    """The speed in its self-test, or None if it had none."""
 
     @classmethod
-    def at(cls, folder: str) -> "Passed":
+    def at(cls, folder: str) -> "GoodVersion":
         return cls(version=folder.partition("+")[0], folder=folder)
 
 
 class State(BaseModel):
-    good: Passed | None = None
+    good: GoodVersion | None = None
     """Where `current` leads, except during a trial."""
-    previous: Passed | None = None
+    previous: GoodVersion | None = None
     moving: bool = False
-    """Set before `current` moves, and until a command has succeeded, in whichever sync."""
+    """Whether `current` has begun to move since a command last succeeded, in whichever sync."""
     announced: FolderName | None = None
     """The folder for which a command last succeeded. A sync by hand may have had no command."""
     tries: dict[str, int] = {}
@@ -40,11 +40,11 @@ class State(BaseModel):
     said: ModelReport = ModelReport()
 
     @property
-    def kept(self) -> list[Passed]:
+    def kept(self) -> list[GoodVersion]:
         """The versions that stay on the disk, in the order in which the device prefers them."""
         passed = [found for found in (self.good, self.previous) if found]
         if self.announced and all(found.folder != self.announced for found in passed):
-            passed.append(Passed.at(self.announced))
+            passed.append(GoodVersion.at(self.announced))
         return passed
 
     @property
@@ -52,7 +52,7 @@ class State(BaseModel):
         """Whether the server may be running anything other than `good`."""
         return self.moving or self.announced != (self.good.folder if self.good else None)
 
-    def bars(self, passed: Passed) -> bool:
+    def bars(self, passed: GoodVersion) -> bool:
         """Whether the device may not return to a version."""
         return passed.version in self.refused or passed.version in self.recalled
 
@@ -61,12 +61,12 @@ class State(BaseModel):
         self.refused[version] = self.said.cause
 
     def report(self, said: ModelReport) -> ModelReport:
-        """A result, with the version that is good."""
+        """A copy of `said` with the good version and its speed."""
         version = self.good.version if self.good else None
         speed = self.good.tokens_per_second if self.good else None
         return said.model_copy(update={"version": version, "tokens_per_second": speed})
 
-    def make_good(self, passed: Passed | None) -> None:
-        """`previous` becomes the best of the other two that the device may still return to."""
+    def make_good(self, passed: GoodVersion | None) -> None:
+        """Set the good version, and as `previous` the best other one that is not barred."""
         others = [p for p in (self.good, self.previous) if p and p != passed]
         self.good, self.previous = passed, min(others, key=self.bars, default=None)

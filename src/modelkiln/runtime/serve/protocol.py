@@ -18,11 +18,11 @@ from typing_extensions import Self
 
 from modelkiln._util.text import decode
 from modelkiln.manifest.sampling import Sampling
-from modelkiln.runtime.chat.detokenizer import Answer
+from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.dialogue import Dialogue
-from modelkiln.runtime.chat.prompter import THINKING_SWITCH, ConversationError, OverlongError
-from modelkiln.runtime.chat.reasoning import ThinkingParser
-from modelkiln.runtime.engine.sampling import Sampler
+from modelkiln.runtime.chat.messages import ConversationError
+from modelkiln.runtime.chat.prompter import THINKING_SWITCH, OverlongError
+from modelkiln.runtime.chat.reasoning import ReasoningParser
 from modelkiln.runtime.engine.scheduler import PromptLengthError, Request, require_room
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import ChatReply, Reply, TextReply
@@ -40,7 +40,7 @@ class ServedModel:
     name: str
     dialogue: Dialogue
     longest: int
-    vocabulary: int
+    vocab_size: int
 
 
 def _as_list(value: object) -> object:
@@ -101,14 +101,14 @@ class Completion(Sampling):
 
     @model_validator(mode="after")
     def _in_transformers_names(self) -> Self:
-        """Other servers' names for the same parameters."""
+        """Take other servers' names for parameters as transformers' own."""
         self.max_new_tokens = self.max_completion_tokens or self.max_tokens or self.max_new_tokens
         self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
         if self.min_new_tokens is None:
             self.min_new_tokens = self.min_tokens
         return self
 
-    def _require_tokens(self, vocabulary: int) -> None:
+    def _require_tokens(self, vocab_size: int) -> None:
         named = {
             "suppress_tokens": self.suppress_tokens or [],
             "begin_suppress_tokens": self.begin_suppress_tokens or [],
@@ -117,13 +117,13 @@ class Completion(Sampling):
             "logit_bias": [token for token, _ in self.logit_bias or ()],
         }
         for key, tokens in named.items():
-            if max(tokens, default=0) >= vocabulary:
-                message = f"{key}: this model's tokens are 0 to {vocabulary - 1}. Name only those."
+            if max(tokens, default=0) >= vocab_size:
+                message = f"{key}: this model's tokens are 0 to {vocab_size - 1}. Name only those."
                 raise ApiError(400, message, "invalid_value", key)
 
     def prepare(self, model: ServedModel) -> Reply:
         """The reply, yet to be made, with its request for the engine. This may take seconds."""
-        self._require_tokens(model.vocabulary)
+        self._require_tokens(model.vocab_size)
         try:
             if not (prompt := self._prompt(model)):
                 raise ConversationError("The prompt is empty. Give it some text.")
@@ -136,12 +136,11 @@ class Completion(Sampling):
             raise ApiError(400, str(error), "invalid_value", self.prompt_key) from None
         return self._reply(model, prompt)
 
-    def _request(self, model: ServedModel, prompt: list[int], answer: Answer) -> Request:
-        how = self.over(model.dialogue.sampling)
+    def _request(self, model: ServedModel, prompt: list[int], answer: Detokenizer) -> Request:
+        params = self.over(model.dialogue.sampling)
         biases = [([token], bias) for token, bias in self.logit_bias or ()]
-        how.sequence_bias = [*(how.sequence_bias or ()), *biases]
-        sampler = Sampler(how, prompt, model.dialogue.stop_ids, self.seed)
-        return Request(prompt, how.max_new_tokens, sampler, answer)
+        params.sequence_bias = [*(params.sequence_bias or ()), *biases]
+        return Request.of(prompt, params, answer, model.dialogue.stop_ids, self.seed)
 
     @abstractmethod
     def _prompt(self, model: ServedModel) -> list[int]: ...
@@ -155,13 +154,14 @@ class TextPart(BaseModel):
     text: str
 
 
+_Parts = Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator(_as_parts)]
+
+
 class Message(BaseModel):
-    """What a message must be. It goes to the model's template as it came."""
+    """The schema of a chat message. The message itself goes to the template as it came."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator(_as_parts)] = (
-        None
-    )
+    content: _Parts = None
     tool_calls: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     reasoning_content: str | None = None
     name: str | None = None
@@ -201,13 +201,13 @@ class ChatCompletion(Completion):
 
     def _reply(self, model: ServedModel, prompt: list[int]) -> Reply:
         dialogue = model.dialogue
-        thinking = ThinkingParser(dialogue.tokenizer, prompt)
+        thinking = ReasoningParser(dialogue.tokenizer, prompt)
         self._require_effort(dialogue.variables, always_thinks=thinking.opened_by_prompt)
         request = self._request(model, prompt, dialogue.answer(self.stop or ()))
         return ChatReply(request, model.name, thinking, stream=bool(self.stream))
 
     def _require_effort(self, variables: frozenset[str], *, always_thinks: bool) -> None:
-        """The effort "medium" is OpenAI's default, and here it is the model's usual thinking."""
+        """Refuse a reasoning effort that the model lacks. "medium" means its usual thinking."""
         if self.reasoning_effort is None or "reasoning_effort" in variables:
             return
         if THINKING_SWITCH in variables:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from modelkiln.errors import CheckError, KilnError
-from modelkiln.runtime.engine.scheduler import Piece
+from modelkiln.errors import KilnError
+from modelkiln.runtime.engine.scheduler import RequestOutput
 from modelkiln.runtime.serve.body import BodyReader
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.protocol import ChatCompletion, Completion, ServedModel, TextCompletion
@@ -21,18 +21,10 @@ from modelkiln.runtime.serve.worker import Worker
 
 _LEAST_BODY, _BODY_A_TOKEN = 10**6, 32
 _SHORT_BODY = 2**15
-
-
-async def _pieces(mailbox: "asyncio.Queue[Piece | ApiError]") -> AsyncIterator[Piece]:
-    while True:
-        piece = await mailbox.get()
-        if isinstance(piece, ApiError):
-            raise piece
-        if piece.error:
-            raise ApiError(500 if isinstance(piece.error, CheckError) else 400, str(piece.error))
-        yield piece
-        if piece.ending:
-            return
+_COMPLETIONS: dict[str, type[Completion]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+}
 
 
 class Routes:
@@ -41,7 +33,7 @@ class Routes:
     ) -> None:
         self._served, self._worker, self._key = model, worker, api_key
         limit = max(_LEAST_BODY, _BODY_A_TOKEN * model.longest)
-        self._bodies = BodyReader(limit, worker.places, timeout)
+        self._bodies = BodyReader(limit, worker.max_requests, timeout)
         # Long bodies are tokenized one at a time, which bounds memory, and short ones pass them.
         self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._card = {
@@ -57,8 +49,8 @@ class Routes:
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name}", self._model)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_post("/v1/completions", self._text)
+        for path in _COMPLETIONS:
+            app.router.add_post(path, self._complete)
         return app
 
     def _require_key(self, request: web.Request) -> None:
@@ -92,7 +84,7 @@ class Routes:
         return response
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.json_response({"status": "ok", "requests": self._worker.taken})
+        return web.json_response({"status": "ok", "requests": self._worker.in_flight})
 
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._card]})
@@ -102,32 +94,26 @@ class Routes:
             raise ApiError(404, f"This server has only {name}.", "model_not_found", "model")
         return web.json_response(self._card)
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._complete(request, ChatCompletion)
-
-    async def _text(self, request: web.Request) -> web.StreamResponse:
-        return await self._complete(request, TextCompletion)
-
-    async def _complete(self, http: web.Request, kind: type[Completion]) -> web.StreamResponse:
-        self._worker.require_place()
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
+        self._worker.require_capacity()
         body = await self._bodies.read(http)  # a client that is slow to send holds no place
-        with self._worker.place():
+        with self._worker.admit():
             lane = self._short_lane if len(body) <= _SHORT_BODY else self._long_lane
-            asked, reply = await asyncio.wrap_future(lane.submit(self._prepare, kind, body))
-            with self._worker.answering(reply.request) as mailbox:
+            asked, reply = await asyncio.wrap_future(lane.submit(self._prepare, http.path, body))
+            with self._worker.submit(reply.request) as coming:
                 if asked.stream:
-                    return await _stream(http, asked, reply, _pieces(mailbox))
-                pieces = [piece async for piece in _pieces(mailbox)]
-        whole = reply.whole("".join(piece.text for piece in pieces), pieces[-1].ending)
+                    return await _stream(http, asked, reply, coming)
+                outputs = [output async for output in coming]
+        whole = reply.whole("".join(output.text for output in outputs), outputs[-1].finish_reason)
         return web.json_response(reply.usage() | whole)
 
-    def _prepare(self, kind: type[Completion], body: bytes) -> tuple[Completion, Reply]:
-        asked = kind.parse(body)
+    def _prepare(self, path: str, body: bytes) -> tuple[Completion, Reply]:
+        asked = _COMPLETIONS[path].parse(body)
         return asked, asked.prepare(self._served)
 
 
 async def _stream(
-    http: web.Request, asked: Completion, reply: Reply, pieces: AsyncIterator[Piece]
+    http: web.Request, asked: Completion, reply: Reply, outputs: AsyncIterator[RequestOutput]
 ) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
@@ -138,8 +124,8 @@ async def _stream(
     with suppress(ConnectionError):
         await response.prepare(http)
         try:
-            async for piece in pieces:
-                for chunk in reply.chunks(piece.text, piece.ending):
+            async for output in outputs:
+                for chunk in reply.chunks(output.text, output.finish_reason):
                     await send(chunk)
         except ApiError as error:
             await send(error.body)
