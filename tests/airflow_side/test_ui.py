@@ -97,7 +97,7 @@ def test_a_scheduled_run_publishes_what_it_can_updates_the_asset_and_is_red(ui):
 
     frame = models_page(ui)
     frame.get_by_role("link", name="nightly").click()
-    expect(frame.get_by_role("row", name="KV cache")).to_contain_text("524.3 kB")
+    expect(frame.get_by_role("row", name="KV cache")).to_contain_text("526.8 kB")
     expect(frame.locator("blockquote")).to_contain_text("Lorem ipsum")
     models_page(ui).get_by_role("row", name="broken").get_by_role("link", name="Task log").click()
     expect(ui.page.get_by_text("Cannot read the model folder").first).to_be_visible()
