@@ -6,11 +6,12 @@ from pathlib import Path
 
 from modelkiln._util import spelling
 from modelkiln._util.gpu import find_gpu, misfit
-from modelkiln.client.runtimes import ServingRuntime, cannot_compile, cannot_load, installed_runtime
+from modelkiln.client.runtimes import ServingRuntime, cannot_load, installed_runtime
 from modelkiln.errors import InputError
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.history import locate_version
 from modelkiln.store.index import INDEX, find_index, history_key, parse
+from modelkiln.store.mlc_limits import cannot_compile
 from modelkiln.store.records import Entry, Index, Library, Version
 from modelkiln.store.transport import require_authentic
 from modelkiln.targets import Target

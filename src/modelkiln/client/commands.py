@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from modelkiln.client.runtimes import ServingRuntime, cannot_compile, cannot_load, exact_context
+from modelkiln.client.runtimes import ServingRuntime, cannot_load
+from modelkiln.store.mlc_limits import cannot_compile, exact_context
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 

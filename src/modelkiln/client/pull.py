@@ -9,10 +9,11 @@ from pathlib import Path
 from modelkiln.client.choose import choose_entry, choose_libraries
 from modelkiln.client.install import Installation, with_libraries
 from modelkiln.client.ledger import Watermark
-from modelkiln.client.runtimes import cannot_compile, named_runtime
+from modelkiln.client.runtimes import named_runtime
 from modelkiln.errors import InputError
 from modelkiln.settings import load_settings
 from modelkiln.store import open_store
+from modelkiln.store.mlc_limits import cannot_compile
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """The runtime that will serve a pulled model, and whether it can load a library."""
 
 import logging
-import re
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -12,13 +11,10 @@ from pathlib import Path
 from modelkiln._util import spelling
 from modelkiln.errors import InputError
 from modelkiln.libtvm import offers
-from modelkiln.store.records import Library, Version
-from modelkiln.targets import Target
+from modelkiln.store import legacy
+from modelkiln.store.records import Library
 
 log = logging.getLogger(__name__)
-# A version records where mlc-llm departs from its model only in its notes or warnings.
-_ANOTHER_MODEL = "A library that a device compiles is not this model"
-_EXACT_FOR = re.compile(r"A library from mlc-llm is this model\D* for (\d+) tokens")
 
 
 @dataclass(frozen=True)
@@ -81,18 +77,9 @@ def installed_runtime() -> ServingRuntime | None:
         return None
 
 
-def needs_of(library: Library) -> list[str]:
-    """What a library needs of a runtime, inferred for the first release, which recorded none."""
-    if library.needs or library.compiler != "tvm":
-        return library.needs
-    target = Target.find(library.target)
-    on_gpu = [offers.CUDA, offers.POINTERS] if target and target.sm else []
-    return [offers.FFI, offers.VM, *on_gpu]
-
-
 def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
     """Why a runtime cannot load a library, or None if it can."""
-    needs = needs_of(library)
+    needs = legacy.needs_of(library)
     if library.compiler != "tvm" and (runtime.packages is None or offers.FFI not in runtime.offers):
         # One that was only named, or is older than tvm-ffi, has not listed its functions.
         needs = [need for need in needs if need in offers.MEANINGS]
@@ -108,35 +95,3 @@ def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
     )
     named = f"{wanted} ({sources})" if sources else wanted
     return None if runtime.engine and same else f"it needs {named}, and here is {runtime.label}"
-
-
-def not_in_mlc(model: str, quantization: str | None = None) -> str:
-    """The sentence that says mlc-llm lacks a model, or only this quantization of it."""
-    what = f"{model} in {quantization}" if quantization else model
-    advice = " For devices that compile their own, use q4f16_1." if quantization else ""
-    return (
-        f"No stock mlc-llm compiles {what}, so only the libraries that are published with these "
-        f"weights serve them.{advice}"
-    )
-
-
-def only_our_libraries(version: Version) -> str | None:
-    """Why only our libraries serve a version, even if its release did not record that."""
-    if (version.source.model_type, version.quantization) == ("gemma2", "q4f16_ft"):
-        return not_in_mlc("Gemma 2", version.quantization)
-    return version.only_our_libraries
-
-
-def cannot_compile(version: Version) -> str | None:
-    """Why MLC's engine cannot serve this model from the weights alone, or None if it can."""
-    notes = (note for note in version.notes if note.startswith(_ANOTHER_MODEL))
-    why = only_our_libraries(version) or next(notes, None)
-    if not why and version.source.model_type in ("gemma3", "gemma3_text"):  # of the first release
-        return f"{_ANOTHER_MODEL}: mlc-llm gives all of its layers one rope."
-    return why
-
-
-def exact_context(version: Version) -> int | None:
-    """The sliding window, if a library that a device compiles is this model only inside that."""
-    matches = map(_EXACT_FOR.match, (*version.notes, *version.warnings))
-    return next((int(match[1]) for match in matches if match), None)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln._util.gpu import Gpu, find_gpu, misfit
-from modelkiln.client.runtimes import needs_of
 from modelkiln.client.verify import require_intact
 from modelkiln.errors import InputError, KilnError
 from modelkiln.libtvm import offers
 from modelkiln.libtvm.ffi import TvmError
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import load_runtime
+from modelkiln.store.legacy import needs_of
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 

@@ -9,8 +9,11 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+from modelkiln.libtvm import offers
+from modelkiln.targets import Target
+
 if TYPE_CHECKING:
-    from modelkiln.store.records import Author, Index, Rollout, Version
+    from modelkiln.store.records import Author, Index, Library, Rollout, Version
     from modelkiln.store.status import Status
 
 
@@ -50,3 +53,12 @@ def may_have_unkept_successor(index: Index) -> bool:
 def names_generation(damaged_index: bytes, generation: int) -> bool:
     """Whether what is left of an index has that number. Neither release noted its intent."""
     return re.search(rb'"generation":\s*%d\b' % generation, damaged_index) is not None
+
+
+def needs_of(library: Library) -> list[str]:
+    """What a library needs of a runtime, inferred for ab88213, which recorded none."""
+    if library.needs or library.compiler != "tvm":
+        return library.needs
+    target = Target.find(library.target)
+    on_gpu = [offers.CUDA, offers.POINTERS] if target and target.sm else []
+    return [offers.FFI, offers.VM, *on_gpu]

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from modelkiln.client.runtimes import not_in_mlc
 from modelkiln.families import Decoder
+from modelkiln.store.mlc_limits import ANOTHER_MODEL, not_in_mlc
 
 if TYPE_CHECKING:  # `kiln check` has no numpy
     from modelkiln.weights.design import Design
@@ -71,7 +71,7 @@ def of_library(design: "Design", overrides: dict[str, int]) -> str | None:
     if uncompilable(decoder, design.quantization):
         return None
     if rope := of_rope(decoder):
-        return f"A library that a device compiles is not this model: {rope}."
+        return f"{ANOTHER_MODEL}: {rope}."
     if not (lower := limits(design, overrides)):
         return None
     capped = any(layer.attention.cap for layer in decoder.layers)

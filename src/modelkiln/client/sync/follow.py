@@ -7,11 +7,12 @@ from modelkiln._util.gpu import find_gpu
 from modelkiln.client.choose import Chosen, choose_libraries, choose_version, served_entry
 from modelkiln.client.install import Installation, with_libraries
 from modelkiln.client.ledger import Watermark, forget_hashes
-from modelkiln.client.runtimes import cannot_compile, named_runtime
+from modelkiln.client.runtimes import named_runtime
 from modelkiln.client.sync.state_machine import StateMachine, UnfitError
 from modelkiln.client.verify import pulled_targets
 from modelkiln.errors import CheckError, InputError, KilnError, MissingObjectError
 from modelkiln.store.base import Store
+from modelkiln.store.mlc_limits import cannot_compile
 from modelkiln.store.records import Entry, Index, Library
 from modelkiln.store.reports import ModelReport
 from modelkiln.targets import Target

@@ -1,7 +1,6 @@
 """Decides one build: to reuse a version, to make one by a BuildPlan, or to refuse."""
 
 from modelkiln.checks import gate
-from modelkiln.client.runtimes import only_our_libraries
 from modelkiln.pipeline import changes
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision
@@ -9,6 +8,7 @@ from modelkiln.pipeline.plan import calibration_policy, explain, reuse, targets
 from modelkiln.pipeline.plan.resolved import ResolvedBuild
 from modelkiln.pipeline.plan.stages import plan_build
 from modelkiln.store import releases
+from modelkiln.store.mlc_limits import only_our_libraries
 from modelkiln.store.records import Version, Weights
 
 
