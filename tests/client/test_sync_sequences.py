@@ -69,7 +69,7 @@ class Life(Site):
             for rollout in index.rollouts.values():
                 rollout.stopped = "Others failed."
 
-        before, seen = self.given_out(), promotion.standing(read_index(self.store), "model")
+        before, seen = self.given_out(), read_index(self.store).state("model")
         decisions = {
             "rollback": partial(promotion.rollback, self.store, "model", None),
             "reject": partial(promotion.reject, self.store, "model", seen),
@@ -98,7 +98,7 @@ class Life(Site):
             assert version in {*self.bad, *self.left} or ("3 trials" in cause and self.kills >= 3)
         if before and before not in {*self.bad, *self.recalled, *state["recalled"]} and not current:
             assert self.kills, "only a trial that was cut off may lead back to nothing"
-        due = [entry.version for entry in index.due_to("orin", "model", current)]
+        due = [entry.version for entry in index.state("model").due_to("orin", current)]
         sound = [v for v in due if v not in self.bad and v not in state["refused"]]
         if not (self.faults / "machine").exists():
             assert not synced.troubles

@@ -88,7 +88,7 @@ def test_a_recalled_first_version_is_left_and_its_server_stopped(site, tmp_path,
     first = canary(site)
     site.watch()
     if decision == "reject":
-        promotion.reject(site.store, "model", promotion.standing(read_index(site.store), "model"))
+        promotion.reject(site.store, "model", read_index(site.store).state("model"))
     else:
         promotion.rollback(site.store, "model", None)
     if decision == "export":

@@ -92,6 +92,6 @@ def test_a_version_is_said_to_wait_once_and_after_that_to_be_rejected(store, pla
     version = uploaded(store)
     assert f"waits for approval, as {version.version}" in str(planned(store, version, hold=True)())
     assert planned(store, version, hold=True)().waiting == []
-    promotion.reject(store, "model", promotion.standing(read_index(store), "model"))
+    promotion.reject(store, "model", read_index(store).state("model"))
     assert "was rejected" in planned(store, version)().outcomes[0].detail
     assert served(store) == {}

@@ -126,7 +126,7 @@ def test_a_recalled_version_that_no_device_failed_must_be_named(store):
     with pytest.raises(DecisionError, match=r"recalled by ada on .* \(Not today\)"):
         promote(store)
     roll_out(store, new, 5)
-    assert read_index(store).recall_of("model", new.version) is None
+    assert read_index(store).state("model").recall_of(new.version) is None
 
 
 @pytest.mark.parametrize("how", ["recall", "reject", "replace", "promote another", "first"])
@@ -144,7 +144,9 @@ def test_the_index_names_a_rollout_that_was_taken_back_and_no_run_serves_it(stor
         promote(store)
     else:
         promotion.rollback(store, "model", None)
-    assert "1 of 1 devices failed" in read_index(store).recall_of("model", bad.version).failures
+    assert (
+        "1 of 1 devices failed" in read_index(store).state("model").recall_of(bad.version).failures
+    )
     held(store)
     promote(store)
     again = bad.model_copy(update={"planned_from": read_index(store).generation})
@@ -158,7 +160,7 @@ def test_a_recall_does_not_depend_on_the_reports(store, monkeypatch):
     roll_out(store, new := held(store), 5)
     monkeypatch.setattr(promotion, "read_reports", fail)
     promotion.rollback(store, "model", None)
-    assert read_index(store).role("model", new.version) == "recalled"
+    assert read_index(store).state("model").role(new.version) == "recalled"
 
 
 def test_a_rollback_passes_over_a_rejected_version_unless_that_is_named(store):
@@ -170,7 +172,7 @@ def test_a_rollback_passes_over_a_rejected_version_unless_that_is_named(store):
         with pytest.raises(DecisionError, match="was rejected"):
             promotion.rollback(store, name, "2")
     index = promotion.rollback(store, "model", None).index
-    roles = [index.role("model", entry.version) for entry in (one, bad, three)]
+    roles = [index.state("model").role(entry.version) for entry in (one, bad, three)]
     assert roles == ["served", "rejected", "rolled back"]
     assert "lifts the rejection" in kiln("rollback", "model", "--to", bad.version).stderr
 

@@ -28,7 +28,7 @@ def two(folder_store, monkeypatch):
 
 
 def due(store, device="a", running=None):
-    return [entry.version for entry in read_index(store).due_to(device, "model", running)]
+    return [entry.version for entry in read_index(store).state("model").due_to(device, running)]
 
 
 def reached(percent):

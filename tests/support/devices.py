@@ -3,7 +3,7 @@
 from modelkiln.client.sync.device import Device
 from modelkiln.client.sync.state_machine import SyncOptions
 from modelkiln.client.verify import read_receipt, verify_folder
-from modelkiln.store import promotion, rollouts
+from modelkiln.store import rollouts
 from modelkiln.store.index import read_index
 from modelkiln.store.reports import DeviceReport, report_key
 from support import open_store
@@ -32,7 +32,7 @@ def held(store, name="model", **options):
 
 
 def roll_out(store, entry, percent=None, canaries=(), max_failures=None):
-    seen = promotion.standing(read_index(store), entry.name)
+    seen = read_index(store).state(entry.name)
     reach = rollouts.Reach(percent, list(canaries), max_failures)
     return rollouts.roll_out(store, entry.name, seen, entry.version, reach)
 

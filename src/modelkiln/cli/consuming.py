@@ -101,7 +101,7 @@ def list_(
             states.append(f"has {waits.version}{' (degraded)' if waits.degraded else ''} on hold")
             promote += f" --version {waits.version}"
         say(f"{name} {' and '.join(states)}, until `{promote}`.")
-        if waits and (recall := index.recall_of(name, waits.version)):
+        if waits and (recall := index.state(name).recall_of(waits.version)):
             say(f"{waits.version} was {recall}")
         if rollout := rollouts.get(name):
             how = "has stopped at" if rollout.stopped else "is rolling out to"

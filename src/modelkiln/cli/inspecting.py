@@ -114,7 +114,7 @@ def _versions(
 
 
 def _labelled(index: "Index", entry: "Entry") -> str:
-    role = index.role(entry.name, entry.version)
+    role = index.state(entry.name).role(entry.version)
     return f"{entry.version} ({role})" if role else entry.version
 
 

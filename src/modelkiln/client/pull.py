@@ -76,7 +76,7 @@ def pull(
         allow_older=allow_older or bool(version),
         progress=lambda count: report(count, receipt.size),
     ).into(folder)
-    if recall := chosen.index.recall_of(entry.name, entry.version):
+    if recall := chosen.index.state(entry.name).recall_of(entry.version):
         log.warning("%s was %s", entry.version, recall)
     if entry.degraded:
         log.warning("%s is degraded: %s", entry.name, entry.degraded)

@@ -164,6 +164,6 @@ def tallies(index: Index, found: Sequence[Row]) -> list[Tally]:
         group = running[name, version]
         speeds = [speed for row in group if (speed := row.said.tokens_per_second) is not None]
         states = {state: counted[state] for state in STATES if counted[state]}
-        role, speed = index.role(name, version), median(speeds) if speeds else None
+        role, speed = index.state(name).role(version), median(speeds) if speeds else None
         made.append(Tally(name, version or None, role, len(group), speed, states))
     return made

@@ -24,7 +24,6 @@ from modelkiln.store.writer import Updated, update
 log = logging.getLogger(__name__)
 Seen = Mapping[str, ReleaseState]
 """The states that an operator saw, by name."""
-standing = Index.state
 _READING_SECONDS = 2
 
 

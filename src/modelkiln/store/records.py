@@ -429,15 +429,6 @@ class Index(Record):
     def is_rolled_back(self, name: str) -> bool:
         return name in self.pinned and name not in self.kept
 
-    def recall_of(self, name: str, version: str | None) -> Recall | None:
-        return self.state(name).recall_of(version)
-
-    def role(self, name: str, version: str | None) -> str:
-        return self.state(name).role(version)
-
-    def due_to(self, device: str, name: str, running: str | None) -> list[Entry]:
-        return self.state(name).due_to(device, running)
-
     def entries(self) -> list[Entry]:
         rolling = [r.entry for r in self.live_rollouts.values()]
         held = {entry.prefix: entry for entry in (*rolling, *self.held.values())}

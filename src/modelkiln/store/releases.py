@@ -8,14 +8,6 @@ from modelkiln.store.records import Entry, Index, Turn
 Verdict = transitions.Verdict
 
 
-def versions(index: Index, name: str) -> list[Entry]:
-    return index.state(name).entries
-
-
-def owner(index: Index, name: str) -> str | None:
-    return index.state(name).owner
-
-
 def hold_reason(index: Index, name: str, version: str | None, *, hold: bool) -> str | None:
     return transitions.hold_reason(index.state(name), version, hold=hold)
 

@@ -53,14 +53,14 @@ class Follower:
     def follow(self, device: str) -> None:
         machine, slot, name = self.machine, self.machine.slot, self.machine.slot.root.name
         with slot.locked() as state:
-            due = self.index.due_to(device, name, state.good.version if state.good else None)
+            due = self.index.state(name).due_to(device, state.good.version if state.good else None)
             versions = [entry.version for entry in due]
             # A version here that is held or rejected was recalled too, as earlier releases do it.
             state.recalled = [
                 version
                 for version in dict.fromkeys(passed.version for passed in state.kept)
                 if version not in versions
-                and (version in state.recalled or self.index.role(name, version))
+                and (version in state.recalled or self.index.state(name).role(version))
             ]
             # With no way back, a recalled version stays until the served one has been tried.
             if state.good and state.good.version in state.recalled and machine.fallback():

@@ -22,7 +22,7 @@ from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
 from modelkiln.source.base import PROCESSOR_TEMPLATE
-from modelkiln.store import Store, builds, releases
+from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
 from modelkiln.store.index import is_gone
 from modelkiln.store.records import Index, Version, Weights
@@ -65,7 +65,7 @@ class ResolvedBuild:
         index, instead = context.index, context.options.targets
         self.served = index.models.get(spec.name)
         self.published = self.served or index.held.get(spec.name)
-        libraries = [x for entry in releases.versions(index, spec.name) for x in entry.libraries]
+        libraries = [x for entry in index.state(spec.name).entries for x in entry.libraries]
         self.assignments = targets.assign(
             spec, source.config, instead, libraries, toolchain, context.builders, settings
         )

@@ -102,7 +102,7 @@ def _decide_if_owned(
     manifest: Manifest, context: Context, sources: _Sources, spec: BuildSpec
 ) -> Decision:
     """Refuse a name that another manifest owns, unless this is that one, newly given a `name`."""
-    owner = releases.owner(context.index, spec.name)
+    owner = context.index.state(spec.name).owner
     remedy = "remove it there and run that manifest with --prune"
     if owner in (None, manifest.name, manifest.file_name):
         decision = decide(ResolvedBuild(spec, sources.open(spec.whereabouts), context))
