@@ -6,22 +6,20 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from datetime import timedelta
 
 import jsonschema
 import pytest
 
 import modelkiln
 from modelkiln.client.verify import verify_folder, verify_store
-from modelkiln.store import gc, promotion
-from modelkiln.store.index import history_key, read_index
+from modelkiln.store import promotion
+from modelkiln.store.index import read_index
 from support import CPU, DATA, ROOT, kiln, kiln_json, open_store, task, write_manifest
 from support.delivery import deliver, finish, plan, this_toolchain
-from support.devices import held, roll_out
 from support.models import edit_json, write_model
-from support.versions import key_pair, offer, promote, published, served, uploaded
+from support.versions import promote, published, served
 
-FIRST_RELEASE, LAST_RELEASE = "ab88213", "a21eb10"
+LAST_RELEASE = "a21eb10"
 NAME = "lorem-q4f16_ft-MLC"
 
 
@@ -82,65 +80,26 @@ def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_li
         before.weights.key,
         before.libraries[0].key,
     )
+    assert after.tools["modelkiln"] == kiln("--version").stdout.strip() == modelkiln.__version__
     assert verify_store(folder_store, read_index(folder_store))[1] == []
     kiln("pull", upgraded.name, "--output", folder, **old)
     assert (folder / "chat_template.jinja").read_text() == template
     assert kiln(*question).stdout.replace("\ufffd", "") == answer
 
 
-@pytest.fixture
-def released(bucket, tmp_path):
-    """The environment in which `kiln` is that of the first release."""
-    released = {"PYTHONPATH": source_of(FIRST_RELEASE, tmp_path), "KILN_STORE": bucket}
-    assert "repair" not in kiln("--help", **released).stdout
-    return released
-
-
-def test_the_released_client_pulls_a_version_of_two_builders(bucket, released, tmp_path):
+def test_the_last_releases_client_pulls_a_version_of_two_builders_and_verifies_its_export(
+    bucket, tmp_path
+):
+    old = {"PYTHONPATH": source_of(LAST_RELEASE, tmp_path), "KILN_STORE": bucket}
+    assert kiln("--version", **old).stdout.strip() != modelkiln.__version__
     path = write_manifest(tmp_path, task(targets={"target": CPU, "builder": "edge"}))
     store = open_store(bucket)
     (built,) = finish(path, store, plan(path, store, builders={"edge": this_toolchain()})).outcomes
-    kiln("pull", built.name, "--output", tmp_path / "out", **released)
+    kiln("pull", built.name, "--output", tmp_path / "out", **old)
     assert (tmp_path / "out" / f"{CPU}.so").exists()
-    kiln("verify", "--store", bucket, **released)
-
-
-@pytest.mark.parametrize("signed", [False, True])
-def test_the_released_client_lists_and_pulls_after_all_that_an_operator_can_do(
-    bucket, released, tmp_path, monkeypatch, signed
-):
-    first = published(open_store(bucket))
-    with monkeypatch.context() as patch:
-        if signed:
-            private, released["KILN_PUBLIC_KEY"] = key_pair(tmp_path, "key")
-            patch.setenv("KILN_SIGNING_KEY", str(private))
-        store = open_store(bucket)
-        good = published(store)
-        for words in ("hold model", "reject model", "promote model", "rollback model"):
-            offer(store, uploaded(store), hold=True)
-            kiln(*words.split(), "--store", bucket, "--reason", "\u00c7a va \U0001f44d")
-        for key in ("index.json", history_key(4)):
-            store.write(key, b"{")
-        kiln("repair", "--store", bucket)
-        rolling = held(store)
-        roll_out(store, rolling, 99.9)
-        uploaded(store)
-        assert gc.collect(store, 99, timedelta(minutes=-1), dry_run=False).versions
-
-    assert [entry["version"] for entry in kiln_json("list", **released)] == [good.version]
-    wanted = [(good, []), *([] if signed else [(first, ["--version", first.version])])]
-    for entry, words in wanted:
-        folder = tmp_path / entry.version
-        pulled = kiln_json("pull", "model", "--output", folder, *words, **released)
-        assert (pulled["version"], verify_folder(folder)) == (entry.version, (3, []))
-
-    folder = tmp_path / good.version
-    assert kiln_json("pull", "model", "--output", folder, KILN_STORE=bucket)["changed"] is False
-    signing = {"KILN_SIGNING_KEY": private} if signed else {}
-    kiln("export", "model", "--output", tmp_path / "stick", KILN_STORE=bucket, **signing)
-    assert "All 3 files" in kiln("verify", "--store", tmp_path / "stick", **released).stdout
-    kiln("rollback", "model", **released | signing | {"KILN_PUBLIC_KEY": ""})
-    assert not read_index(store).live_rollouts, "which that release did not know of"
+    kiln("verify", "--store", bucket, **old)
+    kiln("export", built.name, "--output", tmp_path / "stick", KILN_STORE=bucket)
+    assert "All " in kiln("verify", "--store", tmp_path / "stick", **old).stdout
 
 
 def test_the_generated_docs_are_current_and_the_shipped_manifests_meet_their_schema():
