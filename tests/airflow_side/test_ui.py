@@ -19,8 +19,16 @@ from support.models import write_model
 from support.versions import served
 
 pytestmark = pytest.mark.xdist_group("ui")
-SLOW_API = "import sys, time; time.sleep(40 * ('api-server' in sys.argv))"
-"""As on a busy machine, the API listens well after the scheduler could have started."""
+SLOW_API = """
+import pathlib, sys, time
+folder = pathlib.Path(__file__).parents[1]
+if "api-server" in sys.argv:
+    time.sleep(4)
+    (folder / "api-is-up").touch()
+if "scheduler" in sys.argv and not (folder / "scheduler-saw").exists():
+    (folder / "scheduler-saw").write_text(str((folder / "api-is-up").exists()))
+"""
+"""A plugin that slows the API's start, as a busy machine does, and notes which came first."""
 
 
 def write_paused(folder, schedule="@yearly"):
@@ -62,7 +70,7 @@ def ui(tmp_path_factory):
 
         ui = start()
         ui.page, ui.store, ui.manifests, ui.hub = log_in(browser, ui), store, manifests, hub
-        ui.restart = start
+        ui.restart, ui.home = start, folder / "airflow"
         yield ui
 
 
@@ -201,6 +209,7 @@ def test_a_run_that_waits_through_a_restart_loses_no_try(ui):
     dag = "modelkiln_empty"
     wait_for(lambda: ui.api(f"dags/{dag}"), "the DAG")
     queued = ui.api(f"dags/{dag}/dagRuns", "POST", logical_date=None)["dag_run_id"]
-    ui = ui.restart(meanwhile=f"UPDATE dag SET is_paused = 0 WHERE dag_id = '{dag}'")
+    home, ui = ui.home, ui.restart(meanwhile=f"UPDATE dag SET is_paused = 0 WHERE dag_id = '{dag}'")
     run = f"dags/{dag}/dagRuns/{queued}"
     assert (ui.end_of(run)[0], ui.tasks(run)["plan"]["try_number"]) == ("success", 1)
+    assert (home / "scheduler-saw").read_text() == "True"

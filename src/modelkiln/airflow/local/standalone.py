@@ -95,7 +95,7 @@ def _claim(home: Path, port: int, stack: ExitStack) -> None:
 
 
 def serve(manifests: Path, store: str, port: int, settings: Settings) -> None:
-    """Returns on Ctrl-C or SIGTERM, once everything has stopped."""
+    """Run Airflow with its UI until Ctrl-C or SIGTERM, and then stop all of it."""
     if not manifests.is_dir():
         raise InputError(
             f"{manifests} is not a folder. Run this in the project, or give --manifests."
@@ -134,7 +134,7 @@ def serve(manifests: Path, store: str, port: int, settings: Settings) -> None:
                 preexec_fn=_end_with_us,
             )
 
-        in_pods = [*[None] * bool(settings.worker_image), *settings.builders]
+        in_pods = [None, *settings.builders] if settings.worker_image else [*settings.builders]
         for pool, slots in settings.pools_of(in_pods).items():
             if start("pools", "get", pool).wait():
                 start("pools", "set", pool, str(slots), "GPUs in use", "--include-deferred").wait()
