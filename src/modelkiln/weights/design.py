@@ -7,7 +7,7 @@ from modelkiln import families
 from modelkiln.errors import InputError
 from modelkiln.families import Decoder, Limits
 from modelkiln.families.layer import Layer
-from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
+from modelkiln.weights.formats import stored_tensors
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,6 @@ class Design:
         """A layer's sliding window, unless the context ends inside it."""
         window = layer.attention.window
         return window if window and window < self.limits.context else None
-
-
-def can_design(config: dict[str, Any], quantization: str) -> bool:
-    return families.covers(config) and quantization in QUANTIZATIONS
 
 
 def own_design(
