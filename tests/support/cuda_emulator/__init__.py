@@ -8,6 +8,7 @@ compiler, a real device's memory ordering, or speed.
 
 import os
 import re
+import shutil
 import struct
 import subprocess
 import zlib
@@ -17,12 +18,19 @@ from unittest.mock import patch
 
 from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.settings import load_settings
+from modelkiln.targets import host_cpu
 from support import tool
 
 HERE = Path(__file__).parent
 OPTIONS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
-CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
-COUNTING = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
+if host_cpu() == "x86_64":
+    OPTIONS.append("-mf16c")  # without which each use of a half is a call
+CHECKS = ["-Og", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+COUNTING = [
+    "-O0",
+    "-fsanitize=kernel-address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+]
 """In the place of CHECKS, these make each launch log the bytes that it moves."""
 KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\(')
 
@@ -37,18 +45,30 @@ def kernels_folder():
 def build_driver(folder, cuda=130, sm=80):
     """Returns the environment in which a process finds the emulated device.
 
-    As with a real driver, only the libcudart of its own major version works.
+    As with a real driver, only the libcudart of its own major version works. A test run compiles
+    each driver once, and copies it into `folder`.
     """
+    code = zlib.crc32((HERE / "driver.cpp").read_bytes() + (HERE / "scheduler.h").read_bytes())
+    cudart, kept = f"libcudart.so.{cuda // 10}", kernels_folder() / f"driver-{code}-{cuda}-{sm}.so"
     folder.mkdir(parents=True, exist_ok=True)
-    cudart, versions = f"libcudart.so.{cuda // 10}", folder / "versions"
-    versions.write_text(f"{cudart} {{ global: cuda*; }};")
-    options = [f"-DCUDA_VERSION={cuda // 10 * 1000 + cuda % 10 * 10}", f"-DSM={sm}"]
-    options += ["-O2", "-U_FORTIFY_SOURCE"]  # which forbids jumping between stacks
-    options += [f"-Wl,--version-script={versions}", "-Wl,-soname,libcuda.so.1"]
-    command = [tool("g++"), *OPTIONS, *options, HERE / "driver.cpp", "-o", folder / "libcuda.so.1"]
-    subprocess.run(command, check=True)
+    if not kept.exists():
+        versions = folder / "versions"
+        versions.write_text(f"{cudart} {{ global: cuda*; }};")
+        options = [f"-DCUDA_VERSION={cuda // 10 * 1000 + cuda % 10 * 10}", f"-DSM={sm}"]
+        options += ["-O2", "-fno-semantic-interposition"]
+        options += ["-U_FORTIFY_SOURCE"]  # which forbids jumping between stacks
+        options += [f"-Wl,--version-script={versions}", "-Wl,-soname,libcuda.so.1"]
+        _compile(HERE / "driver.cpp", options, kept)
+    shutil.copy(kept, folder / "libcuda.so.1")
     (folder / cudart).symlink_to("libcuda.so.1")
     return {"LD_LIBRARY_PATH": str(folder), "EMULATED_KERNELS": str(kernels_folder())}
+
+
+def _compile(source, options, output):
+    """`output` appears whole, since another process may be looking for it."""
+    fresh = output.with_suffix(f".{os.getpid()}")
+    subprocess.run([tool("g++"), *OPTIONS, *options, source, "-o", fresh], check=True)
+    fresh.rename(output)
 
 
 def _source_of(cubin):
@@ -86,6 +106,4 @@ def _for_the_host(source):
 
 
 def build_kernels(source, checks=CHECKS):
-    fresh = source.with_suffix(f".{os.getpid()}")
-    subprocess.run([tool("g++"), *OPTIONS, "-O0", *checks, source, "-o", fresh], check=True)
-    fresh.rename(source.with_suffix(".so"))
+    _compile(source, checks, source.with_suffix(".so"))

@@ -2,8 +2,6 @@
 #pragma once
 #include <cmath>
 #include <cstdint>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -19,11 +17,6 @@
 #define __activemask() 0xffffffffu
 #define __float2half_rn(x) ((half)(x))
 
-#ifdef __aarch64__
-typedef __fp16 half;
-#else
-typedef _Float16 half;
-#endif
 typedef unsigned int uint;
 typedef unsigned char uchar;
 
@@ -46,7 +39,8 @@ inline uint __pack_half2(half x, half y) {
   return bits;
 }
 inline half2 __hfma2(half2 a, half2 b, half2 c) {
-  return {(half)((double)a.x * b.x + c.x), (half)((double)a.y * b.y + c.y)};
+  *(uint*)&c = fma_pairs(*(uint*)&a, *(uint*)&b, *(uint*)&c);
+  return c;
 }
 inline half2 __hmul2(half2 a, half2 b) { return __hfma2(a, b, {0, 0}); }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
@@ -55,10 +49,10 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
 
 template <class T> T from_lane(T value, int lane) {
-  memcpy(warp_slot(this_lane()), &value, sizeof value);
-  sync_warp();
-  memcpy(&value, warp_slot(lane), sizeof value);
-  sync_warp();
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = shuffle(bits, lane);
+  memcpy(&value, &bits, sizeof value);
   return value;
 }
 template <class T> T __shfl_sync(uint, T value, int lane, int width) {
@@ -78,41 +72,40 @@ struct col_major;
 enum layout_t { mem_row_major };
 template <class Use, int M, int N, int K, class T, class Layout = row_major> struct fragment {
   static constexpr bool by_row = std::is_same_v<Layout, row_major>;
-  float at[16][16];
+  Fragment at;
 };
 inline void require_aligned(const void* data, size_t pitch_bytes) {
   if ((uintptr_t)data % 32 || pitch_bytes % 16) fail("a fragment's memory is misaligned");
 }
 #define EACH_ELEMENT \
-  for (int i = 0; i < 16 * (this_lane() == 0); i++) for (int j = 0; j < 16; j++)
+  if (this_lane() == 0) for (int i = 0; i < 16; i++) for (int j = 0; j < 16; j++)
 template <class F> void fill_fragment(F& f, float value) { EACH_ELEMENT f.at[i][j] = value; }
 template <class F> void load_matrix_sync(F& f, const half* data, int pitch) {
   require_aligned(data, pitch * sizeof *data);
-  EACH_ELEMENT f.at[i][j] = F::by_row ? data[i * pitch + j] : data[j * pitch + i];
+  load_fragment(f.at, data, F::by_row ? pitch : 1, F::by_row ? 1 : pitch);
 }
 template <class F> void store_matrix_sync(float* data, F& f, int pitch, layout_t) {
   require_aligned(data, pitch * sizeof *data);
   EACH_ELEMENT data[i * pitch + j] = f.at[i][j];
 }
 template <class C, class A, class B> void mma_sync(C& d, A& a, B& b, C& c) {
-  EACH_ELEMENT {
-    float sum = c.at[i][j];
-    for (int k = 0; k < 16; k++) sum += a.at[i][k] * b.at[k][j];
-    d.at[i][j] = sum;
-  }
+  multiply_fragments(d.at, a.at, b.at, c.at);
 }
 }  // namespace nvcuda::wmma
 
-// A launch copies its arguments, so that a graph can make it again.
+template <class... A> void copy_arguments(void (*)(A...), void** from, Call* call) {
+  static_assert(sizeof...(A) <= sizeof call->arguments / 8 && ((sizeof(A) <= 8) && ...));
+  int i = 0;
+  ((memcpy(call->arguments + i, from[i], sizeof(A)), i++), ...);
+}
 template <class... A, size_t... I>
-Call bind(void (*kernel)(A...), void** arguments, std::index_sequence<I...>) {
-  return [=](A... copies) -> Call { return [=] { kernel(copies...); }; }(*(A*)arguments[I]...);
+void apply(void (*kernel)(A...), const uint64_t* arguments, std::index_sequence<I...>) {
+  kernel(*(A*)(arguments + I)...);
 }
-template <class... A> Call bind(void (*kernel)(A...), void** arguments) {
-  return ::bind(kernel, arguments, std::index_sequence_for<A...>{});
-}
-#define ENTRY(name, threads)                                                \
-  extern "C" void bind_##name(void** arguments, Dim block, Call* call) {    \
-    if (block.x * block.y * block.z > threads) fail("too many threads for " #name); \
-    *call = ::bind(name, arguments);                                        \
+template <class... A> std::index_sequence_for<A...> indices(void (*)(A...));
+#define ENTRY(name, threads)                                                                  \
+  extern "C" void bind_##name(void** arguments, Dim block, Call* call) {                      \
+    if (block.x * block.y * block.z > threads) fail("too many threads for " #name);           \
+    copy_arguments(name, arguments, call);                                                    \
+    call->run = [](const uint64_t* copies) { apply(name, copies, decltype(indices(name)){}); }; \
   }

@@ -27,7 +27,10 @@ struct Thread {
   jmp_buf place;
   bool made;
   State state;
-  uint64_t slot;
+  Dim index;
+  // Shuffles use these in turn, so that one cannot overwrite what a lane has yet to read.
+  uint64_t slots[2];
+  int turn;
   char stack[64 * 1024];
 } threads[1024];
 jmp_buf scheduler;
@@ -55,7 +58,7 @@ void pause_at(State state) {
 
 void serve() {
   for (;;) {
-    running->call();
+    running->call.run(running->call.arguments);
     pause_at(DONE);
   }
 }
@@ -84,7 +87,7 @@ bool release(int first, int end, State barrier) {
 }
 
 void run_block(int count, bool backwards) {
-  for (int i = 0; i < count; i++) threads[i].state = READY;
+  for (int i = 0; i < count; i++) threads[i].state = READY, threads[i].turn = 0;
   int warps = (count + 31) / 32;
   do {
     for (int w = 0; w < warps; w++) {
@@ -92,9 +95,8 @@ void run_block(int count, bool backwards) {
       do {
         for (int i = first; i < end; i++) {
           current = backwards ? first + end - 1 - i : i;
-          unsigned n = current;
-          threadIdx = {n % blockDim.x, n / blockDim.x % blockDim.y, n / blockDim.x / blockDim.y};
-          if (threads[n].state == READY) resume(threads[n]);
+          threadIdx = threads[current].index;
+          if (threads[current].state == READY) resume(threads[current]);
         }
       } while (release(first, end, AT_WARP_BARRIER));
     }
@@ -116,11 +118,24 @@ void run(const Launch& launch, const char* how) {
   Dim grid = launch.grid;
   blockDim = launch.block;
   running = &launch;
+  unsigned count = blockDim.x * blockDim.y * blockDim.z;
+  for (unsigned n = 0; n < count; n++)
+    threads[n].index = {n % blockDim.x, n / blockDim.x % blockDim.y, n / blockDim.x / blockDim.y};
   for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
       for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++)
-        run_block(blockDim.x * blockDim.y * blockDim.z, blocks++ % 2);
+        run_block(count, blocks++ % 2);
   note(how, launch.function->name.c_str(), grid, blockDim);
+}
+
+// The double is first cut to a float, rounding to odd, so that the result is rounded only once.
+// `volatile` keeps the compiler from converting between halves and doubles, which is a slow call.
+half fma_half(float a, float b, volatile float c) {
+  double exact = (double)(a * b) + c;
+  uint64_t &bits = (uint64_t&)exact, beyond_float = (1 << 29) - 1;
+  if (bits & beyond_float) bits = (bits & ~beyond_float) | (beyond_float + 1);
+  volatile float narrow = exact;
+  return narrow;
 }
 
 int outside_capture() {
@@ -134,7 +149,32 @@ Dim threadIdx, blockIdx, blockDim;
 void sync_block() { pause_at(AT_BLOCK_BARRIER); }
 void sync_warp() { pause_at(AT_WARP_BARRIER); }
 int this_lane() { return current % 32; }
-void* warp_slot(int lane) { return &threads[current / 32 * 32 + lane].slot; }
+uint64_t shuffle(uint64_t value, int lane) {
+  int turn = threads[current].turn ^= 1;
+  threads[current].slots[turn] = value;
+  sync_warp();
+  return threads[current / 32 * 32 + lane].slots[turn];
+}
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  half *x = (half*)&a, *y = (half*)&b, *z = (half*)&c;
+  for (int i = 0; i < 2; i++) z[i] = fma_half(x[i], y[i], z[i]);
+  return c;
+}
+void load_fragment(Fragment to, const half* data, int row_pitch, int column_pitch) {
+  if (this_lane()) return;
+  for (int i = 0; i < 16; i++)
+    for (int j = 0; j < 16; j++) to[i][j] = data[i * row_pitch + j * column_pitch];
+}
+void multiply_fragments(Fragment d, const Fragment a, const Fragment b, const Fragment c) {
+  if (this_lane()) return;
+  for (int i = 0; i < 16; i++) {
+    float sums[16];
+    memcpy(sums, c[i], sizeof sums);
+    for (int k = 0; k < 16; k++)
+      for (int j = 0; j < 16; j++) sums[j] += a[i][k] * b[k][j];
+    memcpy(d[i], sums, sizeof sums);
+  }
+}
 void fail(const char* why) {
   fprintf(stderr, "emulated GPU: %s\n", why);
   abort();
