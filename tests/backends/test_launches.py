@@ -14,7 +14,7 @@ from modelkiln.targets import Target, host_cpu
 from modelkiln.weights.design import own_design
 from support import CUDA, cuda_emulator
 from support.cuda_emulator import counting
-from support.libraries import shared_library
+from support.libraries import for_emulator, shared_library
 from support.models import case
 from support.shapes import prepare
 
@@ -53,7 +53,8 @@ def test_a_state_too_wide_for_shared_memory_is_normed_apart():
 @pytest.mark.parametrize(("vocab", "cuda", "sm"), [(65_536, 126, 87), (200_064, 130, 110)])
 def test_no_kernel_tries_to_hold_a_real_vocabulary_in_registers(vocab, cuda, sm):
     config = case("llama3")["config"] | {"vocab_size": vocab, "num_hidden_layers": 1}
-    device = library.tvm_target(target := Target(host_cpu(), cuda, sm))
+    with for_emulator(target := Target(host_cpu(), cuda, sm)):
+        device = library.tvm_target(target)
     module = Graph(own_design(config, "q0f16", {}, None), device).module()
     (source,) = library.cuda_sources(library.lower(module, device))
     usages = nvrtc.compile_unspilled(source, target)[1]

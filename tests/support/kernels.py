@@ -4,12 +4,11 @@ import os
 import pickle
 import subprocess
 import sys
-from contextlib import nullcontext
 
 from modelkiln.backends.native import library
 from modelkiln.targets import Target
-from modelkiln.tir import relax
 from support import THREADS, cuda_emulator
+from support.libraries import for_emulator
 
 _CALL = """
 import pathlib, pickle, sys, numpy
@@ -28,13 +27,9 @@ def run_kernel(make, target_name, folder, calls):
 
     A GPU's launches are logged in `folder`/log.
     """
-    target, builder, path = Target.parse(target_name), relax.BlockBuilder(), folder / "kernel.so"
-    with library.tvm_target(target) as device:
-        builder.add_func(make().with_attr("global_symbol", "kernel"), "kernel")
-    with builder.function("_metadata", []):
-        builder.emit_func_output(relax.StringImm("{}"))
-    with cuda_emulator.emulating() if target.sm else nullcontext():
-        library.export(library.lower(builder.finalize(), device), target, path, THREADS)
+    target, path = Target.parse(target_name), folder / "kernel.so"
+    with for_emulator(target):
+        library.build_kernels({"kernel": make}, target, path, THREADS)
     driver = cuda_emulator.build_driver(folder / "driver", 126) if target.sm else {}
     done = subprocess.run(
         [sys.executable, "-c", _CALL, path, target_name],

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import shutil
 import threading
-from contextlib import nullcontext
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from modelkiln.backends.native import compiler
@@ -14,10 +14,31 @@ from support import THREADS, cuda_emulator
 _one_at_a_time = threading.Lock()
 
 
-def shared_library(design, target, output, build=compiler.compile_library):
-    """It is known by the design's repr, which cannot share a fault with the product's keys.
+@contextmanager
+def for_emulator(target, *, optimize_host=False):
+    """CUDA libraries that are compiled within this can be run on the emulated GPU.
 
-    A CUDA library can be run on the emulated GPU.
+    Their host code only checks shapes and launches kernels, and LLVM takes a quarter of the
+    compile time to optimize it.
+    """
+    if not target.sm:
+        yield
+        return
+    from modelkiln.backends.native import library
+
+    device = library.tvm_target(target)
+    if not optimize_host:
+        host = {"kind": "llvm", "mtriple": target.triple, "opt-level": 0}
+        device = device.with_host(library.tvm.target.Target(host))
+    with cuda_emulator.emulating(), patch.object(library, "tvm_target", lambda _: device):
+        yield
+
+
+def shared_library(design, target, output, build=compiler.compile_library):
+    """Copies the design's library to `output`, and compiles it if no worker has yet.
+
+    It is known by the design's repr, which cannot share a fault with the product's keys. Float32
+    libraries, which are tried on every release of TVM, are just as a build makes them.
     """
     name = hashlib.sha256(repr((design, target)).encode()).hexdigest()
     kept = load_settings().cache / "libraries" / f"{name}.so"
@@ -25,7 +46,8 @@ def shared_library(design, target, output, build=compiler.compile_library):
     with _one_at_a_time, kept.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not kept.exists():
-            with cuda_emulator.emulating() if target.sm else nullcontext():
+            as_built = getattr(design, "quantization", None) == "q0f32"
+            with for_emulator(target, optimize_host=as_built):
                 build(design, target, kept.with_suffix(".new"), THREADS)
             kept.with_suffix(".new").rename(kept)
     return shutil.copyfile(kept, output)

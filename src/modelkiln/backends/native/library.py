@@ -3,6 +3,7 @@
 import os
 import struct
 import tempfile
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from modelkiln._util.linker import link
 from modelkiln.backends.native.cpu import avx512
 from modelkiln.backends.native.cuda import nvrtc, pointers
-from modelkiln.backends.native.graph.functions import Graph
+from modelkiln.backends.native.graph.functions import Graph, add_metadata
 from modelkiln.targets import Target
 from modelkiln.tir import cpu_target, relax, tvm
 from modelkiln.weights.design import Design
@@ -137,3 +138,15 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
 def build(design: Design, target: Target, output: Path, threads: int) -> None:
     device = tvm_target(target)
     export(lower(Graph(design, device).module(), device), target, output, threads)
+
+
+def build_kernels(
+    makers: Mapping[str, Callable[[], Any]], target: Target, output: Path, threads: int
+) -> None:
+    """Writes a library of kernels alone, each of which is called by its name."""
+    builder = relax.BlockBuilder()
+    with tvm_target(target) as device:
+        for name, make in makers.items():
+            builder.add_func(make().with_attr("global_symbol", name), name)
+    add_metadata(builder, {})  # a virtual machine needs some function of its own
+    export(lower(builder.finalize(), device), target, output, threads)

@@ -17,6 +17,11 @@ def tensor(name: str, shape: tuple[Expr, ...], dtype: str) -> Expr:
     return relax.Var(name, relax.TensorType(shape, dtype))
 
 
+def add_metadata(builder: Any, metadata: dict[str, object]) -> None:
+    with builder.function("_metadata", []):
+        builder.emit_func_output(relax.StringImm(json.dumps(metadata)))
+
+
 class Graph(Layers):
     @property
     def captures(self) -> bool:
@@ -49,8 +54,7 @@ class Graph(Layers):
         with self.builder.function("alloc_embedding_tensor", []):
             shape = relax.ShapeExpr([max(chunk, MAX_BATCH), hidden])
             self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
-        with self.builder.function("_metadata", []):
-            self.builder.emit_func_output(relax.StringImm(json.dumps(self._metadata())))
+        add_metadata(self.builder, self._metadata())
         return self.builder.finalize()
 
     def add_cache(self) -> None:
