@@ -16,6 +16,7 @@ from support import CPU, CUDA, cuda_emulator, reference, task, write_manifest
 from support.delivery import deliver, measuring
 from support.libraries import shared_library
 from support.models import case, case_tensors, converted, edit_tensors, shard_bytes, write_model
+from support.shapes import SHAPES
 
 VISION, SMALL = case("gemma3")["config"], {"hidden_size": 64, "intermediate_size": 72}
 CONFIGS = {
@@ -27,9 +28,11 @@ CONFIGS = {
     "qwen2": case("qwen2")["config"]
     | SMALL
     | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
-    "llama": case("llama3")["config"] | SMALL | {"num_hidden_layers": 1},
+    "llama": SHAPES["llama3-q4f16_1"][0],
 }
 """The last two are the families of the R1 distills."""
+QUANTIZED = {"gemma2": "q4f16_0", "llama": "q4f16_1"}
+"""Other tests compile these libraries anyway. Their sources have weights that 4 bits hold."""
 IDS = np.random.default_rng(0).integers(3, ACTIVE - 1, 3 * WINDOW + 13).tolist()
 ENDS = [7, 3 * WINDOW + 10, *range(3 * WINDOW + 11, len(IDS) + 1)]
 """A short prefill, one that takes two chunks, and decoding."""
@@ -43,9 +46,9 @@ numpy.save(folder / "logits", [model.prefill(s) if s[1:] else model.decode(*s) f
 """
 
 
-def error(source, target, *, as_stored=False):
+def error(source, target, quantization="q0f16", *, as_stored=False):
     folder = source.parent / "built"
-    design = converted(source, "q0f16", folder, ACTIVE, **LIMITS)
+    design = converted(source, quantization, folder, ACTIVE, **LIMITS)
     shared_library(design, Target.parse(target), folder / "library.so")
     driver = cuda_emulator.build_driver(folder / "driver", 126) if target == CUDA else {}
     command = [sys.executable, "-c", STEPS, folder, target]
@@ -56,14 +59,27 @@ def error(source, target, *, as_stored=False):
     return max(map(relative_error, np.load(folder / "logits.npy"), expected))
 
 
+def round_to_4_bits(tensors):
+    """Every group has a weight of seven steps, so that quantizing finds the step, and is exact."""
+    step = 2**-6
+    for name, values in tensors.items():
+        if values.ndim == 2:
+            codes = np.rint(values.astype("float32") / step).clip(-7, 7)
+            codes[:, ::32] = np.copysign(7, codes[:, ::32])
+            tensors[name] = (codes * step).astype(values.dtype)
+
+
 @pytest.mark.parametrize("target", [CPU, CUDA])
 @pytest.mark.parametrize("family", CONFIGS)
 def test_past_three_windows_and_a_chunk_a_library_is_its_source(tmp_path, family, target):
     source = write_source(tmp_path / "source", CONFIGS[family])
     if family == "gemma3":
         save_file(case_tensors(family), source / "model.safetensors", {"format": "pt"})
+    if family in QUANTIZED:
+        edit_tensors(source, round_to_4_bits)
     # Gemma's norms are stored plus one, in bfloat16, as mlc-llm stores them.
-    assert error(source, target) < (0.01 if "gemma" in family else 0.003)
+    tolerance = 0.01 if "gemma" in family else 0.003
+    assert error(source, target, QUANTIZED.get(family, "q0f16")) < tolerance
 
 
 def scale(suffix, factor):
