@@ -74,28 +74,40 @@ def test_a_token_has_the_same_bits_in_any_batch(tmp_path, target, most, quantiza
 
 
 x86 = pytest.mark.skipif(host_cpu() != "x86_64", reason="It needs an x86-64 CPU.")
+HAS_AVX512 = "avx512_vnni" in Path("/proc/cpuinfo").read_text().split()
+with_avx512 = pytest.mark.skipif(not HAS_AVX512, reason="This CPU has no AVX-512 with VNNI.")
+
+
+def gated_results(folder, quantization):
+    """Of batches of every size that a tile has."""
+    x, gated = inputs(15), {"activation": "silu", "gated": True}
+    x[1], x[2] = 65504 * np.sign(x[1]), x[2] / 500
+    batches = [x[-count:] for count in range(1, len(x) + 1)]
+    return np.concatenate(multiply(folder, CPU, quantization, batches, **gated))
+
+
+@with_avx512
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft"])
+def test_avx512_and_avx2_give_the_same_bits(tmp_path, quantization):
+    here = gated_results(tmp_path, quantization)
+    with patch.object(avx512, "_FOUND", "0"):
+        np.testing.assert_array_equal(gated_results(tmp_path, quantization), here)
 
 
 @x86
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft"])
-def test_the_code_for_every_cpu_gives_the_same_bits(tmp_path, quantization):
-    x, gated = inputs(15), {"activation": "silu", "gated": True}
-    x[1], x[2] = 65504 * np.sign(x[1]), x[2] / 500
-    batches = [x[-count:] for count in range(1, len(x) + 1)]
-
-    def results():
-        return np.concatenate(multiply(tmp_path, CPU, quantization, batches, **gated))
-
-    here = results()
-    with patch.object(avx512, "_FOUND", "0"):
-        np.testing.assert_array_equal(results(), here)
+def test_the_code_for_other_cpus_gives_the_same_bits(tmp_path, quantization):
+    here = gated_results(tmp_path, quantization)
     with patch.object(simd, "has_avx2", lambda: False):
-        np.testing.assert_array_equal(results(), here)
+        np.testing.assert_array_equal(gated_results(tmp_path, quantization), here)
     assert f"kiln_avx512_{quantization}" not in machine_code(tmp_path)
 
 
 @x86
-@pytest.mark.parametrize("found", [avx512._FOUND, "0"], ids=["this CPU", "AVX2"])
+@pytest.mark.parametrize(
+    "found",
+    [pytest.param(avx512._FOUND, marks=with_avx512, id="AVX-512"), pytest.param("0", id="AVX2")],
+)
 def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, monkeypatch, found):
     """Their rows are no whole number of tasks, and one has no token."""
     x, counts, rows = inputs(15), [7, 0, 1, 5, 2], 27
@@ -128,11 +140,10 @@ def test_x86_needs_only_avx2_outside_one_function(tmp_path, quantization):
 
 
 @x86
-@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("hidden", [False, pytest.param(True, marks=with_avx512)])
 def test_avx512_is_used_just_where_the_cpu_has_it(tmp_path, monkeypatch, hidden):
-    has = "avx512_vnni" in Path("/proc/cpuinfo").read_text().split()
     monkeypatch.setattr(avx512._Pairs, "added", lambda self, total, *_: total)
     if hidden:
         monkeypatch.setattr(avx512, "_FOUND", "0")
     for out in multiply(tmp_path, CPU, "q4f16_1", [inputs(1), inputs(9)]):
-        assert out.all() if hidden or not has else not out.any()
+        assert out.all() if hidden or not HAS_AVX512 else not out.any()
