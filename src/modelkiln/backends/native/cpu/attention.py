@@ -4,9 +4,9 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.cpu.simd import FLOATS, LANES, exp2, folded, totals
+from modelkiln.backends.native.cpu.simd import FLOATS, LANES, exp2, horizontal_sums, reduce_lanes
 from modelkiln.backends.native.ops.attention import NO_SCORE, Kind, Operands
-from modelkiln.backends.native.ops.threads import held
+from modelkiln.backends.native.ops.threads import register
 from modelkiln.families.layer import Attention
 from modelkiln.tir import Expr, Kernel, T, lanes, on_stack, put, splat, tirx
 
@@ -46,21 +46,23 @@ def _attend(on: Operands, token: Expr, head: Expr) -> None:
     # With no token to attend to, these give the weight that the cache's merging means by none.
     put(top, 0, T.float32(NO_SCORE))
     put(mass, 0, T.float32(1))
-    first, stop = (held(end, on_stack) for end in on.seen(entry, token))
+    first, stop = (register(end, on_stack) for end in on.seen(entry, token))
     with T.serial((stop - first + LANES - 1) // LANES) as step:
-        start = held(first + step * LANES, on_stack)
+        start = register(first + step * LANES, on_stack)
         with T.serial(LANES) as key:
             put(places, key, on.place(entry, T.min(start + key, stop - 1), head).astype("int32"))
             terms = (query[at] * stored(0, key, at) for at in vectors)
             put(products, lanes(key * LANES, LANES), reduce(add, terms))
-        scores = on.score(totals([products[lanes(n * LANES, LANES)] for n in range(LANES)]))
+        scores = on.score(
+            horizontal_sums([products[lanes(n * LANES, LANES)] for n in range(LANES)])
+        )
         real = tirx.Ramp(start, 1, LANES) < stop
         put(weights, every, tirx.Select(real, scores, splat(2 * NO_SCORE, LANES, "float32")))
         before = T.Bind(top[0])
-        put(top, 0, T.max(before, folded(weights[every], T.max)))
+        put(top, 0, T.max(before, reduce_lanes(weights[every], T.max)))
         kept = T.Bind(exp2(before - top[0]))
         put(weights, every, exp2(weights[every] - top[0]))
-        put(mass, 0, mass[0] * kept + folded(weights[every]))
+        put(mass, 0, mass[0] * kept + reduce_lanes(weights[every]))
         for at in vectors:
             put(mixed, at, mixed[at] * kept)
         with T.serial(T.min(stop - start, LANES)) as key:

@@ -10,9 +10,16 @@ from functools import partial
 from pathlib import Path
 
 from modelkiln.backends.native.cpu import simd
-from modelkiln.backends.native.cpu.gemv import AHEAD, PAIR, Gemv, Integers, integer_sum, unpacked
-from modelkiln.backends.native.cpu.simd import LANES, joined, prefetch
-from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
+from modelkiln.backends.native.cpu.gemv import (
+    PAIR,
+    PREFETCH_ROWS,
+    Gemv,
+    IntegerGemv,
+    integer_sum,
+    unpack_int4,
+)
+from modelkiln.backends.native.cpu.simd import LANES, concat, prefetch
+from modelkiln.backends.native.cpu.tiles import ROWS, Accumulator, Tile, fitting
 from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.tir import (
     Expr,
@@ -37,16 +44,16 @@ _FOUND = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in _FEAT
 
 
 def covers(dots: Gemv) -> bool:
-    return isinstance(dots, Integers) and simd.has_avx2()
+    return isinstance(dots, IntegerGemv) and simd.has_avx2()
 
 
 def present() -> Expr:
     return T.call_extern("int32", _ASKS) != 0
 
 
-def fill(task: Sums, on: Operands, dots: Gemv, left: Expr) -> Expr:
+def fill(task: Accumulator, on: Operands, dots: Gemv, left: Expr) -> Expr:
     """The task's sums for some of the tokens that are left. It returns for how many."""
-    assert isinstance(dots, Integers)
+    assert isinstance(dots, IntegerGemv)
     count, places = T.Bind(T.min(left, TILES[0].tokens)), on_stack(2 * ROWS, "int64")
     with T.serial(ROWS) as place:
         row = T.Bind(wide(task.row(place)))
@@ -59,7 +66,7 @@ def fill(task: Sums, on: Operands, dots: Gemv, left: Expr) -> Expr:
     return count
 
 
-class _Pairs(Sums):
+class _Pairs(Accumulator):
     """The function that `fill` calls. `_places` are where rows begin: their words, then scales."""
 
     rows, width = ROWS // 2, 2 * LANES
@@ -78,7 +85,7 @@ class _Pairs(Sums):
         return 2 * place
 
     def weights(self, row: Expr, step: Expr) -> list[Expr]:
-        words, scales, ahead = [], [], AHEAD * self.steps
+        words, scales, ahead = [], [], PREFETCH_ROWS * self.steps
         for place in (row, row + 1):
             # In `ft`, four rows take turns.
             at = self._places[place] + step * 2 * WORDS * (1 if self._grouped else 4)
@@ -88,11 +95,11 @@ class _Pairs(Sums):
                 at = self._places[ROWS + place] + 2 * step
                 scales.append(self._scales[lanes(at, 2)])
                 prefetch(self._scales[at + ahead * 2])
-        return unpacked(joined(*words), joined(*scales) if scales else None, self._zero)
+        return unpack_int4(concat(*words), concat(*scales) if scales else None, self._zero)
 
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
         inputs = (T.Bind(self._inputs[lanes(step * PAIR + 16 * n, 16)]) for n in range(4))
-        return integer_sum(total, weights, [joined(half, half) for half in inputs])
+        return integer_sum(total, weights, [concat(half, half) for half in inputs])
 
 
 def _function(form: Format) -> None:

@@ -11,11 +11,11 @@ from modelkiln.backends.native.cpu.simd import (
     FLOATS,
     LANES,
     ROUNDER,
-    folded,
     lane_count,
     like,
     pair_products,
     prefetch,
+    reduce_lanes,
 )
 from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.tir import Expr, T, lanes, on_stack, put, splat, tirx
@@ -23,7 +23,7 @@ from modelkiln.weights.formats import WORDS
 
 PAIR = 64
 """The weights of two 4-bit runs, which fill a vector."""
-AHEAD = 8
+PREFETCH_ROWS = 8
 """Memory is asked for the row that is so many later. The CPU does not foresee short rows."""
 _LARGEST = 2**15 - 1
 
@@ -50,10 +50,10 @@ class Gemv(ABC):
 def choose(on: Operands) -> Gemv:
     layer, form = on.layer, on.layer.form
     fits = form.bits == 4 and form.layout != "columns" and layer.columns % PAIR == 0
-    return Integers(on) if fits and form.dtype == "float16" else Floats(on)
+    return IntegerGemv(on) if fits and form.dtype == "float16" else FloatGemv(on)
 
 
-class Floats(Gemv):
+class FloatGemv(Gemv):
     """A vector of float32 for each packed word."""
 
     def __init__(self, on: Operands) -> None:
@@ -74,7 +74,7 @@ class Floats(Gemv):
         form, width = on.layer.form, self.width
         if not form.bits:
             start = on.row(row) * on.layer.columns + step * width
-            prefetch(on.weights[start + AHEAD * on.layer.columns])
+            prefetch(on.weights[start + PREFETCH_ROWS * on.layer.columns])
             return [T.Bind(on.weights[lanes(start, width)].astype(FLOATS))]
         scale = T.Bind(on.scale(row, step))
         offset = T.Bind(scale * -form.zero)
@@ -94,7 +94,7 @@ class Floats(Gemv):
         return total
 
 
-class Integers(Gemv):
+class IntegerGemv(Gemv):
     """4-bit codes times 16-bit inputs. A token's largest value gets the largest integer.
 
     8-bit inputs would be faster, and would cost far more accuracy than float16 does.
@@ -119,7 +119,9 @@ class Integers(Gemv):
                 bits = T.reinterpret("int16x16", on.x[lanes(token * columns + at * 16, 16)])
                 size = bits & splat(_LARGEST, 16, "int16")
                 put(top, lanes(0, 16), T.max(top[lanes(0, 16)], size))
-            largest = T.reinterpret("float16", folded(top[lanes(0, 16)], T.max)).astype("float32")
+            largest = T.reinterpret("float16", reduce_lanes(top[lanes(0, 16)], T.max)).astype(
+                "float32"
+            )
             put(self._units, token, largest / _LARGEST)
             factor = T.Bind(_LARGEST / largest)
             with T.serial(self.steps) as step:
@@ -130,11 +132,11 @@ class Integers(Gemv):
 
     def weights(self, on: Operands, row: Expr, step: Expr) -> list[Expr]:
         words = on.weights[lanes(on.word_index(row, 2 * step), 2 * WORDS)]
-        prefetch(on.weights[on.word_index(row + AHEAD, 2 * step)])
+        prefetch(on.weights[on.word_index(row + PREFETCH_ROWS, 2 * step)])
         if self._grouped:
-            prefetch(on.scales(row + AHEAD, 2 * step))
+            prefetch(on.scales(row + PREFETCH_ROWS, 2 * step))
         scales = T.Bind(on.scales(row, 2 * step, 2)) if self._grouped else None
-        return unpacked(words, scales, on.layer.form.zero)
+        return unpack_int4(words, scales, on.layer.form.zero)
 
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
         inputs = [self.inputs[lanes(step * PAIR + 16 * n, 16)] for n in range(4)]
@@ -145,7 +147,7 @@ class Integers(Gemv):
         return total if self._grouped else total * on.scale(row, 0)
 
 
-def unpacked(words: Expr, scales: Expr | None, zero: int) -> list[Expr]:
+def unpack_int4(words: Expr, scales: Expr | None, zero: int) -> list[Expr]:
     """Four vectors of the 4-bit codes in some runs' words, and one of their scales, if given."""
     count = 2 * lane_count(words)
     halves, vectors = T.Bind(T.reinterpret(f"uint16x{count}", words)), []
@@ -159,7 +161,7 @@ def unpacked(words: Expr, scales: Expr | None, zero: int) -> list[Expr]:
 
 
 def integer_sum(total: Expr, weights: list[Expr], inputs: list[Expr]) -> Expr:
-    """`total` plus what `unpacked` gave, times four vectors of inputs."""
+    """`total` plus what `unpack_int4` gave, times four vectors of inputs."""
     products, scales = map(pair_products, weights, inputs), weights[len(inputs) :]
     if not scales:
         return reduce(add, products, total)

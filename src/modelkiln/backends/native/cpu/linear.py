@@ -4,8 +4,8 @@ from typing import Any
 
 from modelkiln.backends.native.cpu import avx512, gemv
 from modelkiln.backends.native.cpu.gemv import Gemv
-from modelkiln.backends.native.cpu.simd import LANES, exp2, totals
-from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
+from modelkiln.backends.native.cpu.simd import LANES, exp2, horizontal_sums
+from modelkiln.backends.native.cpu.tiles import ROWS, Accumulator, Tile, fitting
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, on_stack, put, when
 
@@ -26,7 +26,7 @@ def kernel(layer: Linear) -> Any:
     return built.function
 
 
-class _Task(Sums):
+class _Task(Accumulator):
     """In a gated layer, the second half of its rows are the partners of the first."""
 
     def __init__(self, on: Operands, dots: Gemv, number: Expr) -> None:
@@ -75,7 +75,7 @@ class _Task(Sums):
         layer, results = self.layer, on_stack(ROWS)
         with T.serial(ROWS // LANES) as group:
             sums = [self.sums[self.at(t, group * LANES + i)] for i in range(LANES)]
-            put(results, lanes(group * LANES, LANES), totals(sums))
+            put(results, lanes(group * LANES, LANES), horizontal_sums(sums))
         with T.serial(self.outputs // LANES) as group:
             first = self.first + group * LANES
             if layer.outputs % LANES or layer.activation == "gelu":  # erf has no vector form

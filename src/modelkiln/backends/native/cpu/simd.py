@@ -23,34 +23,34 @@ def lane_count(value: Expr) -> int:
     return int(value.ty.dtype.lanes)
 
 
-def _pick(vectors: Sequence[Expr], places: range) -> Expr:
+def _shuffle(vectors: Sequence[Expr], places: range) -> Expr:
     return tirx.Shuffle(list(vectors), list(places))
 
 
-def joined(low: Expr, high: Expr) -> Expr:
-    return T.Bind(_pick([low, high], range(2 * lane_count(low))))
+def concat(low: Expr, high: Expr) -> Expr:
+    return T.Bind(_shuffle([low, high], range(2 * lane_count(low))))
 
 
-def folded(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> Expr:
+def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> Expr:
     """All its lanes, combined."""
     while half := lane_count(vector) // 2:
         vector = T.Bind(vector)
-        vector = combine(_pick([vector], range(half)), _pick([vector], range(half, 2 * half)))
+        vector = combine(_shuffle([vector], range(half)), _shuffle([vector], range(half, 2 * half)))
     return T.Bind(vector)
 
 
-def _neighbours(*vectors: Expr) -> Expr:
+def _horizontal_add(*vectors: Expr) -> Expr:
     count = sum(map(lane_count, vectors))
-    return T.Bind(_pick(vectors, range(0, count, 2)) + _pick(vectors, range(1, count, 2)))
+    return T.Bind(_shuffle(vectors, range(0, count, 2)) + _shuffle(vectors, range(1, count, 2)))
 
 
-def totals(vectors: Sequence[Expr]) -> Expr:
+def horizontal_sums(vectors: Sequence[Expr]) -> Expr:
     """One vector, with the sum of each of these in a lane."""
     level = [T.Bind(vector) for vector in vectors]
     while level[1:]:
-        level = [_neighbours(*pair) for pair in zip(level[::2], level[1::2], strict=True)]
+        level = [_horizontal_add(*pair) for pair in zip(level[::2], level[1::2], strict=True)]
     (result,) = level
-    return result if lane_count(result) == len(vectors) else _neighbours(result)
+    return result if lane_count(result) == len(vectors) else _horizontal_add(result)
 
 
 def exp2(x: Expr) -> Expr:
@@ -75,7 +75,7 @@ def pair_products(a: Expr, b: Expr) -> Expr:
         return T.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.pmaddw.d.512", a, b)
     if has_avx2():
         return T.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", a, b)
-    return _neighbours(T.Bind(a.astype("int32x16") * b.astype("int32x16")))
+    return _horizontal_add(T.Bind(a.astype("int32x16") * b.astype("int32x16")))
 
 
 def prefetch(element: Expr) -> None:

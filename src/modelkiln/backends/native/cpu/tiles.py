@@ -34,7 +34,7 @@ def fitting(tiles: Sequence[Tile], count: Expr) -> Iterator[Tile]:
         most = tile.fewest
 
 
-class Sums(ABC):
+class Accumulator(ABC):
     """For each token and row, `width` lanes of float32. A block adds up in `dtype`."""
 
     sums: Buffer
@@ -74,19 +74,19 @@ class Sums(ABC):
 
     def _add(self, row: Expr, rows: int, tokens: int, first: Expr) -> None:
         width = self.width
-        held = on_stack(rows * tokens * width, self.dtype)
+        registers = on_stack(rows * tokens * width, self.dtype)
         starts, sources = on_stack(tokens, "int64"), on_stack(rows, "int64")
         with T.unroll(tokens) as t:
             put(starts, t, self.token(t) * self.steps + first)
         with T.unroll(rows) as r:
             put(sources, r, self.row(row + r).astype("int64"))
         with T.unroll(rows * tokens) as i:
-            put(held, lanes(i * width, width), splat(0, width, self.dtype))
+            put(registers, lanes(i * width, width), splat(0, width, self.dtype))
         with T.serial(T.min(self.steps - first, _BLOCK)) as step, T.unroll(rows) as r:
             weights = self.weights(sources[r], first + step)
             with T.unroll(tokens) as t:
                 own = lanes((r * tokens + t) * width, width)
-                put(held, own, self.added(held[own], weights, starts[t] + step))
+                put(registers, own, self.added(registers[own], weights, starts[t] + step))
         with T.unroll(rows) as r, T.unroll(tokens) as t:
-            part = held[lanes((r * tokens + t) * width, width)].astype(f"float32x{width}")
+            part = registers[lanes((r * tokens + t) * width, width)].astype(f"float32x{width}")
             put(self.sums, self.at(t, row + r), self.sums[self.at(t, row + r)] + part)

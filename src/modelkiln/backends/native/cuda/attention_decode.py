@@ -11,18 +11,18 @@ from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Operands
 from modelkiln.backends.native.ops.threads import (
     BLOCK,
     WARP,
+    all_reduce,
     barrier,
     each,
-    held,
     launch,
+    register,
     shared,
     strided,
-    total,
 )
 from modelkiln.families.layer import Attention
 from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when
 
-SLICE = 1024
+SPLIT = 1024
 """The fewest keys that are worth a block of their own."""
 _ENOUGH_BLOCKS = 256
 _KEYS = 4
@@ -36,30 +36,30 @@ def kernel(attention: Attention, dtype: str) -> Any:
     with Kernel() as built:
         on = Operands(attention, dtype, "decode")
         blocks = on.entries * (attention.heads // heads)
-        most = T.min(on.used_pages * PAGE // (on.entries * SLICE), _ENOUGH_BLOCKS // blocks)
-        slices = T.max(most, 1).astype("int32")
+        most = T.min(on.used_pages * PAGE // (on.entries * SPLIT), _ENOUGH_BLOCKS // blocks)
+        splits = T.max(most, 1).astype("int32")
         # For each sequence, head and slice: its values, and then their weight.
         parts = T.alloc_buffer((_ENOUGH_BLOCKS * heads, width + 1), "float32")
         with (
             launch("blockIdx.x", on.entries) as entry,
             launch("blockIdx.y", attention.heads // heads) as number,
-            launch("blockIdx.z", slices) as part,
+            launch("blockIdx.z", splits) as part,
             launch("threadIdx.y", BLOCK // team) as y,
             launch("threadIdx.x", team) as x,
         ):
-            count = held(slices)
-            first, stop = map(held, on.seen(entry, entry))
-            length = held((stop - first + count - 1) // count)
+            count = register(splits)
+            first, stop = map(register, on.seen(entry, entry))
+            length = register((stop - first + count - 1) // count)
             block = _Block(on, entry, number * heads, heads, team, (x, y))
-            start = held(first + part * length)
-            block.attend(start, held(T.min(start + length, stop)))
+            start = register(first + part * length)
+            block.attend(start, register(T.min(start + length, stop)))
             block.finish(parts, part, count)
-        with when(slices > 1):
-            _join(on, parts, slices)
+        with when(splits > 1):
+            _merge_splits(on, parts, splits)
     return built.function
 
 
-def _weighed(count: Expr, log_weight: Any, mass: Any, value: Any) -> tuple[Expr, Expr]:
+def _merge_softmax(count: Expr, log_weight: Any, mass: Any, value: Any) -> tuple[Expr, Expr]:
     """Of some sums of weighed values: their mean, and the base 2 logarithm of their weight."""
     top, whole, mixed = (local(1, "float32") for _ in range(3))
     for variable, start in ((top, NO_SCORE), (whole, 0), (mixed, 0)):
@@ -79,11 +79,11 @@ def _write(on: Operands, entry: Expr, head: Expr, column: Expr, value: Expr, wei
         put(on.log_weights, (entry, head), weight)
 
 
-def _join(on: Operands, parts: Buffer, slices: Expr) -> None:
+def _merge_splits(on: Operands, parts: Buffer, splits: Expr) -> None:
     heads, width = on.attention.heads, on.attention.head_dim
     with each(on.entries * heads * width, gpu=True) as index:
-        row, column, count = held(index // width), held(index % width), held(slices)
-        joined = _weighed(
+        row, column, count = register(index // width), register(index % width), register(splits)
+        joined = _merge_softmax(
             count,
             lambda n: parts[row * count + n, width],
             lambda _: 1,
@@ -123,9 +123,9 @@ class _Block:
         stored = keys, values = [local(_KEYS * own, on.dtype) for _ in range(2)]
         scores, wide = local(_KEYS, "float32"), 8 if on.dtype == "float16" else 4
         with T.serial((stop - first + each_step - 1) // each_step) as step:
-            start = held(first + step * each_step + self.y * _KEYS)
+            start = register(first + step * each_step + self.y * _KEYS)
             with T.unroll(_KEYS) as k:
-                place = held(on.place(self.entry, T.min(start + k, stop - 1), self.head))
+                place = register(on.place(self.entry, T.min(start + k, stop - 1), self.head))
                 with T.unroll(own // wide) as n:
                     column = T.min(self._column(n * wide), self.width - wide)
                     for which, target in enumerate(stored):
@@ -140,7 +140,7 @@ class _Block:
                         product = self.queries[h * own + i] * keys[k * own + i].astype("float32")
                         put(scores, k, scores[k] + product)
                     # Below NO_SCORE, so that it weighs nothing even where no other key is seen.
-                    score, hidden = on.score(total(scores[k], self.x)), T.float32(2 * NO_SCORE)
+                    score, hidden = on.score(all_reduce(scores[k], self.x)), T.float32(2 * NO_SCORE)
                     put(scores, k, tirx.Select(start + k < stop, score, hidden))
                     put(self.top, h, T.max(self.top[h], scores[k]))
                 self._mix(h, T.Bind(tirx.exp2(before[0] - self.top[h])), scores, values)
@@ -157,7 +157,7 @@ class _Block:
                 value = values[k * own + i].astype("float32")
                 put(mixed, h * own + i, mixed[h * own + i] + weight * value)
 
-    def finish(self, parts: Buffer, part: Expr, slices: Expr) -> None:
+    def finish(self, parts: Buffer, part: Expr, splits: Expr) -> None:
         """Joins the teams' results."""
         on, heads, width, teams = self.on, self.heads, self.width, self.teams
         mixed, tops, masses = (
@@ -174,13 +174,13 @@ class _Block:
         barrier()
         with strided(heads * width, self.y * self.team + self.x, BLOCK) as index:
             h, column = index // width, index % width
-            value, weight = _weighed(
+            value, weight = _merge_softmax(
                 teams, lambda n: tops[h, n], lambda n: masses[h, n], lambda n: mixed[h, n, column]
             )
-            with when(tirx.EQ(slices, 1)):
+            with when(tirx.EQ(splits, 1)):
                 _write(on, self.entry, self.head + h, column, value, weight)
-            with when(slices > 1):
-                row = (self.entry * on.attention.heads + self.head + h) * slices + part
+            with when(splits > 1):
+                row = (self.entry * on.attention.heads + self.head + h) * splits + part
                 put(parts, (row, column), value)
                 with when(tirx.EQ(column, 0)):
                     put(parts, (row, width), weight)

@@ -7,7 +7,7 @@ time. Each thread first scores one key of the tile, and then mixes one column of
 from typing import Any
 
 from modelkiln.backends.native.ops.attention import NO_SCORE, Kind, Operands
-from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared
+from modelkiln.backends.native.ops.threads import WARP, barrier, launch, register, shared
 from modelkiln.families.layer import Attention
 from modelkiln.tir import Expr, Kernel, T, lanes, local, put, tirx, when
 
@@ -61,8 +61,8 @@ class _Block:
         self.top, self.mass = local(1, "float32"), local(1, "float32")
         self.tops, self.masses, self.kept = shared(rows), shared(rows), shared(rows)
         self.mixed, self.scores = local(rows, "float32"), local(rows, "float32")
-        tokens = (held(self._token(row)) for row in range(rows))
-        self.seen = [tuple(map(held, on.seen(self.entry, token))) for token in tokens]
+        tokens = (register(self._token(row)) for row in range(rows))
+        self.seen = [tuple(map(register, on.seen(self.entry, token))) for token in tokens]
 
     def _token(self, row: Expr) -> Expr:
         """Rows past the last query repeat it, and are not written."""
@@ -81,10 +81,10 @@ class _Block:
         # Queries of one entry may belong to different sequences, and so be in any order.
         first, stop = self.seen[0]
         for low, high in self.seen[1:]:
-            first, stop = held(T.min(first, low)), held(T.max(stop, high))
-        keys = held(tirx.Select(self.count > 0, stop - first, 0))
+            first, stop = register(T.min(first, low)), register(T.max(stop, high))
+        keys = register(tirx.Select(self.count > 0, stop - first, 0))
         with T.serial((keys + self.threads - 1) // self.threads) as tile:
-            length = held(T.min(keys - tile * self.threads, self.threads))
+            length = register(T.min(keys - tile * self.threads, self.threads))
             self._score(first + tile * self.threads, length)
             self._weigh(length)
             self._mix(length)
@@ -103,7 +103,7 @@ class _Block:
         step = 8 if on.dtype == "float16" else 4
         part, key = local(step, on.dtype), start + thread
         with when(thread < length):
-            place = held(on.place(self.entry, key, self.head))
+            place = register(on.place(self.entry, key, self.head))
             put(self.places, thread, place)
             with T.unroll(self.rows) as row:
                 put(self.scores, row, T.float32(0))

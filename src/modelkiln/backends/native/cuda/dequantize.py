@@ -32,7 +32,7 @@ def _pair(number: Expr) -> Expr:
     return lanes(2 * number, 2)
 
 
-class Runs:
+class Dequantizer:
     """Registers for `count` runs, and for the eight weights that were last unpacked."""
 
     def __init__(self, on: Operands, count: int) -> None:

@@ -4,9 +4,9 @@ Four warps unpack a tile of weights into shared memory, and each multiplies a qu
 next tile is on its way to their registers meanwhile.
 """
 
-from modelkiln.backends.native.cuda.dequantize import Runs, copy_eight
+from modelkiln.backends.native.cuda.dequantize import Dequantizer, copy_eight
 from modelkiln.backends.native.ops.linear import Operands
-from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared, strided
+from modelkiln.backends.native.ops.threads import WARP, barrier, launch, register, shared, strided
 from modelkiln.tir import Expr, T, lanes, local, put, splat, tirx, when
 
 _TILE = 64
@@ -27,8 +27,8 @@ def emit(on: Operands) -> None:
         if not layer.experts:
             _Tile(on, block * _TILE, row_tile, warp, lane).emit()
             return
-        first = held(on.starts[block])
-        count = held(on.starts[block + 1] - first)
+        first = register(on.starts[block])
+        count = register(on.starts[block + 1] - first)
         with T.serial((count + _TILE - 1) // _TILE) as tile:
             _Tile(on.of_expert(block, first, count), tile * _TILE, row_tile, warp, lane).emit()
 
@@ -48,7 +48,7 @@ class _Tile:
         self.sums = T.alloc_buffer((4 * 256,), "float32", scope="wmma.accumulator")
         self.eights, self.runs = (_TILE * self.depth // n // _THREADS for n in (8, layer.run))
         self.next_inputs = local(8 * self.eights, "float16")
-        self.next_weights = Runs(on, self.runs)
+        self.next_weights = Dequantizer(on, self.runs)
 
     def emit(self) -> None:
         steps = -(-self.layer.columns // self.depth)

@@ -7,17 +7,17 @@ longer than compiling all of this.
 from typing import Any
 
 from modelkiln.backends.native.cuda import gemm
-from modelkiln.backends.native.cuda.dequantize import Runs
+from modelkiln.backends.native.cuda.dequantize import Dequantizer
 from modelkiln.backends.native.ops import norms
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.backends.native.ops.threads import (
     WARP,
+    all_reduce,
     barrier,
-    held,
     launch,
+    register,
     shared,
     strided,
-    total,
 )
 from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when, wide
 
@@ -67,7 +67,7 @@ def _gemv(on: Operands, tokens: int) -> None:
     ):
         first = group * tokens
         if layer.experts:
-            on, first = on.of_expert(held(on.chosen[group]), group, 1), T.int32(0)
+            on, first = on.of_expert(register(on.chosen[group]), group, 1), T.int32(0)
         team, share = (x, y) if by_lane else (y, x)
         thread = _Thread(on, first, tokens, (block * teams + team) * own, own)
         normed = _normed(on, x, y) if layer.norm else None
@@ -111,7 +111,7 @@ class _Thread:
     def add(self, run: Expr, normed: Buffer | None) -> None:
         """All the rows' loads come first, so that they are under way together."""
         on, layer, rows = self.on, self.layer, self.rows
-        runs, inputs = Runs(on, rows), local(8 * self.tokens, layer.form.dtype)
+        runs, inputs = Dequantizer(on, rows), local(8 * self.tokens, layer.form.dtype)
         with T.unroll(rows) as r:
             runs.load(r, layer.row_of(self.output + r // layer.sides, r % layer.sides), run)
         parts = self._zeros()
@@ -132,7 +132,7 @@ class _Thread:
     def finish(self, share: Expr) -> None:
         layer, sums = self.layer, self.sums
         with T.unroll(self.tokens * self.rows) as i:
-            put(sums, i, total(sums[i], share))
+            put(sums, i, all_reduce(sums[i], share))
         with T.unroll(self.tokens) as t, T.unroll(self.outputs) as n:
             token, output = self.token + t, self.output + n
             with when(tirx.all(tirx.EQ(share, 0), output < layer.outputs, token < self.on.tokens)):

@@ -12,7 +12,7 @@ import numpy as np
 from modelkiln.backends.native.cpu import attention as cpu_attention
 from modelkiln.backends.native.cuda import attention_decode, attention_prefill
 from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Kind
-from modelkiln.backends.native.ops.qk_norm_rope import turn
+from modelkiln.backends.native.ops.qk_norm_rope import rope_factors
 from modelkiln.backends.native.ops.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
@@ -64,7 +64,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
         if gpu:
             with each(tokens * heads * width, gpu=True) as index:
                 token, head, i = index // (heads * width), index // width % heads, index % width
-                turned = turn(angles, positions[token], i, pairs, gain)
+                turned = rope_factors(angles, positions[token], i, pairs, gain)
                 for name, count in counts.items():
                     with when(head < count):
                         write(name, token, head, i, *turned)
@@ -72,7 +72,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
             with T.serial(tokens) as token:
                 cos, sin = on_stack(width), on_stack(width)
                 with T.serial(pairs) as i:
-                    own, other, _ = turn(angles, positions[token], i, pairs, gain)
+                    own, other, _ = rope_factors(angles, positions[token], i, pairs, gain)
                     put(cos, i, own)
                     put(sin, i, other)
                 for name, count in counts.items():
@@ -85,7 +85,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
     return kernel.function
 
 
-def _merge(attention: Attention, dtype: str, gpu: bool) -> Any:
+def _merge_states(attention: Attention, dtype: str, gpu: bool) -> Any:
     """Merges attention over cached tokens into attention over new ones, by their log2 weights.
 
     In TVM's kernel every thread of a head reads and then writes its weight, with no barrier
@@ -171,7 +171,7 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
             attending("prefill", "_attention_prefill", dtype, False),
             attending("decode", ""),
             *[unused] * 5,
-            relax.Tuple([builder.add_func(_merge(attention, dtype, gpu), "merge")]),
+            relax.Tuple([builder.add_func(_merge_states(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),
             kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
             builder.add_func(

@@ -22,7 +22,7 @@ _SHARED_BYTES = 2**15
 
 
 @dataclass(frozen=True)
-class _Unnormed:
+class _FusedNorm:
     """A norm that is left to the linear kernels after it."""
 
     kind: norms.Norm
@@ -90,7 +90,7 @@ class Layers:
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
         gains = [*self._tensors("query_norm", layer), *self._tensors("key_norm", layer)]
-        kind = qk_norm_rope.Heads(
+        kind = qk_norm_rope.QkNormRope(
             (attention.heads, attention.kv_heads, attention.kv_heads),
             attention.head_dim,
             self.dtype,
@@ -112,7 +112,7 @@ class Layers:
         scores = self._linear("router", layer, x, "float32")
         ids, shares = self._call(
             "experts_choose",
-            experts.choose,
+            experts.top_k,
             kind,
             [scores],
             (choices, "int32"),
@@ -223,7 +223,7 @@ class Layers:
         )
         arguments = [x, *weights, *[residual] * kind.residual]
         if lazy and self._one_token and kind.width * width(self.dtype) <= _SHARED_BYTES:
-            return _Unnormed(kind, arguments)
+            return _FusedNorm(kind, arguments)
         return self._call(
             "norms_kernel", norms.kernel, kind, arguments, (x.ty.shape, kind.out_dtype)
         )[0]
@@ -240,7 +240,7 @@ class Layers:
     ) -> Expr:
         param, bias = self._params[role, layer, "weight"], self._tensors(role, layer, "bias")
         rows, columns = param.shape[0] // (param.experts or 1), param.shape[1]
-        norm, inputs = (x.kind, x.arguments) if isinstance(x, _Unnormed) else (None, [x])
+        norm, inputs = (x.kind, x.arguments) if isinstance(x, _FusedNorm) else (None, [x])
         kind = Linear(
             format_of(param, self.design.quantization),
             rows,

@@ -37,7 +37,7 @@ def _ordered(score: Expr) -> Expr:
     return T.Bind(tirx.Select(tirx.isnan(score), tirx.min_value("float32"), score))
 
 
-def choose(experts: Experts, *, gpu: bool) -> Any:
+def top_k(experts: Experts, *, gpu: bool) -> Any:
     """From the router's scores: each token's experts, best first, and their shares of a softmax."""
     tokens, count = size("tokens"), experts.count
     with Kernel() as kernel:

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.ops.threads import WARP, launch, strided, total
+from modelkiln.backends.native.ops.threads import WARP, all_reduce, launch, strided
 from modelkiln.tir import (
     Buffer,
     Expr,
@@ -67,7 +67,7 @@ class Operands:
                 value = T.Bind(values(self._state, i, token))
                 put(sums, own, sums[own] + term(value))
             whole = reduce(add, (sums[i] for i in range(count)))
-            return T.Bind((total(whole, *threads) if threads else whole) / norm.width)
+            return T.Bind((all_reduce(whole, *threads) if threads else whole) / norm.width)
 
         centre = mean(lambda value: value) if norm.centred else None
 

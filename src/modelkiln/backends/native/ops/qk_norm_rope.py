@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from modelkiln.backends.native.ops.threads import WARP, launch, strided, total
+from modelkiln.backends.native.ops.threads import WARP, all_reduce, launch, strided
 from modelkiln.tir import (
     Buffer,
     Expr,
@@ -20,7 +20,7 @@ from modelkiln.tir import (
 
 
 @dataclass(frozen=True)
-class Heads:
+class QkNormRope:
     counts: tuple[int, int, int]
     """Of the queries, the keys and the values."""
     width: int
@@ -33,7 +33,9 @@ class Heads:
     gain: float
 
 
-def turn(angles: Buffer, position: Expr, i: Expr, pairs: int, gain: float) -> tuple[Expr, ...]:
+def rope_factors(
+    angles: Buffer, position: Expr, i: Expr, pairs: int, gain: float
+) -> tuple[Expr, ...]:
     """For a head's value `i`: its own factor, its partner's factor, and its partner."""
     turns = i < 2 * pairs
     angle = T.Bind(position.astype("float32") * angles[i % max(pairs, 1)])
@@ -43,7 +45,7 @@ def turn(angles: Buffer, position: Expr, i: Expr, pairs: int, gain: float) -> tu
     return cos, sin, T.Bind(tirx.Select(i < pairs, i + pairs, i - pairs))
 
 
-def kernel(heads: Heads, *, gpu: bool) -> Any:
+def kernel(heads: QkNormRope, *, gpu: bool) -> Any:
     """It takes the heads, the two norms' gains, the positions and the angles, and fuses them."""
     tokens, width, every = size("tokens"), heads.width, sum(heads.counts)
     with Kernel() as built:
@@ -73,12 +75,14 @@ def kernel(heads: Heads, *, gpu: bool) -> Any:
                 with strided(width, lane, lanes) as i:
                     value = T.Bind(inputs[part][token, start + i].astype("float32"))
                     put(squares, 0, squares[0] + value * value)
-                whole = total(squares[0], lane) if gpu else squares[0]
+                whole = all_reduce(squares[0], lane) if gpu else squares[0]
                 spread = T.Bind(tirx.rsqrt(whole / width + heads.epsilon))
             with strided(width, lane, lanes) as i:
                 value = inputs[part][token, start + i]
                 if part < 2:
-                    cos, sin, partner = turn(angles, positions[token], i, heads.pairs, heads.gain)
+                    cos, sin, partner = rope_factors(
+                        angles, positions[token], i, heads.pairs, heads.gain
+                    )
                     value = ((read(i) * cos + read(partner) * sin) * spread).astype(heads.dtype)
                 put(out, (token, head * width + i), value)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln.backends.native.ops.threads import barrier, each, launch, strided, total
+from modelkiln.backends.native.ops.threads import all_reduce, barrier, each, launch, strided
 from modelkiln.tir import (
     Expr,
     Kernel,
@@ -145,7 +145,7 @@ def _cut_to_nucleus(_vocab: int) -> None:
             put(part, 0, T.float32(0))
             with strided(vocab, thread, _THREADS) as i:
                 put(part, 0, part[0] + kept(i, bits))
-            return total(part[0], thread)
+            return all_reduce(part[0], thread)
 
         put(floor, 0, T.int32(0))
         with T.serial(30) as step:

@@ -39,7 +39,7 @@ def strided(count: Expr, thread: Expr, threads: int) -> Iterator[Expr]:
             yield index
 
 
-def total(value: Expr, *threads: Expr) -> Expr:
+def all_reduce(value: Expr, *threads: Expr) -> Expr:
     """The sum of a float32 over some axes of a block's threads. Each of them gets it."""
     result = local(1, "float32")
     add: Callable[[Expr, Expr], Expr] = lambda a, b: a + b  # noqa: E731
@@ -48,11 +48,11 @@ def total(value: Expr, *threads: Expr) -> Expr:
     return result[0]
 
 
-def held(value: Expr, room: Callable[[int, str], Buffer] = local) -> Expr:
+def register(value: Expr, room: Callable[[int, str], Buffer] = local) -> Expr:
     """An int32 in a register. TVM would take hours to simplify it wherever it is used."""
-    register = room(1, "int32")
-    put(register, 0, value.astype("int32"))
-    return register[0]
+    variable = room(1, "int32")
+    put(variable, 0, value.astype("int32"))
+    return variable[0]
 
 
 def shared(*shape: int, dtype: str = "float32") -> Buffer:
