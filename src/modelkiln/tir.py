@@ -42,7 +42,7 @@ Buffer = Any
 def cpu_target(cpu: str, *more: str) -> Any:
     """x86-64 needs AVX2, FMA and F16C (2013 and later); aarch64 needs only its baseline."""
     features: dict[str, object] = {"mcpu": "x86-64-v3"} if cpu == "x86_64" else {}
-    if named := [*["neon"] * (cpu != "x86_64"), *more]:
+    if named := more if cpu == "x86_64" else ("neon", *more):
         features["mattr"] = [f"+{name}" for name in named]
     return tvm.target.Target({"kind": "llvm", "mtriple": f"{cpu}-linux-gnu", **features})
 

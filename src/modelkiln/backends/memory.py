@@ -68,7 +68,7 @@ def scratch(design: Design, *, lean: bool) -> int:
     else:
         token = max(_layer_bytes(layer, decoder.hidden, narrow) for layer in decoder.layers)
     logits = 4 * decoder.vocab_size * (1 if lean and not decoder.logit_cap else 2)
-    picked = 10 * decoder.hidden * lean  # each sequence's last state, and its norm
+    picked = 10 * decoder.hidden if lean else 0  # each sequence's last state, and its norm
     return max(design.limits.prefill_chunk, MAX_BATCH) * token + MAX_BATCH * (logits + picked)
 
 

@@ -4,19 +4,20 @@ import os
 import struct
 import tempfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
 from modelkiln.backends.native.cpu import avx512
-from modelkiln.backends.native.cuda import nvrtc, pointers
+from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.backends.native.graph.functions import Graph, add_metadata
 from modelkiln.targets import Target
 from modelkiln.tir import cpu_target, relax, tvm
 from modelkiln.weights.design import Design
 
 _SOURCE_FORMAT = struct.pack("<Q", 4) + b"cuda"
+_LAUNCH_FUNCTIONS = ("TVMFFIHandleInitOnce", "TVMFFIEnvModLookupFromImports")
 
 
 def tvm_target(target: Target) -> Any:
@@ -54,11 +55,8 @@ def lower(module: Any, target: Any, *rules: Any) -> Any:
     if target.kind.name == "cuda":
         from tvm.s_tir import dlight
 
-        schedule = [
-            dlight.ApplyDefaultSchedule(
-                *rules, dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()
-            )
-        ]
+        rules += (dlight.gpu.GeneralReduction(), dlight.gpu.Fallback())
+        schedule = [dlight.ApplyDefaultSchedule(*rules)]
         capture = [tvm.transform.module_pass(_with_cuda_graphs, opt_level=0)]
     pipeline = tvm.transform.Sequential(
         [
@@ -110,10 +108,21 @@ def _with_cubins(blob: bytes, cubins: dict[bytes, bytes]) -> bytes:
     return _sized(body)
 
 
+def _write_pointers(folder: Path) -> Path:
+    """Writes C source that fills the two pointers through which a library launches its kernels.
+
+    TVM leaves them for the runtime to fill, and runtimes before 0.26 do not.
+    """
+    path = folder / "pointers.c"
+    lines = (f"int {name}(void);\nint (*__{name})(void) = {name};\n" for name in _LAUNCH_FUNCTIONS)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
 def export(executable: Any, target: Target, output: Path, threads: int) -> None:
     """NVRTC works on other threads while LLVM writes the host's code."""
     with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
-        cubins: dict[bytes, Future[bytes]] = {
+        cubins = {
             source: pool.submit(nvrtc.compile_cubin, source, target)
             for source in cuda_sources(executable)
         }
@@ -121,15 +130,14 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
         objects = [Path(folder) / f"{number}.o" for number in range(len(hosts) + 1)]
         for module, path in zip(hosts, objects, strict=False):
             module.write_to_file(str(path))
-        blob = (
-            tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable).numpy().tobytes()
-        )
+        pack_imports = tvm.get_global_func("runtime.ModulePackImportsToTensor")
+        blob = pack_imports(executable).numpy().tobytes()
         blob = _with_cubins(blob, {source: cubin.result() for source, cubin in cubins.items()})
         triple = hosts[0].get_function("_get_target_string")()
         packed = tvm.get_global_func("codegen.codegen_blob")(blob, False, triple, "")
         packed.write_to_file(str(objects[-1]))
         if target.sm:
-            objects.append(pointers.write_source(Path(folder)))
+            objects.append(_write_pointers(Path(folder)))
         else:
             objects += avx512.write_called(objects, Path(folder))
         link(objects, output, target.cpu)

@@ -83,13 +83,9 @@ class _Task(Accumulator):
             else:
                 loop = T.vectorized(LANES)
             with when(first < layer.outputs), loop as i:
-                scaled = [
-                    self.dots.scaled(
-                        self.on,
-                        token,
-                        first + i + side * layer.outputs,
-                        results[(side + group) * LANES + i],
-                    )
-                    for side in range(layer.sides)
-                ]
+                scaled = []
+                for side in range(layer.sides):
+                    row = first + i + side * layer.outputs
+                    total = results[(side + group) * LANES + i]
+                    scaled.append(self.dots.scaled(self.on, token, row, total))
                 self.on.finish(token, first + i, scaled, exp2)

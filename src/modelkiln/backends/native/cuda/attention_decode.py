@@ -160,11 +160,8 @@ class _Block:
     def finish(self, parts: Buffer, part: Expr, splits: Expr) -> None:
         """Joins the teams' results."""
         on, heads, width, teams = self.on, self.heads, self.width, self.teams
-        mixed, tops, masses = (
-            shared(heads, teams, width),
-            shared(heads, teams),
-            shared(heads, teams),
-        )
+        mixed = shared(heads, teams, width)
+        tops, masses = shared(heads, teams), shared(heads, teams)
         with T.unroll(heads) as h:
             with when(tirx.EQ(self.x, 0)):
                 put(tops, (h, self.y), self.top[h])

@@ -38,12 +38,13 @@ def _any_tokens(on: Operands) -> None:
     layer = on.layer
     has_tensor_cores = layer.form.dtype == "float16"
     few = (2 * layer.experts or _FEW_TOKENS) if has_tensor_cores else 2**31
-    # Tokens that go to different experts have no weights to share.
-    alone = few if layer.experts else 1
-    with when(on.tokens <= few if layer.experts else tirx.EQ(on.tokens, wide(1))):
-        _gemv(on, 1)
-    if alone < few:
-        with when(tirx.all(on.tokens > alone, on.tokens <= few)):
+    if layer.experts:  # tokens that go to different experts have no weights to share
+        with when(on.tokens <= few):
+            _gemv(on, 1)
+    else:
+        with when(tirx.EQ(on.tokens, wide(1))):
+            _gemv(on, 1)
+        with when(tirx.all(on.tokens > 1, on.tokens <= few)):
             _gemv(on, 4)
     if has_tensor_cores:
         with when(on.tokens > few):

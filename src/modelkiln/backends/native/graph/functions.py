@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from modelkiln.backends import memory
@@ -26,33 +27,26 @@ class Graph(Layers):
     @property
     def captures(self) -> bool:
         """Whether `decode` is made of CUDA graphs."""
-        return bool(self.gpu)
+        return self.gpu
 
     def module(self) -> Any:
-        vocab, hidden, chunk = (
-            self.decoder.vocab_size,
-            self.decoder.hidden,
-            self.design.limits.prefill_chunk,
-        )
+        vocab, chunk = self.decoder.vocab_size, self.design.limits.prefill_chunk
         with self.target:
-            self._add_embed()
+            ids = tensor("ids", (size("tokens"),), "int32")
+            self._function("embed", [ids], partial(self._lookup, "embed"), weights=True)
             self._add_steps()
             # If it knew the vocabulary's size, NVRTC would try to hold a whole row in registers.
             batch, any_vocab = size("batch"), size("vocab")
-            self._function(
-                "softmax_with_temperature",
-                [
-                    tensor("logits", (batch, 1, any_vocab), "float32"),
-                    tensor("temperature", (batch,), "float32"),
-                ],
-                lambda *a: self._apply(operators.softmax, *a, active=self.design.active_vocab_size),
-            )
+            logits = tensor("logits", (batch, 1, any_vocab), "float32")
+            temperature = tensor("temperature", (batch,), "float32")
+            softmax = partial(self._apply, operators.softmax, active=self.design.active_vocab_size)
+            self._function("softmax_with_temperature", [logits, temperature], softmax)
             self.add_cache()
             sampling.add_logit_editors(self.builder, vocab, gpu=self.gpu)
             if self.gpu:
                 sampling.add_gpu_sampler(self.builder, vocab)
         with self.builder.function("alloc_embedding_tensor", []):
-            shape = relax.ShapeExpr([max(chunk, MAX_BATCH), hidden])
+            shape = relax.ShapeExpr([max(chunk, MAX_BATCH), self.decoder.hidden])
             self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
         add_metadata(self.builder, self._metadata())
         return self.builder.finalize()
@@ -117,16 +111,11 @@ class Graph(Layers):
             attrs["num_input"] = len(params)
             listed = relax.TupleType([relax.TensorType(s.shape, s.dtype) for s in self.stored])
         self._weights = relax.Var("params", listed)
-        with self.builder.function(
-            name, params + [self._weights] * weights, attrs, private=private
-        ):
+        signature = [*params, self._weights] if weights else params
+        with self.builder.function(name, signature, attrs, private=private):
             with self.builder.dataflow():
                 result = self.builder.emit_output(body(*params))
             return self.builder.emit_func_output(result)
-
-    def _add_embed(self) -> None:
-        ids = tensor("ids", (size("tokens"),), "int32")
-        self._function("embed", [ids], lambda ids: self._lookup("embed", ids), weights=True)
 
     def _add_steps(self) -> None:
         """They share one copy of the layers, which keeps compiling short. A GPU's `decode` has
@@ -160,13 +149,8 @@ class Graph(Layers):
                 logits = self._logits(self._apply(pick, states, *positions) if pick else states)
                 return relax.Tuple([self._reshape(emit(logits), (*out, vocab)), kv])
 
-            self._function(
-                name,
-                [tensor("x", (*shape, hidden), self.dtype), *more, cache()],
-                body,
-                weights=True,
-                captured=captured,
-            )
+            params = [tensor("x", (*shape, hidden), self.dtype), *more, cache()]
+            self._function(name, params, body, weights=True, captured=captured)
 
         add("prefill", (1, size("tokens")), (1, 1), operators.last_row)
         batch = size("batch")

@@ -32,7 +32,9 @@ def cached_attention(design: Design) -> Attention:
         name
         for name in ("heads", "kv_heads", "head_dim", "cap")
         if any(getattr(other, name) != getattr(first, name) for other in others)
-    ] + ["window"] * (len(windows) > 1)
+    ]
+    if len(windows) > 1:
+        unlike.append("window")
     if unlike:
         raise InputError(
             f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
@@ -131,19 +133,16 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     angles, gain = attention.rope.table(design.limits.context) if attention.rope else ([], 1.0)
 
-    def kernel(name: str, *arguments: object) -> Any:
-        made = (
-            getattr(stock, name)(*arguments, target)
-            if gpu
-            else getattr(stock, f"{name}_cpu")(*arguments)
-        )
+    def stock_kernel(name: str, *arguments: object) -> Any:
+        make = getattr(stock, name if gpu else f"{name}_cpu")
+        made = make(*arguments, target) if gpu else make(*arguments)
         return builder.add_func(_with_lower_floor(made), name.strip("_"))
 
     def attending(kind: Kind, name: str, *arguments: object) -> Any:
         if gpu and kind == "decode":
             added = builder.add_func(attention_decode.kernel(attention, dtype), "attention_decode")
         elif gpu and not (attention.window or attention.cap):
-            added = kernel(name, kv_heads, heads, width, *arguments, {})
+            added = stock_kernel(name, kv_heads, heads, width, *arguments, {})
         else:
             own = (attention_prefill if gpu else cpu_attention).kernel(attention, dtype, kind)
             added = builder.add_func(own, f"attention_{kind}")
@@ -173,11 +172,11 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
             *[unused] * 5,
             relax.Tuple([builder.add_func(_merge_states(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),
-            kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
+            stock_kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
             builder.add_func(
                 stock._kv_cache_debug_get_kv(layers, kv_heads, width, dtype), "get_kv"
             ),
-            kernel("_compact_kv_copy", kv_heads, width, dtype),
+            stock_kernel("_compact_kv_copy", kv_heads, width, dtype),
             ty_args=relax.AnyType(),
         )
         builder.emit_func_output(cache)

@@ -65,12 +65,9 @@ class Layers:
             learned.append(self._lookup("positions", positions))
         state = self._apply(operators.widen, x, *learned, scale=decoder.embedding_scale)
         for number, layer in enumerate(decoder.layers):
-            qkv = self._heads(
-                number, self._norm("attention_norm", number, state, lazy=True), positions
-            )
-            attended = self._add(
-                state, "out", "attention_post_norm", number, self._attend(qkv, cache, number)
-            )
+            normed = self._norm("attention_norm", number, state, lazy=True)
+            mixed = self._attend(self._heads(number, normed, positions), cache, number)
+            attended = self._add(state, "out", "attention_post_norm", number, mixed)
             source = state if layer.parallel_residual else attended
             normed = self._norm("mlp_norm", number, source, lazy=not layer.mlp.experts)
             if layer.mlp.experts:
@@ -100,24 +97,16 @@ class Layers:
             gain=gain,
         )
         arguments = [*parts, *gains, positions, relax.const(np.array(angles or [0], "float32"))]
-        fused = (
-            (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width),
-            self.dtype,
-        )
-        return self._call("heads_kernel", qk_norm_rope.kernel, kind, arguments, fused)[0]
+        fused = (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width)
+        result = (fused, self.dtype)
+        return self._call("heads_kernel", qk_norm_rope.kernel, kind, arguments, result)[0]
 
     def _experts(self, layer: int, kind: Experts, state: Expr, x: Expr) -> Expr:
         """`state` plus the output of each token's experts."""
         choices, slots = (x.ty.shape[0], kind.chosen), (x.ty.shape[0] * kind.chosen,)
         scores = self._linear("router", layer, x, "float32")
-        ids, shares = self._call(
-            "experts_choose",
-            experts.top_k,
-            kind,
-            [scores],
-            (choices, "int32"),
-            (choices, "float32"),
-        )
+        results = [(choices, "int32"), (choices, "float32")]
+        ids, shares = self._call("experts_choose", experts.top_k, kind, [scores], *results)
         lists = [(shape, "int32") for shape in (choices, slots, slots, (kind.count + 1,))]
         slot_of, token_of, expert_of, starts = self._call(
             "experts_sort", experts.sort, kind, [ids], *lists
@@ -221,12 +210,11 @@ class Layers:
             out_dtype=self.dtype if residual is None else "float32",
             residual=residual is not None,
         )
-        arguments = [x, *weights, *[residual] * kind.residual]
+        arguments = [x, *weights, residual] if kind.residual else [x, *weights]
         if lazy and self._one_token and kind.width * width(self.dtype) <= _SHARED_BYTES:
             return _FusedNorm(kind, arguments)
-        return self._call(
-            "norms_kernel", norms.kernel, kind, arguments, (x.ty.shape, kind.out_dtype)
-        )[0]
+        result = (x.ty.shape, kind.out_dtype)
+        return self._call("norms_kernel", norms.kernel, kind, arguments, result)[0]
 
     def _linear(
         self,
@@ -254,14 +242,9 @@ class Layers:
             norm=norm,
         )
         if kind not in self._kernels:
-            name = f"{'norm_' * bool(norm)}linear_{role}"
+            name = f"norm_linear_{role}" if norm else f"linear_{role}"
             self._kernels[kind] = self.builder.add_func(self.linear_kernel(kind), name)
-        arguments = [
-            *inputs,
-            *self._tensors(role, layer),
-            *bias,
-            *[residual] * kind.residual,
-            *routes,
-        ]
+        added = [*bias, residual] if kind.residual else bias
+        arguments = [*inputs, *self._tensors(role, layer), *added, *routes]
         result = relax.TensorType((inputs[0].ty.shape[0], kind.outputs), kind.out_dtype)
         return self.builder.emit(relax.call_tir(self._kernels[kind], arguments, result))

@@ -19,9 +19,8 @@ def lookup(ids: Expr, table: Expr, scales: Expr = None, *, form: Format, width: 
         if not form.bits:
             return table[row, column]
         shift = (column % form.per_word * form.bits).astype("uint32")
-        code = (table[row, column // form.per_word] >> shift) & tirx.const(
-            2**form.bits - 1, "uint32"
-        )
+        mask = tirx.const(2**form.bits - 1, "uint32")
+        code = (table[row, column // form.per_word] >> shift) & mask
         return ((_f32(code) - form.zero) * _f32(scales[row, column // form.run])).astype(form.dtype)
 
     return te.compute((ids.shape[0], width), value, name="lookup")

@@ -71,7 +71,8 @@ class Operands:
             self.norm = norms.Operands(layer.norm, self.tokens)
         else:
             x = argument("x", (self.tokens, columns), form.dtype)
-        stack, every = [layer.experts] * bool(layer.experts), rows * (layer.experts or 1)
+        stack = [layer.experts] if layer.experts else []
+        every = rows * (layer.experts or 1)
         if form.bits:
             codes, scales = form.shapes(rows, columns)
             weights = argument("codes", (*stack, *codes), form.code_dtype)

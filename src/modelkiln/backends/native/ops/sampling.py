@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln.backends.native.ops.threads import all_reduce, barrier, each, launch, strided
+from modelkiln.backends.native.ops.threads import all_reduce, barrier, each, launch, shared, strided
 from modelkiln.tir import (
     Expr,
     Kernel,
@@ -68,7 +68,7 @@ def _draw(vocab: int) -> None:
     uniform, rows = argument("uniform", (count,), "float32"), argument("rows", (count,), "int32")
     tokens = argument("tokens", (count,), "int32")
     with launch("blockIdx.x", count) as sample, launch("threadIdx.x", _THREADS) as thread:
-        sums = T.alloc_buffer((_THREADS,), "float32", scope="shared")
+        sums = shared(_THREADS)
         left, found = local(1, "float32"), local(1, "int32")
 
         def prob(token: Expr) -> Expr:
@@ -101,10 +101,8 @@ def _draw(vocab: int) -> None:
 def _draw_from_nucleus(vocab: int) -> None:
     """No serving path calls this, so a thread walks each row."""
     batch, count = size("batch"), size("count")
-    probs, ids = (
-        argument("probs", (batch, vocab), "float32"),
-        argument("ids", (batch, vocab), "int32"),
-    )
+    probs = argument("probs", (batch, vocab), "float32")
+    ids = argument("ids", (batch, vocab), "int32")
     uniform, rows = argument("uniform", (count,), "float32"), argument("rows", (count,), "int32")
     top_p, tokens = argument("top_p", (batch,), "float32"), argument("tokens", (count,), "int32")
     with each(count, gpu=True) as i:
@@ -128,10 +126,8 @@ def _cut_to_nucleus(_vocab: int) -> None:
     If it knew the vocabulary's size, NVRTC would try to hold a whole row in registers.
     """
     batch, vocab = size("batch"), size("vocab")
-    probs, top_p = (
-        argument("probs", (batch, vocab), "float32"),
-        argument("top_p", (batch,), "float32"),
-    )
+    probs = argument("probs", (batch, vocab), "float32")
+    top_p = argument("top_p", (batch,), "float32")
     argument("pivots", (batch, 3), "float32")
     out = argument("out", (batch, vocab), "float32")
     with launch("blockIdx.x", batch) as row, launch("threadIdx.x", _THREADS) as thread:
@@ -206,6 +202,7 @@ def add_gpu_sampler(builder: Any, vocab: int) -> None:
             builder.emit_func_output(result)
 
     def call(body: Callable[[int], None], like: str) -> Callable[..., Expr]:
+        """Adds a kernel, whose symbol in the library is the name of `body`."""
         kernel = builder.add_func(_kernel(body, vocab), body.__name__.strip("_"))
         return lambda *params: relax.call_tir(kernel, params, relax.TensorType(*types[like]))
 
@@ -217,14 +214,12 @@ def add_gpu_sampler(builder: Any, vocab: int) -> None:
 
     def take(*params: Expr) -> Expr:
         # Three kernels, because the three results have two lengths.
-        return relax.Tuple(
-            [
-                builder.emit_te(
-                    lambda *a, i=i: _take_probs(*a)[i], *params, primfunc_name_hint="take"
-                )
-                for i in range(3)
-            ]
-        )
+        def result(i: int) -> Expr:
+            return builder.emit_te(
+                lambda *a: _take_probs(*a)[i], *params, primfunc_name_hint="take"
+            )
+
+        return relax.Tuple([result(i) for i in range(3)])
 
     function("multinomial_from_uniform", "probs uniform rows", call(_draw, "tokens"))
     function("argsort_probs", "probs", argsort)

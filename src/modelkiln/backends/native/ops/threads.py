@@ -42,8 +42,8 @@ def strided(count: Expr, thread: Expr, threads: int) -> Iterator[Expr]:
 def all_reduce(value: Expr, *threads: Expr) -> Expr:
     """The sum of a float32 over some axes of a block's threads. Each of them gets it."""
     result = local(1, "float32")
-    add: Callable[[Expr, Expr], Expr] = lambda a, b: a + b  # noqa: E731
-    with T.attr(T.comm_reducer(add, [tirx.const(0, "float32")]), "reduce_scope", T.int32(0)):
+    reducer = T.comm_reducer(lambda a, b: a + b, [tirx.const(0, "float32")])
+    with T.attr(reducer, "reduce_scope", T.int32(0)):
         T.evaluate(T.tvm_thread_allreduce(T.uint32(1), value, True, result[0], *threads))
     return result[0]
 
