@@ -11,7 +11,7 @@ from modelkiln.errors import InputError
 
 @contextmanager
 def importing_tvm() -> Iterator[None]:
-    """TVM imports torch if it can, which costs seconds and hundreds of megabytes for nothing."""
+    """Hides torch while TVM is imported, which saves seconds and hundreds of megabytes."""
     hide_torch = "torch" not in sys.modules
     if hide_torch:
         sys.modules["torch"] = None  # type: ignore[assignment]
@@ -40,7 +40,7 @@ Buffer = Any
 
 
 def cpu_target(cpu: str, *more: str) -> Any:
-    """x86-64 needs AVX2, FMA and F16C (2013 and later); aarch64 needs only its baseline."""
+    """LLVM's target: x86-64 with AVX2, FMA and F16C (2013 and later), or baseline aarch64."""
     features: dict[str, object] = {"mcpu": "x86-64-v3"} if cpu == "x86_64" else {}
     if named := more if cpu == "x86_64" else ("neon", *more):
         features["mattr"] = [f"+{name}" for name in named]
@@ -85,7 +85,7 @@ def write_c_functions(bodies: Mapping[str, Callable[[], None]], target: Any, out
 
 
 def c_arguments(dtypes: Sequence[str], counts: Sequence[str]) -> list[Any]:
-    """Those of such a function: a pointer for each dtype, and then 64-bit integers."""
+    """Declares a C function's arguments: a pointer for each dtype, and then 64-bit integers."""
     pointers = [T.arg(f"pointer{i}", T.handle(dtype)) for i, dtype in enumerate(dtypes)]
     integers = [T.arg(name, T.int64()) for name in counts]
     buffers = [
@@ -120,7 +120,7 @@ def local(count: int, dtype: str) -> Buffer:
 
 
 def on_stack(count: int, dtype: str = "float32") -> Buffer:
-    """Some values on a CPU, where TVM would take `local` ones from the heap."""
+    """A buffer on a CPU's stack. TVM would take a `local` one from the heap."""
     return T.alloc_buffer((count,), dtype, annotations={"disable_lower_builtin": True})
 
 

@@ -21,7 +21,7 @@ _CACHE_BUFFERS = 48 * 2**20
 _PAGE_TABLE = 1.25
 """Bytes for each token of the KV cache."""
 _SHORTEST_CHUNK = 512
-"""None shorter is suggested, since each chunk reads all the weights again."""
+"""The shortest prefill chunk to suggest, since each chunk reads all the weights again."""
 _WORTH_SAYING = 64 * 2**20
 
 
@@ -38,7 +38,7 @@ class Memory(BaseModel):
 
 
 def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
-    """Of one token's activations."""
+    """The bytes of one token's activations in a layer."""
     attention, mlp = layer.attention, layer.mlp
     heads = 2 * (attention.query_width + attention.key_width)
     inner = (2 + mlp.gated) * mlp.intermediate * mlp.copies
@@ -47,7 +47,7 @@ def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
 
 
 def _lean_layer_bytes(layer: Layer, decoder: Decoder) -> int:
-    """The same where the MLP is dense and float16, and its activation is inside a linear kernel."""
+    """One token's activations in a dense float16 layer whose linear kernels fuse activation."""
     attention, hidden = layer.attention, decoder.hidden
     heads = attention.query_width + 2 * attention.key_width
     narrow = max(hidden, attention.query_width) + max(heads, layer.mlp.intermediate)
@@ -103,7 +103,7 @@ def _with_limits(design: Design, context: int, chunk: int, lean: bool) -> Memory
 
 
 def _shorter_chunks(design: Design, lean: bool) -> Iterator[tuple[int, Memory]]:
-    """Powers of two, from the longest."""
+    """Each shorter prefill chunk that is a power of two, longest first, with its memory."""
     chunk = 2 ** (design.limits.prefill_chunk - 1).bit_length() // 2
     while chunk >= _SHORTEST_CHUNK:
         yield chunk, _with_limits(design, design.limits.context, chunk, lean)
@@ -111,7 +111,7 @@ def _shorter_chunks(design: Design, lean: bool) -> Iterator[tuple[int, Memory]]:
 
 
 def chunk_advice(design: Design, *, lean: bool) -> str | None:
-    """The longest chunk that adds at most a tenth to what the model needs anyway."""
+    """Suggests the longest prefill chunk that adds at most a tenth to the model's memory."""
     asked, least = estimate(design, lean=lean), _with_limits(design, design.limits.context, 1, lean)
     if asked.total <= 1.1 * least.total:
         return None

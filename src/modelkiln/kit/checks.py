@@ -38,7 +38,7 @@ def steps(model: Model) -> Array:
 
 
 def check_batches(model: Model, batched: Array) -> None:
-    """`batched` is what `steps` gave."""
+    """Checks that single and forked sequences give the logits that `steps` gave in batches."""
     alone = [model.prefill(prompt, sequence) for sequence, prompt in PROMPTS.items()]
     alone += [model.prefill(_MORE, 1), *(model.decode(s, s) for s in PROMPTS), model.decode(11, 2)]
     # The engine forks sequences that share a prefix, which copies a page.
@@ -54,7 +54,7 @@ def check_batches(model: Model, batched: Array) -> None:
 
 
 def _call(model: Model, name: str, *arrays: Any) -> Any:
-    """Returns the result or, from a function that works in place, its first argument."""
+    """Calls a library's function, and returns its result, or its first argument if in place."""
     tensors = [
         model.vm.tensor(a, "float32" if np.asarray(a).dtype.kind == "f" else "int32")
         for a in arrays

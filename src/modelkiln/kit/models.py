@@ -91,11 +91,11 @@ MODELS = {
         ("q4f16_1", _sized("qwen3_moe", 64, 72, heads=1, layers=1, **_MOE)),
     )
 }
-"""Each one's config.json and quantization."""
+"""Each small model's config.json and quantization, by name."""
 
 
 def noise(name: str, shape: tuple[int, ...], mean: float = 0.0) -> Array:
-    """Weights that follow from their name."""
+    """Random weights, seeded by their name."""
     draws = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     return (draws * 0.08 + mean).astype("float32").astype(numpy_dtype("bfloat16"))
 

@@ -41,7 +41,7 @@ class Run:
             return None
 
     def check_files(self) -> None:
-        """The CPU and the GPU would agree on a damaged weight."""
+        """Checks the kit's checksums, since the CPU and the GPU would agree on a damaged weight."""
         for name, sha256 in self.contents["files"].items():
             path = self.kit / name
             if not path.is_file() or text.file_sha256(path) != sha256:

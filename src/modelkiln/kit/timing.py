@@ -26,7 +26,7 @@ class Layer:
     rows: int
     columns: int
     dtype: str
-    """Of its input."""
+    """The dtype of the layer's input."""
     weights: list[tuple[str, Sequence[int]]]
     """The dtype and shape of each stored tensor."""
 
@@ -47,7 +47,7 @@ class Timed:
 
 
 def _random(dtype: str, shape: Sequence[int]) -> Array:
-    """It repeats, since drawing it all would take longer than the timing. The period is a prime."""
+    """Random values that repeat with a prime period, since drawing them all would be slow."""
     random, period = np.random.default_rng(len(shape)), 1_000_003
     if np.dtype(dtype).kind == "f":
         return np.resize(random.normal(0, 0.1, period).astype(dtype), shape)
@@ -55,7 +55,7 @@ def _random(dtype: str, shape: Sequence[int]) -> Array:
 
 
 def _seconds(vm: Vm, calls: Sequence[Callable[[], object]]) -> float:
-    """Of one call, made in a run of them that is long enough to time."""
+    """The seconds of one call, from a run of calls that is long enough to time."""
     count = 1
     while True:
         vm.wait()

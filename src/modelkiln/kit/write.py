@@ -94,7 +94,7 @@ def _copy_programs(kit: Path, runtime: dict[str, Path]) -> None:
 
 
 def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[str, object]:
-    """Returns what the kit must know of its models and kernels."""
+    """Writes the kit's models and linear kernels, and returns their entries for kit.json."""
     settings = compiler.settings
     libraries, layers = {"cuda.so": target, "cpu.so": Target(target.cpu)}, _layers()
     jobs: list[Callable[[], object]] = []
@@ -121,7 +121,7 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
 
 
 def write_kit(output: Path, target: Target, packages: Path | None, settings: Settings) -> int:
-    """Returns its bytes. `packages` has TVM's and CUDA's runtimes, for another CPU than this."""
+    """Writes a kit and returns its size. `packages` has the runtimes for another CPU."""
     if not target.sm:
         raise InputError(f"A kit is for a GPU. Give a target such as {target.cpu}-cu126-sm80.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):

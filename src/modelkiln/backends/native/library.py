@@ -30,7 +30,7 @@ def tvm_target(target: Target) -> Any:
 
 
 def _with_cuda_graphs(module: Any, _context: Any) -> Any:
-    """The launches from one attention to the next become a graph, recorded when first run.
+    """Makes a CUDA graph of the launches between two attentions, recorded when first run.
 
     Attention stays outside, since the cache gives it other arguments for each token. TVM's pass
     gets only the functions that are meant: it would keep the others' memory for good.
@@ -48,7 +48,7 @@ def _with_cuda_graphs(module: Any, _context: Any) -> Any:
 
 
 def lower(module: Any, target: Any, *rules: Any) -> Any:
-    """The executable, in which GPU kernels are still source text."""
+    """Lowers a module to an executable, in which GPU kernels are still source text."""
     # With a driver present, TVM would otherwise compile them itself, for whatever GPU it finds.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     passes, schedule, capture = relax.transform, [], []
@@ -120,7 +120,7 @@ def _write_pointers(folder: Path) -> Path:
 
 
 def export(executable: Any, target: Target, output: Path, threads: int) -> None:
-    """NVRTC works on other threads while LLVM writes the host's code."""
+    """Links an executable into a library. NVRTC compiles while LLVM writes the host's code."""
     with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
         cubins = {
             source: pool.submit(nvrtc.compile_cubin, source, target)

@@ -35,12 +35,12 @@ from modelkiln.tir import (
 from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 
 TILES = (Tile(2, 6, 5), Tile(2, 4, 3), Tile(2, 2, 2), Tile(2, 1, 1))
-"""Their rows are pairs. With more tokens, the sums no longer stay in registers."""
+"""Tiles of pairs of rows. With more tokens, the sums would not stay in registers."""
 _NAMES = {QUANTIZATIONS[name]: f"kiln_avx512_{name}" for name in ("q4f16_1", "q4f16_ft")}
 _FEATURES = ("avx512f", "avx512bw", "avx512vl", "avx512vnni")
 _ASKS = "kiln_has_avx512"
 _FOUND = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in _FEATURES)
-"""In C. It also asks whether the operating system keeps those registers."""
+"""The C expression for whether the CPU and the operating system support AVX-512."""
 
 
 def covers(dots: Gemv) -> bool:
@@ -52,7 +52,7 @@ def present() -> Expr:
 
 
 def fill(task: Accumulator, on: Operands, dots: Gemv, left: Expr) -> Expr:
-    """The task's sums for some of the tokens that are left. It returns for how many."""
+    """Fills a task's sums for some of the tokens that are left, and returns for how many."""
     assert isinstance(dots, IntegerGemv)
     count, places = T.Bind(T.min(left, TILES[0].tokens)), on_stack(2 * ROWS, "int64")
     with T.serial(ROWS) as place:
@@ -109,7 +109,7 @@ def _function(form: Format) -> None:
 
 
 def write_called(callers: Sequence[Path], folder: Path) -> list[Path]:
-    """The files to link with those objects: none, if they call nothing of this."""
+    """Writes the AVX-512 functions that the object files call, and returns the files to link."""
     code = b"".join(path.read_bytes() for path in callers)
     bodies = {name: partial(_function, f) for f, name in _NAMES.items() if name.encode() in code}
     if not bodies:

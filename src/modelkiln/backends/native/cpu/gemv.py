@@ -24,12 +24,12 @@ from modelkiln.weights.formats import WORDS
 PAIR = 64
 """The weights of two 4-bit runs, which fill a vector."""
 PREFETCH_ROWS = 8
-"""Memory is asked for the row that is so many later. The CPU does not foresee short rows."""
+"""How many rows ahead weights are prefetched. The CPU's own prefetcher misses short rows."""
 _LARGEST = 2**15 - 1
 
 
 class Gemv(ABC):
-    """A row is taken in `steps`. Its sum has `width` lanes of `dtype`."""
+    """A row's dot product, in `steps` steps, whose sum has `width` lanes of `dtype`."""
 
     steps: int
     width = LANES
@@ -37,11 +37,11 @@ class Gemv(ABC):
 
     @abstractmethod
     def weights(self, on: Operands, row: Expr, step: Expr) -> list[Expr]:
-        """Unpacked, for all the tokens of a tile."""
+        """One step's unpacked weights, which all the tokens of a tile share."""
 
     @abstractmethod
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
-        """`step` is counted from the first token's first."""
+        """`total` plus one step's products. Steps are counted across all the tokens."""
 
     def scaled(self, on: Operands, token: Expr, row: Expr, total: Expr) -> Expr:
         return total
@@ -54,7 +54,7 @@ def choose(on: Operands) -> Gemv:
 
 
 class FloatGemv(Gemv):
-    """A vector of float32 for each packed word."""
+    """Dequantizes each packed word into a vector of float32."""
 
     def __init__(self, on: Operands) -> None:
         layer, form = on.layer, on.layer.form

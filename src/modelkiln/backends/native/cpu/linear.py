@@ -27,7 +27,7 @@ def kernel(layer: Linear) -> Any:
 
 
 class _Task(Accumulator):
-    """In a gated layer, the second half of its rows are the partners of the first."""
+    """One core's rows. In a gated layer, the second half are the partners of the first."""
 
     def __init__(self, on: Operands, dots: Gemv, number: Expr) -> None:
         self.on, self.layer, self.dots = on, on.layer, dots

@@ -32,7 +32,7 @@ def concat(low: Expr, high: Expr) -> Expr:
 
 
 def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> Expr:
-    """All its lanes, combined."""
+    """Combines all the lanes of a vector into one value."""
     while half := lane_count(vector) // 2:
         vector = T.Bind(vector)
         vector = combine(_shuffle([vector], range(half)), _shuffle([vector], range(half, 2 * half)))
@@ -54,7 +54,7 @@ def horizontal_sums(vectors: Sequence[Expr]) -> Expr:
 
 
 def exp2(x: Expr) -> Expr:
-    """To 2 parts in 10 million, by Taylor's series. NaN stays, and it ends at 2 to the ±100."""
+    """2**x to 2 parts in 10 million, by Taylor's series. x is clamped to ±100, and NaN stays."""
 
     def constant(value: float, dtype: str = "float32") -> Expr:
         return tirx.const(value, dtype).astype(like(x, dtype))
@@ -70,7 +70,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def pair_products(a: Expr, b: Expr) -> Expr:
-    """Of two vectors of int16: their products, with each two neighbours added up, in int32."""
+    """pmaddwd: multiplies two vectors of int16, and adds neighbouring products in int32."""
     if lane_count(a) > 2 * LANES:
         return T.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.pmaddw.d.512", a, b)
     if has_avx2():
@@ -79,10 +79,10 @@ def pair_products(a: Expr, b: Expr) -> Expr:
 
 
 def prefetch(element: Expr) -> None:
-    """Starts to load its cache line. It may lie past its buffer's end."""
+    """Starts to load an element's cache line, which may lie past its buffer's end."""
     T.evaluate(T.call_intrin("void", "tirx.prefetch", T.address_of(element), 0, 3, 1))
 
 
 def has_avx2() -> bool:
-    """Of the target that is being compiled for."""
+    """Whether the target that is being compiled for has AVX2."""
     return str(tvm.target.Target.current().attrs["mtriple"]).startswith("x86_64")

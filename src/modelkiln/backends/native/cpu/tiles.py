@@ -11,7 +11,7 @@ from modelkiln.backends.native.cpu.simd import LANES
 from modelkiln.tir import Buffer, Expr, T, lanes, on_stack, put, splat, when
 
 ROWS = 2 * LANES
-"""Of a task."""
+"""The rows of one task."""
 _BLOCK = 16
 """The steps that all of a task's rows take in turn, while those inputs are in the fastest cache."""
 
@@ -22,11 +22,11 @@ class Tile(NamedTuple):
     rows: int
     tokens: int
     fewest: int
-    """The tokens that are worth it."""
+    """The fewest tokens for which this tile is chosen."""
 
 
 def fitting(tiles: Sequence[Tile], count: Expr) -> Iterator[Tile]:
-    """Each of them, in a branch that is taken if it is the first that `count` tokens are worth."""
+    """Yields each tile inside a branch, which is taken if it is the first to suit `count`."""
     most = 2**31
     for tile in tiles:
         with when(T.And(count >= tile.fewest, count < most)):
@@ -53,11 +53,11 @@ class Accumulator(ABC):
 
     @abstractmethod
     def weights(self, row: Expr, step: Expr) -> list[Expr]:
-        """Unpacked, for all the tokens of a tile."""
+        """One step's unpacked weights, which all the tokens of a tile share."""
 
     @abstractmethod
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
-        """`step` is counted from the first input's first."""
+        """`total` plus one step's products. Steps are counted across all the tokens."""
 
     def at(self, token: Expr, row: Expr) -> Expr:
         return lanes((token * self.rows + row) * self.width, self.width)

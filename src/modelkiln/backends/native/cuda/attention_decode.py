@@ -1,8 +1,8 @@
 """Attention on a GPU, for one new token of each sequence.
 
 A block takes a few query heads that share their keys, and so reads those once. In it, each team of
-lanes takes some of the keys. A long context is cut into slices for several blocks, and a second
-kernel joins their results.
+lanes takes some of the keys. A long context is split over several blocks, and a second
+kernel merges their results, as in Flash-Decoding.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ SPLIT = 1024
 """The fewest keys that are worth a block of their own."""
 _ENOUGH_BLOCKS = 256
 _KEYS = 4
-"""A team loads so many at once."""
+"""The keys that a team loads at once."""
 
 
 def kernel(attention: Attention, dtype: str) -> Any:
@@ -38,7 +38,7 @@ def kernel(attention: Attention, dtype: str) -> Any:
         blocks = on.entries * (attention.heads // heads)
         most = T.min(on.used_pages * PAGE // (on.entries * SPLIT), _ENOUGH_BLOCKS // blocks)
         splits = T.max(most, 1).astype("int32")
-        # For each sequence, head and slice: its values, and then their weight.
+        # For each sequence, head and split: its values, and then their weight.
         parts = T.alloc_buffer((_ENOUGH_BLOCKS * heads, width + 1), "float32")
         with (
             launch("blockIdx.x", on.entries) as entry,
@@ -60,7 +60,7 @@ def kernel(attention: Attention, dtype: str) -> Any:
 
 
 def _merge_softmax(count: Expr, log_weight: Any, mass: Any, value: Any) -> tuple[Expr, Expr]:
-    """Of some sums of weighed values: their mean, and the base 2 logarithm of their weight."""
+    """Merges partial softmax sums into their weighted mean and its base 2 log-sum-exp."""
     top, whole, mixed = (local(1, "float32") for _ in range(3))
     for variable, start in ((top, NO_SCORE), (whole, 0), (mixed, 0)):
         put(variable, 0, T.float32(start))
@@ -93,7 +93,7 @@ def _merge_splits(on: Operands, parts: Buffer, splits: Expr) -> None:
 
 
 class _Block:
-    """Each lane has `pieces` of eight columns. Past the last column, its query is zero."""
+    """A block's online softmax. Each lane has `own` columns, and zeros past the last one."""
 
     def __init__(
         self, on: Operands, entry: Expr, head: Expr, heads: int, team: int, at: tuple[Expr, Expr]

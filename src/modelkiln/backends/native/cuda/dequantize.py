@@ -13,7 +13,7 @@ _SHRINK = 32
 
 
 def copy_eight(target: Buffer, at: Expr, source: Buffer, start: Expr) -> None:
-    """In pieces of 16 bytes, which is a GPU's widest."""
+    """Copies eight values in pieces of 16 bytes, which is a GPU's widest load."""
     width = 8 if str(source.dtype) == "float16" else 4
     for part in range(0, 8, width):
         put(target, lanes(at + part, width), source[lanes(start + part, width)])
@@ -58,13 +58,13 @@ class Dequantizer:
         put(self._scales, which, on.scales(row, run))
 
     def factor(self, which: Expr) -> Expr:
-        """What the sum of a run's `product`s is to be multiplied by."""
+        """The scale by which the sum of a run's products is to be multiplied."""
         if self._scales is None:
             return T.float32(1)
         return self._scales[which].astype("float32") * (_SHRINK if self.paired else 1)
 
     def _column(self, i: Expr) -> Expr:
-        """Of the eight, the one that is unpacked into place `i`."""
+        """Which of eight weights is unpacked into place `i`."""
         return i // 2 + i % 2 * 4 if self.paired and self.form.layout != "ft" else i
 
     def unpack(self, which: Expr, eight: Expr, shrink: int = _SHRINK) -> None:
@@ -93,7 +93,7 @@ class Dequantizer:
             put(inputs, at + i, loaded[self._column(i)])
 
     def add_product(self, sums: Buffer, index: Expr, inputs: Buffer, at: Expr) -> None:
-        """Of the unpacked weights and eight arranged inputs."""
+        """Adds the dot product of the unpacked weights and eight arranged inputs to a sum."""
         if not self.paired:
             with T.unroll(8) as i:
                 put(sums, index, sums[index] + self._eight[i] * inputs[at + i].astype("float32"))
@@ -106,7 +106,7 @@ class Dequantizer:
         put(sums, index, sums[index] + both[0].astype("float32") + both[1].astype("float32"))
 
     def store(self, which: Expr, target: Buffer, at: Expr) -> None:
-        """A whole run, scaled and in float16."""
+        """Stores a whole run, dequantized to float16."""
         ordered = local(8, "float16")
         with T.unroll(self.on.layer.run // 8) as eight:
             self.unpack(which, eight, 1)

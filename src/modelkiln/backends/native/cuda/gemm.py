@@ -1,4 +1,4 @@
-"""A linear layer of many tokens on a GPU.
+"""A linear layer of many tokens on a GPU's tensor cores.
 
 Four warps unpack a tile of weights into shared memory, and each multiplies a quarter of it. The
 next tile is on its way to their registers meanwhile.
@@ -34,7 +34,7 @@ def emit(on: Operands) -> None:
 
 
 class _Tile:
-    """In a gated layer, the second half of its rows are the partners of the first."""
+    """One block's tile. In a gated layer, the second half of its rows partner the first."""
 
     def __init__(self, on: Operands, token: Expr, number: Expr, warp: Expr, lane: Expr) -> None:
         self.on, self.layer, self.token, self.thread = on, on.layer, token, warp * WARP + lane
@@ -70,7 +70,7 @@ class _Tile:
         return index // across, index % across * length
 
     def _load(self, first: Expr) -> None:
-        """Past the last column the inputs are zero, which cancels whatever the weights are."""
+        """Loads the next tile into registers, with inputs of zero past the last column."""
         on, layer = self.on, self.layer
         with T.unroll(self.eights) as n:
             token, column = self._piece(n, 8)

@@ -52,7 +52,7 @@ def _any_tokens(on: Operands) -> None:
 
 
 def _gemv(on: Operands, tokens: int) -> None:
-    """Several threads share some rows, arranged so that a warp reads neighbouring words."""
+    """A GEMV in which threads share rows, so that a warp reads neighbouring words."""
     layer = on.layer
     by_lane = layer.form.layout == "columns"
     warps = norms.WARPS if by_lane or layer.norm else 4
@@ -95,7 +95,7 @@ def _normed(on: Operands, lane: Expr, warp: Expr) -> Buffer:
 
 
 class _Thread:
-    """Its share of the sums of some tokens by some outputs' rows."""
+    """One thread's share of the dot products of some tokens with some outputs' rows."""
 
     def __init__(self, on: Operands, token: Expr, tokens: int, output: Expr, outputs: int) -> None:
         self.on, self.layer = on, on.layer
@@ -110,7 +110,7 @@ class _Thread:
         return values
 
     def add(self, run: Expr, normed: Buffer | None) -> None:
-        """All the rows' loads come first, so that they are under way together."""
+        """Adds one run's products. All the rows' loads come first, so that they overlap."""
         on, layer, rows = self.on, self.layer, self.rows
         runs, inputs = Dequantizer(on, rows), local(8 * self.tokens, layer.form.dtype)
         with T.unroll(rows) as r:

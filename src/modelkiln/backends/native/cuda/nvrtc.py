@@ -22,7 +22,7 @@ _USAGE = re.compile(
 @dataclass(frozen=True)
 class Usage:
     registers: int
-    """Of each thread."""
+    """The registers of each thread."""
     shared_bytes: int
     spilled_bytes: int
 
@@ -36,10 +36,10 @@ class Nvrtc:
     wheel: str
     library: str
     headers: dict[str, str]
-    """The folder that each other wheel has them in."""
+    """Each wheel of CUDA headers, and its folder of them."""
 
     def version(self) -> str | None:
-        """None unless all of its wheels are installed."""
+        """NVRTC's version, or None unless all of its wheels are installed."""
         return installed_version(self.wheel) if all(map(installed_version, self.headers)) else None
 
     @cached_property
@@ -113,7 +113,7 @@ def _spilling(usages: dict[str, Usage]) -> dict[str, int]:
 
 
 def compile_unspilled(source: bytes, target: Target) -> tuple[bytes, dict[str, Usage]]:
-    """NVRTC may spill a few registers to fit more blocks on a core. It is then told not to."""
+    """Compiles a cubin, again with looser launch bounds if it spills, and refuses a spill."""
     nvrtc, sm = BY_MAJOR[(target.cuda or 0) // 10], target.sm or 0
     cubin, usages = nvrtc.compile(source, sm)
     if names := "|".join(_spilling(usages)).encode():

@@ -98,7 +98,7 @@ class Graph(Layers):
         private: bool = False,
         captured: bool = False,
     ) -> Expr:
-        """Memory is planned for the largest chunk and batch, so that every call reuses it."""
+        """Adds a Relax function, whose memory is planned once, for the largest chunk and batch."""
         tokens = max(self.design.limits.prefill_chunk, MAX_BATCH)
         bounds = {"tokens": tokens, "batch": MAX_BATCH, "vocab": self.decoder.vocab_size}
         attrs: dict[str, object] = {
@@ -118,8 +118,10 @@ class Graph(Layers):
             return self.builder.emit_func_output(result)
 
     def _add_steps(self) -> None:
-        """They share one copy of the layers, which keeps compiling short. A GPU's `decode` has
-        its own, with fewer launches.
+        """Adds the prefill and decode functions.
+
+        They share one copy of the layers, which keeps compiling short. A GPU's `decode` has its
+        own, with fewer launches.
         """
         hidden, vocab, emit = self.decoder.hidden, self.decoder.vocab_size, self.builder.emit
 

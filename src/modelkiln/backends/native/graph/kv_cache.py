@@ -24,7 +24,7 @@ _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
 def cached_attention(design: Design) -> Attention:
-    """What one set of kernels does for every layer. Its window is for the layers that ask."""
+    """The attention that the KV cache's kernels are built for. Refuses layers that differ."""
     layers = design.decoder.layers
     first, *others = (layer.attention for layer in layers)
     windows = {design.window(layer) for layer in layers} - {None}
@@ -44,7 +44,7 @@ def cached_attention(design: Design) -> Attention:
 
 
 def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
-    """The cache calls this to split fused queries, keys and values, and to turn the first two."""
+    """The kernel that splits fused queries, keys and values, and applies RoPE."""
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     tokens, fused = size("tokens"), heads + 2 * kv_heads
     with Kernel() as kernel:
@@ -114,7 +114,7 @@ def _merge_states(attention: Attention, dtype: str, gpu: bool) -> Any:
 
 
 def _with_lower_floor(kernel: Any) -> Any:
-    """TVM's kernels attend to nothing where every score is below their minus infinity."""
+    """Lowers a stock kernel's minus infinity, below which it would attend to nothing."""
 
     def lowered(constant: Any) -> Any:
         is_floor = constant.value <= _TVM_NO_SCORE

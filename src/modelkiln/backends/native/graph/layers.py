@@ -23,7 +23,7 @@ _SHARED_BYTES = 2**15
 
 @dataclass(frozen=True)
 class _FusedNorm:
-    """A norm that is left to the linear kernels after it."""
+    """A norm that the linear kernels after it compute for themselves."""
 
     kind: norms.Norm
     arguments: list[Expr]
@@ -82,7 +82,7 @@ class Layers:
         shape = self.decoder.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if self.decoder.plain_heads:  # the cache turns them
+        if self.decoder.plain_heads:  # the cache applies RoPE
             return parts[0]
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
@@ -116,7 +116,7 @@ class Layers:
         return self._apply(experts.combine, state, x, slot_of, shares, experts=kind)
 
     def _inner(self, layer: int, x: Expr, routes: tuple[Expr, ...] = ()) -> Expr:
-        """The first half of an MLP."""
+        """An MLP's up projection, with its gate and activation."""
         return self._linear("up", layer, x, routes=routes, mlp=self.decoder.layers[layer].mlp)
 
     def _call(
@@ -146,7 +146,7 @@ class Layers:
     def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
         attention, tokens = self.decoder.layers[layer].attention, qkv.ty.shape[0]
         scale = attention.score_scale(layer)
-        scale *= -1 if self.design.window(self.decoder.layers[layer]) else 1  # see `attention`
+        scale *= -1 if self.design.window(self.decoder.layers[layer]) else 1  # see ops/attention
         fused = self._reshape(
             qkv, (tokens, attention.heads + 2 * attention.kv_heads, attention.head_dim)
         )
@@ -172,7 +172,7 @@ class Layers:
         )
 
     def _tensors(self, role: Role, layer: int | None, kind: Any = "weight") -> list[Expr]:
-        """A parameter's stored tensors, if the model has it. The kernels check their shapes."""
+        """A parameter's stored tensors, or none if the model lacks it."""
         param = self._params.get((role, layer, kind))
         if param is None:
             return []
@@ -199,7 +199,7 @@ class Layers:
     def _norm(
         self, role: Role, layer: int | None, x: Expr, residual: Expr = None, *, lazy: bool = False
     ) -> Expr:
-        """`lazy` says that only linear layers take the result."""
+        """Norms `x`. With `lazy`, only linear layers take the result, so it may be fused."""
         weights = [*self._tensors(role, layer), *self._tensors(role, layer, "bias")]
         kind = norms.Norm(
             self.decoder.hidden,

@@ -1,6 +1,6 @@
 """The decoder's small operators, as tensor expressions. On a GPU, dlight schedules them.
 
-All of them compute in float32, whatever they read and write.
+All of them compute in float32, whatever they read and write. Their names are symbols in a library.
 """
 
 from modelkiln.backends.native.ops.activations import tanh
@@ -49,7 +49,7 @@ def cap(logits: Expr, *, limit: float) -> Expr:
 
 
 def softmax(logits: Expr, temperature: Expr, *, active: int) -> Expr:
-    """Tokens from `active` on are padding, and get probability 0 whatever their logits."""
+    """Softmax with temperature. Tokens from `active` on are padding, and get probability 0."""
     batch, _, vocab = logits.shape
     zero, one = tirx.const(0, "float32"), tirx.const(1, "float32")
     j, k = te.reduce_axis((0, vocab), "j"), te.reduce_axis((0, vocab), "k")

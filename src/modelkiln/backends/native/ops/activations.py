@@ -14,7 +14,7 @@ def _exp(x: Expr, exp2: Exp2) -> Expr:
 
 
 def tanh(x: Expr, exp2: Exp2 = tirx.exp2) -> Expr:
-    """By way of exp, in a form that cannot overflow into NaN."""
+    """tanh by way of exp, in a form that cannot overflow into NaN."""
     return 1 - 2 / (_exp(2 * x, exp2) + 1)
 
 

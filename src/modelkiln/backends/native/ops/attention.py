@@ -1,7 +1,6 @@
 """An attention kernel's arguments, as TVM's paged KV cache gives them, and what each query sees.
 
-`attention_cpu`, `attention_cuda` and `decoding_cuda` give it a body. Queries and keys are already
-rotated.
+The modules in `cpu/` and `cuda/` give it a body. Queries and keys are already rotated.
 
 One set of kernels serves every layer, and all that the cache tells them of a layer is the scale of
 its scores. So a layer with a sliding window gives its scale negated.
@@ -21,7 +20,7 @@ Kind = Literal["fresh", "prefill", "decode"]
 
 
 class Operands:
-    """An entry of the batch is some neighbouring queries, and the keys that they share."""
+    """Declares the arguments. An entry of the batch is some queries that share their keys."""
 
     def __init__(self, attention: Attention, dtype: str, kind: Kind) -> None:
         self.attention, self.dtype, self.kind = attention, dtype, kind

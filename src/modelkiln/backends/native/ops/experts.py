@@ -33,12 +33,12 @@ def _zero(dtype: str, *, gpu: bool) -> Buffer:
 
 
 def _ordered(score: Expr) -> Expr:
-    """Even with NaN, every choice must name an expert. NaN still reaches the weights."""
+    """A score with NaN ranked last, so that every choice names an expert."""
     return T.Bind(tirx.Select(tirx.isnan(score), tirx.min_value("float32"), score))
 
 
 def top_k(experts: Experts, *, gpu: bool) -> Any:
-    """From the router's scores: each token's experts, best first, and their shares of a softmax."""
+    """The routing kernel: each token's top-k experts, best first, and their softmax weights."""
     tokens, count = size("tokens"), experts.count
     with Kernel() as kernel:
         scores = argument("scores", (tokens, count), "float32")
@@ -61,7 +61,7 @@ def top_k(experts: Experts, *, gpu: bool) -> Any:
 
 
 def sort(experts: Experts, *, gpu: bool) -> Any:
-    """Each choice's slot, each slot's token and expert, and each expert's first slot."""
+    """The kernel that sorts choices into slots by expert, and finds each expert's first slot."""
     tokens, slots, chosen = size("tokens"), size("slots"), experts.chosen
     with Kernel() as kernel:
         ids = argument("ids", (tokens, chosen), "int32")

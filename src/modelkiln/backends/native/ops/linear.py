@@ -1,6 +1,6 @@
 """A linear layer's kernel: its arguments, and how its packed weights are addressed.
 
-`linear_cpu` and `linear_cuda` give it a body. Both unpack weights inside the multiplication, and
+`cpu/linear` and `cuda/linear` give it a body. Both unpack weights inside the multiplication, and
 give sums in float32.
 """
 
@@ -26,12 +26,12 @@ class Linear:
     bias_dtype: str | None
     residual: bool
     experts: int = 0
-    """How many such matrices there are, if several. The rows of x are then sorted by theirs."""
+    """The number of experts' matrices, or 0. The rows of x are then sorted by expert."""
     activation: Activation | None = None
     gated: bool = False
     """The second half of the rows multiply the first half, once those are activated."""
     norm: norms.Norm | None = None
-    """x is then made by this, from the residual stream. Only for one token, on a GPU."""
+    """A fused norm that makes x from the residual stream. Only for one token, on a GPU."""
 
     @property
     def sides(self) -> int:
@@ -43,7 +43,7 @@ class Linear:
         return self.rows // self.sides
 
     def row_of(self, output: Expr, side: Expr) -> Expr:
-        """Past the last output, it is the last one's."""
+        """The row of an output's gate (side 0) or up (side 1) weights, clamped to the last."""
         return T.min(output, self.outputs - 1) + side * self.outputs
 
     @property
@@ -102,11 +102,11 @@ class Operands:
         return part
 
     def token(self, token: Expr) -> Expr:
-        """Its row of x. Past the last token, it is the last one's."""
+        """A token's row of x, clamped to the last token."""
         return self._first + T.min(wide(token), self.tokens - 1)
 
     def row(self, row: Expr) -> Expr:
-        """Its row of the weights."""
+        """A row's index among the rows of all experts."""
         return wide(self._expert[0]) * self.layer.rows + row if self._expert else wide(row)
 
     def word_index(self, row: Expr, run: Expr, word: int = 0) -> Expr:
@@ -119,7 +119,7 @@ class Operands:
         return (row * layer.runs + run) * WORDS + word
 
     def scales(self, row: Expr, run: Expr, count: int = 1) -> Expr:
-        """As they are stored. Only in the `rows` layout do those of `count` runs lie together."""
+        """The stored scales of `count` runs, which lie together only in the `rows` layout."""
         run = lanes(run, count) if count > 1 else run
         where = {"ft": (0, row), "columns": (run, row), "rows": (row, run)}[self.layer.form.layout]
         return self._scales[(*self._expert, *where)]
@@ -130,7 +130,7 @@ class Operands:
     def finish(
         self, token: Expr, output: Expr, totals: Sequence[Expr], exp2: Exp2 = tirx.exp2
     ) -> None:
-        """`totals` are the dot products of the output's rows."""
+        """The epilogue: adds bias, activation and residual to an output's sums, and stores it."""
         layer = self.layer
         if self._bias is not None:
             totals = [

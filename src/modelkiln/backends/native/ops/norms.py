@@ -23,7 +23,7 @@ from modelkiln.tir import (
 )
 
 WARPS = 8
-"""A block of so many takes a token. Their number decides the order of the sums."""
+"""The warps that norm one token. Their number decides the order of the sums."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Operands:
         self._bias = argument("shift", (norm.width,), norm.weight_dtype) if norm.bias else None
 
     def emit(self, token: Expr, store: Callable[[Expr, Expr, int], None], *threads: Expr) -> None:
-        """`store` gets a column, float32 values from there on, and their count.
+        """Norms one token, and gives `store` each column, its float32 vector and its length.
 
         `threads` are the lane and the warp, on a GPU.
         """

@@ -1,4 +1,4 @@
-"""Norms and turns queries and keys, for models in which the cache's one table cannot do that."""
+"""QK-norm and RoPE in one kernel, for models that the KV cache's own RoPE cannot serve."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,13 +22,13 @@ from modelkiln.tir import (
 @dataclass(frozen=True)
 class QkNormRope:
     counts: tuple[int, int, int]
-    """Of the queries, the keys and the values."""
+    """The numbers of query, key and value heads."""
     width: int
     dtype: str
     fused: bool
-    """Whether they come as one tensor."""
+    """Whether queries, keys and values come as one tensor."""
     epsilon: float | None
-    """Of their norms, if they have any."""
+    """The epsilon of the query and key norms, or None without them."""
     pairs: int
     gain: float
 
@@ -36,7 +36,7 @@ class QkNormRope:
 def rope_factors(
     angles: Buffer, position: Expr, i: Expr, pairs: int, gain: float
 ) -> tuple[Expr, ...]:
-    """For a head's value `i`: its own factor, its partner's factor, and its partner."""
+    """The cosine and signed sine for a head's column `i`, and the column that it pairs with."""
     turns = i < 2 * pairs
     angle = T.Bind(position.astype("float32") * angles[i % max(pairs, 1)])
     cos = T.Bind(tirx.Select(turns, tirx.cos(angle) * gain, T.float32(1)))
@@ -46,7 +46,7 @@ def rope_factors(
 
 
 def kernel(heads: QkNormRope, *, gpu: bool) -> Any:
-    """It takes the heads, the two norms' gains, the positions and the angles, and fuses them."""
+    """The kernel from heads, norm gains, positions and angles to one fused QKV tensor."""
     tokens, width, every = size("tokens"), heads.width, sum(heads.counts)
     with Kernel() as built:
         if heads.fused:

@@ -59,7 +59,7 @@ def _bitmask(vocab: int, gpu: bool) -> None:
 
 
 def _draw(vocab: int) -> None:
-    """Each thread adds up a stretch of the row. One then finds the stretch, and the token in it.
+    """Multinomial sampling. Each thread adds up a stretch of the row, and one finds the token.
 
     Unlike TVM's kernel, it cannot fall through to the last id, which is padding in many models.
     """
@@ -99,7 +99,7 @@ def _draw(vocab: int) -> None:
 
 
 def _draw_from_nucleus(vocab: int) -> None:
-    """No serving path calls this, so a thread walks each row."""
+    """Top-p sampling from sorted rows. No serving path calls it, so one thread walks a row."""
     batch, count = size("batch"), size("count")
     probs = argument("probs", (batch, vocab), "float32")
     ids = argument("ids", (batch, vocab), "int32")
@@ -121,7 +121,7 @@ def _draw_from_nucleus(vocab: int) -> None:
 
 
 def _cut_to_nucleus(_vocab: int) -> None:
-    """Finds the highest floor that leaves top_p of the mass, one bit of the float at a time.
+    """Renormalizes by top-p, above the highest floor that leaves that mass, found bit by bit.
 
     If it knew the vocabulary's size, NVRTC would try to hold a whole row in registers.
     """

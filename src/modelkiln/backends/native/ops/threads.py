@@ -49,7 +49,7 @@ def all_reduce(value: Expr, *threads: Expr) -> Expr:
 
 
 def register(value: Expr, room: Callable[[int, str], Buffer] = local) -> Expr:
-    """An int32 in a register. TVM would take hours to simplify it wherever it is used."""
+    """Keeps an int32 in a register, or TVM would take hours to simplify each use of it."""
     variable = room(1, "int32")
     put(variable, 0, value.astype("int32"))
     return variable[0]
