@@ -53,9 +53,8 @@ def _attend(on: Operands, token: Expr, head: Expr) -> None:
             put(places, key, on.place(entry, T.min(start + key, stop - 1), head).astype("int32"))
             terms = (query[at] * stored(0, key, at) for at in vectors)
             put(products, lanes(key * LANES, LANES), reduce(add, terms))
-        scores = on.score(
-            horizontal_sums([products[lanes(n * LANES, LANES)] for n in range(LANES)])
-        )
+        sums = horizontal_sums([products[lanes(n * LANES, LANES)] for n in range(LANES)])
+        scores = on.score(sums)
         real = tirx.Ramp(start, 1, LANES) < stop
         put(weights, every, tirx.Select(real, scores, splat(2 * NO_SCORE, LANES, "float32")))
         before = T.Bind(top[0])

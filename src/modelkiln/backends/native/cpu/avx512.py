@@ -9,15 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from modelkiln.backends.native.cpu import simd
-from modelkiln.backends.native.cpu.gemv import (
-    PAIR,
-    PREFETCH_ROWS,
-    Gemv,
-    IntegerGemv,
-    integer_sum,
-    unpack_int4,
-)
+from modelkiln.backends.native.cpu import gemv, simd
 from modelkiln.backends.native.cpu.simd import LANES, concat, prefetch
 from modelkiln.backends.native.cpu.tiles import ROWS, Accumulator, Tile, fitting
 from modelkiln.backends.native.ops.linear import Operands
@@ -43,17 +35,17 @@ _FOUND = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in _FEAT
 """The C expression for whether the CPU and the operating system support AVX-512."""
 
 
-def covers(dots: Gemv) -> bool:
-    return isinstance(dots, IntegerGemv) and simd.has_avx2()
+def covers(dots: gemv.Gemv) -> bool:
+    return isinstance(dots, gemv.IntegerGemv) and simd.has_avx2()
 
 
 def present() -> Expr:
     return T.call_extern("int32", _ASKS) != 0
 
 
-def fill(task: Accumulator, on: Operands, dots: Gemv, left: Expr) -> Expr:
+def fill(task: Accumulator, on: Operands, dots: gemv.Gemv, left: Expr) -> Expr:
     """Fills a task's sums for some of the tokens that are left, and returns for how many."""
-    assert isinstance(dots, IntegerGemv)
+    assert isinstance(dots, gemv.IntegerGemv)
     count, places = T.Bind(T.min(left, TILES[0].tokens)), on_stack(2 * ROWS, "int64")
     with T.serial(ROWS) as place:
         row = T.Bind(wide(task.row(place)))
@@ -85,7 +77,7 @@ class _Pairs(Accumulator):
         return 2 * place
 
     def weights(self, row: Expr, step: Expr) -> list[Expr]:
-        words, scales, ahead = [], [], PREFETCH_ROWS * self.steps
+        words, scales, ahead = [], [], gemv.PREFETCH_ROWS * self.steps
         for place in (row, row + 1):
             # In `ft`, four rows take turns.
             at = self._places[place] + step * 2 * WORDS * (1 if self._grouped else 4)
@@ -95,11 +87,11 @@ class _Pairs(Accumulator):
                 at = self._places[ROWS + place] + 2 * step
                 scales.append(self._scales[lanes(at, 2)])
                 prefetch(self._scales[at + ahead * 2])
-        return unpack_int4(concat(*words), concat(*scales) if scales else None, self._zero)
+        return gemv.unpack_int4(concat(*words), concat(*scales) if scales else None, self._zero)
 
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
-        inputs = (T.Bind(self._inputs[lanes(step * PAIR + 16 * n, 16)]) for n in range(4))
-        return integer_sum(total, weights, [concat(half, half) for half in inputs])
+        inputs = (T.Bind(self._inputs[lanes(step * gemv.PAIR + 16 * n, 16)]) for n in range(4))
+        return gemv.integer_sum(total, weights, [concat(half, half) for half in inputs])
 
 
 def _function(form: Format) -> None:

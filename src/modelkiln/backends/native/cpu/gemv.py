@@ -119,9 +119,8 @@ class IntegerGemv(Gemv):
                 bits = T.reinterpret("int16x16", on.x[lanes(token * columns + at * 16, 16)])
                 size = bits & splat(_LARGEST, 16, "int16")
                 put(top, lanes(0, 16), T.max(top[lanes(0, 16)], size))
-            largest = T.reinterpret("float16", reduce_lanes(top[lanes(0, 16)], T.max)).astype(
-                "float32"
-            )
+            top_bits = reduce_lanes(top[lanes(0, 16)], T.max)
+            largest = T.reinterpret("float16", top_bits).astype("float32")
             put(self._units, token, largest / _LARGEST)
             factor = T.Bind(_LARGEST / largest)
             with T.serial(self.steps) as step:

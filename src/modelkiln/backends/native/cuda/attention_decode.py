@@ -1,8 +1,8 @@
 """Attention on a GPU, for one new token of each sequence.
 
 A block takes a few query heads that share their keys, and so reads those once. In it, each team of
-lanes takes some of the keys. A long context is split over several blocks, and a second
-kernel merges their results, as in Flash-Decoding.
+lanes takes some of the keys. A long context is split over several blocks, and a second kernel
+merges their results, as in Flash-Decoding.
 """
 
 from typing import Any
