@@ -3,19 +3,21 @@
 import os
 import struct
 import tempfile
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
 from modelkiln.backends.native.cpu import avx512
-from modelkiln.backends.native.cuda import nvrtc, pointers
-from modelkiln.backends.native.graph.functions import Graph
+from modelkiln.backends.native.cuda import nvrtc
+from modelkiln.backends.native.graph.functions import Graph, add_metadata
 from modelkiln.targets import Target
 from modelkiln.tir import cpu_target, relax, tvm
 from modelkiln.weights.design import Design
 
 _SOURCE_FORMAT = struct.pack("<Q", 4) + b"cuda"
+_LAUNCH_FUNCTIONS = ("TVMFFIHandleInitOnce", "TVMFFIEnvModLookupFromImports")
 
 
 def tvm_target(target: Target) -> Any:
@@ -28,7 +30,7 @@ def tvm_target(target: Target) -> Any:
 
 
 def _with_cuda_graphs(module: Any, _context: Any) -> Any:
-    """The launches from one attention to the next become a graph, recorded when first run.
+    """Makes a CUDA graph of the launches between two attentions, recorded when first run.
 
     Attention stays outside, since the cache gives it other arguments for each token. TVM's pass
     gets only the functions that are meant: it would keep the others' memory for good.
@@ -46,18 +48,15 @@ def _with_cuda_graphs(module: Any, _context: Any) -> Any:
 
 
 def lower(module: Any, target: Any, *rules: Any) -> Any:
-    """The executable, in which GPU kernels are still source text."""
+    """Lowers a module to an executable, in which GPU kernels are still source text."""
     # With a driver present, TVM would otherwise compile them itself, for whatever GPU it finds.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     passes, schedule, capture = relax.transform, [], []
     if target.kind.name == "cuda":
         from tvm.s_tir import dlight
 
-        schedule = [
-            dlight.ApplyDefaultSchedule(
-                *rules, dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()
-            )
-        ]
+        rules += (dlight.gpu.GeneralReduction(), dlight.gpu.Fallback())
+        schedule = [dlight.ApplyDefaultSchedule(*rules)]
         capture = [tvm.transform.module_pass(_with_cuda_graphs, opt_level=0)]
     pipeline = tvm.transform.Sequential(
         [
@@ -109,10 +108,21 @@ def _with_cubins(blob: bytes, cubins: dict[bytes, bytes]) -> bytes:
     return _sized(body)
 
 
+def _write_pointers(folder: Path) -> Path:
+    """Writes C source that fills the two pointers through which a library launches its kernels.
+
+    TVM leaves them for the runtime to fill, and runtimes before 0.26 do not.
+    """
+    path = folder / "pointers.c"
+    lines = (f"int {name}(void);\nint (*__{name})(void) = {name};\n" for name in _LAUNCH_FUNCTIONS)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
 def export(executable: Any, target: Target, output: Path, threads: int) -> None:
-    """NVRTC works on other threads while LLVM writes the host's code."""
+    """Links an executable into a library. NVRTC compiles while LLVM writes the host's code."""
     with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
-        cubins: dict[bytes, Future[bytes]] = {
+        cubins = {
             source: pool.submit(nvrtc.compile_cubin, source, target)
             for source in cuda_sources(executable)
         }
@@ -120,15 +130,14 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
         objects = [Path(folder) / f"{number}.o" for number in range(len(hosts) + 1)]
         for module, path in zip(hosts, objects, strict=False):
             module.write_to_file(str(path))
-        blob = (
-            tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable).numpy().tobytes()
-        )
+        pack_imports = tvm.get_global_func("runtime.ModulePackImportsToTensor")
+        blob = pack_imports(executable).numpy().tobytes()
         blob = _with_cubins(blob, {source: cubin.result() for source, cubin in cubins.items()})
         triple = hosts[0].get_function("_get_target_string")()
         packed = tvm.get_global_func("codegen.codegen_blob")(blob, False, triple, "")
         packed.write_to_file(str(objects[-1]))
         if target.sm:
-            objects.append(pointers.write_source(Path(folder)))
+            objects.append(_write_pointers(Path(folder)))
         else:
             objects += avx512.write_called(objects, Path(folder))
         link(objects, output, target.cpu)
@@ -137,3 +146,15 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
 def build(design: Design, target: Target, output: Path, threads: int) -> None:
     device = tvm_target(target)
     export(lower(Graph(design, device).module(), device), target, output, threads)
+
+
+def build_kernels(
+    makers: Mapping[str, Callable[[], Any]], target: Target, output: Path, threads: int
+) -> None:
+    """Writes a library of kernels alone, each of which is called by its name."""
+    builder = relax.BlockBuilder()
+    with tvm_target(target) as device:
+        for name, make in makers.items():
+            builder.add_func(make().with_attr("global_symbol", name), name)
+    add_metadata(builder, {})  # a virtual machine needs some function of its own
+    export(lower(builder.finalize(), device), target, output, threads)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from modelkiln.backends.native.cpu import simd
-from modelkiln.backends.native.cpu.gemv import AHEAD, PAIR, Gemv, Integers, integer_sum, unpacked
-from modelkiln.backends.native.cpu.simd import LANES, joined, prefetch
-from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
+from modelkiln.backends.native.cpu import gemv, simd
+from modelkiln.backends.native.cpu.simd import LANES, concat, prefetch
+from modelkiln.backends.native.cpu.tiles import ROWS, Accumulator, Tile, fitting
 from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.tir import (
     Expr,
@@ -28,25 +27,25 @@ from modelkiln.tir import (
 from modelkiln.weights.formats import QUANTIZATIONS, WORDS, Format
 
 TILES = (Tile(2, 6, 5), Tile(2, 4, 3), Tile(2, 2, 2), Tile(2, 1, 1))
-"""Their rows are pairs. With more tokens, the sums no longer stay in registers."""
+"""Tiles of pairs of rows. With more tokens, the sums would not stay in registers."""
 _NAMES = {QUANTIZATIONS[name]: f"kiln_avx512_{name}" for name in ("q4f16_1", "q4f16_ft")}
 _FEATURES = ("avx512f", "avx512bw", "avx512vl", "avx512vnni")
 _ASKS = "kiln_has_avx512"
 _FOUND = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in _FEATURES)
-"""In C. It also asks whether the operating system keeps those registers."""
+"""The C expression for whether the CPU and the operating system support AVX-512."""
 
 
-def covers(dots: Gemv) -> bool:
-    return isinstance(dots, Integers) and simd.has_avx2()
+def covers(dots: gemv.Gemv) -> bool:
+    return isinstance(dots, gemv.IntegerGemv) and simd.has_avx2()
 
 
 def present() -> Expr:
     return T.call_extern("int32", _ASKS) != 0
 
 
-def fill(task: Sums, on: Operands, dots: Gemv, left: Expr) -> Expr:
-    """The task's sums for some of the tokens that are left. It returns for how many."""
-    assert isinstance(dots, Integers)
+def fill(task: Accumulator, on: Operands, dots: gemv.Gemv, left: Expr) -> Expr:
+    """Fills a task's sums for some of the tokens that are left, and returns for how many."""
+    assert isinstance(dots, gemv.IntegerGemv)
     count, places = T.Bind(T.min(left, TILES[0].tokens)), on_stack(2 * ROWS, "int64")
     with T.serial(ROWS) as place:
         row = T.Bind(wide(task.row(place)))
@@ -59,7 +58,7 @@ def fill(task: Sums, on: Operands, dots: Gemv, left: Expr) -> Expr:
     return count
 
 
-class _Pairs(Sums):
+class _Pairs(Accumulator):
     """The function that `fill` calls. `_places` are where rows begin: their words, then scales."""
 
     rows, width = ROWS // 2, 2 * LANES
@@ -78,7 +77,7 @@ class _Pairs(Sums):
         return 2 * place
 
     def weights(self, row: Expr, step: Expr) -> list[Expr]:
-        words, scales, ahead = [], [], AHEAD * self.steps
+        words, scales, ahead = [], [], gemv.PREFETCH_ROWS * self.steps
         for place in (row, row + 1):
             # In `ft`, four rows take turns.
             at = self._places[place] + step * 2 * WORDS * (1 if self._grouped else 4)
@@ -88,11 +87,11 @@ class _Pairs(Sums):
                 at = self._places[ROWS + place] + 2 * step
                 scales.append(self._scales[lanes(at, 2)])
                 prefetch(self._scales[at + ahead * 2])
-        return unpacked(joined(*words), joined(*scales) if scales else None, self._zero)
+        return gemv.unpack_int4(concat(*words), concat(*scales) if scales else None, self._zero)
 
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
-        inputs = (T.Bind(self._inputs[lanes(step * PAIR + 16 * n, 16)]) for n in range(4))
-        return integer_sum(total, weights, [joined(half, half) for half in inputs])
+        inputs = (T.Bind(self._inputs[lanes(step * gemv.PAIR + 16 * n, 16)]) for n in range(4))
+        return gemv.integer_sum(total, weights, [concat(half, half) for half in inputs])
 
 
 def _function(form: Format) -> None:
@@ -102,7 +101,7 @@ def _function(form: Format) -> None:
 
 
 def write_called(callers: Sequence[Path], folder: Path) -> list[Path]:
-    """The files to link with those objects: none, if they call nothing of this."""
+    """Writes the AVX-512 functions that the object files call, and returns the files to link."""
     code = b"".join(path.read_bytes() for path in callers)
     bodies = {name: partial(_function, f) for f, name in _NAMES.items() if name.encode() in code}
     if not bodies:

@@ -4,8 +4,8 @@ from typing import Any
 
 from modelkiln.backends.native.cpu import avx512, gemv
 from modelkiln.backends.native.cpu.gemv import Gemv
-from modelkiln.backends.native.cpu.simd import LANES, exp2, totals
-from modelkiln.backends.native.cpu.tiles import ROWS, Sums, Tile, fitting
+from modelkiln.backends.native.cpu.simd import LANES, exp2, horizontal_sums
+from modelkiln.backends.native.cpu.tiles import ROWS, Accumulator, Tile, fitting
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, on_stack, put, when
 
@@ -26,8 +26,8 @@ def kernel(layer: Linear) -> Any:
     return built.function
 
 
-class _Task(Sums):
-    """In a gated layer, the second half of its rows are the partners of the first."""
+class _Task(Accumulator):
+    """One core's rows. In a gated layer, the second half are the partners of the first."""
 
     def __init__(self, on: Operands, dots: Gemv, number: Expr) -> None:
         self.on, self.layer, self.dots = on, on.layer, dots
@@ -75,7 +75,7 @@ class _Task(Sums):
         layer, results = self.layer, on_stack(ROWS)
         with T.serial(ROWS // LANES) as group:
             sums = [self.sums[self.at(t, group * LANES + i)] for i in range(LANES)]
-            put(results, lanes(group * LANES, LANES), totals(sums))
+            put(results, lanes(group * LANES, LANES), horizontal_sums(sums))
         with T.serial(self.outputs // LANES) as group:
             first = self.first + group * LANES
             if layer.outputs % LANES or layer.activation == "gelu":  # erf has no vector form
@@ -83,13 +83,9 @@ class _Task(Sums):
             else:
                 loop = T.vectorized(LANES)
             with when(first < layer.outputs), loop as i:
-                scaled = [
-                    self.dots.scaled(
-                        self.on,
-                        token,
-                        first + i + side * layer.outputs,
-                        results[(side + group) * LANES + i],
-                    )
-                    for side in range(layer.sides)
-                ]
+                scaled = []
+                for side in range(layer.sides):
+                    row = first + i + side * layer.outputs
+                    total = results[(side + group) * LANES + i]
+                    scaled.append(self.dots.scaled(self.on, token, row, total))
                 self.on.finish(token, first + i, scaled, exp2)

@@ -11,7 +11,7 @@ from modelkiln.backends.native.cpu.simd import LANES
 from modelkiln.tir import Buffer, Expr, T, lanes, on_stack, put, splat, when
 
 ROWS = 2 * LANES
-"""Of a task."""
+"""The rows of one task."""
 _BLOCK = 16
 """The steps that all of a task's rows take in turn, while those inputs are in the fastest cache."""
 
@@ -22,11 +22,11 @@ class Tile(NamedTuple):
     rows: int
     tokens: int
     fewest: int
-    """The tokens that are worth it."""
+    """The fewest tokens for which this tile is chosen."""
 
 
 def fitting(tiles: Sequence[Tile], count: Expr) -> Iterator[Tile]:
-    """Each of them, in a branch that is taken if it is the first that `count` tokens are worth."""
+    """Yields each tile inside a branch, which is taken if it is the first to suit `count`."""
     most = 2**31
     for tile in tiles:
         with when(T.And(count >= tile.fewest, count < most)):
@@ -34,7 +34,7 @@ def fitting(tiles: Sequence[Tile], count: Expr) -> Iterator[Tile]:
         most = tile.fewest
 
 
-class Sums(ABC):
+class Accumulator(ABC):
     """For each token and row, `width` lanes of float32. A block adds up in `dtype`."""
 
     sums: Buffer
@@ -53,11 +53,11 @@ class Sums(ABC):
 
     @abstractmethod
     def weights(self, row: Expr, step: Expr) -> list[Expr]:
-        """Unpacked, for all the tokens of a tile."""
+        """One step's unpacked weights, which all the tokens of a tile share."""
 
     @abstractmethod
     def added(self, total: Expr, weights: list[Expr], step: Expr) -> Expr:
-        """`step` is counted from the first input's first."""
+        """`total` plus one step's products. Steps are counted across all the tokens."""
 
     def at(self, token: Expr, row: Expr) -> Expr:
         return lanes((token * self.rows + row) * self.width, self.width)
@@ -74,19 +74,19 @@ class Sums(ABC):
 
     def _add(self, row: Expr, rows: int, tokens: int, first: Expr) -> None:
         width = self.width
-        held = on_stack(rows * tokens * width, self.dtype)
+        registers = on_stack(rows * tokens * width, self.dtype)
         starts, sources = on_stack(tokens, "int64"), on_stack(rows, "int64")
         with T.unroll(tokens) as t:
             put(starts, t, self.token(t) * self.steps + first)
         with T.unroll(rows) as r:
             put(sources, r, self.row(row + r).astype("int64"))
         with T.unroll(rows * tokens) as i:
-            put(held, lanes(i * width, width), splat(0, width, self.dtype))
+            put(registers, lanes(i * width, width), splat(0, width, self.dtype))
         with T.serial(T.min(self.steps - first, _BLOCK)) as step, T.unroll(rows) as r:
             weights = self.weights(sources[r], first + step)
             with T.unroll(tokens) as t:
                 own = lanes((r * tokens + t) * width, width)
-                put(held, own, self.added(held[own], weights, starts[t] + step))
+                put(registers, own, self.added(registers[own], weights, starts[t] + step))
         with T.unroll(rows) as r, T.unroll(tokens) as t:
-            part = held[lanes((r * tokens + t) * width, width)].astype(f"float32x{width}")
+            part = registers[lanes((r * tokens + t) * width, width)].astype(f"float32x{width}")
             put(self.sums, self.at(t, row + r), self.sums[self.at(t, row + r)] + part)

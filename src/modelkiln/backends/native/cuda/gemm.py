@@ -1,12 +1,12 @@
-"""A linear layer of many tokens on a GPU.
+"""A linear layer of many tokens on a GPU's tensor cores.
 
 Four warps unpack a tile of weights into shared memory, and each multiplies a quarter of it. The
 next tile is on its way to their registers meanwhile.
 """
 
-from modelkiln.backends.native.cuda.dequantize import Runs, copy_eight
+from modelkiln.backends.native.cuda.dequantize import Dequantizer, copy_eight
 from modelkiln.backends.native.ops.linear import Operands
-from modelkiln.backends.native.ops.threads import WARP, barrier, held, launch, shared, strided
+from modelkiln.backends.native.ops.threads import WARP, barrier, launch, register, shared, strided
 from modelkiln.tir import Expr, T, lanes, local, put, splat, tirx, when
 
 _TILE = 64
@@ -27,14 +27,14 @@ def emit(on: Operands) -> None:
         if not layer.experts:
             _Tile(on, block * _TILE, row_tile, warp, lane).emit()
             return
-        first = held(on.starts[block])
-        count = held(on.starts[block + 1] - first)
+        first = register(on.starts[block])
+        count = register(on.starts[block + 1] - first)
         with T.serial((count + _TILE - 1) // _TILE) as tile:
             _Tile(on.of_expert(block, first, count), tile * _TILE, row_tile, warp, lane).emit()
 
 
 class _Tile:
-    """In a gated layer, the second half of its rows are the partners of the first."""
+    """One block's tile. In a gated layer, the second half of its rows partner the first."""
 
     def __init__(self, on: Operands, token: Expr, number: Expr, warp: Expr, lane: Expr) -> None:
         self.on, self.layer, self.token, self.thread = on, on.layer, token, warp * WARP + lane
@@ -48,7 +48,7 @@ class _Tile:
         self.sums = T.alloc_buffer((4 * 256,), "float32", scope="wmma.accumulator")
         self.eights, self.runs = (_TILE * self.depth // n // _THREADS for n in (8, layer.run))
         self.next_inputs = local(8 * self.eights, "float16")
-        self.next_weights = Runs(on, self.runs)
+        self.next_weights = Dequantizer(on, self.runs)
 
     def emit(self) -> None:
         steps = -(-self.layer.columns // self.depth)
@@ -70,7 +70,7 @@ class _Tile:
         return index // across, index % across * length
 
     def _load(self, first: Expr) -> None:
-        """Past the last column the inputs are zero, which cancels whatever the weights are."""
+        """Loads the next tile into registers, with inputs of zero past the last column."""
         on, layer = self.on, self.layer
         with T.unroll(self.eights) as n:
             token, column = self._piece(n, 8)

@@ -7,17 +7,17 @@ longer than compiling all of this.
 from typing import Any
 
 from modelkiln.backends.native.cuda import gemm
-from modelkiln.backends.native.cuda.dequantize import Runs
+from modelkiln.backends.native.cuda.dequantize import Dequantizer
 from modelkiln.backends.native.ops import norms
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.backends.native.ops.threads import (
     WARP,
+    all_reduce,
     barrier,
-    held,
     launch,
+    register,
     shared,
     strided,
-    total,
 )
 from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, local, put, tirx, when, wide
 
@@ -38,12 +38,13 @@ def _any_tokens(on: Operands) -> None:
     layer = on.layer
     has_tensor_cores = layer.form.dtype == "float16"
     few = (2 * layer.experts or _FEW_TOKENS) if has_tensor_cores else 2**31
-    # Tokens that go to different experts have no weights to share.
-    alone = few if layer.experts else 1
-    with when(on.tokens <= few if layer.experts else tirx.EQ(on.tokens, wide(1))):
-        _gemv(on, 1)
-    if alone < few:
-        with when(tirx.all(on.tokens > alone, on.tokens <= few)):
+    if layer.experts:  # tokens that go to different experts have no weights to share
+        with when(on.tokens <= few):
+            _gemv(on, 1)
+    else:
+        with when(tirx.EQ(on.tokens, wide(1))):
+            _gemv(on, 1)
+        with when(tirx.all(on.tokens > 1, on.tokens <= few)):
             _gemv(on, 4)
     if has_tensor_cores:
         with when(on.tokens > few):
@@ -51,7 +52,7 @@ def _any_tokens(on: Operands) -> None:
 
 
 def _gemv(on: Operands, tokens: int) -> None:
-    """Several threads share some rows, arranged so that a warp reads neighbouring words."""
+    """A GEMV in which threads share rows, so that a warp reads neighbouring words."""
     layer = on.layer
     by_lane = layer.form.layout == "columns"
     warps = norms.WARPS if by_lane or layer.norm else 4
@@ -67,7 +68,7 @@ def _gemv(on: Operands, tokens: int) -> None:
     ):
         first = group * tokens
         if layer.experts:
-            on, first = on.of_expert(held(on.chosen[group]), group, 1), T.int32(0)
+            on, first = on.of_expert(register(on.chosen[group]), group, 1), T.int32(0)
         team, share = (x, y) if by_lane else (y, x)
         thread = _Thread(on, first, tokens, (block * teams + team) * own, own)
         normed = _normed(on, x, y) if layer.norm else None
@@ -94,7 +95,7 @@ def _normed(on: Operands, lane: Expr, warp: Expr) -> Buffer:
 
 
 class _Thread:
-    """Its share of the sums of some tokens by some outputs' rows."""
+    """One thread's share of the dot products of some tokens with some outputs' rows."""
 
     def __init__(self, on: Operands, token: Expr, tokens: int, output: Expr, outputs: int) -> None:
         self.on, self.layer = on, on.layer
@@ -109,9 +110,9 @@ class _Thread:
         return values
 
     def add(self, run: Expr, normed: Buffer | None) -> None:
-        """All the rows' loads come first, so that they are under way together."""
+        """Adds one run's products. All the rows' loads come first, so that they overlap."""
         on, layer, rows = self.on, self.layer, self.rows
-        runs, inputs = Runs(on, rows), local(8 * self.tokens, layer.form.dtype)
+        runs, inputs = Dequantizer(on, rows), local(8 * self.tokens, layer.form.dtype)
         with T.unroll(rows) as r:
             runs.load(r, layer.row_of(self.output + r // layer.sides, r % layer.sides), run)
         parts = self._zeros()
@@ -132,7 +133,7 @@ class _Thread:
     def finish(self, share: Expr) -> None:
         layer, sums = self.layer, self.sums
         with T.unroll(self.tokens * self.rows) as i:
-            put(sums, i, total(sums[i], share))
+            put(sums, i, all_reduce(sums[i], share))
         with T.unroll(self.tokens) as t, T.unroll(self.outputs) as n:
             token, output = self.token + t, self.output + n
             with when(tirx.all(tirx.EQ(share, 0), output < layer.outputs, token < self.on.tokens)):

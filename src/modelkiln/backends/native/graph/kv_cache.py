@@ -12,7 +12,7 @@ import numpy as np
 from modelkiln.backends.native.cpu import attention as cpu_attention
 from modelkiln.backends.native.cuda import attention_decode, attention_prefill
 from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Kind
-from modelkiln.backends.native.ops.qk_norm_rope import turn
+from modelkiln.backends.native.ops.qk_norm_rope import rope_factors
 from modelkiln.backends.native.ops.threads import each
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
@@ -24,7 +24,7 @@ _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
 def cached_attention(design: Design) -> Attention:
-    """What one set of kernels does for every layer. Its window is for the layers that ask."""
+    """The attention that the KV cache's kernels are built for. Refuses layers that differ."""
     layers = design.decoder.layers
     first, *others = (layer.attention for layer in layers)
     windows = {design.window(layer) for layer in layers} - {None}
@@ -32,7 +32,9 @@ def cached_attention(design: Design) -> Attention:
         name
         for name in ("heads", "kv_heads", "head_dim", "cap")
         if any(getattr(other, name) != getattr(first, name) for other in others)
-    ] + ["window"] * (len(windows) > 1)
+    ]
+    if len(windows) > 1:
+        unlike.append("window")
     if unlike:
         raise InputError(
             f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
@@ -42,7 +44,7 @@ def cached_attention(design: Design) -> Attention:
 
 
 def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
-    """The cache calls this to split fused queries, keys and values, and to turn the first two."""
+    """The kernel that splits fused queries, keys and values, and applies RoPE."""
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     tokens, fused = size("tokens"), heads + 2 * kv_heads
     with Kernel() as kernel:
@@ -64,7 +66,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
         if gpu:
             with each(tokens * heads * width, gpu=True) as index:
                 token, head, i = index // (heads * width), index // width % heads, index % width
-                turned = turn(angles, positions[token], i, pairs, gain)
+                turned = rope_factors(angles, positions[token], i, pairs, gain)
                 for name, count in counts.items():
                     with when(head < count):
                         write(name, token, head, i, *turned)
@@ -72,7 +74,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
             with T.serial(tokens) as token:
                 cos, sin = on_stack(width), on_stack(width)
                 with T.serial(pairs) as i:
-                    own, other, _ = turn(angles, positions[token], i, pairs, gain)
+                    own, other, _ = rope_factors(angles, positions[token], i, pairs, gain)
                     put(cos, i, own)
                     put(sin, i, other)
                 for name, count in counts.items():
@@ -85,7 +87,7 @@ def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float,
     return kernel.function
 
 
-def _merge(attention: Attention, dtype: str, gpu: bool) -> Any:
+def _merge_states(attention: Attention, dtype: str, gpu: bool) -> Any:
     """Merges attention over cached tokens into attention over new ones, by their log2 weights.
 
     In TVM's kernel every thread of a head reads and then writes its weight, with no barrier
@@ -112,7 +114,7 @@ def _merge(attention: Attention, dtype: str, gpu: bool) -> Any:
 
 
 def _with_lower_floor(kernel: Any) -> Any:
-    """TVM's kernels attend to nothing where every score is below their minus infinity."""
+    """Lowers a stock kernel's minus infinity, below which it would attend to nothing."""
 
     def lowered(constant: Any) -> Any:
         is_floor = constant.value <= _TVM_NO_SCORE
@@ -131,19 +133,16 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     angles, gain = attention.rope.table(design.limits.context) if attention.rope else ([], 1.0)
 
-    def kernel(name: str, *arguments: object) -> Any:
-        made = (
-            getattr(stock, name)(*arguments, target)
-            if gpu
-            else getattr(stock, f"{name}_cpu")(*arguments)
-        )
+    def stock_kernel(name: str, *arguments: object) -> Any:
+        make = getattr(stock, name if gpu else f"{name}_cpu")
+        made = make(*arguments, target) if gpu else make(*arguments)
         return builder.add_func(_with_lower_floor(made), name.strip("_"))
 
     def attending(kind: Kind, name: str, *arguments: object) -> Any:
         if gpu and kind == "decode":
             added = builder.add_func(attention_decode.kernel(attention, dtype), "attention_decode")
         elif gpu and not (attention.window or attention.cap):
-            added = kernel(name, kv_heads, heads, width, *arguments, {})
+            added = stock_kernel(name, kv_heads, heads, width, *arguments, {})
         else:
             own = (attention_prefill if gpu else cpu_attention).kernel(attention, dtype, kind)
             added = builder.add_func(own, f"attention_{kind}")
@@ -171,13 +170,13 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
             attending("prefill", "_attention_prefill", dtype, False),
             attending("decode", ""),
             *[unused] * 5,
-            relax.Tuple([builder.add_func(_merge(attention, dtype, gpu), "merge")]),
+            relax.Tuple([builder.add_func(_merge_states(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),
-            kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
+            stock_kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
             builder.add_func(
                 stock._kv_cache_debug_get_kv(layers, kv_heads, width, dtype), "get_kv"
             ),
-            kernel("_compact_kv_copy", kv_heads, width, dtype),
+            stock_kernel("_compact_kv_copy", kv_heads, width, dtype),
             ty_args=relax.AnyType(),
         )
         builder.emit_func_output(cache)

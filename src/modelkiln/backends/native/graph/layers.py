@@ -22,8 +22,8 @@ _SHARED_BYTES = 2**15
 
 
 @dataclass(frozen=True)
-class _Unnormed:
-    """A norm that is left to the linear kernels after it."""
+class _FusedNorm:
+    """A norm that the linear kernels after it compute for themselves."""
 
     kind: norms.Norm
     arguments: list[Expr]
@@ -65,12 +65,9 @@ class Layers:
             learned.append(self._lookup("positions", positions))
         state = self._apply(operators.widen, x, *learned, scale=decoder.embedding_scale)
         for number, layer in enumerate(decoder.layers):
-            qkv = self._heads(
-                number, self._norm("attention_norm", number, state, lazy=True), positions
-            )
-            attended = self._add(
-                state, "out", "attention_post_norm", number, self._attend(qkv, cache, number)
-            )
+            normed = self._norm("attention_norm", number, state, lazy=True)
+            mixed = self._attend(self._heads(number, normed, positions), cache, number)
+            attended = self._add(state, "out", "attention_post_norm", number, mixed)
             source = state if layer.parallel_residual else attended
             normed = self._norm("mlp_norm", number, source, lazy=not layer.mlp.experts)
             if layer.mlp.experts:
@@ -85,12 +82,12 @@ class Layers:
         shape = self.decoder.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if self.decoder.plain_heads:  # the cache turns them
+        if self.decoder.plain_heads:  # the cache applies RoPE
             return parts[0]
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
         gains = [*self._tensors("query_norm", layer), *self._tensors("key_norm", layer)]
-        kind = qk_norm_rope.Heads(
+        kind = qk_norm_rope.QkNormRope(
             (attention.heads, attention.kv_heads, attention.kv_heads),
             attention.head_dim,
             self.dtype,
@@ -100,24 +97,16 @@ class Layers:
             gain=gain,
         )
         arguments = [*parts, *gains, positions, relax.const(np.array(angles or [0], "float32"))]
-        fused = (
-            (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width),
-            self.dtype,
-        )
-        return self._call("heads_kernel", qk_norm_rope.kernel, kind, arguments, fused)[0]
+        fused = (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width)
+        result = (fused, self.dtype)
+        return self._call("heads_kernel", qk_norm_rope.kernel, kind, arguments, result)[0]
 
     def _experts(self, layer: int, kind: Experts, state: Expr, x: Expr) -> Expr:
         """`state` plus the output of each token's experts."""
         choices, slots = (x.ty.shape[0], kind.chosen), (x.ty.shape[0] * kind.chosen,)
         scores = self._linear("router", layer, x, "float32")
-        ids, shares = self._call(
-            "experts_choose",
-            experts.choose,
-            kind,
-            [scores],
-            (choices, "int32"),
-            (choices, "float32"),
-        )
+        results = [(choices, "int32"), (choices, "float32")]
+        ids, shares = self._call("experts_choose", experts.top_k, kind, [scores], *results)
         lists = [(shape, "int32") for shape in (choices, slots, slots, (kind.count + 1,))]
         slot_of, token_of, expert_of, starts = self._call(
             "experts_sort", experts.sort, kind, [ids], *lists
@@ -127,7 +116,7 @@ class Layers:
         return self._apply(experts.combine, state, x, slot_of, shares, experts=kind)
 
     def _inner(self, layer: int, x: Expr, routes: tuple[Expr, ...] = ()) -> Expr:
-        """The first half of an MLP."""
+        """An MLP's up projection, with its gate and activation."""
         return self._linear("up", layer, x, routes=routes, mlp=self.decoder.layers[layer].mlp)
 
     def _call(
@@ -157,7 +146,7 @@ class Layers:
     def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
         attention, tokens = self.decoder.layers[layer].attention, qkv.ty.shape[0]
         scale = attention.score_scale(layer)
-        scale *= -1 if self.design.window(self.decoder.layers[layer]) else 1  # see `attention`
+        scale *= -1 if self.design.window(self.decoder.layers[layer]) else 1  # see ops/attention
         fused = self._reshape(
             qkv, (tokens, attention.heads + 2 * attention.kv_heads, attention.head_dim)
         )
@@ -183,7 +172,7 @@ class Layers:
         )
 
     def _tensors(self, role: Role, layer: int | None, kind: Any = "weight") -> list[Expr]:
-        """A parameter's stored tensors, if the model has it. The kernels check their shapes."""
+        """A parameter's stored tensors, or none if the model lacks it."""
         param = self._params.get((role, layer, kind))
         if param is None:
             return []
@@ -210,7 +199,7 @@ class Layers:
     def _norm(
         self, role: Role, layer: int | None, x: Expr, residual: Expr = None, *, lazy: bool = False
     ) -> Expr:
-        """`lazy` says that only linear layers take the result."""
+        """Norms `x`. With `lazy`, only linear layers take the result, so it may be fused."""
         weights = [*self._tensors(role, layer), *self._tensors(role, layer, "bias")]
         kind = norms.Norm(
             self.decoder.hidden,
@@ -221,12 +210,11 @@ class Layers:
             out_dtype=self.dtype if residual is None else "float32",
             residual=residual is not None,
         )
-        arguments = [x, *weights, *[residual] * kind.residual]
+        arguments = [x, *weights, residual] if kind.residual else [x, *weights]
         if lazy and self._one_token and kind.width * width(self.dtype) <= _SHARED_BYTES:
-            return _Unnormed(kind, arguments)
-        return self._call(
-            "norms_kernel", norms.kernel, kind, arguments, (x.ty.shape, kind.out_dtype)
-        )[0]
+            return _FusedNorm(kind, arguments)
+        result = (x.ty.shape, kind.out_dtype)
+        return self._call("norms_kernel", norms.kernel, kind, arguments, result)[0]
 
     def _linear(
         self,
@@ -240,7 +228,7 @@ class Layers:
     ) -> Expr:
         param, bias = self._params[role, layer, "weight"], self._tensors(role, layer, "bias")
         rows, columns = param.shape[0] // (param.experts or 1), param.shape[1]
-        norm, inputs = (x.kind, x.arguments) if isinstance(x, _Unnormed) else (None, [x])
+        norm, inputs = (x.kind, x.arguments) if isinstance(x, _FusedNorm) else (None, [x])
         kind = Linear(
             format_of(param, self.design.quantization),
             rows,
@@ -254,14 +242,9 @@ class Layers:
             norm=norm,
         )
         if kind not in self._kernels:
-            name = f"{'norm_' * bool(norm)}linear_{role}"
+            name = f"norm_linear_{role}" if norm else f"linear_{role}"
             self._kernels[kind] = self.builder.add_func(self.linear_kernel(kind), name)
-        arguments = [
-            *inputs,
-            *self._tensors(role, layer),
-            *bias,
-            *[residual] * kind.residual,
-            *routes,
-        ]
+        added = [*bias, residual] if kind.residual else bias
+        arguments = [*inputs, *self._tensors(role, layer), *added, *routes]
         result = relax.TensorType((inputs[0].ty.shape[0], kind.outputs), kind.out_dtype)
         return self.builder.emit(relax.call_tir(self._kernels[kind], arguments, result))

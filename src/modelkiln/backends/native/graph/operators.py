@@ -1,6 +1,6 @@
 """The decoder's small operators, as tensor expressions. On a GPU, dlight schedules them.
 
-All of them compute in float32, whatever they read and write.
+All of them compute in float32, whatever they read and write. Their names are symbols in a library.
 """
 
 from modelkiln.backends.native.ops.activations import tanh
@@ -19,9 +19,8 @@ def lookup(ids: Expr, table: Expr, scales: Expr = None, *, form: Format, width: 
         if not form.bits:
             return table[row, column]
         shift = (column % form.per_word * form.bits).astype("uint32")
-        code = (table[row, column // form.per_word] >> shift) & tirx.const(
-            2**form.bits - 1, "uint32"
-        )
+        mask = tirx.const(2**form.bits - 1, "uint32")
+        code = (table[row, column // form.per_word] >> shift) & mask
         return ((_f32(code) - form.zero) * _f32(scales[row, column // form.run])).astype(form.dtype)
 
     return te.compute((ids.shape[0], width), value, name="lookup")
@@ -50,7 +49,7 @@ def cap(logits: Expr, *, limit: float) -> Expr:
 
 
 def softmax(logits: Expr, temperature: Expr, *, active: int) -> Expr:
-    """Tokens from `active` on are padding, and get probability 0 whatever their logits."""
+    """Softmax with temperature. Tokens from `active` on are padding, and get probability 0."""
     batch, _, vocab = logits.shape
     zero, one = tirx.const(0, "float32"), tirx.const(1, "float32")
     j, k = te.reduce_axis((0, vocab), "j"), te.reduce_axis((0, vocab), "k")

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.ops.threads import WARP, launch, strided, total
+from modelkiln.backends.native.ops.threads import WARP, all_reduce, launch, strided
 from modelkiln.tir import (
     Buffer,
     Expr,
@@ -23,7 +23,7 @@ from modelkiln.tir import (
 )
 
 WARPS = 8
-"""A block of so many takes a token. Their number decides the order of the sums."""
+"""The warps that norm one token. Their number decides the order of the sums."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Operands:
         self._bias = argument("shift", (norm.width,), norm.weight_dtype) if norm.bias else None
 
     def emit(self, token: Expr, store: Callable[[Expr, Expr, int], None], *threads: Expr) -> None:
-        """`store` gets a column, float32 values from there on, and their count.
+        """Norms one token, and gives `store` each column, its float32 vector and its length.
 
         `threads` are the lane and the warp, on a GPU.
         """
@@ -67,7 +67,7 @@ class Operands:
                 value = T.Bind(values(self._state, i, token))
                 put(sums, own, sums[own] + term(value))
             whole = reduce(add, (sums[i] for i in range(count)))
-            return T.Bind((total(whole, *threads) if threads else whole) / norm.width)
+            return T.Bind((all_reduce(whole, *threads) if threads else whole) / norm.width)
 
         centre = mean(lambda value: value) if norm.centred else None
 
