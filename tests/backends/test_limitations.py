@@ -10,7 +10,7 @@ from modelkiln.manifest.names import OWN_QUANTIZATIONS
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.store.index import read_index
 from support import CPU, DATA, kiln, task, write_manifest
-from support.delivery import blueprint, deliver, plan, refusal
+from support.delivery import deliver, plan, refusal, source_model
 from support.models import MLC_CASES, case, edit_json, write_model
 from support.versions import made_up
 
@@ -51,7 +51,7 @@ def test_what_mlc_llm_lacks_is_planned_with_a_warning_and_refused_by_its_compile
 @pytest.mark.parametrize("name", MLC_CASES)
 def test_no_format_that_mlc_llm_has_converted_is_said_to_be_ours_alone(tmp_path, name):
     formats = case(name)["weights"].keys()
-    alone = {q for q in formats if blueprint(manifest(tmp_path, name, q)).only_our_libraries}
+    alone = {q for q in formats if source_model(manifest(tmp_path, name, q)).only_our_libraries}
     assert alone == ({"q4f16_ft"} if name == "gemma2" else set())
 
 
@@ -76,7 +76,7 @@ def test_the_index_and_a_pull_say_that_only_our_library_serves_it(tmp_path, fold
 def test_a_rope_that_mlc_llm_would_get_wrong_is_noted_for_devices_and_refused_for_builders(
     tmp_path, folder_store, name, changes, cause
 ):
-    (note,) = blueprint(manifest(tmp_path, name, **changes)).notes()
+    (note,) = source_model(manifest(tmp_path, name, **changes)).notes()
     assert cause in note
     assert serve_commands(tmp_path, made_up("m", {}, notes=[note]), None) == {}
     path = manifest(tmp_path, name, targets=SM90, **changes)
@@ -85,13 +85,13 @@ def test_a_rope_that_mlc_llm_would_get_wrong_is_noted_for_devices_and_refused_fo
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_the_command_for_weights_alone_ends_the_context_at_a_window(tmp_path, name):
-    notes = blueprint(manifest(tmp_path, name, sliding_window=32)).notes()
+    notes = source_model(manifest(tmp_path, name, sliding_window=32)).notes()
     (command,) = serve_commands(tmp_path, made_up("m", {}, notes=notes), None).values()
     assert command.endswith("--overrides 'context_window_size=32;prefill_chunk_size=32'")
 
 
 def test_a_vision_tower_that_is_left_out_is_noted(tmp_path):
-    assert "text model alone" in blueprint(manifest(tmp_path, "gemma3")).notes()[0]
+    assert "text model alone" in source_model(manifest(tmp_path, "gemma3")).notes()[0]
 
 
 def test_mlc_llms_library_ends_at_a_window_unless_it_is_asked_for_its_own(tmp_path, folder_store):
@@ -100,14 +100,14 @@ def test_mlc_llms_library_ends_at_a_window_unless_it_is_asked_for_its_own(tmp_pa
         return plan(path, folder_store, toolchain).decisions[0]
 
     assert "is this model for 32 tokens" in decided().warnings[0]
-    design = blueprint(tmp_path / "models.json").design
+    design = source_model(tmp_path / "models.json").design
     assert limitations.limits(design, {}) == {"context_window_size": 32, "prefill_chunk_size": 32}
     assert "past this model's sliding window of 32" in decided(context_window_size=33).why
     assert "needs the override sliding_window_size" in decided(context_window_size=-1).why
     assert "cannot honour context_window_size -1" in decided(CPU, None, context_window_size=-1).why
     rolling = decided(context_window_size=-1, sliding_window_size=32)
     assert (rolling.action, rolling.warnings) == ("build", [])
-    blueprint(tmp_path / "models.json").write_config(tmp_path)
+    source_model(tmp_path / "models.json").write_config(tmp_path)
     assert Dialogue(tmp_path).context > 10**6
 
 

@@ -22,7 +22,7 @@ from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
 from support import CPU, DATA, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
-from support.delivery import blueprint, deliver, plan, refusal, this_toolchain
+from support.delivery import deliver, plan, refusal, source_model, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
 from support.shapes import prepare
 
@@ -297,7 +297,7 @@ def test_mlc_llm_converts_and_describes_a_family_that_we_lack(tmp_path):
         ),
     )
     (folder := tmp_path / "written").mkdir()
-    blueprint(path).write_config(folder)
+    source_model(path).write_config(folder)
     config = json.loads((folder / "mlc-chat-config.json").read_text())
     assert (config["model_type"], config["prefill_chunk_size"], config["active_vocab_size"]) == (
         "internlm",

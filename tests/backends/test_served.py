@@ -14,7 +14,7 @@ from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
 from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
-from support.delivery import blueprint, deliver
+from support.delivery import deliver, source_model
 from support.libraries import shared_library
 from support.models import MLC_CASES, write_model, write_tokenizer
 
@@ -81,7 +81,7 @@ def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_st
     write_tokenizer(source, size=500)
     # In a small context the engine fails to fork a request, with mlc-llm's own libraries too.
     path = delivered(source, "q4f16_ft", 128, folder_store, folder)
-    design = blueprint(path).design
+    design = source_model(path).design
     shared_library(design, Target.parse(CUDA), folder / "cuda.so")
     requests = [
         {},

@@ -13,7 +13,7 @@ from modelkiln.runtime.chat.dialogue import CHAT_CONFIG, Dialogue
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
 from support import CPU, DATA, MLC_PYTHON, reference, task, write_manifest
-from support.delivery import blueprint, deliver, measuring
+from support.delivery import deliver, measuring, source_model
 from support.libraries import shared_library
 from support.models import converted, edit_json, edit_tensors, write_model, write_tokenizer
 
@@ -36,7 +36,7 @@ def made(tmp_path, monkeypatch):
     """The source, and the design of the weights that the script gives."""
     source, mlc = write_model(tmp_path / "source", "llama2"), tmp_path / "mlc"
     write_tokenizer(source, size=512)
-    drawn = blueprint(write_manifest(tmp_path, task(source)))
+    drawn = source_model(write_manifest(tmp_path, task(source)))
     converted(source, "q4f16_1", mlc / "weights")
     (mlc / "config").mkdir()
     drawn.write_config(mlc / "config")

@@ -81,8 +81,8 @@ class ToyCompiler(Compiler):
     def identity(self, target):
         return [self.name, self.toolchain.other_tools["toy"]]
 
-    def _compile(self, order, target, output):
-        output.write_text(json.dumps([param.name for param in order.design.decoder.params()]))
+    def _compile(self, inputs, target, output):
+        output.write_text(json.dumps([param.name for param in inputs.design.decoder.params()]))
 
     compile = _compile  # its library is no ELF file
 

@@ -18,7 +18,7 @@ from modelkiln._util import sandbox
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import ConversationError, exchange
 from support import task, write_manifest
-from support.delivery import blueprint
+from support.delivery import source_model
 from support.models import edit_json, pieces, write_model, write_tokenizer
 
 REAL = [
@@ -45,7 +45,7 @@ def delivered(source, folder, **keys):
     """A version's folder, less its weights and libraries."""
     folder.mkdir()
     path = write_manifest(folder, task(source, **{"conv_template": None} | keys))
-    blueprint(path).write_config(folder)
+    source_model(path).write_config(folder)
     return Dialogue(folder)
 
 

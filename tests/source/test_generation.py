@@ -5,7 +5,7 @@ import pytest
 from modelkiln.errors import InputError
 from modelkiln.runtime.chat.dialogue import Dialogue
 from support import task, write_manifest
-from support.delivery import blueprint, plan
+from support.delivery import plan, source_model
 from support.models import edit_json, write_model
 
 NEUTRAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
@@ -26,7 +26,7 @@ RARE = {
 def planned(folder, generation, **keys):
     source = write_model(folder / "source")
     edit_json(source / "generation_config.json", **generation)
-    return blueprint(write_manifest(folder, task(source, **keys)))
+    return source_model(write_manifest(folder, task(source, **keys)))
 
 
 def delivered(folder, generation, **keys):

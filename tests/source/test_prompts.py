@@ -15,7 +15,7 @@ from modelkiln.runtime.chat.messages import exchange
 from modelkiln.runtime.chat.prompter import Prompter
 from modelkiln.source.prompts import named
 from support import DATA, task, write_manifest
-from support.delivery import blueprint, plan, refusal
+from support.delivery import plan, refusal, source_model
 from support.models import SMOLLM, edit_json, pieces, prompt_for, write_model, write_tokenizer
 
 SPECIAL = """<s> </s> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|>
@@ -293,7 +293,7 @@ def test_a_template_in_chat_template_json_is_used_and_changing_it_keeps_the_weig
     assert len({job.weights.key for job in jobs}) == 1
     ours, _ = readers(*prompt_for(source))
     assert ours.prompt("Hi") == ours.encode("<|im_start|>user\nHi<|im_end|>\n" + CHATML[1])
-    planned = blueprint(path)
+    planned = source_model(path)
     planned.write_config(tmp_path)
     view, dialogue = lay_out(planned.source, tmp_path, weights=False), Dialogue(tmp_path)
     theirs = tokenization.matching_tokenizer(view, dialogue, "Hi")
@@ -322,7 +322,7 @@ def test_a_base_model_gets_the_start_that_only_its_post_processor_knows(tmp_path
 def test_a_tasks_system_message_keeps_its_white_space(tmp_path):
     source, message = chat_model(tmp_path / "source", each(*CHATML)), "\n  Be brief.\n\n"
     own = task(source, conv_template=None, system_message=message)
-    planned = blueprint(write_manifest(tmp_path, own))
+    planned = source_model(write_manifest(tmp_path, own))
     expected = own_ids(AutoTokenizer.from_pretrained(source), (message, ["Hi"]))
     assert [r.prompt("Hi") for r in readers(planned.prompt, planned.vocabulary)] == [expected] * 2
 

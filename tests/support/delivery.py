@@ -38,7 +38,7 @@ def plan(path, store, toolchain=None, builders=None, deployment="", **options):
     )
 
 
-def blueprint(path):
+def source_model(path):
     """The model of a manifest's first build."""
     spec = load_manifest(path).builds[0]
     source = open_source(spec.model)
@@ -73,7 +73,7 @@ def deliver(path, store, **options):
 
 def offer_library(path, store):
     """Leave in the store the CPU library of a manifest's first build, as an earlier one would."""
-    made = shared_library(blueprint(path).design, Target.parse(CPU), path.with_suffix(".so"))
+    made = shared_library(source_model(path).design, Target.parse(CPU), path.with_suffix(".so"))
     entry = made_up("earlier", {f"{CPU}.so": made.read_bytes()})
     store.upload(made, f"{entry.prefix}{CPU}.so")
     (library,) = plan(path, store).decisions[0].job.libraries

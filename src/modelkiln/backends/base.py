@@ -88,7 +88,7 @@ class Converter(ABC):
 
 
 @dataclass(frozen=True)
-class Order:
+class CompileInput:
     """What a library is compiled from."""
 
     design: Design | None
@@ -152,10 +152,10 @@ class Compiler(ABC):
         """What of the toolchain decides a library's bytes."""
 
     @abstractmethod
-    def _compile(self, order: Order, target: Target, output: Path) -> None: ...
+    def _compile(self, inputs: CompileInput, target: Target, output: Path) -> None: ...
 
-    def compile(self, order: Order, target: Target, output: Path) -> None:
-        self._compile(order, target, output)
+    def compile(self, inputs: CompileInput, target: Target, output: Path) -> None:
+        self._compile(inputs, target, output)
         cubin.require_target(output, target)
 
     @abstractmethod

@@ -51,7 +51,7 @@ def _lean_layer_bytes(layer: Layer, decoder: Decoder) -> int:
     attention, hidden = layer.attention, decoder.hidden
     heads = attention.query_width + 2 * attention.key_width
     narrow = max(hidden, attention.query_width) + max(heads, layer.mlp.intermediate)
-    if not decoder.plain_heads:
+    if not decoder.has_fused_rope:
         narrow += heads + attention.key_width
     states = 2 + ("mlp_post_norm" in layer.parts) + layer.parallel_residual
     return 2 * narrow + 4 * states * hidden

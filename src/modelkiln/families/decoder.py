@@ -110,7 +110,7 @@ class Decoder:
         return math.prod(param.shape) // (param.experts or 1) * copies
 
     @property
-    def plain_heads(self) -> bool:
+    def has_fused_rope(self) -> bool:
         """Whether one matrix makes each layer's heads, with no norm and the same rope for all."""
         rope = self.layers[0].attention.rope
         return all(

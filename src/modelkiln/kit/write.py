@@ -14,7 +14,7 @@ import modelkiln
 from modelkiln._util import text
 from modelkiln._util.isolate import isolated
 from modelkiln.backends import cubin
-from modelkiln.backends.base import Compiler, Order
+from modelkiln.backends.base import CompileInput, Compiler
 from modelkiln.backends.choose import choose_compiler, local_toolchain
 from modelkiln.errors import InputError
 from modelkiln.kit import CONTENTS, models
@@ -108,7 +108,7 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
         source = open_source(str(models.write_source(scratch / name, config)))
         design = own_design(config, quantization, models.LIMITS, ACTIVE)
         convert(design.decoder, source.tensors(), quantization, folder, settings)
-        order = Order(design, folder, {})
+        inputs = CompileInput(design, folder, {})
         for file, device in libraries.items():
             jobs.append(partial(compiler.compile, order, device, folder / file))
     pool = ThreadPoolExecutor(settings.thread_count)

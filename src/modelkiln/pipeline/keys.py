@@ -40,7 +40,7 @@ def build(
     compilers: Mapping[Target, list[object]],
     revisions: Mapping[str, int],
 ) -> str:
-    """A whole version. `processor_template` is chat_template.json, which `commit` may leave out."""
+    """A version's key. `processor_template` is chat_template.json, which `commit` may leave out."""
     later = {
         "sampling": spec.sampling and spec.sampling.given(),
         "processor_template": processor_template,
@@ -60,27 +60,27 @@ def build(
     )
 
 
-def weights(commit: str, quantization: str, converter: str, dataset: str | None) -> str:
-    """`dataset` stands for the text that the method learns from. Released keys have a 1 with it."""
-    return digest([commit, quantization, converter, dataset and digest([1, dataset])])
+def weights(commit: str, quantization: str, converter: str, method: str | None) -> str:
+    """The key of weights. `method` is the method's own key, which plain rounding lacks."""
+    return digest([commit, quantization, converter, method and digest([1, method])])
 
 
 def library(
     compiler: list[object], target: Target, shape: object, overrides: Mapping[str, int]
 ) -> str:
-    """It leaves out the weights, so that fine-tunes of one architecture share libraries."""
+    """A library's key. It leaves out the weights, so that fine-tunes share their libraries."""
     return digest([compiler, str(target), shape, overrides])
 
 
 def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
-    """The first layer stands for all of them, and any that differs is listed after it."""
+    """What a library's key holds of a design: the first layer, and each that differs from it."""
     decoder = design.decoder
     first, *others = (_layer(layer, design) for layer in decoder.layers)
     differing = {str(number): other for number, other in enumerate(others, 1) if other != first}
     return {
         "decoder": {
             **_pick(decoder, _DECODER),
-            "optional_prefix": "transformer." * (decoder.model_type == "gpt2"),  # as released
+            "optional_prefix": "transformer." if decoder.model_type == "gpt2" else "",
             "layers": len(decoder.layers),
             **first,
             **differing,
@@ -111,12 +111,12 @@ def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
 
 
 def shape_of_config(config: Mapping[str, Any], quantization: str, active_size: int) -> object:
-    """Of a model that no family describes, where any key of config.json may matter."""
+    """What a library's key holds of a model that no family describes: nearly all of its config."""
     return [{k: v for k, v in config.items() if k not in _PROVENANCE}, quantization, active_size]
 
 
 def request(spec: BuildSpec) -> str:
-    """Changes when the manifest asks for something else under this name. It rebuilds nothing."""
+    """A digest of what the manifest asks for under a name. A change to it rebuilds nothing."""
     return digest(spec.model_dump(mode="json", exclude_defaults=True))
 
 

@@ -156,7 +156,10 @@ def publish(
     hold: bool,
     by: str = "Airflow",
 ) -> Summary:
-    """`specs` are all of the manifest's. `causes` only explain failures: the store decides them."""
+    """Publish what the store has of a plan's builds, and report on each.
+
+    `specs` are all of the manifest's builds. `causes` only explain the failures that the store shows.
+    """
     if plan.options.dry_run:
         return preview(plan)
     with ThreadPoolExecutor(8) as pool:
@@ -219,7 +222,7 @@ def _speaks_for_task(options: Options, outcome: Outcome, request: str, last: Rep
 def _in_hindsight(
     outcome: Outcome, decision: Decision, spec: BuildSpec | None, report: Report | None, turn: Turn
 ) -> None:
-    """Says what has happened since the plan."""
+    """Add to an outcome what has happened to its task since the plan."""
     if outcome.result != "failed":
         if spec and decision.request not in (None, keys.request(spec)):
             outcome.detail += "; its task was edited during the run, and the next run builds that"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelkiln import families
 from modelkiln._util import text
-from modelkiln.backends.base import Converter, Order
+from modelkiln.backends.base import CompileInput, Converter
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.choose import choose_compiler, choose_converter, local_toolchain
 from modelkiln.backends.native.refusals import covers
@@ -90,5 +90,5 @@ def compile_library(
     with _scratch_in(output.parent) as folder:
         text.write_json(folder / CHAT_CONFIG, chat_config.for_compiling(active))
         made = folder / target.library
-        compiler.compile(Order(design, folder / CHAT_CONFIG, overrides), target, made)
+        compiler.compile(CompileInput(design, folder / CHAT_CONFIG, overrides), target, made)
         os.replace(made, output)

@@ -8,7 +8,7 @@ import numpy as np
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array
-from modelkiln.backends.base import Compiler, Order, Trial, targets_of
+from modelkiln.backends.base import CompileInput, Compiler, Trial, targets_of
 from modelkiln.backends.mlc import commands, externals, limitations, refusals
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError
@@ -47,10 +47,10 @@ class MlcCompiler(Compiler):
         found = self._mlc
         return [self.name, found.identity, *filter(None, [found.sources, found.options])]
 
-    def _compile(self, order: Order, target: Target, output: Path) -> None:
-        lower = limitations.limits(order.design, order.overrides) if order.design else {}
-        overrides = order.overrides | lower
-        commands.compile_library(self.settings, order.chat_config, overrides, target, output)
+    def _compile(self, inputs: CompileInput, target: Target, output: Path) -> None:
+        lower = limitations.limits(inputs.design, inputs.overrides) if inputs.design else {}
+        overrides = inputs.overrides | lower
+        commands.compile_library(self.settings, inputs.chat_config, overrides, target, output)
         called = externals.called_by(output.read_bytes()) if output.exists() else []
         if lacking := commands.lacking(self.settings, called):
             raise CheckError(refusals.cannot_load(self._mlc, target, lacking))

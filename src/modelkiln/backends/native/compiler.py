@@ -9,7 +9,7 @@ import numpy as np
 from modelkiln._util.gpu import Gpu, misfit
 from modelkiln._util.isolate import isolated
 from modelkiln._util.tensors import Array
-from modelkiln.backends.base import Compiler, Order, Trial, targets_of
+from modelkiln.backends.base import CompileInput, Compiler, Trial, targets_of
 from modelkiln.backends.native import refusals
 from modelkiln.libtvm import offers
 from modelkiln.runtime.chat.dialogue import Dialogue
@@ -54,9 +54,9 @@ class NativeCompiler(Compiler):
         tools = self.toolchain
         return [self.name, tools.compiler_revision, tools.tvm, tools.nvrtc_for(target)]
 
-    def _compile(self, order: Order, target: Target, output: Path) -> None:
-        assert order.design, "require_model refuses a model that has no design"
-        call = partial(compile_library, order.design, target, output, self.settings.thread_count)
+    def _compile(self, inputs: CompileInput, target: Target, output: Path) -> None:
+        assert inputs.design, "require_model refuses a model that has no design"
+        call = partial(compile_library, inputs.design, target, output, self.settings.thread_count)
         isolated(call, f"Compiling {target}")
 
     def runtime(self) -> Runtime:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from modelkiln.backends.base import Compiler, Order
+from modelkiln.backends.base import CompileInput, Compiler
 from modelkiln.backends.choose import all_compilers, design_compiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
@@ -32,7 +32,7 @@ class Libraries:
         self._stage, self._attempt, self._threads = stage, attempt, threads
         self._index, settings = read_index(attempt.store), model.converter.settings
         overrides = plan.spec.effective_overrides
-        self._order = Order(model.design, attempt.folder / CHAT_CONFIG, overrides)
+        self._inputs = CompileInput(model.design, attempt.folder / CHAT_CONFIG, overrides)
         known = all_compilers(toolchain, settings)
         self.compilers = {Target.parse(x.target): known[x.compiler] for x in stage.libraries}
         self.records = [
@@ -91,5 +91,5 @@ class Libraries:
     def _compile(self, target: Target, compiler: Compiler) -> None:
         output = self._attempt.folder / target.library
         with self._attempt.step(f"compile {target}") as step:
-            compiler.compile(self._order, target, output)
+            compiler.compile(self._inputs, target, output)
             step.bytes = output.stat().st_size

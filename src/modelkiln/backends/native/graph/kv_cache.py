@@ -39,7 +39,7 @@ def cached_attention(design: Design) -> Attention:
         raise InputError(
             f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
         )
-    rope = first.rope if design.decoder.plain_heads else None
+    rope = first.rope if design.decoder.has_fused_rope else None
     return replace(first, rope=rope, window=min(filter(None, windows), default=None))
 
 

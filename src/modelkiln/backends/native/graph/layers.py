@@ -54,7 +54,7 @@ class Layers:
     def _layers(self, x: Expr, cache: Expr) -> Expr:
         decoder = self.decoder
         positions, learned = None, []
-        if "positions" in decoder.parts or not decoder.plain_heads:
+        if "positions" in decoder.parts or not decoder.has_fused_rope:
             asking = relax.call_pure_packed(
                 "vm.builtin.attention_kv_cache_get_query_positions",
                 cache,
@@ -82,7 +82,7 @@ class Layers:
         shape = self.decoder.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if self.decoder.plain_heads:  # the cache applies RoPE
+        if self.decoder.has_fused_rope:  # the cache applies RoPE
             return parts[0]
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
