@@ -110,7 +110,7 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
         convert(design.decoder, source.tensors(), quantization, folder, settings)
         inputs = CompileInput(design, folder, {})
         for file, device in libraries.items():
-            jobs.append(partial(compiler.compile, order, device, folder / file))
+            jobs.append(partial(compiler.compile, inputs, device, folder / file))
     pool = ThreadPoolExecutor(settings.thread_count)
     try:
         for number, _ in enumerate(pool.map(lambda job: job(), jobs), 1):

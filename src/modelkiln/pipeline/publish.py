@@ -158,7 +158,7 @@ def publish(
 ) -> Summary:
     """Publish what the store has of a plan's builds, and report on each.
 
-    `specs` are all of the manifest's builds. `causes` only explain the failures that the store shows.
+    `specs` are all of the manifest's builds. `causes` only explain failures that the store shows.
     """
     if plan.options.dry_run:
         return preview(plan)

@@ -119,7 +119,7 @@ def earlier(store: Store, current: Index, name: str | None, to: str | None) -> i
     served = {key: e.version for key, e in _returning(current, name, None).items()}
 
     def is_way_back(entry: Entry) -> bool:
-        if current.role(entry.name, entry.version) in ("rejected", "recalled", "rolled back"):
+        if current.state(entry.name).role(entry.version) in ("rejected", "recalled", "rolled back"):
             return False
         newest = current.models.get(entry.name)
         return newest is None or entry.turn <= newest.turn
