@@ -27,7 +27,7 @@ class Graph(Layers):
     @property
     def captures(self) -> bool:
         """Whether `decode` is made of CUDA graphs."""
-        return self.gpu
+        return bool(self.gpu)
 
     def module(self) -> Any:
         vocab, chunk = self.decoder.vocab_size, self.design.limits.prefill_chunk
