@@ -34,7 +34,7 @@ class Layers:
         self.design = design
         self.decoder = design.decoder
         self.target = target
-        self.gpu = target.kind.name == "cuda"
+        self.gpu: bool = target.kind.name == "cuda"
         self.dtype = main_format(design.quantization).dtype
         self.builder = relax.BlockBuilder()
         self.stored = stored_tensors(self.decoder, design.quantization)
