@@ -52,7 +52,7 @@ def test_one_library_runs_on_each_tvm_with_a_driver_of_either_cuda(tmp_path, sha
     command = [sys.executable, "-c", CHECK, tmp_path]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    packages = environment.get("PYTHONPATH", sysconfig.get_path("platlib"))
+    packages = os.path.realpath(environment.get("PYTHONPATH", sysconfig.get_path("platlib")))
     assert set(re.findall(r"(/.*)/tvm/lib/libtvm_runtime.so", done.stdout)) == {packages}
     assert "libcudart" not in done.stdout, "NVIDIA's own was loaded, and not the driver's"
     assert Runtime(package="apache-tvm", version=tvm) in our_compiler().loads_on()
