@@ -110,7 +110,7 @@ def test_the_default_targets_plan_all_13_tasks(
             "has no fp8_e4m3fn_bf16_block_scale for llama",
         ),
         ({"quantization": "q4f16_2", "gpu_memory": "8GB"}, "need modelkiln's own converter"),
-        ({"quantization": "q4f16_2", "targets": CPU}, "For q4f16_2, set KILN_MLC_PYTHON"),
+        ({"quantization": "q4f16_2", "targets": CPU}, "q4f16_2 needs the mlc compiler"),
     ],
 )
 def test_what_mlc_llm_would_fail_at_or_drop_is_refused(tmp_path, folder_store, changes, cause):
