@@ -121,7 +121,7 @@ def test_an_adapter_alone_finds_its_base_and_both_are_recorded(hub, base, adapte
     assert c.origin.license == "acme-internal"
     edit_json(base / "generation_config.json", top_p=0.5)
     hub.push("org/base", base)
-    assert open_model(a.spec.whereabouts, load_settings(), a.pins).commit == a.commit
+    assert open_model(a.spec.whereabouts, load_settings(), a.pins).commit == a.origin.commit
     assert plan(path, folder_store).decisions[0].job.weights.key != a.weights.key
 
 
