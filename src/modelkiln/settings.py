@@ -36,7 +36,7 @@ _Memory = Annotated[str, Field(pattern=r"^\d+(Mi|Gi)$")]
 
 
 class NamedBuilder(BaseModel):
-    """Each key takes the place of the setting of that name. `image` is KILN_WORKER_IMAGE."""
+    """A builder of KILN_BUILDERS. Its keys replace their settings; `image` is KILN_WORKER_IMAGE."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -164,7 +164,7 @@ class Settings(BaseSettings):
         return value
 
     def of_builder(self, name: str | None) -> "Settings":
-        """As they hold for that builder's pods. None is the default builder."""
+        """The settings of a builder's pods. None is the default builder."""
         if name is None:
             return self if self.gpus else self.model_copy(update={"node_selector": {}})
         if name not in self.builders:
@@ -184,7 +184,7 @@ class Settings(BaseSettings):
         return (own.pool, max(own.gpus, 1)) if pooled else None
 
     def pools_of(self, builders: Iterable[str | None]) -> dict[str, int]:
-        """With the most slots that a task takes of each."""
+        """The pools of these builders, with the most slots that a task takes of each."""
         return dict(sorted(filter(None, map(self.pool_of, builders))))
 
     @property

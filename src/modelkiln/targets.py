@@ -39,14 +39,14 @@ class Target:
 
     @classmethod
     def find(cls, text: str) -> "Target | None":
-        """For what a store holds, which a later release may have written."""
+        """Parse a store's target, or give None for one that only a later release knows."""
         return cls.parse(text) if _PATTERN.fullmatch(text.strip().lower()) else None
 
     def __str__(self) -> str:
         return f"{self.cpu}-cu{self.cuda}-sm{self.sm}" if self.cuda else f"{self.cpu}-cpu"
 
     def rank(self) -> tuple[int, int]:
-        """Of the targets that fit a machine, the highest suits it best."""
+        """A sort key: of the targets that fit a machine, the highest suits it best."""
         return self.sm or 0, self.cuda or 0
 
     @property

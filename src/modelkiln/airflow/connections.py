@@ -33,7 +33,7 @@ def _find(conn_id: str) -> Connection | None:
 
 @contextmanager
 def _kept_fresh(keys: Any) -> Iterator[Path]:
-    """A role's keys last an hour by default, and a build can take longer."""
+    """Keep a role's keys renewed. They last an hour by default, and a build can take longer."""
     done = threading.Event()
 
     def write() -> None:
@@ -69,7 +69,7 @@ def _kept_fresh(keys: Any) -> Iterator[Path]:
 def s3_environment(
     settings: Settings, *, for_source: bool = False, during: ExitStack | None = None
 ) -> dict[str, str]:
-    """With `during`, keys that expire are renewed until that ends."""
+    """boto3's variables for the store's connection. Keys are renewed until `during` ends."""
     wanted = for_source or settings.store.startswith("s3://")
     if not wanted or _find(settings.aws_conn_id) is None:
         return {}

@@ -13,7 +13,7 @@ def container_state(pod: k8s.V1Pod | None, name: str) -> Any:
 
 
 def interruption(pod: k8s.V1Pod, state: Any, waited: int, builder: str | None) -> str | None:
-    """`state` is its container's, and `waited` the seconds that it was allowed to wait."""
+    """How the cluster ended a pod, if it did. The pod could wait `waited` seconds for a node."""
     status, asked = pod.status, pod.spec.containers[0].resources.requests or {}
     conditions = {condition.type: condition for condition in status.conditions or []}
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def read_settings(public_key: Path | None = None) -> "Settings":
-    """`public_key` is the option that takes the place of KILN_PUBLIC_KEY."""
+    """The settings, with the option `public_key` in place of KILN_PUBLIC_KEY."""
     from modelkiln.settings import load_settings
 
     settings = load_settings()

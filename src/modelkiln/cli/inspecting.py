@@ -42,7 +42,7 @@ def _as_json(change: "Change") -> dict[str, Any]:
 
 
 def _by_served_version(name: str, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Programs count on one item for each change of what is served, so the rest go inside them."""
+    """A model's history with one item for each change of what is served, and the rest inside."""
     groups: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
     for item in items:
@@ -93,7 +93,7 @@ def history(
 def _versions(
     address: str | None, name: str, given: list[str], count: int
 ) -> "tuple[Store, Index, list[Entry]]":
-    """Those that were given. What is missing is filled in with the served one and the held one."""
+    """`count` versions of a model: those given, filled up with the served and the held one."""
     from modelkiln.client.choose import published_index
     from modelkiln.store import promotion
     from modelkiln.store.history import find_version

@@ -21,7 +21,7 @@ FINDINGS = TypeAdapter(list[Finding])
 
 
 def tried(subject: str, attempt: Callable[[], str]) -> Finding:
-    """`attempt` says what worked, or raises the error that says what to mend."""
+    """The finding of `attempt`, which says what worked or raises what to mend."""
     try:
         return Finding(subject=subject, state="ok", detail=attempt())
     except KilnError as error:
@@ -37,7 +37,7 @@ def problems(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def within(findings: list[Finding], limit: int) -> bytes:
-    """As JSON. The longest details give way, so that no finding is lost."""
+    """The findings as JSON of at most `limit` bytes. The longest details are cut first."""
     kept = [finding.model_copy() for finding in findings]
     while len(data := FINDINGS.dump_json(kept)) > limit:
         longest = max(kept, key=lambda finding: len(finding.detail))

@@ -60,7 +60,7 @@ def _delete(store: Store) -> str:
 
 
 def examine(store: Store, party: Party, name: str, *, strict: bool = True) -> Iterator[Finding]:
-    """`name` is a builder's or a device's. With `strict`, too many rights are a warning."""
+    """Try the store's rights as the party called `name`. With `strict`, too many are a warning."""
     yield (reading := tried("reading the store", lambda: _read(store)))
     if reading.state != "ok":
         return

@@ -10,7 +10,7 @@ from modelkiln.source import open_model
 
 
 def examine(models: Iterable[Whereabouts], settings: Settings) -> list[Finding]:
-    """One for each that cannot be read, and one for all the rest."""
+    """A finding for each model that cannot be read, and one for all the rest."""
 
     def read(where: Whereabouts) -> str:
         open_model(where, settings).require_access()

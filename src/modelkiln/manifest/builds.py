@@ -137,7 +137,7 @@ def _path(text: str, folder: Path) -> Path:
 
 
 def expand(task: Task, file: ManifestFile, folder: Path) -> list[BuildSpec]:
-    """Raises ValueError where the task and the manifest's defaults do not fit together."""
+    """A task's builds. Raises ValueError if the task does not fit the manifest's defaults."""
     own = {None: task.quantization, True: ["q4f16_1"], False: ["q0f16"]}[task.quantized]
     quantizations = list(dict.fromkeys([*own, *file.default_quantization]))
     if not quantizations:

@@ -85,7 +85,7 @@ class Change(BaseModel):
 
 
 def _only_in(these: Compilers, those: Compilers) -> list[str]:
-    """A target that changes its compiler is named with it, since other runtimes load it then."""
+    """The targets that `those` lack, or have from another compiler, which is then named."""
     return [
         f"{target} ({compiler})" if target in those else target
         for target, compiler in these.items()

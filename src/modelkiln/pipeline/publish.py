@@ -173,7 +173,7 @@ def publish(
     ]
 
     def report(status: Status) -> None:
-        """The causes of failures are kept for the Models page."""
+        """Record each build's outcome in the manifest's status, for the Models page."""
         status.writing.pop(run.token, None)
         for decision, outcome in zip(plan.decisions, outcomes, strict=True):
             last, turn = status.builds.get(outcome.name), plan.turn_of(decision)

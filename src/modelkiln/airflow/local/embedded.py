@@ -32,7 +32,7 @@ dag = build_dag(load_manifest(pathlib.Path(os.environ["{MANIFEST_VARIABLE}"])), 
 
 
 def environment(home: Path) -> dict[str, str]:
-    """The user's own Airflow settings are left out, so that their database is never touched."""
+    """The embedded Airflow's variables. The user's own are left out, to spare their database."""
     inherited = {
         k: v
         for k, v in child_environment().items()
@@ -58,7 +58,7 @@ def migrate(home: Path, output: IO[bytes]) -> None:
 
 
 def new_database(home: Path, output: IO[bytes], cache: Path) -> None:
-    """Migrating takes seconds, so it is done once for each release of Airflow, and copied."""
+    """Give `home` an empty database, copied from one that is migrated once for each Airflow."""
     try:
         empty = cache / f"airflow-{metadata.version('apache-airflow-core')}.db"
     except metadata.PackageNotFoundError:
@@ -77,7 +77,7 @@ def new_database(home: Path, output: IO[bytes], cache: Path) -> None:
 
 
 def deployed_pools() -> dict[str, Any] | None:
-    """Those of the Airflow that this shell is set up for, if any. They are only read."""
+    """The pools of the Airflow that this shell is set up for, if there is one."""
     home = os.environ.get("AIRFLOW_HOME")
     if "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN" not in os.environ and not (
         home and Path(home, "airflow.cfg").exists()

@@ -167,7 +167,7 @@ def logits(request: dict[str, Any]) -> str:
 
 
 def end_with_any_thread() -> None:
-    """When the engine's loop fails, its caller would otherwise wait for ever."""
+    """End the process if any thread fails. The engine's caller would otherwise wait for ever."""
     report = threading.excepthook
 
     def report_and_exit(failure: threading.ExceptHookArgs) -> None:

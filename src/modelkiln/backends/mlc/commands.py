@@ -32,7 +32,7 @@ _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 @contextmanager
 def _environment() -> Iterator[dict[str, str]]:
-    """mlc-llm's CUDA wheels import only beside a driver, or the toolkit's stub of one."""
+    """mlc-llm's variables. Its CUDA wheels import only beside a driver, or a stub of one."""
     gpu = find_gpu()  # first, since it can add to the library path
     environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MLC_MULTI_ARCH")}
     # TVM runs only an nvcc that is on the PATH.
@@ -47,7 +47,7 @@ def _environment() -> Iterator[dict[str, str]]:
 
 
 def _last_words(output: bytes | None) -> str:
-    """TVM can follow an error with pages of the program that it was compiling."""
+    """The end of mlc-llm's output, and its last error, which TVM can follow with pages of IR."""
     said = _COLOUR.sub("", (output or b"").decode(errors="replace"))
     errors = re.findall(r"^[\w.]*Error: .*", said[:-1500], re.MULTILINE)
     return "".join(f"{line[:500]}\n...\n" for line in errors[-1:]) + said[-1500:]
@@ -115,7 +115,7 @@ def describe(settings: Settings) -> Mlc:
 
 
 def lacking(settings: Settings, functions: list[str]) -> list[str]:
-    """Those that its runtime does not have."""
+    """The functions among these that mlc-llm's runtime does not have."""
     return list(_ask(settings, "lacking", functions)) if functions else []
 
 
@@ -136,7 +136,7 @@ def gen_config(
 def convert_weight(
     settings: Settings, source: Path, weights: list[str], quantization: str, folder: Path
 ) -> list[Path]:
-    """The source's format is named, because left to guess, mlc-llm prefers pickles."""
+    """Convert weights, and return their files. Left to guess, mlc-llm would prefer pickles."""
     safe = weights[0].endswith(".safetensors")
     # It writes an index beside a single file of weights, so it gets a folder of links.
     with tempfile.TemporaryDirectory() as links:
@@ -170,7 +170,7 @@ def convert_weight(
 def compile_library(
     settings: Settings, config: Path, overrides: dict[str, int], target: Target, output: Path
 ) -> None:
-    """The mask for padding tokens comes from the config's `active_vocab_size`."""
+    """Compile a library, which masks the tokens past the config's `active_vocab_size`."""
     device: dict[str, object] = {"kind": "llvm", "mtriple": target.triple}
     if target.sm:
         limits = {"max_threads_per_block": 1024, "max_num_threads": 1024, "thread_warp_size": 32}
