@@ -7,6 +7,7 @@ import psutil
 import pytest
 import yaml
 
+from modelkiln import __version__
 from modelkiln.store.index import read_index
 from support import CPU, CUDA, ROOT, cluster, open_store, servers, task, wait_for, write_manifest
 from support.cluster import kubectl
@@ -111,6 +112,15 @@ def test_a_container_that_cannot_start_gives_its_cause_and_holds_back_only_its_b
     assert (result, other, len(deployment.builds())) == ("failed", "built", 1)
     for words in ("did not start (StartError", "executable file not found", "the image of edge"):
         assert words in detail
+
+
+def test_an_image_of_another_release_is_refused_before_any_build_and_by_the_doctor(deployment):
+    other = {"KILN_WORKER_IMAGE": cluster.CHANGED_WORKER}
+    cause = f"is from modelkiln {__version__}.post1, and the planner is {__version__}"
+    with deployment.start(**other) as process:
+        assert cause in process.communicate(timeout=900)[1]
+    assert (process.returncode != 0, deployment.builds()) == (True, [])
+    assert cause in faults(deployment.doctor(**other))["default builder: pod"]
 
 
 def test_a_pod_whose_gpu_is_missing_fails_and_publishes_nothing(deployment):
