@@ -17,9 +17,9 @@ from modelkiln.store.index import read_index
 from support import CPU, DATA, ROOT, kiln, kiln_json, open_store, task, write_manifest
 from support.delivery import deliver, finish, plan, this_toolchain
 from support.models import edit_json, write_model
+from support.released import last_release
 from support.versions import promote, published, served
 
-LAST_RELEASE = "a21eb10"
 NAME = "lorem-q4f16_ft-MLC"
 
 
@@ -50,18 +50,10 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     assert served(store)[NAME] == index.held[NAME].version
 
 
-def source_of(commit, folder):
-    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy lacks the commit {commit}")
-    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
-    return folder / "src"
-
-
 def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_library(
     folder_store, tmp_path
 ):
-    old = {"PYTHONPATH": source_of(LAST_RELEASE, tmp_path), "KILN_STORE": folder_store.address}
+    old = {"PYTHONPATH": last_release(tmp_path), "KILN_STORE": folder_store.address}
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
     edit_json(write_model(tmp_path / "m") / "tokenizer_config.json", chat_template=template)
     path = write_manifest(tmp_path, task(tmp_path / "m", conv_template=None))
@@ -90,7 +82,7 @@ def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_li
 def test_the_last_releases_client_pulls_a_version_of_two_builders_and_verifies_its_export(
     bucket, tmp_path
 ):
-    old = {"PYTHONPATH": source_of(LAST_RELEASE, tmp_path), "KILN_STORE": bucket}
+    old = {"PYTHONPATH": last_release(tmp_path), "KILN_STORE": bucket}
     assert kiln("--version", **old).stdout.strip() != modelkiln.__version__
     path = write_manifest(tmp_path, task(targets={"target": CPU, "builder": "edge"}))
     store = open_store(bucket)

@@ -20,8 +20,9 @@ from modelkiln.store.records import Author
 from modelkiln.store.repair import repair
 from modelkiln.store.reports import read_reports
 from modelkiln.store.status import read_status
-from support import DATA, ROOT, kiln, kiln_json, open_store
+from support import DATA, kiln, kiln_json, open_store
 from support.devices import held, roll_out
+from support.released import last_release
 from support.versions import key_pair, promote, published, served
 
 LOREM = "lorem-q4f16_ft-MLC"
@@ -91,10 +92,7 @@ def test_repair_restores_a21eb10s_last_generation(a21eb10):
 def test_a21eb10s_client_follows_a_signed_store_after_all_that_an_operator_can_do(
     tmp_path, monkeypatch
 ):
-    archive = subprocess.run(["git", "archive", "a21eb10", "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy lacks the commit a21eb10")
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+    source = last_release(tmp_path)
     private, public = key_pair(tmp_path, "key")
     with monkeypatch.context() as patch:
         patch.setenv("KILN_SIGNING_KEY", str(private))
@@ -109,7 +107,7 @@ def test_a21eb10s_client_follows_a_signed_store_after_all_that_an_operator_can_d
     roll_out(store, rolling := held(store), canaries=["orin"])
     gc.collect(store, 1, timedelta(minutes=-1), dry_run=False)
 
-    old = {"PYTHONPATH": tmp_path / "src", "KILN_STORE": store.address, "KILN_PUBLIC_KEY": public}
+    old = {"PYTHONPATH": source, "KILN_STORE": store.address, "KILN_PUBLIC_KEY": public}
     assert kiln_json("pull", "model", "--output", tmp_path / "a", **old)["version"] == good.version
     kiln("sync", "model", "--output", tmp_path / "b", "--no-selftest", KILN_DEVICE="orin", **old)
     assert rolling.version in (tmp_path / "b" / "model" / "current").resolve().name
