@@ -8,6 +8,8 @@ from typing import Literal
 CompilerName = Literal["tvm", "mlc"]
 BUILDER_NAME = r"^[a-z0-9][a-z0-9_-]{0,29}$"
 CPUS = ("x86_64", "aarch64")
+DRAFT = "draft-"
+"""What stands before the names of a draft model's libraries and weights, in a version."""
 _PATTERN = re.compile(r"(x86_64|aarch64)-(?:cpu|cu([1-9]\d{2})-sm([1-9]\d{1,2}))", re.ASCII)
 
 

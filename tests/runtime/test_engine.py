@@ -8,22 +8,12 @@ from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.prompter import load_tokenizer
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.request import Request
-from modelkiln.runtime.engine.sampling import Sampler
 from modelkiln.runtime.engine.scheduler import Engine
 from modelkiln.runtime.engine.vm import builtin
 from support import THREADS
+from support.engines import TURN_END, Recorder, finish, spy_on_steps, turn
 from support.models import write_tokenizer
 from support.shapes import prepare
-
-
-class Recorder(Sampler):
-    def __init__(self, seed, params=None):
-        super().__init__(params or Sampling(), seed=seed)
-        self.logits = []
-
-    def sample(self, logits):
-        self.logits.append(logits.tobytes())
-        return super().sample(logits)
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +28,8 @@ def tokenizer(folder):
     return load_tokenizer((folder / "tokenizer.json").read_text())
 
 
-def spy_on_steps(model, monkeypatch):
-    """The list to which each step's function and tokens are added."""
-    calls, step = [], model.step
-    monkeypatch.setattr(model, "step", lambda *a: calls.append(a[:2]) or step(*a))
-    return calls
+def plain(model):
+    return Engine(model, [], prefix_caching=False, speculation=False)
 
 
 @pytest.mark.parametrize("capacity", [2048, 300], ids=["roomy", "outgrown"])
@@ -50,7 +37,7 @@ def test_requests_that_come_and_go_together_get_the_very_logits_that_they_get_al
     folder, tokenizer, capacity, monkeypatch
 ):
     model = Model(folder, folder / "cpu.so", threads=THREADS, capacity=capacity, sequences=5)
-    engine, draw = Engine(model, [], prefix_caching=False), random.Random(0)
+    engine, draw = plain(model), random.Random(0)
     prompts = [draw.choices(range(500), k=n) for n in (3, 40, 1, 17, 129, 200, 128, 16, 2)]
 
     def requests():
@@ -81,7 +68,7 @@ def test_requests_that_come_and_go_together_get_the_very_logits_that_they_get_al
 
 def answered(model, tokenizer, monkeypatch, *lengths):
     """Requests for 8 tokens, of which the last comes a step late. Each step's kind and requests."""
-    engine, calls = Engine(model, [], prefix_caching=False), spy_on_steps(model, monkeypatch)
+    engine, calls = plain(model), spy_on_steps(model, monkeypatch)
     requests = [Request([5] * n, 8, Recorder(0), Detokenizer(tokenizer, [])) for n in lengths]
     for request in requests[:-1]:
         engine.add(request)
@@ -115,24 +102,9 @@ def test_shorter_prompts_do_not_starve_a_long_one(folder, tokenizer, monkeypatch
     assert prefilled == [[1], [0], [2], [0], [3], [0], [0], [4]]
 
 
-TURN_END = 7
-
-
-def turn(draw, length):
-    return [*draw.choices(range(8, 500), k=length - 1), TURN_END]
-
-
 def asked(prompt, tokenizer, tokens=6, **more):
     sampler = Recorder(len(prompt), Sampling(suppress_tokens=[TURN_END]))
     return Request(prompt, tokens, sampler, Detokenizer(tokenizer, []), **more)
-
-
-def finish(engine, *requests):
-    for request in requests:
-        engine.add(request)
-    while engine.requests:
-        engine.step()
-    return requests
 
 
 def caching(folder, capacity=2048, sequences=5, chunk=None, **options):
@@ -140,7 +112,7 @@ def caching(folder, capacity=2048, sequences=5, chunk=None, **options):
         folder, folder / "cpu.so", threads=THREADS, capacity=capacity, sequences=sequences
     )
     model.chunk = chunk or model.chunk
-    return Engine(model, [TURN_END], **options)
+    return Engine(model, [TURN_END], speculation=False, **options)
 
 
 @pytest.mark.parametrize(("capacity", "chunk"), [(2048, 48), (260, 48), (260, 7), (260, 16)])

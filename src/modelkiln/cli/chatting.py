@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from modelkiln.cli.consuming import PublicKeyOption
 from modelkiln.cli.context import read_settings
 from modelkiln.cli.output import printable, say
-from modelkiln.cli.serving import FolderArgument, LibraryOption, wanted_target
+from modelkiln.cli.serving import FolderArgument, LibraryOption, NoSpeculationOption, wanted_target
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 
@@ -98,6 +98,7 @@ def chat(
         str, typer.Option(metavar="JSON", help="Any sampling parameters, as a task gives them.")
     ] = "{}",
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    no_speculation: NoSpeculationOption = False,
     target: LibraryOption = None,
     public_key: PublicKeyOption = None,
 ) -> None:
@@ -122,6 +123,7 @@ def chat(
         seed=seed,
         threads=settings.thread_count,
         only_question=prompt,
+        speculation=not no_speculation,
     )
     if prompt is None:
         _converse(conversation)

@@ -26,6 +26,10 @@ FolderArgument = Annotated[
 LibraryOption = Annotated[
     str | None, typer.Option(metavar="T", help="The library to run. By default the best that fits.")
 ]
+NoSpeculationOption = Annotated[
+    bool,
+    typer.Option("--no-speculation", help="Decode one token a step. The answers are the same."),
+]
 
 
 def wanted_target(target: str | None) -> str | None:
@@ -75,6 +79,7 @@ def serve(
     no_prefix_cache: Annotated[
         bool, typer.Option("--no-prefix-cache", help="Prefill every prompt from its start.")
     ] = False,
+    no_speculation: NoSpeculationOption = False,
     client_timeout: Annotated[
         int,
         typer.Option(
@@ -124,6 +129,7 @@ def serve(
         queue=queue,
         cache_tokens=cache_tokens,
         prefix_cache=not no_prefix_cache,
+        speculation=not no_speculation,
         client_timeout=client_timeout,
         drain_timeout=drain_timeout,
         load_timeout=settings.check_timeout,

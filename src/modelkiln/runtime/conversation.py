@@ -34,10 +34,11 @@ class Conversation:
         seed: int | None = None,
         threads: int,
         only_question: str | None = None,
+        speculation: bool = True,
     ) -> None:
         """Load a folder. Given the `only_question`, the KV cache is made just large enough."""
         self.turns: list[Message] = []
-        target = check_folder(folder, wanted, public_key).target
+        checked = check_folder(folder, wanted, public_key)
         self._dialogue, self._system, self._seed = Dialogue(folder), system, seed
         self._sampling = sampling.over(self._dialogue.sampling)
         # As in transformers, nothing is drawn unless the version or the user asks for it.
@@ -48,8 +49,9 @@ class Conversation:
             prompt = self._prompt([], only_question)
             require_room(prompt, self._dialogue.context)
             room = len(prompt)
-        model = open_model(folder, target, threads=threads, capacity=room + self._limit)
-        self._engine = Engine(model, self._dialogue.stop_ids)
+        capacity, draft = room + self._limit, speculation and checked.has_draft
+        model = open_model(folder, checked.target, threads=threads, capacity=capacity, draft=draft)
+        self._engine = Engine(model, self._dialogue.stop_ids, speculation=speculation)
 
     def _prompt(self, turns: list[Message], question: str) -> list[int]:
         try:

@@ -15,7 +15,7 @@ from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import load_runtime
 from modelkiln.store.legacy import needs_of
 from modelkiln.store.records import Library, Version
-from modelkiln.targets import Target
+from modelkiln.targets import DRAFT, Target
 
 _UNLISTED = "it is not one of the version's files, and runs only with --target and no public key"
 
@@ -23,6 +23,11 @@ _UNLISTED = "it is not one of the version's files, and runs only with --target a
 class Checked(NamedTuple):
     record: Version
     target: Target
+
+    @property
+    def has_draft(self) -> bool:
+        """Whether the version has a draft model with a library for that target."""
+        return any(file.path == DRAFT + self.target.library for file in self.record.files)
 
 
 def check_folder(folder: Path, wanted: str | None, public_key: Path | None) -> Checked:
@@ -79,10 +84,8 @@ def load_errors_explained(target: Target) -> Iterator[None]:
 
 
 def open_model(
-    folder: Path, target: Target, *, threads: int, capacity: int, sequences: int = 1
+    folder: Path, target: Target, *, threads: int, capacity: int, draft: bool = False
 ) -> Model:
     library, gpu = folder / target.library, bool(target.sm)
     with load_errors_explained(target):
-        return Model(
-            folder, library, threads=threads, gpu=gpu, capacity=capacity, sequences=sequences
-        )
+        return Model(folder, library, threads=threads, gpu=gpu, capacity=capacity, draft=draft)

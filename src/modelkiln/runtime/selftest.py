@@ -11,6 +11,7 @@ from modelkiln._util.gpu import device_name
 from modelkiln._util.isolate import isolated, peak_memory
 from modelkiln.errors import CheckError, InputError
 from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.checks import require_shortcuts_agree
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import free_gpu_memory
 from modelkiln.runtime.folder import Checked, check_folder, open_model
@@ -76,8 +77,9 @@ def _run(folder: Path, version: Version, target: Target, threads: int) -> Report
             "with --force, or try it with `kiln chat`."
         )
     free = free_gpu_memory() if target.sm else 0
-    model = open_model(folder, target, threads=threads, capacity=CAPACITY)
-    error, kl = require_as_built(model, dialogue, folder, Checked(version, target))
+    checked = Checked(version, target)
+    model = open_model(folder, target, threads=threads, capacity=CAPACITY, draft=checked.has_draft)
+    error, kl = require_as_built(model, dialogue, folder, checked)
     prefill, decode = speeds(model)
     return Report(
         target=str(target),
@@ -108,6 +110,7 @@ def require_as_built(
             f"build recorded, with a KL of {kl:.3f}, and {MAX_LOGIT_ERROR:.0%} and "
             f"{MAX_DIVERGENCE} are allowed. {_ADVICE}"
         )
+    require_shortcuts_agree(model, probe.tokens)
     return error, kl
 
 

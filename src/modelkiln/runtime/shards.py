@@ -19,22 +19,25 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if is_weight_file(path.name)]
 
 
-def read_shards(folder: Path) -> dict[str, FileTensor]:
-    """Each tensor as it lies in its shard, where float32 is bfloat16."""
-    index = folder / INDEX_NAMES[0]
+def read_shards(folder: Path, prefix: str = "") -> dict[str, FileTensor]:
+    """Each tensor as it lies in its shard, where float32 is bfloat16.
+
+    `prefix` stands before the names of the index and of its shards.
+    """
+    index = folder / (prefix + INDEX_NAMES[0])
     try:
-        return locate(folder, json.loads(index.read_bytes())["records"])
+        return locate(folder, json.loads(index.read_bytes())["records"], prefix)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot read {index}: {error}. Pull the model again.") from None
 
 
-def locate(folder: Path, shards: list[dict[str, Any]]) -> dict[str, FileTensor]:
+def locate(folder: Path, shards: list[dict[str, Any]], prefix: str = "") -> dict[str, FileTensor]:
     tensors = {}
     for shard in shards:
         for record in shard["records"]:
             narrowed = (record["dtype"], record["format"]) == ("float32", "f32-to-bf16")
             tensors[record["name"]] = FileTensor(
-                folder / shard["dataPath"],
+                folder / (prefix + shard["dataPath"]),
                 record["byteOffset"],
                 tuple(record["shape"]),
                 "bfloat16" if narrowed else record["dtype"],

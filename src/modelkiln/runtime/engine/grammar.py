@@ -71,6 +71,10 @@ class Grammar:
             bool
         )
 
+    def forced(self) -> list[int]:
+        """The tokens that come next, as far as the grammar allows only one continuation."""
+        return self._matchers[0].compute_ff_tokens() if len(self._matchers) == 1 else []
+
     def accept(self, token: int) -> bool:
         """Take the answer's next token, unless it cannot come here. Nothing changes then."""
         if token in self._compiled.stop_ids:

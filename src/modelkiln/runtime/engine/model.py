@@ -1,7 +1,9 @@
 """Loads a model folder and a library as MLC's engine does, and steps it."""
 
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,18 @@ import numpy as np
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.libtvm import ffi
-from modelkiln.runtime.engine.vm import Vm, builtin, shape_of, to_numpy
+from modelkiln.runtime.engine.draft_model import LONGEST_DRAFT, DraftModel, Wish
+from modelkiln.runtime.engine.draws import Draw, Drawn, GpuSampler
+from modelkiln.runtime.engine.vm import Vm, builtin, shape_of, to_numpy, view
 from modelkiln.runtime.shards import read_shards
+from modelkiln.targets import DRAFT
 
 PAGE = 16
 """The tokens in a page of the KV cache."""
-_CHUNK = 256
-"""The most tokens in a step. Other requests wait while one is prefilled, so it is short."""
+FEW_TOKENS = 32
+"""On a GPU too, a step of up to this many tokens gives each the bits that it would get alone."""
+CPU_CHUNK = 256
+"""The most tokens in a CPU's step. More would be no faster, and other requests wait meanwhile."""
 
 
 def require_finite(logits: Array) -> None:
@@ -39,29 +46,60 @@ class Model:
         gpu: bool = False,
         capacity: int = 512,
         sequences: int = 1,
+        draft: bool = False,
+        prefix: str = "",
     ) -> None:
-        """Load a model whose KV cache holds `capacity` tokens of all its sequences together."""
+        """Load a model whose KV cache holds `capacity` tokens of all its sequences together.
+
+        With `draft`, the folder's draft model is loaded too. `prefix` begins the weights' names.
+        """
         self.gpu, self.vm = gpu, Vm(library, gpu=gpu, threads=threads)
         self.metadata: dict[str, Any] = json.loads(self.vm["_metadata"]())
         context = self.metadata["context_window_size"]
         self.sequences = sequences
         self.capacity: int = min(capacity, context * sequences)
         self.max_model_len: int = min(capacity, context)
-        self.chunk: int = min(self.metadata["prefill_chunk_size"], self.capacity, _CHUNK)
-        self.params = self._load_weights(folder)
+        self.chunk: int = min(self.metadata["prefill_chunk_size"], self.capacity)
+        if not gpu:
+            self.chunk = min(self.chunk, CPU_CHUNK)
+        self.params = self._load_weights(folder, prefix)
         widest = max(self.chunk, sequences)
         sizes = (sequences, self.capacity + PAGE * sequences, widest, PAGE, 0)
         self.cache = self.vm["create_tir_paged_kv_cache"](*((n,) for n in sizes))
         self._ids, self._rows = (self.vm.empty([widest], "int32") for _ in range(2))
         self._started: set[int] = set()
+        self._logits: Any = None
+        self._sampler = GpuSampler(self.vm) if self.samples else None
+        self.has_draft = draft
+        if draft:
+            small = Model(
+                folder,
+                library.with_name(DRAFT + library.name),
+                threads=threads,
+                gpu=gpu,
+                capacity=self.capacity + LONGEST_DRAFT * sequences,
+                sequences=sequences,
+                prefix=DRAFT,
+            )
+            self._draft = DraftModel(small)
 
     @property
     def vocab_size(self) -> int:
         """How many tokens the tokenizer has. The logits may be padded beyond that."""
         return int(self.metadata["active_vocab_size"])
 
-    def _load_weights(self, folder: Path) -> Any:
-        shards, loaded = read_shards(folder), []
+    @property
+    def verifies(self) -> bool:
+        """Whether the library can take a `verify` step. Those of earlier releases cannot."""
+        return bool(self.metadata.get("verifies_drafts"))
+
+    @property
+    def samples(self) -> bool:
+        """Whether the library can `sample`, so that logits need not leave its GPU."""
+        return bool(self.metadata.get("samples"))
+
+    def _load_weights(self, folder: Path, prefix: str) -> Any:
+        shards, loaded = read_shards(folder, prefix), []
         for wanted in self.metadata["params"]:
             stored = shards.get(wanted["name"])
             if stored is None or list(stored.shape) != wanted["shape"]:
@@ -77,17 +115,20 @@ class Model:
             loaded.append(self.vm.tensor(values, wanted["dtype"]))
         return ffi.array(loaded)
 
-    def step(
+    def forward(
         self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
-    ) -> Array:
-        """Run one of the four step functions. Returns each sequence's last logits.
+    ) -> None:
+        """Run a step, whose logits stay on the device: a row for each sequence's last token.
 
-        `batch_prefill` gives a row for every token of the sequences that are `scored`.
+        `function` is one of the library's four, or `verify`. That gives a row for every token, with
+        the bits of decoding them in turn, and `batch_prefill` does for the `scored` sequences.
         """
         for sequence in tokens.keys() - self._started:
             builtin("kv_state_add_sequence")(self.cache, sequence)
             self._started.add(sequence)
-        lengths = tuple(map(len, tokens.values()))
+        lengths, verifying = tuple(map(len, tokens.values())), function == "verify"
+        if verifying:
+            function, scored = "batch_prefill", tokens
         ids = [token for part in tokens.values() for token in part]
         embedded = self.vm["embed"](self.vm.tensor(ids, "int32", self._ids), self.params)
         count, hidden = shape_of(embedded)
@@ -97,10 +138,61 @@ class Model:
             rows = np.repeat([sequence in scored for sequence in tokens], lengths)
             rows[np.cumsum(lengths) - 1] = True
             arguments.append(self.vm.tensor(np.flatnonzero(rows), "int32", self._rows))
-        builtin("kv_state_begin_forward")(self.cache, tuple(tokens), lengths)
-        logits = to_numpy(self.vm[function](*arguments, self.cache, self.params)[0])
+        with (self._verifying if verifying else self._stepping)(tuple(tokens), lengths):
+            logits = self.vm[function](*arguments, self.cache, self.params)[0]
+        *counts, width = shape_of(logits)
+        self._logits = view(logits, (math.prod(counts), width), "float32")
+
+    @contextmanager
+    def _stepping(self, *batch: tuple[int, ...]) -> Iterator[None]:
+        builtin("kv_state_begin_forward")(self.cache, *batch)
+        yield
         builtin("kv_state_end_forward")(self.cache)
-        return logits.reshape(-1, logits.shape[-1])
+
+    @contextmanager
+    def _verifying(self, sequences: tuple[int, ...], lengths: tuple[int, ...]) -> Iterator[None]:
+        """A step whose keys join the cache before attention, as a decoded token's do.
+
+        TVM does that only for a step that continues a tree of tokens. So the last token of the
+        sequence with the longest draft is taken out, and its place reserved again as a tree's root.
+        Its keys are still there. No other sequence may share that token's page.
+        """
+        first = sequences[lengths.index(max(lengths))]
+        builtin("kv_state_popn")(self.cache, first, 1)
+        builtin("kv_state_begin_forward")(self.cache, (first,), (1,), (-1,))
+        parents = tuple(
+            node - (sequence != first)
+            for sequence, length in zip(sequences, lengths, strict=True)
+            for node in range(length)
+        )
+        with self._stepping(sequences, lengths, parents):
+            yield
+        whole = tuple(length - 1 for length in lengths)
+        builtin("attention_kv_cache_commit_accepted_token_tree_nodes")(self.cache, sequences, whole)
+
+    def logits(self, first: int = 0, count: int | None = None) -> Array:
+        """Copy rows of the last step's logits from the device, by default all."""
+        rows, width = shape_of(self._logits)
+        shape = (rows - first if count is None else count, width)
+        return to_numpy(view(self._logits, shape, "float32", 4 * first * width))
+
+    def sample(self, draws: Sequence[tuple[int, Draw]]) -> list[Drawn | None]:
+        """Make draws from rows of the last step's logits, on the GPU."""
+        assert self._sampler
+        return self._sampler.sample(self._logits, draws)
+
+    def step(
+        self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
+    ) -> Array:
+        """Run a step as `forward` does, and return its logits."""
+        self.forward(function, tokens, scored)
+        return self.logits()
+
+    def propose(
+        self, wishes: Mapping[int, Wish], running: Collection[int]
+    ) -> dict[int, list[Drawn]]:
+        """The draft model's continuations of some of the `running` sequences."""
+        return self._draft.propose(wishes, running)
 
     def prefill(self, tokens: Sequence[int], sequence: int = 0) -> Array:
         for start in range(0, len(tokens), self.chunk):

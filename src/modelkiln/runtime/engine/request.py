@@ -48,11 +48,14 @@ class Request:
     """Whether the client has left, so that the next step frees the request's KV cache."""
     id: int = field(default_factory=itertools.count().__next__)
     prefixes: list[Prefix] = field(default_factory=list)
-    """Where the engine cuts the prompt into chunks."""
+    """Where the engine may reuse the prompt up to, and where a CPU cuts it into chunks."""
     computed: int = 0
     """How many of its tokens are in the KV cache."""
     cached_tokens: int = 0
     """How many tokens of the prompt came from the prefix cache."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """How many of the drafted tokens became part of the answer."""
 
     @property
     def length(self) -> int:
@@ -66,13 +69,13 @@ class Request:
     def computed_prefixes(self) -> list[Prefix]:
         return [prefix for prefix in self.prefixes if prefix.length <= self.computed]
 
-    def next_tokens(self) -> list[int]:
-        """The next chunk of the prompt, or else the next token of the answer."""
+    def next_tokens(self, chunk: int | None = None) -> list[int]:
+        """The answer's next token. Of the prompt, a `chunk` if given, or up to its next prefix."""
         start = self.computed
         if start >= len(self.prompt):
             return [self.generated[start - len(self.prompt)]]
         ends = (prefix.length for prefix in self.prefixes if prefix.length > start)
-        return self.prompt[start : next(ends, None)]
+        return self.prompt[start : start + chunk if chunk else next(ends, None)]
 
     def advance(
         self, logits: Array, stop_ids: Collection[int], max_model_len: int
@@ -81,8 +84,18 @@ class Request:
         if self.max_tokens == 0:
             return RequestOutput(self, finish_reason="length")
         token = self.sampler.sample(logits)
-        self.generated.append(token)
         logprob = None if self.logprobs is None else logprob_of(token, logits, self.logprobs)
+        return self.append(token, stop_ids, max_model_len, logprob)
+
+    def append(
+        self,
+        token: int,
+        stop_ids: Collection[int],
+        max_model_len: int,
+        logprob: Logprob | None = None,
+    ) -> "RequestOutput":
+        """Add a token that the sampler has taken to the answer."""
+        self.generated.append(token)
         detokenizer, is_stop = self.detokenizer, token in stop_ids
         if (grammar := self.sampler.grammar) and grammar.decides_end:
             detokenizer.ignore_stops()

@@ -18,11 +18,13 @@ from typing import Any, cast
 from modelkiln._util import isolate
 from modelkiln._util.tensors import Array
 from modelkiln.errors import KilnError
+from modelkiln.runtime.engine.draft_model import Wish
+from modelkiln.runtime.engine.draws import Draw, Drawn
 from modelkiln.runtime.engine.model import Model
 
 _LONGEST_CALL = 600
 """The seconds after which a loaded model that has not answered is taken to hang."""
-_PLAIN_DATA = ("gpu", "metadata", "sequences", "capacity", "max_model_len", "chunk")
+_PLAIN_DATA = ("gpu", "metadata", "sequences", "capacity", "max_model_len", "chunk", "has_draft")
 _BUFFER = 2**22
 
 
@@ -89,6 +91,22 @@ class ModelRunner(Model):
         self._process.wait()
         for file in (self._replies, self._socket, self._output):
             file.close()
+
+    def forward(
+        self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
+    ) -> None:
+        self._call("forward", function, tokens, scored)
+
+    def logits(self, first: int = 0, count: int | None = None) -> Array:
+        return cast(Array, self._call("logits", first, count))
+
+    def sample(self, draws: Sequence[tuple[int, Draw]]) -> list[Drawn | None]:
+        return list(self._call("sample", draws))
+
+    def propose(
+        self, wishes: Mapping[int, Wish], running: Collection[int]
+    ) -> dict[int, list[Drawn]]:
+        return dict(self._call("propose", wishes, running))
 
     def step(
         self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()

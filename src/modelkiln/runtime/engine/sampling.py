@@ -1,9 +1,9 @@
 """Chooses each token of an answer, with transformers' logits processors in their order."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
+from modelkiln.runtime.engine.draws import EDIT, Draw
 from modelkiln.runtime.engine.model import require_finite
 
 if TYPE_CHECKING:  # only a request with a grammar needs llguidance
@@ -88,12 +89,6 @@ _CUTOFFS: dict[str, tuple[Callable[..., Array], Collection[float]]] = {
 """The cut-offs in order: what finds the tokens that each keeps, and the values that keep all."""
 
 
-def _known(tokens: Collection[int], scores: Array) -> list[int]:
-    """The tokens that have a score. A model's config may name others."""
-    size = len(scores)
-    return [token for token in tokens if token < size]
-
-
 def _masked(scores: Array, logits: Array, allowed: Array) -> tuple[Array | None, Array]:
     """The ids that a grammar allows, with their scores, or None with the scores of all.
 
@@ -124,6 +119,8 @@ class Sampler:
         self._params, self._stop_ids, self.grammar = params, stop_ids, grammar
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
         self._tokens, self._generated = list(prompt), Counter[int]()
+        self._refused: list[int] = []
+        """The tokens that the grammar has refused in the next place."""
         self._suppressed = set(params.suppress_tokens or ())
         self._shortest = (params.min_length or 0) - len(prompt)
         if params.min_new_tokens is not None:
@@ -134,14 +131,49 @@ class Sampler:
                 self._biases.append((run, -math.inf))
 
     def sample(self, logits: Array) -> int:
-        refused: list[int] = []
         while True:
-            ids, probs = self.candidates(logits, refused)
-            token = int(self._random.choice(ids, p=probs))
-            if not self.grammar or self.grammar.accept(token):
-                self.accept(token)
+            ids, probs = self.candidates(logits, self._refused)
+            if self.offer(token := int(self._random.choice(ids, p=probs))):
                 return token
-            refused.append(token)
+
+    def offer(self, token: int) -> bool:
+        """Take a drawn token as the answer's next, unless the grammar refuses it."""
+        if self.grammar and not self.grammar.accept(token):
+            self._refused.append(token)
+            return False
+        self._refused.clear()
+        self.accept(token)
+        return True
+
+    def draw(self, vocab_size: int) -> Draw | None:
+        """The next token's draw, for a GPU to make. None if it takes parameters that GPUs lack."""
+        params = self._params
+        cutoffs = {} if self._is_greedy else {name: value for name, value, _ in self._cutoffs()}
+        if params.exponential_decay_length_penalty or not cutoffs.keys() <= set(Draw._fields):
+            return None
+        if "top_k" in cutoffs:
+            cutoffs["top_k"] = min(cutoffs["top_k"], vocab_size)
+        return Draw(
+            temperature=0 if self._is_greedy else self._temperature,
+            uniform=self._random.random(dtype=np.float32),
+            edits=self._edits(vocab_size),
+            allowed=self.grammar.allowed() if self.grammar else None,
+            **cutoffs,
+        )
+
+    @property
+    def _temperature(self) -> float:
+        return 1 if self._params.temperature is None else self._params.temperature
+
+    @property
+    def _is_greedy(self) -> bool:
+        return self._params.do_sample is False or self._temperature <= GREEDY
+
+    def _cutoffs(self) -> Iterator[tuple[str, Any, Callable[..., Array]]]:
+        """The cut-offs that apply, in order: each one's name, value and function."""
+        for name, (cutoff, neutral) in _CUTOFFS.items():
+            if (value := getattr(self._params, name)) is not None and value not in neutral:
+                yield name, value, cutoff
 
     def accept(self, token: int) -> None:
         """Count a token as the answer's next."""
@@ -151,11 +183,13 @@ class Sampler:
     def candidates(self, logits: Array, refused: Collection[int] = ()) -> tuple[Array, Array]:
         """The tokens that may come next, and their probabilities. The `refused` may not."""
         require_finite(logits)
-        params, scores = self._params, logits.astype(np.float64)
-        self._penalize(scores)
-        scores[_known(self._forbidden().union(refused), scores)] = -math.inf
-        temperature = 1 if params.temperature is None else params.temperature
-        greedy = params.do_sample is False or temperature <= GREEDY
+        scores, greedy = logits.astype(np.float64), self._is_greedy
+        edits = self._edits(len(scores), refused)
+        edited, penalty = scores[edits["token"]] + edits["bias"], edits["repetition_penalty"]
+        scores[edits["token"]] = (
+            edited * np.where(edited < 0, penalty, 1 / penalty) - edits["penalty"]
+        )
+        self._hasten_end(scores)
         ids, best = None, scores.argmax()
         if (allowed := self.grammar.allowed() if self.grammar else None) is not None:
             allowed[list(refused)] = False
@@ -167,32 +201,44 @@ class Sampler:
         if greedy:
             return np.array([best if ids is None else ids[best]]), np.ones(1)
         ids = np.arange(len(scores)) if ids is None else ids
-        probs = _softmax((scores - scores[best]) / temperature)
-        for name, (cutoff, neutral) in _CUTOFFS.items():
-            if (value := getattr(params, name)) is not None and value not in neutral:
-                kept = cutoff(probs, value)
-                ids, probs = ids[kept], probs[kept] / probs[kept].sum()
+        probs = _softmax((scores - scores[best]) / self._temperature)
+        for _, value, cutoff in self._cutoffs():
+            kept = cutoff(probs, value)
+            ids, probs = ids[kept], probs[kept] / probs[kept].sum()
         return ids, probs
 
-    def _penalize(self, scores: Array) -> None:
-        params, tokens = self._params, self._tokens
+    def _edits(self, vocab_size: int, refused: Collection[int] = ()) -> Array:
+        """The biases and penalties of the tokens that have any. A forbidden one's bias is -inf."""
+        params, biases = self._params, defaultdict[int, float](float)
         for (*before, token), bias in self._biases:
-            if token < len(scores) and (not before or tokens[-len(before) :] == before):
-                scores[token] += bias
-        if (penalty := params.repetition_penalty or 1) != 1:
-            seen = _known(set(tokens), scores)
-            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-        if self._generated and (params.presence_penalty or params.frequency_penalty):
-            each = (params.frequency_penalty or 0) * np.array(list(self._generated.values()))
-            scores[list(self._generated)] -= (params.presence_penalty or 0) + each
+            if not before or self._tokens[-len(before) :] == before:
+                biases[token] += bias
+        biases.update(dict.fromkeys(self._forbidden().union(refused), -math.inf))
+        repeated = set(self._tokens) if (params.repetition_penalty or 1) != 1 else set()
+        counts = self._generated if params.presence_penalty or params.frequency_penalty else {}
+        tokens = sorted(repeated.union(biases, counts))
+        edits = np.zeros(len(tokens), EDIT)
+        edits["token"], edits["repetition_penalty"] = tokens, 1
+
+        def places(some: Collection[int]) -> Array:
+            return np.searchsorted(edits["token"], list(some))
+
+        edits["bias"][places(biases)] = list(biases.values())
+        edits["repetition_penalty"][places(repeated)] = params.repetition_penalty or 1
+        each = (params.frequency_penalty or 0) * np.array(list(counts.values()))
+        edits["penalty"][places(counts)] = (params.presence_penalty or 0) + each
+        return np.asarray(edits[edits["token"] < vocab_size])  # a model's config may name others
+
+    def _hasten_end(self, scores: Array) -> None:
+        params = self._params
         if params.exponential_decay_length_penalty:
             start, factor = params.exponential_decay_length_penalty
             # Beyond e^200 the end is certain already, and the power would overflow.
             growth = math.expm1(
                 min(math.log(factor) * max(self._generated.total() - start, 0), 200)
             )
-            for end in _known(self._stop_ids, scores):
-                if math.isfinite(scores[end]):
+            for end in self._stop_ids:
+                if end < len(scores) and math.isfinite(scores[end]):
                     scores[end] += abs(scores[end]) * growth
 
     def _forbidden(self) -> set[int]:

@@ -1,17 +1,17 @@
 """Answers several requests at once, a step at a time.
 
-Where a request's tokens are cut into steps depends on nothing but those tokens. So its arithmetic,
-and its answer, are those that it would have alone.
+Where a request's prompt is cut into steps depends on nothing but its tokens, and a draft is
+verified as it would be decoded. So its arithmetic, and its answer, are those that it has alone.
 """
 
+import time
 from collections.abc import Collection, Generator, Iterator
 
-from modelkiln._util.tensors import Array
-from modelkiln.errors import InputError
-from modelkiln.runtime.engine.logprobs import logprob_of
-from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.engine.model import CPU_CHUNK, Model
 from modelkiln.runtime.engine.prefix_cache import PrefixCache, prefixes_of
 from modelkiln.runtime.engine.request import Request, RequestOutput, require_room
+from modelkiln.runtime.engine.speculation import Speculator
+from modelkiln.runtime.engine.step import Batch, Step, rows_of
 
 _PREFILLED_A_DECODE = 16
 """How many tokens of prompts are prefilled for each step that running answers get."""
@@ -20,31 +20,30 @@ _MOST_ROWS = 64
 _MOST_CPU_DECODES = 31
 """From 32 sequences with one prefix, TVM's KV cache decodes by other arithmetic."""
 
-_Batch = dict[Request, list[int]]
-
-
-def _rows(request: Request, tokens: list[int]) -> int:
-    """How many rows of logits a request needs of a step with these tokens."""
-    return len(tokens) if request.scores_prompt else 1
-
 
 class Engine:
     """Continuous batching. Requests may be added and aborted while another thread is in `step`."""
 
     def __init__(
-        self, model: Model, stop_ids: Collection[int], *, prefix_caching: bool = True
+        self,
+        model: Model,
+        stop_ids: Collection[int],
+        *,
+        prefix_caching: bool = True,
+        speculation: bool = True,
     ) -> None:
         self.model, self._stop_ids = model, stop_ids
         self.requests: list[Request] = []
         self.running: list[Request] = []
         """The requests that have a place in the batch. The others wait."""
         self._cache = PrefixCache(model, enabled=prefix_caching)
+        self._speculator = Speculator(model) if speculation and model.verifies else None
         self._decodes_owed = 0
         self._passed_over: Request | None = None
 
     def add(self, request: Request) -> None:
         require_room(request.prompt, self.model.max_model_len)
-        chunk = min(self.model.chunk, _MOST_ROWS) if request.scores_prompt else self.model.chunk
+        chunk = min(self.model.chunk, _MOST_ROWS if request.scores_prompt else CPU_CHUNK)
         request.prefixes = prefixes_of(request.prompt, chunk, self._stop_ids)
         self.requests.append(request)
 
@@ -77,19 +76,24 @@ class Engine:
             self._cache.reuse(request, running)
 
     def step(self) -> list[RequestOutput]:
-        """A token for each request that is answering, and at times a chunk of others' prompts."""
+        """Tokens for each request that is answering, and at times a chunk of others' prompts."""
         self._schedule()
-        due = {request: request.next_tokens() for request in self.running}
+        due = {request: self._next_tokens(request) for request in self.running}
         decodes = {request: tokens for request, tokens in due.items() if len(tokens) == 1}
-        prefills: _Batch = {}
+        prefills: Batch = {}
         if decodes and self._decodes_owed:
             self._decodes_owed -= 1
         elif prompts := {request: due[request] for request in due if request not in decodes}:
             prefills = self._next_chunk(prompts)
             self._decodes_owed = sum(map(len, prefills.values())) // _PREFILLED_A_DECODE
-        return [*self._run("batch_prefill", prefills), *self._decode(decodes)]
+        return [*self._run("batch_prefill", prefills, {}), *self._decode(decodes)]
 
-    def _next_chunk(self, prompts: _Batch) -> _Batch:
+    def _next_tokens(self, request: Request) -> list[int]:
+        """A GPU rounds by the size of a step anyway, so it takes all that its library allows."""
+        longest = self.model.gpu and not request.scores_prompt
+        return request.next_tokens(self.model.chunk if longest else None)
+
+    def _next_chunk(self, prompts: Batch) -> Batch:
         """The next prefill batch: least left first, but the oldest never misses two in a row."""
         oldest, room, rows, chosen = next(iter(prompts)), self.model.chunk, _MOST_ROWS, {}
         order = sorted(
@@ -97,49 +101,43 @@ class Engine:
         )
         for request in order:
             tokens = prompts[request]
-            if len(tokens) <= room and _rows(request, tokens) <= rows:
+            if len(tokens) <= room and rows_of(request, tokens) <= rows:
                 chosen[request] = tokens
                 room -= len(tokens)
-                rows -= _rows(request, tokens)
+                rows -= rows_of(request, tokens)
         self._passed_over = None if oldest in chosen else oldest
         return chosen
 
-    def _decode(self, decodes: _Batch) -> Iterator[RequestOutput]:
+    def _decode(self, decodes: Batch) -> Iterator[RequestOutput]:
         most = self.model.sequences if self.model.gpu else _MOST_CPU_DECODES
-        for start in range(0, len(decodes), most):
-            batch = dict(list(decodes.items())[start : start + most])
-            # The first is faster on a GPU.
-            yield from self._run("decode" if len(batch) == 1 else "batch_decode", batch)
+        for first in range(0, len(decodes), most):
+            batch = dict(list(decodes.items())[first : first + most])
+            drafts = self._speculator.drafts(list(batch), self.running) if self._speculator else {}
+            plain = "decode" if len(batch) == 1 else "batch_decode"  # the first is faster on a GPU
+            start = time.perf_counter()
+            outputs = self._run("verify" if drafts else plain, batch, drafts)
+            if self._speculator:
+                drafted = sum(map(len, drafts.values()))
+                self._speculator.record(len(batch), drafted, time.perf_counter() - start)
+            yield from outputs
 
-    def _run(self, function: str, batch: _Batch) -> Iterator[RequestOutput]:
+    def _run(self, function: str, batch: Batch, drafts: Batch) -> list[RequestOutput]:
         if not batch:
-            return
-        self._cache.make_room(batch)
-        scored = [request.id for request in batch if request.scores_prompt]
-        logits = self.model.step(function, {r.id: tokens for r, tokens in batch.items()}, scored)
-        for request, tokens in batch.items():
-            count = _rows(request, tokens)
-            rows, logits = logits[:count, : self.model.vocab_size], logits[count:]
-            self._cache.advance(request, len(tokens))
-            try:
-                self._score_prompt(request, rows)
-                if request.computed < request.length:
-                    continue
-                output = request.advance(rows[-1], self._stop_ids, self.model.max_model_len)
-            except InputError as error:
+            return []
+        self._cache.make_room({r: [*tokens, *drafts.get(r, ())] for r, tokens in batch.items()})
+        gained = Step(self.model, function, batch, drafts, self._stop_ids).outputs()
+        for request, outputs in gained.items():
+            drafted, accepted = len(drafts.get(request, ())), len(outputs[1:])
+            request.drafted_tokens += drafted
+            request.accepted_tokens += accepted
+            if accepted < drafted:
+                self.model.pop_tokens(request.id, drafted - accepted)
+            self._cache.advance(request, len(batch[request]) + accepted)
+            if outputs and outputs[-1].error:
                 self._preempt(request)  # so that nothing of it is kept
-                output = RequestOutput(request, error=error)
-            if output.finish_reason or output.error:
+            if outputs and (outputs[-1].finish_reason or outputs[-1].error):
                 self._remove(request)
-            yield output
-
-    def _score_prompt(self, request: Request, rows: Array) -> None:
-        """Score the prompt's tokens that follow these rows, unless this step is a replay."""
-        if (scores := request.prompt_logprobs) is None:
-            return
-        for position, row in enumerate(rows, request.computed - len(rows) + 1):
-            if len(scores) < position < len(request.prompt):
-                scores.append(logprob_of(request.prompt[position], row, request.logprobs or 0))
+        return [output for outputs in gained.values() for output in outputs]
 
     def generate(self, request: Request) -> Generator[RequestOutput, None, None]:
         """Stream the answer to an engine's only request."""

@@ -27,6 +27,12 @@ def shape_of(tensor: ffi.Object) -> tuple[int, ...]:
     return tuple((ctypes.c_int64 * axes).from_address(shape))
 
 
+def view(tensor: ffi.Object, shape: Sequence[int], dtype: str, offset: int = 0) -> Any:
+    """Part of a tensor's memory, from `offset` bytes on, as another tensor."""
+    create = ffi.function("runtime.TVMTensorCreateView")
+    return create(tensor, tuple(shape), ffi.dtype(dtype), offset)
+
+
 def to_numpy(tensor: ffi.Object) -> Array:
     *_, code, bits, _, _ = tensor.fields(_DL_TENSOR)
     values: Array = np.empty(shape_of(tensor), f"{ffi.DTYPES[code]}{bits}")
@@ -80,11 +86,7 @@ class Vm:
     def tensor(self, values: Any, dtype: str, room: ffi.Object | None = None) -> Any:
         """Copy values to the device, into `room` if given: allocating on a GPU is slow."""
         array = np.ascontiguousarray(values, dtype)
-        if room is None:
-            made = self.empty(array.shape, dtype)
-        else:
-            view = ffi.function("runtime.TVMTensorCreateView")
-            made = view(room, array.shape, ffi.dtype(dtype), 0)
+        made = self.empty(array.shape, dtype) if room is None else view(room, array.shape, dtype)
         if array.size:
             copy = ffi.function("runtime.TVMTensorCopyFromBytes")
             copy(made, ffi.pointer(array.ctypes.data), array.nbytes)

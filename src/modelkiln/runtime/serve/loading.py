@@ -35,6 +35,7 @@ def _start_runner(folder: Path, checked: Checked, options: Options, capacity: in
             gpu=bool(checked.target.sm),
             capacity=capacity,
             sequences=options.batch,
+            draft=options.speculation and checked.has_draft,
         )
 
 
@@ -64,7 +65,12 @@ def load(folder: Path, checked: Checked, options: Options, *, test: bool) -> Loa
     )
     return Loaded(
         ServedModel(record.name, record.version, dialogue, context, runner.vocab_size),
-        Engine(runner, dialogue.stop_ids, prefix_caching=options.prefix_cache),
+        Engine(
+            runner,
+            dialogue.stop_ids,
+            prefix_caching=options.prefix_cache,
+            speculation=options.speculation,
+        ),
         runner,
         speed,
     )

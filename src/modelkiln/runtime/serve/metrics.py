@@ -39,6 +39,10 @@ class Metrics:
         self._generated = self._counter("vllm:generation_tokens", "Tokens made.").labels(name)
         self._queries = self._counter("vllm:prefix_cache_queries", "Tokens sought.").labels(name)
         self._hits = self._counter("vllm:prefix_cache_hits", "Tokens found.").labels(name)
+        self._drafted, self._accepted = (
+            self._counter(f"vllm:spec_decode_num_{kind}_tokens", meaning).labels(name)
+            for kind, meaning in (("draft", "Tokens guessed."), ("accepted", "Right guesses."))
+        )
         self._finished = self._counter("vllm:request_success", "Answers.", "finished_reason")
         self._errors = self._counter("kiln:request_errors", "Errors, in streams too.", "status")
         self._reloads = self._counter("kiln:reloads", "Reloads that have ended.", "result")
@@ -124,6 +128,8 @@ class Metrics:
                     self._generated.inc()
                 if output.finish_reason:
                     self._finished.labels(self._name, output.finish_reason).inc()
+                    self._drafted.inc(request.drafted_tokens)
+                    self._accepted.inc(request.accepted_tokens)
                     self._whole.observe(now - arrived)
                 yield output
         except ApiError as error:

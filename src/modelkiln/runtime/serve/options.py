@@ -17,6 +17,7 @@ class Options:
     queue: int
     cache_tokens: int
     prefix_cache: bool
+    speculation: bool
     client_timeout: int
     drain_timeout: int
     load_timeout: int
