@@ -115,6 +115,14 @@ def flat(buffer: Buffer, count: Expr, dtype: str | None = None) -> Buffer:
     return T.decl_buffer((wide(count),), dtype or str(buffer.dtype), data=buffer.data)
 
 
+def address(element: Expr) -> Expr:
+    """A pointer to a buffer's element. With `address_of`, TVM would shrink the buffer to it."""
+    offset: Expr = 0
+    for index, extent in zip(element.indices, element.buffer.shape, strict=True):
+        offset = offset * wide(extent) + wide(index)
+    return element.buffer.access_ptr("rw", offset=offset)
+
+
 def local(count: int, dtype: str) -> Buffer:
     return T.alloc_buffer((count,), dtype, scope="local")
 

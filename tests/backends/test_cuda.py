@@ -16,8 +16,8 @@ from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.backends.native.graph import operators
 from modelkiln.backends.native.graph.functions import Graph, tensor
 from modelkiln.errors import CheckError
-from modelkiln.kit import linears
-from modelkiln.kit.timing import Layer
+from modelkiln.kit import kernels
+from modelkiln.kit.timing import Kernels, Layer
 from modelkiln.libtvm import offers
 from modelkiln.settings import load_settings
 from modelkiln.store.records import Runtime
@@ -78,7 +78,7 @@ def test_each_cuda_13_target_has_machine_code_for_its_own_gpu(tmp_path, cpu, sm)
         tool(f"{cpu}-linux-gnu-gcc")
     target, layer = Target(cpu, 130, sm), Layer("q4f16_ft", "up", 64, 64, "float16", [])
     our_compiler().require_target(target)
-    linears.build([layer], target, tmp_path / "up.so", THREADS)
+    kernels.build(Kernels([layer], [], [], 8), target, tmp_path / "up.so", THREADS)
     data = (tmp_path / "up.so").read_bytes()
     assert (cubin.library_cpu(data), cubin.machine_code(data)) == (cpu, {sm})
     assert b"release 13.0" in data

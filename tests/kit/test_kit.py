@@ -15,6 +15,7 @@ import pytest
 from modelkiln._util.gpu import find_gpu
 from modelkiln.families import FAMILIES
 from modelkiln.kit import write
+from modelkiln.kit.attention import Heads
 from modelkiln.kit.models import MODELS
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target
@@ -24,6 +25,7 @@ from support.libraries import in_this_process, shared_library
 
 pytestmark = pytest.mark.xdist_group("kit")
 SMALLEST = "llama-q0f32"
+SMALL = {"ATTENTIONS": [Heads("small", 2, 1, 64)], "CONTEXTS": [9, 70], "VOCAB_SIZE": 2100}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,7 @@ def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kit") / "a kit"
     with (
         in_this_process(),
-        patch.object(write, "SIZES", {"up": (128, 192)}),
+        patch.multiple(write, SIZES={"up": (128, 192)}, **SMALL),
         patch.object(write, "isolated", lambda call, _: shared_library(*call.args[:3], call.func)),
     ):
         assert write.write_kit(folder, Target.parse(CUDA), None, load_settings()) < 30e6
@@ -67,11 +69,15 @@ def test_it_has_every_family_and_every_format():
     assert {FAMILIES[config["model_type"]] for config, _ in MODELS.values()} == {*FAMILIES.values()}
 
 
-def test_it_passes_and_times_every_format(kit, run, tmp_path):
-    assert run(kit, "--tokens", "9", "--json", tmp_path / "out.json").endswith("All passed.\n")
+def test_it_passes_and_times_every_kernel(kit, run, tmp_path):
+    assert run(kit, "--tokens", "33", "--json", tmp_path / "out.json").endswith("All passed.\n")
     results = json.loads((tmp_path / "out.json").read_text())
     assert (len(results["logit_errors"]), results["gpu"]) == (len(MODELS), {"sm": 80, "cuda": 126})
-    assert [row["kernel"] for row in results["linears"]] == [f"up_{q}" for q in QUANTIZATIONS]
+    assert {row["kernel"] for row in results["kernels"] if row["seconds"]} == {
+        *(f"up_{quantization}" for quantization in QUANTIZATIONS),
+        *(f"attention_{kind}_small" for kind in ("decode", "prefill", "fresh")),
+        "sample_tokens",
+    }
 
 
 def test_it_fails_when_a_weight_is_spoiled(kit, run, tmp_path):

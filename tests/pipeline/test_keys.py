@@ -100,7 +100,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.model_validate_json(BUILDER).model_copy(
-        update={"compiler_revision": 5, "revisions": {"source": 3, "calibrated": 2}}
+        update={"compiler_revision": 6, "revisions": {"source": 3, "calibrated": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 

@@ -1,4 +1,4 @@
-"""Runs one kernel by itself, on the CPU or the emulated GPU."""
+"""Runs kernels by themselves, on the CPU or the emulated GPU."""
 
 import os
 import pickle
@@ -14,9 +14,9 @@ _CALL = """
 import pathlib, pickle, sys, numpy
 from modelkiln.runtime.engine.vm import Vm, to_numpy
 vm, calls = Vm(pathlib.Path(sys.argv[1]), gpu="sm" in sys.argv[2], threads=2), []
-for given in pickle.load(sys.stdin.buffer):
+for name, given in pickle.load(sys.stdin.buffer):
     made = {n: vm.tensor(a, str(a.dtype)) for n, a in enumerate(given) if hasattr(a, "dtype")}
-    vm["kernel"](*(made.get(n, a) for n, a in enumerate(given)))
+    vm[name](*(made.get(n, a) for n, a in enumerate(given)))
     calls.append(list(map(to_numpy, made.values())))
 pickle.dump(calls, sys.stdout.buffer)
 """
@@ -27,9 +27,14 @@ def run_kernel(make, target_name, folder, calls):
 
     A GPU's launches are logged in `folder`/log.
     """
+    return run_kernels({"kernel": make}, target_name, folder, [("kernel", c) for c in calls])
+
+
+def run_kernels(makers, target_name, folder, calls):
+    """The same for several kernels by name. Each call is a name and its arguments."""
     target, path = Target.parse(target_name), folder / "kernel.so"
     with for_emulator(target):
-        library.build_kernels({"kernel": make}, target, path, THREADS)
+        library.build_kernels(makers, target, path, THREADS)
     driver = cuda_emulator.build_driver(folder / "driver", 126) if target.sm else {}
     done = subprocess.run(
         [sys.executable, "-c", _CALL, path, target_name],

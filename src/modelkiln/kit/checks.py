@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
+from modelkiln.runtime.engine.draws import EDIT, SAMPLER, Draw
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import to_numpy
 from modelkiln.runtime.probe import relative_error
@@ -15,6 +16,7 @@ from modelkiln.runtime.probe import relative_error
 ACTIVE = 500
 """The tokens of the small models that are not padding."""
 PROMPTS = {1: list(range(5, 75)), 2: [9, 8, 7], 3: [400]}
+_DRAWS = 12
 _MORE = [3, 4, 5, 6, 7]
 _STEPS = ["batch_prefill"] * 3 + ["prefill"] + ["batch_decode"] * 3 + ["decode"]
 
@@ -41,6 +43,7 @@ def check_batches(model: Model, batched: Array) -> None:
     """Checks that single and forked sequences give the logits that `steps` gave in batches."""
     alone = [model.prefill(prompt, sequence) for sequence, prompt in PROMPTS.items()]
     alone += [model.prefill(_MORE, 1), *(model.decode(s, s) for s in PROMPTS), model.decode(11, 2)]
+    _check_verifying(model)
     # The engine forks sequences that share a prefix, which copies a page.
     model.fork(1, 4, 66)
     require_close("A forked sequence", model.prefill(PROMPTS[1][66:], 4), alone[0], 0.005)
@@ -51,6 +54,20 @@ def check_batches(model: Model, batched: Array) -> None:
         model.remove_sequence(sequence)
     for name, got, expected in zip(_STEPS, batched, alone, strict=True):
         require_close(f"{name}, against single steps,", got, expected, 0.005)
+
+
+def _check_verifying(model: Model) -> None:
+    """Checks a draft that crosses into another page, beside a sequence that has none."""
+    drafts = {2: [20], 1: [21, 22, 23, 24, 25]}
+    verified = model.step("verify", drafts)
+    for sequence, tokens in drafts.items():
+        model.pop_tokens(sequence, len(tokens))
+    decoded = [model.decode(token, sequence) for sequence in drafts for token in drafts[sequence]]
+    for sequence, tokens in drafts.items():
+        model.pop_tokens(sequence, len(tokens))
+    if not np.array_equal(verified, decoded):
+        error = relative_error(verified, np.array(decoded))
+        raise CheckError(f"A verified draft lacks the bits of decoding it, and is {error:.2g} off.")
 
 
 def _call(model: Model, name: str, *arrays: Any) -> Any:
@@ -130,6 +147,25 @@ def check_sampler(model: Model) -> None:
     _expect(model, drawn, "sample_with_top_p", values, ids, uniform, rows, top_p)
 
 
+def check_draws(model: Model) -> None:
+    """Checks the engine's own sampler, on the logits of a step, at evenly spread random numbers."""
+    logits = model.step("batch_prefill", {0: [3, 4]}, [0])[1, : model.vocab_size].astype(float)
+    ranked, edits = np.argsort(-logits), np.zeros(2, EDIT)
+    edits[:] = [(ranked[0], -np.inf, 1, 0), (ranked[9], 1, 1.3, -0.5)]
+    allowed = np.arange(len(logits)) != ranked[1]
+    edited = logits[ranked[9]] + 1
+    logits[ranked[:2]], logits[ranked[9]] = -np.inf, edited * (1.3 if edited < 0 else 1 / 1.3) + 0.5
+    best = np.argsort(-logits)[:6]
+    probs = np.exp((logits[best] - logits.max()) / 0.5)
+    probs *= probs.cumsum() - probs < 0.8 * probs.sum()
+    draws = [Draw(0.5, 6, 0.8, 0, u, edits, allowed) for u in (np.arange(_DRAWS) + 0.5) / _DRAWS]
+    greedy, *drawn = model.sample([(1, draw) for draw in [Draw(), *draws]])
+    model.remove_sequence()
+    counts = [sum(bool(own and own.token == token) for own in drawn) for token in best]
+    assert_array_equal([greedy and greedy.token, sum(counts)], [ranked[0], _DRAWS], SAMPLER)
+    assert_allclose(counts, _DRAWS * probs / probs.sum(), atol=1, err_msg=SAMPLER)
+
+
 def check_model(folder: Path, threads: int) -> float:
     """Holds cuda.so to cpu.so, and returns the greatest error of its logits."""
     cpu, gpu = (
@@ -145,6 +181,7 @@ def check_model(folder: Path, threads: int) -> float:
     try:
         check_logit_functions(gpu)
         check_sampler(gpu)
+        check_draws(gpu)
     except AssertionError as error:
         raise CheckError(" ".join(str(error).split())[:600]) from None
     return max(errors)

@@ -55,26 +55,33 @@ class Run:
                 errors[name] = error
                 print(f"{name:18} agrees with the CPU to {error:.3%}", flush=True)
 
-    def time_linears(self, prefill: int) -> None:
-        folder = self.kit / "linears"
+    def time_kernels(self, prefill: int) -> None:
+        folder, kernels = self.kit / "kernels", timing.Kernels.load(self.contents["kernels"])
         bandwidth = self.attempt("bandwidth", partial(timing.bandwidth, folder / "cuda.so"))
         if bandwidth is None:
             return
         rows: list[dict[str, object]] = []
-        self.results |= {"bytes_per_second": bandwidth, "prefill_tokens": prefill, "linears": rows}
+        self.results |= {"bytes_per_second": bandwidth, "kernels": rows}
         print(f"\nCopying, the GPU's memory moves {text.size(bandwidth)} a second.")
-        print(f"{'Linear kernel':30} {'1 token':>12} {'of bandwidth':>13} {prefill:>9} tokens")
-        for layer in (timing.Layer(**fields) for fields in self.contents["linears"]):
-            call = partial(timing.time_layer, folder, layer, prefill, self.threads)
-            if timed := self.attempt(layer.function, call):
-                share = layer.bytes / timed.decode_seconds / bandwidth
-                flops = 2 * prefill * layer.rows * layer.columns / timed.prefill_seconds
-                rows.append({"kernel": layer.function, "share": share, "flops": flops})
-                rows[-1] |= asdict(timed)
-                label = f"{layer.quantization} {layer.name} {layer.rows}x{layer.columns}"
+        print(f"{'Kernel':32} {'Tokens':22} {'us':>9} {'Of bandwidth':>13} {'TFLOP/s':>8}")
+        calls = {
+            layer.function: partial(timing.time_layer, folder, layer, prefill, self.threads)
+            for layer in kernels.linears
+        }
+        for heads in kernels.attentions:
+            sizes = heads, kernels.contexts, prefill, self.threads
+            calls[f"attention {heads.name}"] = partial(timing.time_attention, folder, *sizes)
+        calls["sampler"] = partial(timing.time_sampler, folder, kernels.vocab_size)
+        for name, call in calls.items():
+            for timed in self.attempt(name, call) or []:
+                share, flops = (
+                    timed.bytes / timed.seconds / bandwidth,
+                    timed.operations / timed.seconds,
+                )
+                rows.append(asdict(timed) | {"share": share, "flops": flops})
                 print(
-                    f"{label:30} {timed.decode_seconds * 1e6:9.1f} us {share:13.0%} "
-                    f"{flops / 1e12:8.2f} TFLOP/s",
+                    f"{timed.kernel:32} {timed.work:22} {timed.seconds * 1e6:9.1f} {share:13.0%} "
+                    f"{flops / 1e12:8.2f}",
                     flush=True,
                 )
 
@@ -106,7 +113,7 @@ def main(kit: Path) -> int:
     run.check_files()
     run.check_models(arguments.only or [])
     if not (arguments.only or arguments.no_timing):
-        run.time_linears(arguments.tokens)
+        run.time_kernels(arguments.tokens)
     if arguments.json:
         text.write_json(
             arguments.json, run.results | {"gpu": asdict(gpu), "failures": run.failures}

@@ -18,8 +18,9 @@ from modelkiln.backends.base import CompileInput, Compiler
 from modelkiln.backends.choose import choose_compiler, local_toolchain
 from modelkiln.errors import InputError
 from modelkiln.kit import CONTENTS, models
+from modelkiln.kit.attention import Heads
 from modelkiln.kit.checks import ACTIVE
-from modelkiln.kit.timing import Layer
+from modelkiln.kit.timing import Kernels, Layer
 from modelkiln.libtvm import loading
 from modelkiln.quantization.plain import convert
 from modelkiln.settings import Settings
@@ -32,6 +33,13 @@ log = logging.getLogger(__name__)
 
 SIZES = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (28672, 4096), "down": (4096, 14336)}
 """The rows and columns of a layer of Llama 3.1 8B."""
+ATTENTIONS = [
+    Heads("llama", 32, 8, 128),
+    Heads("smollm", 32, 32, 64),
+    Heads("gemma2", 16, 8, 256, window=4096, cap=50.0),
+    Heads("float32", 32, 8, 128, "float32"),
+]
+CONTEXTS, VOCAB_SIZE = [128, 1024, 8192], 128_256
 _RUNTIME = (loading.FFI, loading.RUNTIME, loading.CUDA_BACKEND, *loading.CUDART.values())
 _WHEELS = ("apache-tvm", "apache-tvm-ffi", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
 _MAIN = """\
@@ -74,10 +82,10 @@ def _layers() -> list[Layer]:
     return layers
 
 
-def build_linears(layers: list[Layer], target: Target, output: Path, threads: int) -> None:
-    from modelkiln.kit import linears
+def build_kernels(timed: Kernels, target: Target, output: Path, threads: int) -> None:
+    from modelkiln.kit import kernels
 
-    linears.build(layers, target, output, threads)
+    kernels.build(timed, target, output, threads)
 
 
 def _copy_programs(kit: Path, runtime: dict[str, Path]) -> None:
@@ -94,14 +102,15 @@ def _copy_programs(kit: Path, runtime: dict[str, Path]) -> None:
 
 
 def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[str, object]:
-    """Writes the kit's models and linear kernels, and returns their entries for kit.json."""
+    """Writes the kit's models and timed kernels, and returns their entries for kit.json."""
     settings = compiler.settings
-    libraries, layers = {"cuda.so": target, "cpu.so": Target(target.cpu)}, _layers()
+    libraries = {"cuda.so": target, "cpu.so": Target(target.cpu)}
+    timed = Kernels(_layers(), ATTENTIONS, CONTEXTS, VOCAB_SIZE)
     jobs: list[Callable[[], object]] = []
-    (kit / "linears").mkdir(parents=True)
+    (kit / "kernels").mkdir(parents=True)
     for file, device in libraries.items():
-        call = partial(build_linears, layers, device, kit / "linears" / file, settings.thread_count)
-        jobs.append(partial(isolated, call, "Compiling the linear kernels"))
+        call = partial(build_kernels, timed, device, kit / "kernels" / file, settings.thread_count)
+        jobs.append(partial(isolated, call, "Compiling the timed kernels"))
     for name, (config, quantization) in models.MODELS.items():
         folder = kit / "models" / name
         folder.mkdir(parents=True)
@@ -117,7 +126,7 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
             log.info("Compiled %d of %d libraries.", number, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
-    return {"models": list(models.MODELS), "linears": list(map(asdict, layers))}
+    return {"models": list(models.MODELS), "kernels": asdict(timed)}
 
 
 def write_kit(output: Path, target: Target, packages: Path | None, settings: Settings) -> int:

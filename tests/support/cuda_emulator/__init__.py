@@ -23,6 +23,7 @@ from support import tool
 
 HERE = Path(__file__).parent
 OPTIONS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
+OPTIONS.append(f"-I{nvrtc.KERNELS}")  # after the twin of its primitives
 if host_cpu() == "x86_64":
     OPTIONS.append("-mf16c")  # without which each use of a half is a call
 CHECKS = ["-Og", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
@@ -32,7 +33,7 @@ COUNTING = [
     "--param=asan-instrumentation-with-call-threshold=0",
 ]
 """In the place of CHECKS, these make each launch log the bytes that it moves."""
-KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\(')
+KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)[\d, ]*\) )?(\w+)\(')
 
 
 def kernels_folder():
@@ -98,7 +99,7 @@ def emulating():
 
 
 def _for_the_host(source):
-    ours = re.findall(r"__device__ inline half2 kiln_.*\n", source)
+    ours = re.findall(r"^(?:#include <\w+\.cuh>|namespace kiln ).*\n", source, re.MULTILINE)
     text = "".join(ours) + source[KERNEL.search(source).start() :]
     text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", text)
     entries = {f"ENTRY({name}, {threads or 1024})\n" for threads, name in KERNEL.findall(text)}

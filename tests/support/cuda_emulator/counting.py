@@ -12,6 +12,8 @@ class Launch:
     threads: int
     moved: int
     """The bytes of device memory that its threads load and store, if it was built to count them."""
+    on_tensor_cores: int
+    """The multiplications that its matrix instructions make, with those of padding."""
 
 
 def read(log):

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 #include <utility>
 
 #include "scheduler.h"
@@ -11,7 +10,9 @@
 #define __global__
 #define __device__
 #define __host__
-#define __launch_bounds__(n)
+#define __shared__ static
+#define __threadfence()
+#define __launch_bounds__(...)
 #define __syncthreads() sync_block()
 #define __syncwarp() sync_warp()
 #define __activemask() 0xffffffffu
@@ -38,15 +39,14 @@ inline uint __pack_half2(half x, half y) {
   memcpy(&bits, &pair, 4);
   return bits;
 }
-inline half2 __hfma2(half2 a, half2 b, half2 c) {
-  *(uint*)&c = fma_pairs(*(uint*)&a, *(uint*)&b, *(uint*)&c);
-  return c;
-}
-inline half2 __hmul2(half2 a, half2 b) { return __hfma2(a, b, {0, 0}); }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
+inline uint __float_as_uint(float x) { return *(uint*)&x; }
+inline float __uint_as_float(uint x) { return *(float*)&x; }
+inline uint atomicAdd(uint* at, uint more) { return std::exchange(*at, *at + more); }
+inline uint atomicInc(uint* at, uint last) { return std::exchange(*at, *at >= last ? 0 : *at + 1); }
 
 template <class T> T from_lane(T value, int lane) {
   uint64_t bits = 0;
@@ -55,43 +55,16 @@ template <class T> T from_lane(T value, int lane) {
   memcpy(&value, &bits, sizeof value);
   return value;
 }
-template <class T> T __shfl_sync(uint, T value, int lane, int width) {
+template <class T> T __shfl_sync(uint, T value, int lane, int width = 32) {
   return from_lane(value, this_lane() / width * width + lane % width);
+}
+template <class T> T __shfl_xor_sync(uint, T value, int bits) { return from_lane(value, this_lane() ^ bits); }
+template <class T> T __shfl_up_sync(uint, T value, int delta) {
+  return from_lane(value, this_lane() - (this_lane() >= delta ? delta : 0));
 }
 template <class T> T __shfl_down_sync(uint, T value, int delta, int width) {
   return from_lane(value, this_lane() + (this_lane() % width + delta < width ? delta : 0));
 }
-
-// A warp shares a fragment. Here its first lane holds all of it.
-namespace nvcuda::wmma {
-struct matrix_a;
-struct matrix_b;
-struct accumulator;
-struct row_major;
-struct col_major;
-enum layout_t { mem_row_major };
-template <class Use, int M, int N, int K, class T, class Layout = row_major> struct fragment {
-  static constexpr bool by_row = std::is_same_v<Layout, row_major>;
-  Fragment at;
-};
-inline void require_aligned(const void* data, size_t pitch_bytes) {
-  if ((uintptr_t)data % 32 || pitch_bytes % 16) fail("a fragment's memory is misaligned");
-}
-#define EACH_ELEMENT \
-  if (this_lane() == 0) for (int i = 0; i < 16; i++) for (int j = 0; j < 16; j++)
-template <class F> void fill_fragment(F& f, float value) { EACH_ELEMENT f.at[i][j] = value; }
-template <class F> void load_matrix_sync(F& f, const half* data, int pitch) {
-  require_aligned(data, pitch * sizeof *data);
-  load_fragment(f.at, data, F::by_row ? pitch : 1, F::by_row ? 1 : pitch);
-}
-template <class F> void store_matrix_sync(float* data, F& f, int pitch, layout_t) {
-  require_aligned(data, pitch * sizeof *data);
-  EACH_ELEMENT data[i * pitch + j] = f.at[i][j];
-}
-template <class C, class A, class B> void mma_sync(C& d, A& a, B& b, C& c) {
-  multiply_fragments(d.at, a.at, b.at, c.at);
-}
-}  // namespace nvcuda::wmma
 
 template <class... A> void copy_arguments(void (*)(A...), void** from, Call* call) {
   static_assert(sizeof...(A) <= sizeof call->arguments / 8 && ((sizeof(A) <= 8) && ...));

@@ -31,11 +31,12 @@ struct Thread {
   // Shuffles use these in turn, so that one cannot overwrite what a lane has yet to read.
   uint64_t slots[2];
   int turn;
+  std::vector<std::pair<void*, const void*>> copies;
   char stack[64 * 1024];
 } threads[1024];
 jmp_buf scheduler;
 int current;
-size_t allocated, moved;
+size_t allocated, moved, on_tensor_cores;
 std::map<char*, char*> memory;  // the end of each allocation, and its start
 struct Function {
   std::string name;
@@ -59,8 +60,15 @@ void pause_at(State state) {
 void serve() {
   for (;;) {
     running->call.run(running->call.arguments);
+    if (!threads[current].copies.empty()) fail("a thread ends before its copies");
     pause_at(DONE);
   }
+}
+
+void meet_whole_warp() {
+  if (threads[current ^ 1].state == DONE || threads[current ^ 16].state == DONE)
+    fail("only part of a warp is at a matrix instruction");
+  pause_at(AT_WARP_BARRIER);
 }
 
 // A context only starts a thread. Switching contexts takes a system call, and jumping does not.
@@ -108,8 +116,9 @@ void run_block(int count, bool backwards) {
 void note(const char* what, const char* name = "", Dim grid = {}, Dim block = {}) {
   static FILE* log = getenv("EMULATED_LOG") ? fopen(getenv("EMULATED_LOG"), "a") : nullptr;
   if (!log) return;
-  fprintf(log, "%s,%s,%u,%u,%zu\n", what, name, grid.x * grid.y * grid.z, block.x * block.y * block.z, moved);
-  moved = 0;
+  fprintf(log, "%s,%s,%u,%u,%zu,%zu\n", what, name, grid.x * grid.y * grid.z, block.x * block.y * block.z, moved,
+          on_tensor_cores);
+  moved = on_tensor_cores = 0;
   fflush(log);
 }
 
@@ -160,20 +169,50 @@ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   for (int i = 0; i < 2; i++) z[i] = fma_half(x[i], y[i], z[i]);
   return c;
 }
-void load_fragment(Fragment to, const half* data, int row_pitch, int column_pitch) {
-  if (this_lane()) return;
-  for (int i = 0; i < 16; i++)
-    for (int j = 0; j < 16; j++) to[i][j] = data[i * row_pitch + j * column_pitch];
+uint32_t pick_bytes(uint64_t bytes, uint32_t digits) {
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; i++) picked |= (bytes >> 8 * (digits >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
 }
-void multiply_fragments(Fragment d, const Fragment a, const Fragment b, const Fragment c) {
-  if (this_lane()) return;
-  for (int i = 0; i < 16; i++) {
-    float sums[16];
-    memcpy(sums, c[i], sizeof sums);
-    for (int k = 0; k < 16; k++)
-      for (int j = 0; j < 16; j++) sums[j] += a[i][k] * b[k][j];
-    memcpy(d[i], sums, sizeof sums);
+// The strides here are those of CUTLASS's MMA_Traits and Copy_Traits, which describe these
+// instructions in other terms than the kernels do. A lane is (lane % 4, lane / 4), a value's number
+// is cut into its bits, and a matrix lies column by column. B is transposed.
+void multiply_fragments(float* sums, const uint32_t* operands) {
+  static struct { float a[16 * 16], b[8 * 16]; } matrices[32][2];
+  auto& [a, b] = matrices[current / 32][threads[current].turn ^= 1];
+  const int low = this_lane() % 4, high = this_lane() / 4;
+  const half* own = (const half*)operands;
+  for (int v = 0; v < 8; v++) a[32 * low + high + v % 2 * 16 + v / 2 % 2 * 8 + v / 4 * 128] = own[v];
+  for (int v = 0; v < 4; v++) b[16 * low + high + v % 2 * 8 + v / 2 * 64] = own[8 + v];
+  meet_whole_warp();
+  on_tensor_cores += 4 * 16;
+  for (int v = 0; v < 4; v++) {
+    const int at = 32 * low + high + v % 2 * 16 + v / 2 * 8;
+    float sum = sums[v];
+    for (int k = 0; k < 16; k++) sum += a[at % 16 + 16 * k] * b[at / 16 + 8 * k];
+    sums[v] = sum;
   }
+}
+void transpose_fragments(uint32_t* words, const void* row) {
+  static uint16_t matrices[32][2][32 * 8];
+  uint16_t* rows = matrices[current / 32][threads[current].turn ^= 1];
+  memcpy(rows + 8 * this_lane(), row, 16);
+  meet_whole_warp();
+  for (int v = 0; v < 8; v++) {
+    const int bit = 256 * (this_lane() % 4) + 16 * (this_lane() / 4) + v % 2 * 128 + v / 2 * 1024;
+    ((uint16_t*)words)[v] = rows[bit / 16];
+  }
+}
+static void count(char* at, size_t bytes);
+void start_copy(void* to, const void* from) {
+  if ((uintptr_t)to % 16 || (uintptr_t)from % 16) fail("a copy is misaligned");
+  count((char*)from, 16);
+  memset(to, 0xff, 16);
+  threads[current].copies.emplace_back(to, from);
+}
+void finish_copies() {
+  for (auto [to, from] : threads[current].copies) from ? memcpy(to, from, 16) : memset(to, 0, 16);
+  threads[current].copies.clear();
 }
 void fail(const char* why) {
   fprintf(stderr, "emulated GPU: %s\n", why);

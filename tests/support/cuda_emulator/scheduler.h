@@ -16,7 +16,6 @@ struct Call {
   void (*run)(const uint64_t* arguments);
   uint64_t arguments[64];
 };
-typedef float Fragment[16][16];
 
 extern "C" {
 extern Dim threadIdx, blockIdx, blockDim;
@@ -26,7 +25,13 @@ int this_lane();
 uint64_t shuffle(uint64_t value, int lane);
 // Two halves in each word.
 uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c);
-void load_fragment(Fragment to, const half* data, int row_pitch, int column_pitch);
-void multiply_fragments(Fragment d, const Fragment a, const Fragment b, const Fragment c);
+uint32_t pick_bytes(uint64_t bytes, uint32_t digits);
+// mma.m16n8k16, of a lane's four words of A and two of B.
+void multiply_fragments(float* sums, const uint32_t* operands);
+// ldmatrix.x4.trans
+void transpose_fragments(uint32_t* words, const void* row);
+// cp.async of 16 bytes, which are zeros where `from` is null. They are NaN until it is finished.
+void start_copy(void* to, const void* from);
+void finish_copies();
 [[noreturn]] void fail(const char* why);
 }

@@ -13,6 +13,7 @@ from modelkiln.backends.base import CompileInput, Compiler, Trial, targets_of
 from modelkiln.backends.native import refusals
 from modelkiln.libtvm import offers
 from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.engine.checks import require_shortcuts_agree
 from modelkiln.runtime.engine.model import Model
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
@@ -91,5 +92,6 @@ def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[list
         folder, folder / target.library, threads=threads, gpu=bool(target.sm), capacity=capacity
     )
     said = [list(model.generate(model.fitted(p, n), n, dialogue.stop_ids)) for p, n in asked]
+    require_shortcuts_agree(model, trial.steps[0])
     logits = [model.prefill(step) if step[1:] else model.decode(*step) for step in trial.steps]
     return [dialogue.detokenizer().decode(tokens) for tokens in said], np.array(logits)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln._util.linker import link
-from modelkiln.backends.native.cpu import avx512
+from modelkiln.backends.native.cpu import dispatch
 from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.backends.native.graph.functions import Graph, add_metadata
 from modelkiln.targets import Target
@@ -139,7 +139,7 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
         if target.sm:
             objects.append(_write_pointers(Path(folder)))
         else:
-            objects += avx512.write_called(objects, Path(folder))
+            objects += dispatch.write_called(objects, target.cpu, Path(folder))
         link(objects, output, target.cpu)
 
 

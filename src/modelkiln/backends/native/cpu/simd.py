@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from operator import add
 
-from modelkiln.tir import Expr, T, tirx, tvm
+from modelkiln.tir import Expr, T, tirx
 
 LANES = 8
 FLOATS = f"float32x{LANES}"
@@ -27,8 +27,33 @@ def _shuffle(vectors: Sequence[Expr], places: range) -> Expr:
     return tirx.Shuffle(list(vectors), list(places))
 
 
-def concat(low: Expr, high: Expr) -> Expr:
-    return T.Bind(_shuffle([low, high], range(2 * lane_count(low))))
+def concat(*parts: Expr) -> Expr:
+    """One vector of some scalars or vectors."""
+    if len(parts) == 1:
+        return T.Bind(parts[0])
+    if lane_count(parts[0]) > 1:
+        parts = concat(*parts[: len(parts) // 2]), concat(*parts[len(parts) // 2 :])
+    return T.Bind(_shuffle(parts, range(sum(map(lane_count, parts)))))
+
+
+def regrouped(vectors: Sequence[Expr], parts: int) -> list[Expr]:
+    """Cuts each vector into parts, and gives a vector of all their first parts, and so on."""
+    whole, count = concat(*vectors), lane_count(vectors[0])
+    places = [n for n in range(lane_count(whole)) if n % count < count // parts]
+    return [tirx.Shuffle([whole], [n + k * count // parts for n in places]) for k in range(parts)]
+
+
+def transposed(four: Sequence[Expr]) -> list[Expr]:
+    """Transposes each block of four lanes of four vectors."""
+    count = lane_count(four[0])
+
+    def mixed(pair: Sequence[Expr], *block: int) -> Expr:
+        places = [first + n % 4 + n // 4 * count for first in range(0, count, 4) for n in block]
+        return T.Bind(tirx.Shuffle(list(pair), places))
+
+    low = [mixed(pair, 0, 4, 1, 5) for pair in (four[:2], four[2:])]
+    high = [mixed(pair, 2, 6, 3, 7) for pair in (four[:2], four[2:])]
+    return [mixed(pair, *block) for pair in (low, high) for block in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> Expr:
@@ -39,7 +64,8 @@ def reduce_lanes(vector: Expr, combine: Callable[[Expr, Expr], Expr] = add) -> E
     return T.Bind(vector)
 
 
-def _horizontal_add(*vectors: Expr) -> Expr:
+def horizontal_add(*vectors: Expr) -> Expr:
+    """The sum of each two neighbouring lanes."""
     count = sum(map(lane_count, vectors))
     return T.Bind(_shuffle(vectors, range(0, count, 2)) + _shuffle(vectors, range(1, count, 2)))
 
@@ -48,9 +74,9 @@ def horizontal_sums(vectors: Sequence[Expr]) -> Expr:
     """One vector, with the sum of each of these in a lane."""
     level = [T.Bind(vector) for vector in vectors]
     while level[1:]:
-        level = [_horizontal_add(*pair) for pair in zip(level[::2], level[1::2], strict=True)]
+        level = [horizontal_add(*pair) for pair in zip(level[::2], level[1::2], strict=True)]
     (result,) = level
-    return result if lane_count(result) == len(vectors) else _horizontal_add(result)
+    return result if lane_count(result) == len(vectors) else horizontal_add(result)
 
 
 def exp2(x: Expr) -> Expr:
@@ -69,20 +95,6 @@ def exp2(x: Expr) -> Expr:
     return series * T.reinterpret(like(x, "float32"), (whole + 127) << constant(23, "int32"))
 
 
-def pair_products(a: Expr, b: Expr) -> Expr:
-    """pmaddwd: multiplies two vectors of int16, and adds neighbouring products in int32."""
-    if lane_count(a) > 2 * LANES:
-        return T.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.pmaddw.d.512", a, b)
-    if has_avx2():
-        return T.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", a, b)
-    return _horizontal_add(T.Bind(a.astype("int32x16") * b.astype("int32x16")))
-
-
 def prefetch(element: Expr) -> None:
     """Starts to load an element's cache line, which may lie past its buffer's end."""
     T.evaluate(T.call_intrin("void", "tirx.prefetch", T.address_of(element), 0, 3, 1))
-
-
-def has_avx2() -> bool:
-    """Whether the target that is being compiled for has AVX2."""
-    return str(tvm.target.Target.current().attrs["mtriple"]).startswith("x86_64")

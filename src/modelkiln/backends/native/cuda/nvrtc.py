@@ -12,7 +12,8 @@ from modelkiln.errors import KilnError
 from modelkiln.targets import Target
 
 OLDEST_GPU = 75
-"""Our tensor core kernel and the q4f16_ft layout both start with Turing."""
+"""Our tensor core kernels and the q4f16_ft layout both start with Turing."""
+KERNELS = Path(__file__).with_name("kernels")
 _USAGE = re.compile(
     r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers"
     r"(?:.* (\d+) bytes smem)?"
@@ -69,6 +70,7 @@ class Nvrtc:
         """The cubin, and what each of its kernels uses."""
         api, program = self._api, ctypes.c_void_p()
         includes = [f"-I{_path(wheel, inside)}" for wheel, inside in self.headers.items()]
+        includes.append(f"-I{KERNELS}")
         options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "-default-device", *includes]
         options += ["--disable-warnings", "--ptxas-options=--verbose"]
         array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))

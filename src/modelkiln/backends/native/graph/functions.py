@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 from modelkiln.backends import memory
+from modelkiln.backends.native.cuda import sampling as cuda_sampling
 from modelkiln.backends.native.graph import operators
 from modelkiln.backends.native.graph.kv_cache import add_cache_creator, cached_attention
 from modelkiln.backends.native.graph.layers import Layers
 from modelkiln.backends.native.ops import sampling
 from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.runtime.engine.draws import SAMPLER
 from modelkiln.tir import Expr, relax, size
 
 
@@ -45,6 +47,8 @@ class Graph(Layers):
             sampling.add_logit_editors(self.builder, vocab, gpu=self.gpu)
             if self.gpu:
                 sampling.add_gpu_sampler(self.builder, vocab)
+                sampler = cuda_sampling.kernel(self.design.active_vocab_size)
+                self.builder.add_func(sampler.with_attr("global_symbol", SAMPLER), SAMPLER)
         with self.builder.function("alloc_embedding_tensor", []):
             shape = relax.ShapeExpr([max(chunk, MAX_BATCH), self.decoder.hidden])
             self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
@@ -69,6 +73,8 @@ class Graph(Layers):
             "pipeline_parallel_stages": 1,
             "kv_state_kind": "kv_cache",
             "active_vocab_size": self.design.active_vocab_size,
+            "verifies_drafts": True,
+            "samples": self.gpu,
             "kv_cache": {
                 "num_hidden_layers": len(decoder.layers),
                 "num_attention_heads": attention.heads,

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from modelkiln.backends.native.cpu import attention as cpu_attention
-from modelkiln.backends.native.cuda import attention_decode, attention_prefill
-from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Kind
+from modelkiln.backends.native.cuda import attention as cuda_attention
+from modelkiln.backends.native.ops.attention import PAGE, Kind
 from modelkiln.backends.native.ops.qk_norm_rope import rope_factors
-from modelkiln.backends.native.ops.threads import each
+from modelkiln.backends.native.ops.threads import WARP, barrier, each, launch, strided
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
-from modelkiln.tir import Expr, Kernel, T, argument, on_stack, put, relax, size, tirx, when
+from modelkiln.tir import Expr, Kernel, T, argument, lanes, on_stack, put, relax, size, tirx, when
 from modelkiln.weights.design import Design
 
-_TVM_NO_SCORE = -5e4
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
@@ -91,38 +90,41 @@ def _merge_states(attention: Attention, dtype: str, gpu: bool) -> Any:
     """Merges attention over cached tokens into attention over new ones, by their log2 weights.
 
     In TVM's kernel every thread of a head reads and then writes its weight, with no barrier
-    between. That is a race once a head spans two warps, so here one thread has the whole head.
+    between. That is a race once a head spans two warps.
     """
-    shape = (size("tokens"), attention.heads)
+    shape, width = (size("tokens"), attention.heads), attention.head_dim
     with Kernel() as kernel:
         values, weights, other_values, other_weights = (
-            argument(name, (*shape, attention.head_dim), dtype)
+            argument(name, (*shape, width), dtype)
             if name.endswith("values")
             else argument(name, shape, "float32")
             for name in ("values", "weights", "other_values", "other_weights")
         )
-        with each(shape[0] * attention.heads, gpu=gpu) as index:
-            at = (index // attention.heads, index % attention.heads)
+
+        def merge(at: tuple[Expr, Expr], lane: Expr, threads: int, count: int) -> None:
             top = T.Bind(T.max(weights[at], other_weights[at]))
             own, other = (T.Bind(tirx.exp2(w[at] - top)) for w in (weights, other_weights))
             share = T.Bind(own / (own + other))
-            with T.serial(attention.head_dim) as i:
-                a, b = (v[(*at, i)].astype("float32") for v in (values, other_values))
-                put(values, (*at, i), (a * share + b * (1 - share)).astype(dtype))
-            put(weights, at, tirx.log2(own + other) + top)
+            with strided(width // count, lane, threads) as i:
+                columns = (*at, lanes(i * count, count))
+                a, b = (v[columns].astype(f"float32x{count}") for v in (values, other_values))
+                put(values, columns, (a * share + b * (1 - share)).astype(f"{dtype}x{count}"))
+            if gpu:
+                barrier()
+            with when(tirx.EQ(lane, 0)):
+                put(weights, at, tirx.log2(own + other) + top)
+
+        if gpu:
+            with (
+                launch("blockIdx.x", shape[0]) as token,
+                launch("blockIdx.y", shape[1]) as head,
+                launch("threadIdx.x", WARP) as lane,
+            ):
+                merge((token, head), lane, WARP, 2)
+        else:
+            with T.serial(shape[0]) as token, T.serial(shape[1]) as head:
+                merge((token, head), T.int32(0), 1, 8)
     return kernel.function
-
-
-def _with_lower_floor(kernel: Any) -> Any:
-    """Lowers a stock kernel's minus infinity, below which it would attend to nothing."""
-
-    def lowered(constant: Any) -> Any:
-        is_floor = constant.value <= _TVM_NO_SCORE
-        return tirx.const(NO_SCORE, "float32") if is_floor else None
-
-    return kernel.with_body(
-        tirx.stmt_functor.ir_transform(kernel.body, None, lowered, ["ir.FloatImm"])
-    )
 
 
 def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> None:
@@ -136,17 +138,11 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
     def stock_kernel(name: str, *arguments: object) -> Any:
         make = getattr(stock, name if gpu else f"{name}_cpu")
         made = make(*arguments, target) if gpu else make(*arguments)
-        return builder.add_func(_with_lower_floor(made), name.strip("_"))
+        return builder.add_func(made, name.strip("_"))
 
-    def attending(kind: Kind, name: str, *arguments: object) -> Any:
-        if gpu and kind == "decode":
-            added = builder.add_func(attention_decode.kernel(attention, dtype), "attention_decode")
-        elif gpu and not (attention.window or attention.cap):
-            added = stock_kernel(name, kv_heads, heads, width, *arguments, {})
-        else:
-            own = (attention_prefill if gpu else cpu_attention).kernel(attention, dtype, kind)
-            added = builder.add_func(own, f"attention_{kind}")
-        return relax.Tuple([relax.StringImm("tirx"), added])
+    def attending(kind: Kind) -> Any:
+        kernel = (cuda_attention if gpu else cpu_attention).kernel(attention, dtype, kind)
+        return relax.Tuple([relax.StringImm("tirx"), builder.add_func(kernel, f"attention_{kind}")])
 
     rotate = _split_and_rotate(attention, dtype, len(angles), gain, gpu)
     sizes, unused = [size(name) for name in _SIZES], relax.Tuple([])
@@ -166,9 +162,9 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
             relax.const(np.zeros((), dtype)),
             builder.add_func(stock._kv_cache_transpose_append(kv_heads, width, dtype), "append"),
             unused,
-            attending("fresh", "_attention_prefill_ragged", width, dtype),
-            attending("prefill", "_attention_prefill", dtype, False),
-            attending("decode", ""),
+            attending("fresh"),
+            attending("prefill"),
+            attending("decode"),
             *[unused] * 5,
             relax.Tuple([builder.add_func(_merge_states(attention, dtype, gpu), "merge")]),
             builder.add_func(rotate, "split_and_rotate"),

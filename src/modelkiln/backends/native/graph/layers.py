@@ -237,6 +237,7 @@ class Layers:
             bias_dtype=str(bias[0].ty.dtype) if bias else None,
             residual=residual is not None,
             experts=param.experts,
+            chosen=self.decoder.layers[layer or 0].mlp.copies if param.experts else 1,
             activation=mlp.activation if mlp else None,
             gated=bool(mlp and mlp.gated),
             norm=norm,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from modelkiln.backends.native.ops import norms
 from modelkiln.backends.native.ops.activations import Exp2, activate
 from modelkiln.families.layer import Activation
-from modelkiln.tir import Buffer, Expr, T, argument, flat, lanes, put, size, tirx, wide
+from modelkiln.tir import Buffer, Expr, T, argument, flat, put, size, tirx, wide
 from modelkiln.weights.formats import WORDS, Format
 
 
@@ -27,6 +27,8 @@ class Linear:
     residual: bool
     experts: int = 0
     """The number of experts' matrices, or 0. The rows of x are then sorted by expert."""
+    chosen: int = 1
+    """How many experts a token has, which is how many rows of x it takes."""
     activation: Activation | None = None
     gated: bool = False
     """The second half of the rows multiply the first half, once those are activated."""
@@ -75,21 +77,24 @@ class Operands:
             x = argument("x", (self.tokens, columns), form.dtype)
         stack = [layer.experts] if layer.experts else []
         every = rows * (layer.experts or 1)
+        self.scales: Buffer = None
+        self.starts: Buffer = None
+        self.chosen: Buffer = None
         if form.bits:
             codes, scales = form.shapes(rows, columns)
             weights = argument("codes", (*stack, *codes), form.code_dtype)
-            self._scales = argument("scales", (*stack, *scales), form.dtype)
+            self.scales = argument("scales", (*stack, *scales), form.dtype)
         else:
             weights = argument("weights", (*stack, rows, columns), form.dtype)
-        self._bias = argument("bias", (rows,), layer.bias_dtype) if layer.bias_dtype else None
+        self.bias = argument("bias", (rows,), layer.bias_dtype) if layer.bias_dtype else None
         shape = (self.tokens, layer.outputs)
-        self._residual = argument("residual", shape, "float32") if layer.residual else None
+        self.residual = argument("residual", shape, "float32") if layer.residual else None
         if layer.experts:
             self.starts = argument("starts", (layer.experts + 1,), "int32")
             self.chosen = argument("chosen", (self.tokens,), "int32")
         self._expert: list[Expr] = []
         self._first: Expr = 0
-        self._out = argument("out", shape, layer.out_dtype)
+        self.out = argument("out", shape, layer.out_dtype)
         self.x: Buffer = None if layer.norm else flat(x, self.tokens * columns)
         self.weights: Buffer = (
             flat(weights, every * layer.runs * WORDS, "uint32")
@@ -120,23 +125,21 @@ class Operands:
             return (run * WORDS + word) * layer.rows + row
         return (row * layer.runs + run) * WORDS + word
 
-    def scales(self, row: Expr, run: Expr, count: int = 1) -> Expr:
-        """The stored scales of `count` runs, which lie together only in the `rows` layout."""
-        run = lanes(run, count) if count > 1 else run
+    def scale_index(self, row: Expr, run: Expr) -> tuple[Expr, ...]:
         where = {"ft": (0, row), "columns": (run, row), "rows": (row, run)}[self.layer.form.layout]
-        return self._scales[(*self._expert, *where)]
+        return *self._expert, *where
 
     def scale(self, row: Expr, run: Expr) -> Expr:
-        return self.scales(row, run).astype("float32")
+        return self.scales[self.scale_index(row, run)].astype("float32")
 
     def finish(
         self, token: Expr, output: Expr, totals: Sequence[Expr], exp2: Exp2 = tirx.exp2
     ) -> None:
         """The epilogue: applies bias, activation, scale and residual to sums, and stores them."""
         layer = self.layer
-        if self._bias is not None:
+        if self.bias is not None:
             totals = [
-                total + self._bias[output + side * layer.outputs].astype("float32")
+                total + self.bias[output + side * layer.outputs].astype("float32")
                 for side, total in enumerate(totals)
             ]
         result = totals[0]
@@ -146,6 +149,6 @@ class Operands:
             result *= totals[1]
         if layer.output_scale != 1:
             result *= layer.output_scale
-        if self._residual is not None:
-            result += self._residual[token, output]
-        put(self._out, (self._first + token, output), result.astype(layer.out_dtype))
+        if self.residual is not None:
+            result += self.residual[token, output]
+        put(self.out, (self._first + token, output), result.astype(layer.out_dtype))

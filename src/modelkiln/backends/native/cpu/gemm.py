@@ -1,0 +1,203 @@
+"""A linear layer of 4-bit weights on the CPU, in integers, for any number of tokens.
+
+A token is scaled so that its largest value nearly fills 16 bits, and each value is cut into two
+bytes. One byte alone would be twice as fast, and would cost far more accuracy than float16 does.
+
+Rows lie in the lanes of a vector. A run of their weights is unpacked into registers once, and all
+the tokens of a pass use it, so a few tokens cost little more than reading the weights.
+"""
+
+from modelkiln.backends.native.cpu.dispatch import InnerLoop
+from modelkiln.backends.native.cpu.isa import Isa
+from modelkiln.backends.native.cpu.simd import (
+    LANES,
+    ROUNDER,
+    exp2,
+    prefetch,
+    reduce_lanes,
+    regrouped,
+    transposed,
+)
+from modelkiln.backends.native.ops.linear import Linear, Operands
+from modelkiln.tir import Buffer, Expr, T, c_arguments, lanes, on_stack, put, splat, tirx, wide
+from modelkiln.weights.formats import QUANTIZATIONS, WORDS
+
+_NAMES = {QUANTIZATIONS[name]: name for name in ("q4f16_1", "q4f16_ft")}
+_RUN = 32
+_HALF = 16
+"""A task has two such halves of neighbouring rows. In a gated layer, they are partners."""
+_ROWS = 2 * _HALF
+_RECORD = 17
+"""The words of a token's run: 32 high bytes, 32 low bytes, and what the codes' zero adds."""
+_LARGEST = 127 * 256
+_PASS = 128
+"""The most tokens that share one unpacking of the weights."""
+_SERIAL_TOKENS = 8
+
+
+def covers(layer: Linear) -> bool:
+    return layer.form in _NAMES and layer.columns % (2 * _RUN) == 0 and layer.outputs >= _HALF
+
+
+@InnerLoop
+def _quantize(_: Isa, quantization: str) -> None:
+    """Writes one token's records, in the order of the unpacked codes, and the value of a unit."""
+    form, dtypes = QUANTIZATIONS[quantization], ("float16", "int32", "float32")
+    x, records, unit, runs, stride = c_arguments(dtypes, ("runs", "stride"))
+    # A float's bits are in the order of its size, and put NaN above all.
+    top, every = on_stack(_RUN, "int16"), lanes(0, _RUN)
+    put(top, every, splat(1, _RUN, "int16"))
+    with T.serial(runs) as run:
+        bits = T.reinterpret(f"int16x{_RUN}", x[lanes(run * _RUN, _RUN)])
+        put(top, every, T.max(top[every], bits & splat(2**15 - 1, _RUN, "int16")))
+    largest = T.Bind(T.reinterpret("float16", reduce_lanes(top[every], T.max)).astype("float32"))
+    put(unit, 0, largest / _LARGEST)
+    factor = T.Bind(_LARGEST / largest)
+    order = [
+        form.position(word, 2 * byte + nibble)
+        for word in range(WORDS)
+        for nibble in range(2)
+        for byte in range(4)
+    ]
+    with T.serial(runs) as run:
+        values = x[lanes(run * _RUN, _RUN)].astype(f"float32x{_RUN}")
+        rounded = T.reinterpret(f"int32x{_RUN}", values * factor + ROUNDER)
+        whole = T.Bind(rounded - T.reinterpret("int32", T.float32(ROUNDER)))
+        for part, value in enumerate([(whole + 128) >> splat(8, _RUN, "int32"), whole]):
+            ordered = tirx.Shuffle([value.astype(f"int8x{_RUN}")], order)
+            put(records, lanes(run * stride + 8 * part, 8), T.reinterpret("int32x8", ordered))
+        put(records, run * stride + 16, reduce_lanes(whole) * -form.zero)
+
+
+def _codes(panel: Buffer, at: Expr, count: int) -> list[Expr]:
+    """A run of a vector of rows as eight vectors, with four of a row's codes in each lane."""
+    four = [T.Bind(panel[lanes(at + n * count, count)]) for n in range(4)]
+    low = splat(0x0F0F0F0F, count, "uint32")
+    return [
+        T.Bind((word >> splat(shift, count, "uint32")) & low)
+        for word in transposed(four)
+        for shift in (0, 4)
+    ]
+
+
+@InnerLoop
+def _multiply(isa: Isa, quantization: str, columns: int) -> None:
+    """Fills each token's 32 sums. The second half of the rows begin `apart` after the first.
+
+    Rows that lie a power of two apart compete for one set of the cache. So a block of their runs,
+    which is a whole cache line where it can be, is first copied to a panel.
+    """
+    dtypes = ("float32", "int32", "uint32", "uint32")
+    counts = ("apart", "ahead", "stride", "tokens")
+    sums, records, words, scales, apart, ahead, stride, tokens = c_arguments(dtypes, counts)
+    grouped, count = QUANTIZATIONS[quantization].layout != "ft", isa.lanes
+    runs, row_words = columns // _RUN, columns // 8
+    block = 4 if grouped and runs % 4 == 0 else 2
+    panel, factors = on_stack(block * _ROWS * WORDS, "uint32"), on_stack(block * _ROWS)
+
+    def copy(place: Expr, run: Expr) -> None:
+        """Copies a vector of rows, so that each block of four lanes has one row's run."""
+        first = T.Bind(wide(place // _HALF) * apart + place % _HALF)
+        start = T.Bind(first * row_words + run * (WORDS if grouped else 4 * WORDS))
+        for n in range(4):
+            # In `ft`, four rows take turns.
+            starts = [
+                row * row_words + n * (row_words if grouped else 2 * WORDS)
+                for row in range(0, count, 4)
+            ]
+            rows = [words[lanes(start + offset, block * WORDS)] for offset in starts]
+            for number, vector in enumerate(regrouped(rows, block)):
+                put(panel, lanes((number * _ROWS + place) * WORDS + n * count, count), vector)
+        if not grouped:
+            return
+        at = T.Bind((first * runs + run) >> 1)
+        starts = [at + row * runs // 2 for row in range(count)]
+        rows = [scales[lanes(own, block // 2) if block > 2 else own] for own in starts]
+        for pair, both in enumerate(regrouped(rows, block // 2)):
+            for odd in range(2):
+                bits = (both >> splat(16 * odd, count, "uint32")).astype(f"uint16x{count}")
+                scale = T.reinterpret(f"float16x{count}", bits).astype(f"float32x{count}")
+                put(factors, lanes((2 * pair + odd) * _ROWS + place, count), scale)
+
+    def add(places: list[Expr], run: Expr, number: Expr) -> None:
+        """Adds a run's products with every token, for some vectors of rows."""
+        codes = [_codes(panel, (number * _ROWS + place) * WORDS, count) for place in places]
+        with T.serial(tokens) as token:
+            record = run * stride + token * _RECORD
+            inputs = [T.Bind(splat(records[record + n], count)) for n in range(_RECORD)]
+            for place, own in zip(places, codes, strict=True):
+                high = isa.dot(splat(0, count, "int32"), own, inputs[:8])
+                low = isa.dot(inputs[16], own, inputs[8:16])
+                product = (high * 256 + low).astype(f"float32x{count}")
+                if grouped:
+                    product *= factors[lanes(number * _ROWS + place, count)]
+                at = lanes(token * _ROWS + place, count)
+                put(sums, at, product + sums[at])
+
+    with T.serial(tokens) as token:
+        put(sums, lanes(token * _ROWS, _ROWS), splat(0, _ROWS, "float32"))
+    with T.serial(wide(runs // block)) as step:
+        with T.serial(_ROWS // count) as vector:
+            copy(vector * count, step * block)
+        with T.serial(block) as number:
+            run = T.Bind(step * block + number)
+            # The CPU's own prefetcher cannot follow this many rows, so we fetch the next task's.
+            for later in (ahead, apart + ahead):
+                for line in range(4):
+                    prefetch(words[later * row_words + run * _HALF * WORDS + 16 * line])
+                if grouped:
+                    prefetch(scales[later * (runs // 2) + run * (_HALF // 2)])
+            with T.serial(_ROWS // (isa.vectors * count)) as tile:
+                add([(tile * isa.vectors + n) * count for n in range(isa.vectors)], run, number)
+
+
+class Gemm:
+    """Quantizes the tokens, and then gives each task its rows' products with them."""
+
+    def __init__(self, on: Operands) -> None:
+        layer = on.layer
+        self.tasks = -(-layer.outputs // (_ROWS // layer.sides))
+        self._name, self._stride = _NAMES[layer.form], on.tokens * _RECORD
+        self._records = T.alloc_buffer((layer.runs * self._stride,), "int32")
+        self._units = T.alloc_buffer((on.tokens,), "float32")
+
+        def quantize(token: Expr) -> None:
+            firsts = on.x[token * layer.columns], self._records[token * _RECORD], self._units[token]
+            _quantize.call([self._name], firsts, [layer.runs, self._stride])
+
+        with T.If(on.tokens <= _SERIAL_TOKENS):
+            with T.Then(), T.serial(on.tokens) as token:
+                quantize(token)
+            with T.Else(), T.parallel(on.tokens) as token:
+                quantize(token)
+
+    def emit(self, on: Operands, task: Expr) -> None:
+        """A half that would pass the last row begins earlier, and repeats some outputs."""
+        layer, sums = on.layer, on_stack(_PASS * _ROWS)
+        halves = 2 // layer.sides
+        firsts = [
+            T.Bind(wide(T.min((task * halves + half) * _HALF, layer.outputs - _HALF)))
+            for half in range(halves)
+        ]
+        apart = layer.outputs if layer.gated else firsts[1] - firsts[0]
+        weights = on.weights[on.word_index(firsts[0], 0)], on.scales[on.scale_index(firsts[0], 0)]
+        with T.serial((on.tokens + _PASS - 1) // _PASS) as number:
+            done = T.Bind(number * _PASS)
+            count = T.Bind(T.min(on.tokens - done, _PASS))
+            pointers = sums[0], self._records[on.token(done) * _RECORD], *weights
+            counts = apart, halves * _HALF, self._stride, count
+            _multiply.call([self._name, layer.columns], pointers, counts)
+            with T.serial(count) as token, T.serial(halves * _HALF // LANES) as vector:
+                first = tirx.Select(vector < _HALF // LANES, firsts[0], firsts[-1])
+                output = T.Bind(first + vector * LANES % _HALF)
+                self._finish(on, done + token, output, sums, token * _ROWS + vector * LANES)
+
+    def _finish(self, on: Operands, token: Expr, output: Expr, sums: Buffer, at: Expr) -> None:
+        layer, unit = on.layer, T.Bind(self._units[on.token(token)])
+        # erf has no vector form.
+        with (T.serial if layer.activation == "gelu" else T.vectorized)(LANES) as i:
+            totals = [sums[at + side * _HALF + i] * unit for side in range(layer.sides)]
+            if layer.form.layout == "ft":
+                rows = (output + i + side * layer.outputs for side in range(layer.sides))
+                totals = [total * on.scale(row, 0) for total, row in zip(totals, rows, strict=True)]
+            on.finish(token, output + i, totals, exp2)
