@@ -70,7 +70,8 @@ def _pod(context: Context, name: str | None) -> list[Finding]:
 def _airflow(builds: list[BuildSpec], settings: Settings) -> Iterator[Finding]:
     with credentials(settings, builds):
         yield from about("Airflow", rights.examine(open_store(None, settings), "airflow", ""))
-        yield from about("Airflow", sources.examine((b.whereabouts for b in builds), settings))
+        models = (where for build in builds for where in build.sources)
+        yield from about("Airflow", sources.examine(models, settings))
         if not settings.worker_image:
             order = builder.Examination.of(builds, None, settings)
             yield from about("default builder", builder.examine(order, settings, in_pod=False))

@@ -30,10 +30,12 @@ class Memory(BaseModel):
     weights: int
     kv_cache: int
     workspace: int
+    draft: int = 0
+    """All three for a draft model."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv_cache + self.workspace
+        return self.weights + self.kv_cache + self.workspace + self.draft
 
 
 def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
@@ -82,7 +84,7 @@ def _engine_buffers(design: Design) -> int:
     return cache + model + 20 + math.ceil(16.125 * decoder.vocab_size)
 
 
-def estimate(design: Design, *, lean: bool = False) -> Memory:
+def estimate(design: Design, *, lean: bool = False, draft: Design | None = None) -> Memory:
     """The sum that MLC's engine makes in `interactive` mode, which doubles a library's scratch.
 
     The engine takes every cache and buffer for float16, and this counts float32 ones in full.
@@ -94,18 +96,29 @@ def estimate(design: Design, *, lean: bool = False) -> Memory:
         weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
         kv_cache=math.ceil((token + _PAGE_TABLE) * limits.context),
         workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
+        draft=_of_draft(draft, limits.context) if draft else 0,
     )
 
 
-def _with_limits(design: Design, context: int, chunk: int, lean: bool) -> Memory:
-    return estimate(replace(design, limits=Limits(context, min(chunk, context))), lean=lean)
+def _of_draft(draft: Design, context: int) -> int:
+    context = min(context, draft.decoder.context)
+    return _with_limits(draft, context, draft.limits.prefill_chunk, lean=True).total
 
 
-def _shorter_chunks(design: Design, lean: bool) -> Iterator[tuple[int, Memory]]:
+def _with_limits(
+    design: Design, context: int, chunk: int, lean: bool, draft: Design | None = None
+) -> Memory:
+    limits = Limits(context, min(chunk, context))
+    return estimate(replace(design, limits=limits), lean=lean, draft=draft)
+
+
+def _shorter_chunks(
+    design: Design, lean: bool, draft: Design | None = None
+) -> Iterator[tuple[int, Memory]]:
     """Each shorter prefill chunk that is a power of two, longest first, with its memory."""
     chunk = 2 ** (design.limits.prefill_chunk - 1).bit_length() // 2
     while chunk >= _SHORTEST_CHUNK:
-        yield chunk, _with_limits(design, design.limits.context, chunk, lean)
+        yield chunk, _with_limits(design, design.limits.context, chunk, lean, draft)
         chunk //= 2
 
 
@@ -124,41 +137,49 @@ def chunk_advice(design: Design, *, lean: bool) -> str | None:
     return None
 
 
-def longest_context(design: Design, budget: float, *, lean: bool) -> int:
+def longest_context(
+    design: Design, budget: float, *, lean: bool, draft: Design | None = None
+) -> int:
     """The longest context, up to the model's own or the one asked for, that fits `budget` bytes."""
     limits = design.limits
     fits, too_long = 0, max(limits.context, design.decoder.context) + 1
     while too_long - fits > 1:
         middle = (fits + too_long) // 2
-        needed = _with_limits(design, middle, limits.prefill_chunk, lean)
+        needed = _with_limits(design, middle, limits.prefill_chunk, lean, draft)
         fits, too_long = (middle, too_long) if needed.total <= budget else (fits, middle)
     return fits
 
 
-def misfit(design: Design, budget: float, room: str, *, lean: bool) -> str | None:
+def misfit(
+    design: Design, budget: float, room: str, *, lean: bool, draft: Design | None = None
+) -> str | None:
     """Why the limits do not fit `budget` bytes, and what would. `room` says whose those are."""
-    if (asked := estimate(design, lean=lean)).total <= budget:
+    if (asked := estimate(design, lean=lean, draft=draft)).total <= budget:
         return None
     advice = (
         f"The largest context that fits is {fits}: set max_total_length or context_window_size."
-        if (fits := longest_context(design, budget, lean=lean))
+        if (fits := longest_context(design, budget, lean=lean, draft=draft))
         else "No context fits: choose a smaller quantization or model."
     )
-    if chunks := [n for n, needed in _shorter_chunks(design, lean) if needed.total <= budget]:
+    shorter = _shorter_chunks(design, lean, draft)
+    if chunks := [n for n, needed in shorter if needed.total <= budget]:
         advice += (
             f" Or keep the context, with a max_input_length or prefill_chunk_size of {chunks[0]}."
         )
+    of_draft = f", draft model {size(asked.draft)}" if draft else ""
     return (
         f"A context of {design.limits.context} needs {size(asked.total)} (weights "
         f"{size(asked.weights)}, KV cache {size(asked.kv_cache)}, workspace "
-        f"{size(asked.workspace)}), and {room}. {advice}"
+        f"{size(asked.workspace)}{of_draft}), and {room}. {advice}"
     )
 
 
-def require_fit(design: Design, gpu_memory: int, *, lean: bool) -> None:
+def require_fit(
+    design: Design, gpu_memory: int, *, lean: bool, draft: Design | None = None
+) -> None:
     budget = gpu_memory * GPU_SHARE
     room = f"the engine uses {size(budget)} of a gpu_memory of {size(gpu_memory)}"
-    if cause := misfit(design, budget, room, lean=lean):
+    if cause := misfit(design, budget, room, lean=lean, draft=draft):
         raise InputError(cause)
 
 

@@ -61,7 +61,10 @@ def _print_table(made: "Plan") -> None:
         untold = [str(found) for found in each.differences if found.named() not in each.why]
         fits = (f"{fit.device}: {fit}" for fit in each.devices)
         why = explained(each.why, each.warnings, [*untold, *each.remarks, *fits])
-        memory = " + ".join(map(size, (each.memory or {}).values()))
+        parts = (each.memory or {}).items()
+        memory = " + ".join(
+            f"{size(n)} of draft" if key == "draft" else size(n) for key, n in parts
+        )
         notes = (f"Note: {note}" for note in each.notes)
         rows.append((each.name, each.action, memory, "\n".join([why, *notes])))
     rows += [(name, "prune", "", "the manifest no longer has it") for name in made.prunes]

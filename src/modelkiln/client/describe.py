@@ -30,7 +30,12 @@ _TEMPLATE = {
 }
 _SAMPLING = ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _LIMITS = {"context_window_size": "Context", "prefill_chunk_size": "Prefill chunk"}
-_MEMORY = {"weights": "Weights in memory", "kv_cache": "KV cache", "workspace": "Workspace"}
+_MEMORY = {
+    "weights": "Weights in memory",
+    "kv_cache": "KV cache",
+    "workspace": "Workspace",
+    "draft": "Draft model in memory",
+}
 _PIECE = re.compile(r"\w+|\s+|.")
 _MOST_PIECES = 2000
 """The longest text that is compared word by word, which takes the square of its length."""
@@ -55,6 +60,14 @@ def _template(store: Store, version: Version) -> Iterator[tuple[str, object]]:
         plain = value is None or key == "system_message"
         yield label, value if plain else json.dumps(value, ensure_ascii=False)
     yield "Sampling", ", ".join(f"{key} {config[key]}" for key in _SAMPLING if key in config)
+
+
+def _draft(version: Version) -> Iterator[tuple[str, object]]:
+    if draft := version.draft:
+        yield "Model", draft.source.model
+        yield "Commit", draft.source.commit
+        yield "Licence", draft.source.license or "not stated"
+        yield "Weights", f"{draft.quantization}, {draft.weights}"
 
 
 def _quality(version: Version) -> Iterator[tuple[str, object]]:
@@ -118,6 +131,7 @@ def describe(store: Store, version: Version) -> Facts:
             "Calibration text": weights.calibration_sha256,
             "Key": weights.key,
         },
+        "Draft model": dict(_draft(version)),
         "Template": dict(_template(store, version)),
         "Limits": {
             _LIMITS.get(key, key): value

@@ -22,13 +22,14 @@ from modelkiln.store import legacy
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, Entry, File, Library, Version
 from modelkiln.store.transfer import Progress, download_all
+from modelkiln.targets import DRAFT
 
 log = logging.getLogger(__name__)
 _EMPTY = hashlib.sha256().hexdigest()
 
 
 def with_libraries(entry: Entry, libraries: list[Library]) -> Entry:
-    unwanted = {library.path for library in entry.libraries if library not in libraries}
+    unwanted = {path for each in entry.libraries if each not in libraries for path in each.paths}
     files = [file for file in entry.files if file.path not in unwanted]
     return entry.model_copy(update={"files": files, "libraries": libraries})
 
@@ -169,7 +170,7 @@ class Installation:
 
 
 def _is_weights(name: str) -> bool:
-    return name.startswith("params_shard_")
+    return name.removeprefix(DRAFT).startswith("params_shard_")
 
 
 def _require_pulled(folder: Path) -> None:

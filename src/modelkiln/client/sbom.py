@@ -62,6 +62,9 @@ def _sources(entry: Entry) -> Iterator[Json]:
     else:
         # The weights of a task with gen_config_only are from an earlier commit than its config.
         yield _model("source", source.model, entry.weights.commit, source.license)
+    if entry.draft:
+        draft = entry.draft.source
+        yield _model("draft", draft.model, draft.commit, draft.license)
 
 
 def _data(entry: Entry) -> Iterator[Json]:

@@ -111,7 +111,7 @@ def require_signed(folder: Path, receipt: Version, public_key: Path) -> None:
 def _is_part_of(entry: Version, receipt: Version) -> bool:
     """Whether a receipt has an entry's files, less only some libraries."""
     listed = {file.path for file in receipt.files}
-    absent = {library.path for library in entry.libraries} - listed
+    absent = {path for library in entry.libraries for path in library.paths} - listed
     named = (entry.name, entry.version) == (receipt.name, receipt.version)
     return named and receipt.files == [file for file in entry.files if file.path not in absent]
 

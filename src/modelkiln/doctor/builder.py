@@ -42,7 +42,7 @@ class Examination(Argument):
         return cls(
             builder=builder,
             store=store_address(settings.store),
-            models=list(dict.fromkeys(build.whereabouts for build in own)),
+            models=list(dict.fromkeys(where for build in own for where in build.sources)),
             targets=list(dict.fromkeys(targets)),
             defaults=not builder and not all(build.targets or settings.targets for build in own),
             require_run=settings.require_run,

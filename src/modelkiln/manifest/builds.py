@@ -45,6 +45,9 @@ class BuildSpec(BaseModel):
     adapter: str | Literal[False] | None = None
     """A LoRA, in the forms of `model`. False passes over one that lies beside the weights."""
     adapter_revision: str | None = None
+    draft: str | None = None
+    """A draft model, in the forms of `model`."""
+    draft_revision: str | None = None
     license: str | None = None
     conv_template: str | None = None
     force_conv_template: bool = False
@@ -82,7 +85,7 @@ class BuildSpec(BaseModel):
 
     @property
     def reads_s3(self) -> bool:
-        places = self.model, self.adapter, self.cases
+        places = self.model, self.adapter, self.draft, self.cases
         return any(str(place).startswith(names.S3_PREFIX) for place in places)
 
     @property
@@ -114,6 +117,12 @@ class BuildSpec(BaseModel):
     @property
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(self.model, self.revision, self.adapter, self.adapter_revision)
+
+    @property
+    def sources(self) -> list[Whereabouts]:
+        """The model, and after it any draft model."""
+        draft = [Whereabouts(self.draft, self.draft_revision)] if self.draft else []
+        return [self.whereabouts, *draft]
 
 
 def dag_id(manifest: str) -> str:
@@ -214,6 +223,7 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
     adapter, adapter_revision = (
         locate_model(task.adapter, folder) if task.adapter else (task.adapter, None)
     )
+    draft, draft_revision = locate_model(task.draft, folder) if task.draft else (None, None)
     own = task.overrides.get(quantization)
     overrides = own or file.default_overrides.get(quantization) or Overrides()
     compat_hash = None
@@ -238,6 +248,8 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         revision=task.revision or revision,
         adapter=adapter,
         adapter_revision=adapter_revision,
+        draft=draft,
+        draft_revision=draft_revision,
         license=task.license,
         conv_template=task.conv_template,
         force_conv_template=task.force_conv_template,

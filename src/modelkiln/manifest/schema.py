@@ -215,6 +215,8 @@ class Task(Strict):
     adapter: Annotated[str | Literal[False], BeforeValidator(_adapter)] | None = None
     """A PEFT LoRA to merge, in the forms of `model`. Alone, it finds its base. false passes over
     one that lies beside the weights."""
+    draft: Annotated[str, AfterValidator(_model)] | None = None
+    """A small model with the same tokens, in the forms of `model`, to speculate with."""
     license: Annotated[str, Field(min_length=1, max_length=500)] | None = None
     """What to record, in place of what the model's card says."""
     conv_template: Template | None = None

@@ -97,6 +97,16 @@ class Stage(BaseModel):
     disk_bytes: int
 
 
+class DraftPlan(BaseModel):
+    """The task's draft model. It is built as a version of its own, which is never published."""
+
+    name: str
+    key: str
+    """The key of its finished version."""
+    plan: "BuildPlan | None"
+    """None where the store has that version. Each builder runs its stage before the model's."""
+
+
 class BuildPlan(Argument):
     spec: BuildSpec
     store: str
@@ -114,6 +124,7 @@ class BuildPlan(Argument):
     baseline: Quality | None
     """What the gate's `max_regression` compares with."""
     cases: CasesPlan | None
+    draft: DraftPlan | None = None
     require_run: bool
     default_targets: bool
     """Whether nobody named the targets. `require_run` then asks only that one GPU's library ran."""

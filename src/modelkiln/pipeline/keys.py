@@ -39,11 +39,13 @@ def build(
     processor_template: Mapping[str, Any],
     compilers: Mapping[Target, list[object]],
     revisions: Mapping[str, int],
+    draft: str | None = None,
 ) -> str:
     """A version's key. `processor_template` is chat_template.json, which `commit` may leave out."""
     later = {
         "sampling": spec.sampling and spec.sampling.given(),
         "processor_template": processor_template,
+        "draft": draft,
     }
     return digest(
         {

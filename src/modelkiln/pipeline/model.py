@@ -94,10 +94,14 @@ class SourceModel:
             found.append(memory.chunk_advice(design, lean=is_lean(compilers)))
         return list(filter(None, found))
 
-    def serving_memory(self, compilers: Collection[Compiler]) -> dict[str, int] | None:
-        """The bytes of weights, KV cache and workspace that such a version is served in."""
-        design = self.design
-        return memory.estimate(design, lean=is_lean(compilers)).model_dump() if design else None
+    def serving_memory(
+        self, compilers: Collection[Compiler], draft: Design | None = None
+    ) -> dict[str, int] | None:
+        """The bytes that such a version is served in, by what takes them."""
+        if not self.design:
+            return None
+        needed = memory.estimate(self.design, lean=is_lean(compilers), draft=draft)
+        return needed.model_dump(exclude_defaults=True)
 
     @property
     def _mlc_limitation(self) -> str | None:

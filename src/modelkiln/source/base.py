@@ -26,7 +26,7 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja", PROCESSOR_TEMPLATE)
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile("(pytorch_|gptq_)?model")
-_LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
+LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
 
 Pins = Mapping[str, Any]
 """For each source's label, what opens it again exactly as it was planned."""
@@ -82,7 +82,7 @@ class Source(ABC):
 
     @property
     def licence_files(self) -> list[str]:
-        return sorted(filter(_LICENCE.fullmatch, self.files))
+        return sorted(filter(LICENCE.fullmatch, self.files))
 
     @property
     def small_files(self) -> list[str]:

@@ -53,6 +53,8 @@ def _in_use(store: Store, current: Index, keep: int, cutoff: datetime) -> tuple[
         if counted > keep and later and later.published_at and later.published_at < cutoff:
             return live, later.generation
         live |= {entry.prefix for entry in index.entries()}
+        # A version has its own copy of its draft model, but later builds reuse that one's parts.
+        live |= {entry.draft.prefix for entry in index.entries() if entry.draft}
         later = index
     kept = kept_generations(store)
     if gaps := set(range(min(kept, default=current.generation), current.generation)) - set(kept):

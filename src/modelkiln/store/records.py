@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from modelkiln._util.statistics import mcnemar_p, wilson_interval
 from modelkiln._util.text import size
 from modelkiln.store import legacy
+from modelkiln.targets import DRAFT
 
 PROVENANCE = "kiln-build.json"
 DEGRADED_KL = 0.5
@@ -97,6 +98,11 @@ class Library(Record):
     builder: str | None = None
     """The named builder that compiled it. null is the default builder."""
 
+    @property
+    def paths(self) -> tuple[str, str]:
+        """The library's file, and the one that a draft model has for its target."""
+        return self.path, DRAFT + self.path
+
 
 class Weights(Record):
     key: str
@@ -123,6 +129,16 @@ class Weights(Record):
         if self.calibrated and self.effort:
             return f"calibrated with {self.effort} effort"
         return f"plain, because {self.plain_because}" if self.plain_because else self.kind
+
+
+class Draft(Record):
+    """A version's draft model. Its weights and libraries are the files that begin with `draft-`."""
+
+    source: Origin
+    quantization: str
+    weights: Weights
+    prefix: Prefix
+    """The draft model's own build, from which those files were copied."""
 
 
 class Run(Record):
@@ -301,8 +317,10 @@ class Version(Record):
     limits: dict[str, int]
     compat_hash: str | None
     memory: dict[str, int] | None
-    """Bytes of weights, KV cache and workspace to serve one sequence that fills the context."""
+    """Bytes of weights, KV cache and workspace to serve one sequence that fills the context.
+    A draft model's bytes are under `draft`."""
     weights: Weights
+    draft: Draft | None = None
     libraries: list[Library]
     checks: Checks
     tools: dict[str, str]

@@ -65,16 +65,20 @@ class Attempt:
             return False
         return True
 
-    def take(self, part: Part, what: str) -> None:
-        """Copy a part inside the store, and fetch it for the checks."""
-        with self.step(f"reuse {what}") as step:
-            download_all(self.store, part.prefix, part.files, self.folder)
-            step.bytes = sum(file.size for file in part.files)
-        self._sent += [self._uploader.submit(self._copy, part, file) for file in part.files]
+    def take(self, part: Part, what: str, before: str = "") -> None:
+        """Copy a part inside the store, and fetch it for the checks.
 
-    def _copy(self, part: Part, file: File) -> File:
-        self.store.copy(part.prefix + file.path, self.prefix + file.path)
-        return file
+        A part whose names get something `before` them is fetched to a folder of that name.
+        """
+        with self.step(f"reuse {what}") as step:
+            (self.folder / before).mkdir(exist_ok=True)
+            download_all(self.store, part.prefix, part.files, self.folder / before)
+            step.bytes = sum(file.size for file in part.files)
+        self._sent += [self._uploader.submit(self._copy, part, f, before) for f in part.files]
+
+    def _copy(self, part: Part, file: File, before: str) -> File:
+        self.store.copy(part.prefix + file.path, self.prefix + before + file.path)
+        return file.model_copy(update={"path": before + file.path})
 
     def files(self) -> list[File]:
         """Wait for the uploads."""

@@ -28,7 +28,7 @@ from modelkiln.store import Store, builds
 from modelkiln.store.case_keys import cases_prefix, results_key, summary_key
 from modelkiln.store.records import File, Version
 from modelkiln.store.transfer import DamagedObjectError, download_all
-from modelkiln.targets import Target
+from modelkiln.targets import DRAFT, Target
 
 log = logging.getLogger(__name__)
 _EARLIER_RESULTS = 3
@@ -116,6 +116,7 @@ class _CaseRun:
         self._recall(version, folder)
         libraries = {library.path for library in version.libraries}
         small = [f for f in version.files if not (is_weight_file(f.path) or f.path in libraries)]
+        small = [file for file in small if not file.path.startswith(DRAFT)]
         download_all(self.store, version.prefix, small, folder)
         return Dialogue(folder)
 

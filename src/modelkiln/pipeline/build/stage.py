@@ -8,7 +8,7 @@ from functools import cache, partial
 from modelkiln._util import text
 from modelkiln.backends.choose import local_toolchain, named_converter, target_to_add
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.errors import CheckError, InputError
+from modelkiln.errors import CheckError, InputError, KilnError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import NEUTRAL_OVERRIDES
 from modelkiln.pipeline import keys
@@ -16,9 +16,10 @@ from modelkiln.pipeline.build import checks
 from modelkiln.pipeline.build.attempt import Attempt, new_attempt
 from modelkiln.pipeline.build.cases import check_cases, inherit_results
 from modelkiln.pipeline.build.commit import commit
+from modelkiln.pipeline.build.draft import stored_draft, take_draft
 from modelkiln.pipeline.build.libraries import Libraries
 from modelkiln.pipeline.build.weights import make_weights, weights_of
-from modelkiln.pipeline.build_plan import BuildPlan, Stage
+from modelkiln.pipeline.build_plan import BuildPlan, DraftPlan, Stage
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
 from modelkiln.settings import Settings
@@ -43,7 +44,8 @@ def run_stage(plan: BuildPlan, settings: Settings, number: int = 0) -> Version:
         )
     model, version = cache(partial(_open_model, plan, settings)), _finished(store, name, planned)
     if not version:
-        version = _build(plan, planned, model(), store, toolchain)
+        draft = _draft(plan.draft, planned.builder, store, settings) if plan.draft else None
+        version = _build(plan, planned, model(), store, toolchain, draft)
     if plan.cases and planned.extends and (base := _base_version(store, name, planned)):
         inherit_results(store, base, version, plan.cases.gate.digest)
     elif plan.cases:
@@ -63,8 +65,24 @@ def _finished(store: Store, name: str, stage: Stage) -> Version | None:
     return done
 
 
+def _draft(draft: DraftPlan, builder: str | None, store: Store, settings: Settings) -> Version:
+    """The draft model's version, once this builder has done its stage of that."""
+    if draft.plan and builder in (builders := [stage.builder for stage in draft.plan.stages]):
+        try:
+            return run_stage(draft.plan, settings, builders.index(builder))
+        except KilnError as error:
+            error.args = (f"Its draft, {draft.plan.spec.model}: {error}",)
+            raise
+    return stored_draft(store, draft, builder)
+
+
 def _build(
-    plan: BuildPlan, planned: Stage, model: SourceModel, store: Store, toolchain: Toolchain
+    plan: BuildPlan,
+    planned: Stage,
+    model: SourceModel,
+    store: Store,
+    toolchain: Toolchain,
+    draft: Version | None,
 ) -> Version:
     name, settings = plan.spec.name, model.converter.settings
     base = _base_version(store, name, planned)
@@ -77,11 +95,14 @@ def _build(
         _remembering_stops(store, plan.spec, planned.key),
     ):
         libraries = Libraries(plan, stage, model, attempt, toolchain, threads)
+        record = take_draft(attempt, draft, libraries.records, weights=not base) if draft else None
         if base:
             version = _extend(base, stage, attempt, libraries, toolchain)
         else:
             version = _create(plan, stage, model, attempt, libraries, toolchain)
-        version.manifest_commit = plan.manifest_commit
+        version.manifest_commit, version.draft = plan.manifest_commit, record
+        if draft and draft.memory and version.memory:
+            version.memory = version.memory | {"draft": sum(draft.memory.values())}
         return commit(attempt, version, planned)
 
 
@@ -183,6 +204,7 @@ def _extend(
         "libraries": [*base.libraries, *libraries.records],
         "checks": base.checks.model_copy(update={"runs": runs}),
         "tools": base.tools | {tool + where: v for tool, v in toolchain.versions.items()},
+        "warnings": [*base.warnings, *attempt.warnings],
         "steps": [*base.steps, *steps],
         "files": files,
     }

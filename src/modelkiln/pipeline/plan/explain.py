@@ -12,6 +12,7 @@ from modelkiln.store.records import Origin, Version, Weights
 
 _KINDS = {
     **dict.fromkeys(("model", "commit", "adapter", "adapter commit"), "source"),
+    **dict.fromkeys(("draft", "draft commit"), "draft"),
     "quantization": "quantization",
     "calibration": "calibration",
     "prompt format": "template",
@@ -42,6 +43,8 @@ def _of_version(version: Version, limits: Iterable[str]) -> dict[str, Any]:
     known = {key: version.limits.get(key) for key in limits}
     targets = (library.target for library in version.libraries)
     facts = _facts(version.source, version.weights, version.conv_template, known, targets)
+    if version.draft:
+        facts |= {"draft": version.draft.source.model, "draft commit": version.draft.source.commit}
     return facts | version.model_dump(include=_SAME_KEYS)
 
 
@@ -75,6 +78,8 @@ def differences_of_plan(build: ResolvedBuild, plan: BuildPlan) -> list[Differenc
         return []
     limits, targets = build.model.limits, map(str, build.compilers)
     new = _facts(plan.origin, plan.weights, plan.prompt.name, limits, targets)
+    if build.draft:
+        new |= {"draft": build.spec.draft, "draft commit": build.draft.source.commit}
     found = _between(_of_version(published, limits), new | plan.spec.model_dump(include=_SAME_KEYS))
     return _with_settings(build, published, plan.weights, found)
 
@@ -112,6 +117,8 @@ def work(plan: BuildPlan) -> str:
         for stage in plan.stages
         for library in stage.libraries
     }
+    if plan.draft:
+        parts["draft"] = plan.draft.plan is None
     lists = {
         verb: [part for part, reused in parts.items() if reused == (verb == "reuse")]
         for verb in ("make", "reuse")

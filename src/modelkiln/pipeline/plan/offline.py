@@ -1,6 +1,7 @@
 """The refusals that a manifest, the settings and this machine's files show, for `kiln check`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from modelkiln.targets import Target, host_cpu
 
 _Config = dict[str, Any] | None
 """A model's config.json, or None where only the network could give it."""
+DRAFT_QUANTIZATION = "q4f16_1"
+"""Whatever the task's is. A draft model must be quick, and small ones suffer in q4f16_ft."""
 
 
 def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
@@ -37,6 +40,8 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
     config = attempt(partial(_local_config, spec.model))
     if spec.adapter:
         attempt(partial(_require_folder, spec.adapter))
+    if spec.draft:
+        attempt(partial(_require_draft, spec, spec.draft))
     if attempt(partial(_require_converter, spec, config, settings)):
         for choice in spec.named_targets(settings):
             attempt(partial(_require_compiler, spec, config, choice, settings))
@@ -66,6 +71,28 @@ def _local_config(model: str) -> _Config:
     folder = _require_folder(model)
     path = folder and folder / "config.json"
     return text.read_json(path) if path and path.is_file() else None
+
+
+@contextmanager
+def about_draft(spec: BuildSpec) -> Iterator[None]:
+    """Say that a refusal is about the draft model."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Its draft, {spec.draft}: {error}") from error
+
+
+def require_draft_family(config: _Config) -> None:
+    if not native.covers(config, DRAFT_QUANTIZATION):
+        raise InputError(
+            f"{families.beyond_ours(config, DRAFT_QUANTIZATION)} needs mlc-llm, and a draft model "
+            "needs the tvm compiler. Choose another."
+        )
+
+
+def _require_draft(spec: BuildSpec, place: str) -> None:
+    with about_draft(spec):
+        require_draft_family(_local_config(place))
 
 
 def _calibrates(spec: BuildSpec, config: _Config, settings: Settings) -> bool:

@@ -57,7 +57,7 @@ def _reuse_or_build(build: ResolvedBuild) -> Decision:
         replaces=plan.stages[-1].replaces,
         warnings=_warnings(build, *model.warnings(compilers)),
         notes=model.notes(compilers),
-        memory=model.serving_memory(compilers),
+        memory=model.serving_memory(compilers, build.draft_design),
         weights=str(build.weights),
         tool_calls=model.prompt.tool_calls,
         calibration_seconds=None if plan.reuse_weights else build.choice.seconds,

@@ -16,7 +16,7 @@ from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.decisions import Options
 from modelkiln.pipeline.model import SourceModel, is_lean
-from modelkiln.pipeline.plan import calibration_policy, offline, reuse, targets
+from modelkiln.pipeline.plan import calibration_policy, draft, offline, reuse, targets
 from modelkiln.pipeline.plan.calibration_policy import Builder, Choice
 from modelkiln.pipeline.plan.targets import Assignment, Builders, assigned_compilers
 from modelkiln.quantization import Method, Plain
@@ -64,18 +64,29 @@ class Context:
 class ResolvedBuild:
     """A build with its choices made. Its key needs only config.json, so the rest is read late."""
 
-    def __init__(self, spec: BuildSpec, source: Source, context: Context) -> None:
+    def __init__(
+        self,
+        spec: BuildSpec,
+        source: Source,
+        context: Context,
+        draft_source: Source | None = None,
+        draft_of: "ResolvedBuild | None" = None,
+    ) -> None:
+        """Resolve a build. One that is the `draft_of` another takes its targets from that."""
         self.spec, self.source, self.context = spec, source, context
         self.toolchain, self.settings = toolchain, settings = context.toolchain, context.settings
         index, instead = context.index, context.options.targets
         self.served = index.models.get(spec.name)
         self.published = self.served or index.held.get(spec.name)
-        libraries = [x for entry in index.state(spec.name).entries for x in entry.libraries]
-        self.assignments = targets.assign(
-            spec, source.config, instead, libraries, toolchain, context.builders, settings
-        )
+        if draft_of:
+            self.assignments: list[Assignment] = draft.draft_assignments(draft_of.assignments)
+        else:
+            libraries = [x for entry in index.state(spec.name).entries for x in entry.libraries]
+            self.assignments = targets.assign(
+                spec, source.config, instead, libraries, toolchain, context.builders, settings
+            )
         self.compilers = assigned_compilers(self.assignments)
-        self.default_targets = targets.takes_defaults(spec, instead, settings)
+        self.default_targets = targets.takes_defaults((draft_of or self).spec, instead, settings)
         self.converter = choose_converter(source, spec.quantization, settings)
         if spec.gen_config_only:
             self.choice, self.weights = Choice(Plain()), self._published_weights()
@@ -84,6 +95,17 @@ class ResolvedBuild:
             self.choice = calibration_policy.choose(spec, self.converter, builder, self._is_stored)
             self.weights = self.weights_by(self.choice.method, self.choice.plain_because)
         calibration_policy.require_calibration_kept(spec, self.weights, self.served, settings)
+        self.draft = self._resolve_draft(draft_source) if draft_source else None
+
+    def _resolve_draft(self, source: Source) -> "ResolvedBuild":
+        design = self.design
+        with offline.about_draft(self.spec):
+            spec = draft.draft_spec(self.spec, design, source)
+            return ResolvedBuild(spec, source, self.context, draft_of=self)
+
+    @property
+    def draft_design(self) -> Design | None:
+        return self.draft.design if self.draft else None
 
     @cached_property
     def model(self) -> SourceModel:
@@ -93,8 +115,12 @@ class ResolvedBuild:
         model = SourceModel.read(spec, self.converter)
         require_template(model.prompt, self.toolchain)
         if model.design and spec.gpu_memory:
-            memory.require_fit(model.design, spec.gpu_memory, lean=is_lean(self.compilers.values()))
+            lean = is_lean(self.compilers.values())
+            memory.require_fit(model.design, spec.gpu_memory, lean=lean, draft=self.draft_design)
         answers.require_room_after_system_message(model.prompter, model.context)
+        if self.draft:
+            with offline.about_draft(spec):
+                draft.require_match(model, self.draft.model)
         return model
 
     @cached_property
@@ -161,6 +187,7 @@ class ResolvedBuild:
             processor_template=self.source.read_json(PROCESSOR_TEMPLATE) if reading > 2 else {},
             compilers={target: c.identity(target) for target, c in compilers.items()},
             revisions=revisions | ({"source": reading} if reading > 1 else {}),
+            draft=self.draft.key(draft.in_our_engine(compilers)) if self.draft else None,
         )
 
     @cached_property

@@ -12,6 +12,7 @@ from modelkiln.manifest.builds import Whereabouts
 from modelkiln.manifest.git import commit_of
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.decisions import Decision, Options, Plan
+from modelkiln.pipeline.plan.offline import about_draft
 from modelkiln.pipeline.plan.planner import decide
 from modelkiln.pipeline.plan.resolved import Context, ResolvedBuild
 from modelkiln.pipeline.plan.targets import Builders
@@ -113,7 +114,10 @@ def _decide_if_owned(
     owner = context.index.state(spec.name).owner
     remedy = "remove it there and run that manifest with --prune"
     if owner in (None, manifest.name, manifest.file_name):
-        decision = decide(ResolvedBuild(spec, sources.open(spec.whereabouts), context))
+        source = sources.open(spec.whereabouts)
+        with about_draft(spec):
+            draft_source = sources.open(spec.sources[-1]) if spec.draft else None
+        decision = decide(ResolvedBuild(spec, source, context, draft_source))
         present = {entry.key for entry in context.index.entries() if entry.name == spec.name}
         unchanged = decision.action == "reuse" and decision.key in present
         if owner in (None, manifest.name) or unchanged:

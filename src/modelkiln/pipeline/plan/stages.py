@@ -1,12 +1,22 @@
 """Writes a BuildPlan: what each stage makes and reuses, and how large its pod is."""
 
+from collections.abc import Mapping
+
 from modelkiln.backends import refusals
 from modelkiln.backends.base import Compiler
 from modelkiln.cases.gate import NO_LIBRARY
 from modelkiln.errors import InputError
-from modelkiln.pipeline.build_plan import BuildPlan, Conversion, LibraryPlan, PromptFormat, Stage
+from modelkiln.pipeline.build_plan import (
+    BuildPlan,
+    Conversion,
+    DraftPlan,
+    LibraryPlan,
+    PromptFormat,
+    Stage,
+)
 from modelkiln.pipeline.plan import calibration_policy, resources, reuse, targets
 from modelkiln.pipeline.plan.cases import plan_cases
+from modelkiln.pipeline.plan.offline import about_draft
 from modelkiln.pipeline.plan.resolved import ResolvedBuild
 from modelkiln.pipeline.plan.targets import Assignment, assigned_compilers
 from modelkiln.source.adapted import AdaptedSource
@@ -16,7 +26,20 @@ from modelkiln.targets import Target
 
 def plan_build(build: ResolvedBuild, found: Version | None) -> BuildPlan:
     """The plan of a version that replaces `found`."""
-    return _plan(build, _stages(build, build.assignments, found))
+    with about_draft(build.spec):
+        draft = _plan_draft(build.draft) if build.draft else None
+    of_draft = {stage.builder: stage for stage in draft.plan.stages} if draft and draft.plan else {}
+    plan = _plan(build, _stages(build, build.assignments, found, of_draft))
+    return plan.model_copy(update={"draft": draft})
+
+
+def _plan_draft(build: ResolvedBuild) -> DraftPlan:
+    found = build.find(key := build.key(build.compilers))
+    if found and not build.why_outdated(found, build.assignments):
+        build.context.lease(found.prefix)
+        return DraftPlan(name=build.spec.name, key=key, plan=None)
+    build.require_unstopped(key)
+    return DraftPlan(name=build.spec.name, key=key, plan=plan_build(build, found))
 
 
 def plan_check(build: ResolvedBuild, found: Version) -> BuildPlan:
@@ -67,19 +90,26 @@ def _plan(build: ResolvedBuild, stages: list[Stage]) -> BuildPlan:
 
 
 def _stages(
-    build: ResolvedBuild, assignments: list[Assignment], found: Version | None
+    build: ResolvedBuild,
+    assignments: list[Assignment],
+    found: Version | None,
+    of_draft: Mapping[str | None, Stage],
 ) -> list[Stage]:
-    """The last assignment's stage, which replaces `found`, after the earlier ones still to do."""
+    """The last assignment's stage, which replaces `found`, after the earlier ones still to do.
+
+    A builder that has a stage `of_draft` to do needs one of the model's, in whose pod that runs.
+    """
     earlier, stages, extends = assignments[:-1], [], None
     if earlier:
         base = build.find(extends := build.key(assigned_compilers(earlier)))
-        if base and not build.why_outdated(base, earlier):
+        waits = any(each.builder in of_draft for each in earlier)
+        if base and not (waits or build.why_outdated(base, earlier)):
             reuse.require_limits(base, build.spec)
             build.context.lease(base.prefix)
             stages = [_checking(build, base)] if build.lacks_results(base) else []
         else:
             build.require_unstopped(extends)
-            stages = _stages(build, earlier, base)
+            stages = _stages(build, earlier, base, of_draft)
     last, key = assignments[-1], build.key(assigned_compilers(assignments))
     libraries = [_library(build, target, compiler) for target, compiler in last.compilers.items()]
     stage = Stage(
@@ -93,6 +123,11 @@ def _stages(
         memory_bytes=_memory(build, last, libraries, extends=bool(extends)),
         disk_bytes=resources.disk(build.model, fetching=not extends),
     )
+    if before := of_draft.get(last.builder):
+        stage.memory_bytes = max(stage.memory_bytes, before.memory_bytes)
+        stage.disk_bytes += before.disk_bytes
+    elif build.draft:
+        stage.disk_bytes += build.draft.converter.weight_bytes
     return [*stages, stage]
 
 
