@@ -40,7 +40,7 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.all .tools/.llama-cpp/.built .tools/.llama-server/.built
+bench: .venv/.all .tools/.llama-server/.built
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/.all  ## Write the command reference and the JSON Schemas
@@ -66,14 +66,8 @@ $(BIN)/python:
 	$(call install,.venv) --editable '.[all,dev]'
 	@touch $@ .venv/.run
 
-.tools/.llama-cpp/.built:
-	@echo "Compiling llama.cpp for this CPU, as the benchmarks' peer. This takes ten minutes, once."
-	$(PYTHON) -m venv $(@D)
-	$(call install,$(@D)) --no-binary llama-cpp-python $(LLAMA_CPP)
-	@touch $@
-
 .tools/.llama-server/.built:
-	@echo "Compiling llama.cpp's server for this CPU. This takes ten minutes, once."
+	@echo "Compiling llama.cpp for this CPU, as the benchmarks' peer. This takes ten minutes, once."
 	$(PYTHON) -m venv $(@D)
 	$(call install,$(@D)) cmake
 	$(@D)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) $(LLAMA_CPP)
@@ -81,6 +75,7 @@ $(BIN)/python:
 	$(@D)/bin/cmake -S $(@D)/llama.cpp -B $(@D)/build --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
 	$(@D)/bin/cmake --build $(@D)/build --target llama-server llama-quantize --parallel 2
+	CMAKE_ARGS=-DLLAMA_BUILD=OFF $(call install,$(@D)) $(@D)/llama_cpp_python-*.tar.gz
 	@touch $@
 
 .tools/.client/.light: pyproject.toml $(PINS)

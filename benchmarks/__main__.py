@@ -11,6 +11,7 @@ from benchmarks import (
     fleet,
     launches,
     serving,
+    speculating,
     tool_use,
     updating,
 )
@@ -28,6 +29,7 @@ PARTS = {
     "decode": decoding.on_the_cpu,
     "serve": serving.run,
     "chat": chatting.run,
+    "speculate": speculating.run,
     "tools": tool_use.run,
     "update": updating.run,
     "fleet": fleet.run,

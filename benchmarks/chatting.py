@@ -1,22 +1,16 @@
 """What the prefix cache saves and what a JSON schema costs, beside llama.cpp's server."""
 
-import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-import urllib3
 from openai import OpenAI
 
-from benchmarks.llama_cpp import PROGRAMS, write_gguf
-from benchmarks.measure import downloaded, process, row, smollm
-from modelkiln.settings import load_settings
+from benchmarks.llama_cpp import llama_server, q4_0
+from benchmarks.measure import row, smollm
 from modelkiln.targets import Target, host_cpu
-from support import wait_for
-from support.servers import free_port
 from support.serving import ask, pulled, serving
 
 SIZE, ANSWER_TOKENS, ROUNDS = "360M", 100, 3
@@ -44,6 +38,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEO
 class Timed:
     text: str
     prompt_tokens: int
+    tokens: int
     first_token_seconds: float
     tokens_per_second: float
 
@@ -61,8 +56,9 @@ class Server:
             if chunk.choices and chunk.choices[0].delta.content:
                 times.append(time.perf_counter())
                 text += chunk.choices[0].delta.content
-        rate = (chunk.usage.completion_tokens - 1) / (times[-1] - times[0])
-        return Timed(text, chunk.usage.prompt_tokens, times[0] - start, rate)
+        usage = chunk.usage
+        rate = (usage.completion_tokens - 1) / (times[-1] - times[0])
+        return Timed(text, usage.prompt_tokens, usage.completion_tokens, times[0] - start, rate)
 
     def fifth_turn(self, number: int) -> tuple[Timed, Timed]:
         """A chat's fifth turn, and then the same under another first word, which nothing caches."""
@@ -81,30 +77,6 @@ class Server:
         question = "List twelve villagers in JSON, each with a name, an age, a role and a story."
         held = self.timed(question, response_format=FORMAT)
         return held, self.timed(question, extra_body=self.unending)
-
-
-@contextmanager
-def _llama_server(scratch: Path) -> Iterator[OpenAI]:
-    write_gguf(downloaded(SIZE), scratch / "f16.gguf")
-    weights = scratch / "q4.gguf"
-    port, threads = free_port(), load_settings().thread_count
-    process(PROGRAMS / "llama-quantize", "--pure", scratch / "f16.gguf", weights, "Q4_0")
-    address = f"http://127.0.0.1:{port}"
-    options = f"--port {port} --threads {threads} --ctx-size 8192 --chat-template chatml".split()
-
-    def answers() -> bool:
-        with suppress(urllib3.exceptions.HTTPError):
-            return urllib3.request("GET", f"{address}/health", retries=False).status == 200
-        return False
-
-    command = [PROGRAMS / "llama-server", "--model", weights, *options]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, **quiet) as running:
-        try:
-            wait_for(answers, "llama.cpp's server", 120)
-            yield OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
-        finally:
-            running.terminate()
 
 
 def _in_turns(
@@ -130,7 +102,7 @@ def _schema_cost(pairs: tuple[tuple[Timed, Timed], ...]) -> tuple[float, str]:
 def run(scratch: Path) -> None:
     task = {"conv_template": "chatml", "calibrate": False, "targets": [str(Target(host_cpu()))]}
     folder = pulled(scratch, smollm(SIZE), **task)
-    with serving(folder) as ours, _llama_server(scratch) as theirs:
+    with serving(folder) as ours, llama_server(q4_0(SIZE, scratch)) as theirs:
         servers = [
             Server(ours, {"min_tokens": ANSWER_TOKENS}),
             Server(theirs, {"ignore_eos": True}),

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.llama_cpp import PEER, write_gguf
-from benchmarks.measure import downloaded, process, row
+from benchmarks.llama_cpp import PEER, q4_0
+from benchmarks.measure import downloaded, row
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.native.compiler import compile_library
 from modelkiln.kit import timing
@@ -71,10 +71,8 @@ def _in_turns(models: list[Model], gguf: Path) -> np.ndarray:
 def on_the_cpu(scratch: Path) -> None:
     formats = ("q4f16_1", "q4f16_ft")
     for size in ("360M", "1.7B"):
-        write_gguf(downloaded(size), scratch / "f16.gguf")
-        process(*PEER, "quantize", scratch / "f16.gguf", scratch / "q4.gguf", THREADS)
         models = [_load(size, q, Target(host_cpu()), scratch / size / q)[0] for q in formats]
-        theirs, *ours = _in_turns(models, scratch / "q4.gguf")
+        theirs, *ours = _in_turns(models, q4_0(size, scratch))
         for n, (work, tokens) in enumerate([("Prefill", PREFILLED), ("Decode", DECODED)]):
             for quantization, seconds in zip(formats, ours, strict=True):
                 row(

@@ -1,24 +1,32 @@
-"""Gives llama.cpp a Llama checkpoint, and reads back the weights that it makes of it."""
+"""Gives llama.cpp a Llama checkpoint, serves it, and reads back the weights that it makes."""
 
 import json
 import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gguf
 import numpy as np
+import urllib3
+from openai import OpenAI
 from safetensors.numpy import save_file
 
+from benchmarks.measure import downloaded, process
 from modelkiln import families
+from modelkiln.settings import load_settings
 from modelkiln.source import open_source
-from support import ROOT
+from support import ROOT, wait_for
+from support.servers import free_port
 
+_HOME = ROOT / ".tools" / ".llama-server"
+PROGRAMS = _HOME / "build" / "bin"
+"""`make bench` compiles them for this CPU. conda-forge's build has no AVX2, and is no baseline."""
 PEER = [
-    ROOT / ".tools" / ".llama-cpp" / "bin" / "python",
-    "-I",
+    *("env", f"LLAMA_CPP_LIB_PATH={PROGRAMS}", _HOME / "bin" / "python", "-I"),
     Path(__file__).with_name("peer.py"),
 ]
-PROGRAMS = ROOT / ".tools" / ".llama-server" / "build" / "bin"
-"""`make bench` compiles both for this CPU. conda-forge's build has no AVX2, and is no baseline."""
 
 
 def _paired(name: str, values: np.ndarray, head_dim: int, *, back: bool = False) -> np.ndarray:
@@ -94,3 +102,33 @@ def read_gguf(path: Path, folder: Path, output: Path) -> int:
     save_file(tensors, output / "model.safetensors")
     shutil.copyfile(folder / "config.json", output / "config.json")
     return sum(int(tensor.n_bytes) for tensor in stored.values())
+
+
+def q4_0(size: str, scratch: Path) -> Path:
+    """A SmolLM2 with every matrix in Q4_0, which has the 4.5 bits a weight of q4f16_1."""
+    source, weights = scratch / "f16.gguf", scratch / f"{size}.gguf"
+    write_gguf(downloaded(size), source)
+    process(PROGRAMS / "llama-quantize", "--pure", source, weights, "Q4_0")
+    source.unlink()
+    return weights
+
+
+@contextmanager
+def llama_server(weights: Path, *more: object) -> Iterator[OpenAI]:
+    port, threads = free_port(), load_settings().thread_count
+    address = f"http://127.0.0.1:{port}"
+    options = f"--port {port} --threads {threads} --ctx-size 8192 --chat-template chatml".split()
+
+    def answers() -> bool:
+        with suppress(urllib3.exceptions.HTTPError):
+            return urllib3.request("GET", f"{address}/health", retries=False).status == 200
+        return False
+
+    command = [PROGRAMS / "llama-server", "--model", weights, *options, *more]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, **quiet) as running:
+        try:
+            wait_for(answers, "llama.cpp's server", 120)
+            yield OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
+        finally:
+            running.terminate()

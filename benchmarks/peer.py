@@ -1,4 +1,4 @@
-"""llama.cpp, as llama-cpp-python compiles it for this CPU. It runs in an environment of its own.
+"""llama.cpp, through llama-cpp-python. It runs in an environment of its own.
 
 python peer.py quantize F16_GGUF OUTPUT THREADS
 python peer.py time GGUF THREADS PREFILLED PROMPT DECODED
