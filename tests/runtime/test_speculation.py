@@ -181,9 +181,9 @@ def test_drafts_are_shorter_on_a_machine_where_verifying_is_dear(
     speculator = speculation.Speculator(load(folder))
     request = asked([*range(10, 40), *range(10, 30)])
     request.generated, request.computed = [30, 31], 51
-    speculator.record(1, 0, 1.0)
-    for _ in range(9):
-        speculator.record(1, 7, seconds_of_eight)
+    for slowness in (1, 1, 2, 2, 3):
+        speculator.record(1, 0, slowness)
+        speculator.record(1, 7, slowness * seconds_of_eight)
     assert speculator.drafts([request], [request]) == {request: [*range(32, 32 + offered)]}
 
 

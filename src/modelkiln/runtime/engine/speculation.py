@@ -9,6 +9,7 @@ import time
 from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import accumulate, takewhile
 from operator import mul
 from statistics import median
@@ -33,7 +34,7 @@ _ANY_OF_THE_MODELS: _Evidence = ("any of the model's", 0)
 _PRIORS = {
     "grammar": (0.9,),
     "ngram": (0.1, 0.25, 0.45, 0.65, 0.8, 0.93),
-    "model": (0.25, 0.4, 0.5, 0.65, 0.8, 0.95),
+    "model": (0.15, 0.3, 0.5, 0.6, 0.8, 0.96),
     "any of the model's": (0.65,),
 }
 """How often each class is taken to be accepted, until an answer shows otherwise."""
@@ -44,6 +45,7 @@ _SURE = 0.8
 """The chance from which a free guess is offered without asking the draft model."""
 _MARGIN = 1.2
 """How many times its cost a token must be worth, since speculating makes time dearer."""
+_SAMPLES = 41
 _CHEAPEST, _DEAREST = 0.05, 0.7
 """The bounds of a token's cost. One that nothing could pay would never be measured again."""
 
@@ -110,29 +112,48 @@ class _Guesser:
 
 
 class _Costs:
-    """What steps of some number of sequences have lately cost on this machine."""
+    """What speculating has lately cost on this machine, in steps of some number of sequences.
 
-    def __init__(self) -> None:
-        self.plain = deque[float](maxlen=5)
-        """The seconds of steps with no draft."""
-        self.verifying, self.drafting = deque([0.2], maxlen=15), deque([0.1], maxlen=15)
-        """One more token, and one step of the draft model, in tokens of plain steps."""
+    A machine's speed drifts, so each step is compared only with the one before it.
+    """
+
+    def __init__(self, sequences: int) -> None:
+        self._sequences, self._drafted, self._seconds = sequences, 0, 0.0
+        self._verifying, self._drafting = (deque([cost] * 4, _SAMPLES) for cost in (0.2, 0.1))
 
     def per_token(self) -> float:
-        return _MARGIN * min(max(median(self.verifying), _CHEAPEST), _DEAREST)
+        """The cost of verifying one more token, in the tokens that plain steps would give."""
+        return min(max(median(self._verifying), _CHEAPEST), _DEAREST)
+
+    def per_draft_step(self) -> float:
+        """The cost of a step of the draft model, as a share of a plain step."""
+        return min(median(self._drafting), _DEAREST)
+
+    def record_step(self, drafted: int, seconds: float) -> None:
+        """Solves `seconds = plain * (1 + cost * drafted / sequences)` for this step and the last."""
+        if self._seconds and drafted != self._drafted:
+            slope = (seconds - self._seconds) / (drafted - self._drafted)
+            plain = seconds - slope * drafted
+            self._verifying.append(slope * self._sequences / plain if plain > 0 else _DEAREST)
+        self._drafted, self._seconds = drafted, seconds
+
+    def record_draft_step(self, seconds: float) -> None:
+        plain = self._seconds / (1 + self.per_token() * self._drafted / self._sequences)
+        if plain:
+            self._drafting.append(seconds / plain)
 
 
 class Speculator:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._guessers = WeakKeyDictionary[Request, _Guesser]()
-        self._costs = defaultdict[int, _Costs](_Costs)
+        self._costs = cache(_Costs)
 
     def drafts(
         self, batch: Sequence[Request], running: Sequence[Request]
     ) -> dict[Request, list[int]]:
         """Drafts for those of a batch of decoding requests for which one should pay."""
-        model, costs = self._model, self._costs[len(batch)]
+        model, costs = self._model, self._costs(len(batch))
         room = min(
             min(model.chunk, FEW_TOKENS) - len(batch),
             model.capacity - sum(request.length for request in running),
@@ -149,7 +170,7 @@ class Speculator:
         offers = [
             (chance, request, token)
             for request, most in limits.items()
-            for token, chance in self._guessers[request].best(costs.per_token())[:most]
+            for token, chance in self._guessers[request].best(_MARGIN * costs.per_token())[:most]
         ]
         drafts = defaultdict[Request, list[int]](list)
         for _, request, token in sorted(offers, key=lambda offer: -offer[0])[:room]:
@@ -172,7 +193,7 @@ class Speculator:
     def _ask_draft_model(
         self, limits: Mapping[Request, int], running: Sequence[Request], costs: _Costs
     ) -> None:
-        cost = costs.per_token() + _MARGIN * min(median(costs.drafting), _DEAREST)
+        cost = _MARGIN * (costs.per_token() + costs.per_draft_step())
         wishes, guessers = {}, {request.id: self._guessers[request] for request in limits}
         for request, most in limits.items():
             guesser = guessers[request.id]
@@ -184,16 +205,12 @@ class Speculator:
             return
         start = time.perf_counter()
         proposed = self._model.propose(wishes, [request.id for request in running])
-        if (steps := max(map(len, proposed.values()), default=0)) and costs.plain:
-            costs.drafting.append((time.perf_counter() - start) / steps / median(costs.plain))
+        if steps := max(map(len, proposed.values()), default=0):
+            costs.record_draft_step((time.perf_counter() - start) / steps)
         for owner, tokens in proposed.items():
             guesses = [_Guess(drawn.token, ("model", confidence(drawn))) for drawn in tokens]
             guessers[owner].guesses.append(guesses)
 
     def record(self, sequences: int, drafted: int, seconds: float) -> None:
         """Learn what a decoding step cost."""
-        costs = self._costs[sequences]
-        if not drafted:
-            costs.plain.append(seconds)
-        elif costs.plain:
-            costs.verifying.append((seconds / median(costs.plain) - 1) * sequences / drafted)
+        self._costs(sequences).record_step(drafted, seconds)
