@@ -84,9 +84,5 @@ def _launch(
     tables = (on.page_starts, on.table, on.last_lengths, on.offsets, on.positions)
     pointers = map(pointer, (*inputs, *tables, on.out, on.log_weights, partial))
     counts = [T.cast(count, "int32") for count in (on.entries, tiles, slices)]
-    with (
-        grid([tiles, attention.kv_heads * parts, slices], _WARPS),
-        # Or ptxas would spill a few registers, to fit one more block on a core.
-        T.attr(T.int32(0), "tirx.launch_bounds_min_blocks_per_sm", 1),
-    ):
+    with grid([tiles, attention.kv_heads * parts, slices], _WARPS):
         source.call("attention", function, constants, *pointers, *counts, on.scale)

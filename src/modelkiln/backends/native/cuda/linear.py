@@ -69,7 +69,7 @@ def _gemv(on: Operands) -> None:
     if layer.form.dtype != "float16":
         function, outputs = "gemv_float32", warps
     groups = on.tokens if layer.experts else (on.tokens + _GEMV_TOKENS - 1) // _GEMV_TOKENS
-    with grid([groups, -(-layer.outputs // outputs)], warps) as threads:
+    with grid([groups, -(-layer.outputs // outputs)], warps, resident=2) as threads:
         x = _normed(on, *threads) if layer.norm else on.x
         _call(function, on, x, warps=warps, sixteens=sixteens)
 

@@ -119,7 +119,7 @@ def compile_unspilled(source: bytes, target: Target) -> tuple[bytes, dict[str, U
     nvrtc, sm = BY_MAJOR[(target.cuda or 0) // 10], target.sm or 0
     cubin, usages = nvrtc.compile(source, sm)
     if names := "|".join(_spilling(usages)).encode():
-        bounds = rb"(__launch_bounds__\(\d+)(?=\) (?:%s)\()" % names
+        bounds = rb"(__launch_bounds__\(\d+)(?:, \d+)?(?=\) (?:%s)\()" % names
         cubin, usages = nvrtc.compile(re.sub(bounds, rb"\1, 1", source), sm)
     for name, spilled in _spilling(usages).items():
         raise KilnError(

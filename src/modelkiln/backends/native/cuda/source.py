@@ -11,12 +11,20 @@ C_TYPES = {"float16": "half", "float32": "float"}
 
 
 @contextmanager
-def grid(blocks: Sequence[Expr], warps: int) -> Iterator[tuple[Expr, Expr]]:
-    """A launch of up to three axes of blocks, each of some warps. Yields the lane and the warp."""
+def grid(blocks: Sequence[Expr], warps: int, resident: int = 1) -> Iterator[tuple[Expr, Expr]]:
+    """A launch of up to three axes of blocks, each of some warps. Yields the lane and the warp.
+
+    `resident` blocks are to fit on a core at once. Told nothing, ptxas would spill a few registers
+    to fit one more.
+    """
     with ExitStack() as axes:
         for axis, extent in zip("xyz", blocks, strict=False):
             axes.enter_context(launch(f"blockIdx.{axis}", extent))
-        with launch("threadIdx.y", warps) as warp, launch("threadIdx.x", WARP) as lane:
+        with (
+            launch("threadIdx.y", warps) as warp,
+            launch("threadIdx.x", WARP) as lane,
+            T.attr(T.int32(0), "tirx.launch_bounds_min_blocks_per_sm", resident),
+        ):
             yield lane, warp
 
 

@@ -194,7 +194,7 @@ template <class A> __device__ inline void prefill(const Attention<A>& on) {
   auto swizzled = [](int key, int piece) { return piece ^ (key % 2 * 4 + key / 2 % 4); };
   auto stage = [&](auto& room, int at, int first, auto row_of) {
     constexpr int COLUMNS = sizeof room[0] / sizeof(uint4);
-#pragma unroll
+#pragma unroll 2  // or every address would be kept in registers
     for (int k = 0; k < KEYS * COLUMNS / THREADS; k++) {
       const int i = k * THREADS + thread_number(), key = i / COLUMNS, piece = i % COLUMNS;
       const uint4* row = (const uint4*)row_of(min(at + key, span.stop - 1));

@@ -155,7 +155,7 @@ template <class L> __device__ inline void gemm_tile(const Linear<L>& on, Tokens 
   const int g = threadIdx.x / 4, t = threadIdx.x % 4;
   const uint4* x = (const uint4*)on.x + (size_t)tokens.first * (L::columns / 8);
   auto stage = [&](int step) {
-#pragma unroll
+#pragma unroll 2  // or every address would be kept in registers
     for (int k = 0; k < 8 * N * PIECES / THREADS; k++) {
       const int i = k * THREADS + thread_number(), token = i / PIECES, piece = i % PIECES;
       const int eight = step * PIECES + piece;
