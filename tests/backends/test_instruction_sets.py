@@ -21,23 +21,23 @@ from support import THREADS, tool
 
 SYMBOLS = [
     *(f"quantize__{name}" for name in ("q4f16_1", "q4f16_ft")),
-    *("multiply__q4f16_1__256", "multiply__q4f16_1__192", "multiply__q4f16_ft__256"),
+    *("multiply__q4f16_1__4096", "multiply__q4f16_1__192", "multiply__q4f16_ft__256"),
     "attend_page__float16__40",
 ]
 PROGRAM = r"""
 #include <stdio.h>
 struct {
-  short x[3][256], keys[2][16][40];
-  int words[32 * 32];
-  short scales[32 * 8];
+  short x[3][4096], keys[2][16][40];
+  int words[32 * 512];
+  short scales[32 * 128];
   float queries[2][48];
 } in;
 struct {
-  int records[8][3][17];
+  int records[128][3][17];
   float units[3], sums[3][3][32], mixed[2][48], masses[2][16], tops[2];
 } out;
 #define QUANTIZE(name) for (int t = 0; t < 3; t++) \
-  kiln__quantize__##name(in.x[t], out.records[0][t], out.units + t, 8L, 51L)
+  kiln__quantize__##name(in.x[t], out.records[0][t], out.units + t, 128L, 51L)
 #define MULTIPLY(name, n) \
   kiln__multiply__##name(out.sums[n], out.records, in.words, in.scales, 16L, 0L, 51L, 3L)
 int main(void) {
@@ -45,7 +45,7 @@ int main(void) {
   int spans[] = {0, 13, 3, 9};
   fread(&in, sizeof in, 1, stdin);
   QUANTIZE(q4f16_1);
-  MULTIPLY(q4f16_1__256, 0), MULTIPLY(q4f16_1__192, 1);
+  MULTIPLY(q4f16_1__4096, 0), MULTIPLY(q4f16_1__192, 1);
   QUANTIZE(q4f16_ft);
   MULTIPLY(q4f16_ft__256, 2);
   kiln__attend_page__float16__40(in.queries, out.mixed, out.masses, out.tops, &cap, spans,
@@ -73,12 +73,12 @@ def program(tmp_path_factory):
 
 def results(*command):
     random = np.random.default_rng(0)
-    x = random.normal(size=(3, 256)).astype("float16")
+    x = random.normal(size=(3, 4096)).astype("float16")
     x[1], x[2] = 65504 * np.sign(x[1]), x[2] / 500
-    words = random.integers(0, 2**32, 32 * 32, "uint32")
+    words = random.integers(0, 2**32, 32 * 512, "uint32")
     words[:32] = 2**32 - 1  # with x[1], the largest sums that there can be
     x[1, :32] = 65504
-    stored, scales = (random.normal(size=n).astype("float16") for n in (2 * 16 * 40, 32 * 8))
+    stored, scales = (random.normal(size=n).astype("float16") for n in (2 * 16 * 40, 32 * 128))
     arrays = [x, stored, words, scales, random.normal(0, 0.2, 2 * 48).astype("float32")]
     return subprocess.check_output(command, input=b"".join(a.tobytes() for a in arrays))
 
@@ -96,7 +96,7 @@ def test_each_cpu_takes_its_fastest_set_and_gives_the_bits_of_this_one(
     tmp_path, program, cpu, model, chosen
 ):
     here, log = results(program(host_cpu())), tmp_path / "log"
-    assert np.count_nonzero(np.frombuffer(here, "int32")) > 0.85 * len(here) / 4
+    assert np.count_nonzero(np.frombuffer(here, "int32")) > 0.8 * len(here) / 4
     qemu = [tool(f"qemu-{cpu}"), "-cpu", model, "-d", "in_asm", "-D", log]
     assert results(*qemu, program(cpu)) == here
     assert set(re.findall(r"IN: (?:multiply|attend)\w+__([a-z]\w+)\n", log.read_text())) == {chosen}

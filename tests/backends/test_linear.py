@@ -68,6 +68,13 @@ def test_a_token_has_the_same_bits_in_any_batch(tmp_path, target, most, quantiza
     assert relative_error(whole, gate / (1 + np.exp(-gate)) * up) < 0.001
 
 
+@pytest.mark.parametrize("columns", [4096, 2176], ids=["copied to a panel", "in fours"])
+def test_a_cpu_multiplies_rows_of_whole_cache_lines(tmp_path, monkeypatch, columns):
+    monkeypatch.setitem(globals(), "COLUMNS", columns)
+    (out,) = multiply(tmp_path, CPU, "q4f16_1", [x := inputs(3)])
+    assert relative_error(out, x.astype(float) @ matrix("q4f16_1")[1].T) < 0.001
+
+
 @pytest.mark.parametrize("target", [CPU, CUDA])
 def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, target):
     """Their rows are no whole number of tasks, and one has no token."""

@@ -12,7 +12,9 @@ from modelkiln.backends.native.cpu.isa import Isa
 from modelkiln.backends.native.cpu.simd import (
     LANES,
     ROUNDER,
+    concat,
     exp2,
+    lane_count,
     prefetch,
     reduce_lanes,
     regrouped,
@@ -33,6 +35,7 @@ _LARGEST = 127 * 256
 _PASS = 128
 """The most tokens that share one unpacking of the weights."""
 _SERIAL_TOKENS = 8
+_CONFLICTING_BYTES = 2048
 
 
 def covers(layer: Linear) -> bool:
@@ -69,9 +72,12 @@ def _quantize(_: Isa, quantization: str) -> None:
         put(records, run * stride + 16, reduce_lanes(whole) * -form.zero)
 
 
-def _codes(panel: Buffer, at: Expr, count: int) -> list[Expr]:
-    """A run of a vector of rows as eight vectors, with four of a row's codes in each lane."""
-    four = [T.Bind(panel[lanes(at + n * count, count)]) for n in range(4)]
+def _codes(four: list[Expr]) -> list[Expr]:
+    """Unpacks a run of some rows, to eight vectors with four of a row's codes in each lane.
+
+    Each block of four lanes of vector n has the words of one row: n, n + 4, and so on.
+    """
+    count = lane_count(four[0])
     low = splat(0x0F0F0F0F, count, "uint32")
     return [
         T.Bind((word >> splat(shift, count, "uint32")) & low)
@@ -82,35 +88,40 @@ def _codes(panel: Buffer, at: Expr, count: int) -> list[Expr]:
 
 @InnerLoop
 def _multiply(isa: Isa, quantization: str, columns: int) -> None:
-    """Fills each token's 32 sums. The second half of the rows begin `apart` after the first.
+    """Fills each token's 32 sums, a block of runs at a time.
 
-    Rows that lie a power of two apart compete for one set of the cache. So a block of their runs,
-    which is a whole cache line where it can be, is first copied to a panel.
+    The second half of the rows begin `apart` after the first, and the next task's `ahead`.
     """
     dtypes = ("float32", "int32", "uint32", "uint32")
     counts = ("apart", "ahead", "stride", "tokens")
     sums, records, words, scales, apart, ahead, stride, tokens = c_arguments(dtypes, counts)
     grouped, count = QUANTIZATIONS[quantization].layout != "ft", isa.lanes
     runs, row_words = columns // _RUN, columns // 8
-    block = 4 if grouped and runs % 4 == 0 else 2
+    block = 4 if runs % 4 == 0 else 2
+    # Such rows compete for a set of the cache, so a whole line of each is first copied to a panel.
+    copied = grouped and 4 * row_words % _CONFLICTING_BYTES == 0
     panel, factors = on_stack(block * _ROWS * WORDS, "uint32"), on_stack(block * _ROWS)
 
-    def copy(place: Expr, run: Expr) -> None:
-        """Copies a vector of rows, so that each block of four lanes has one row's run."""
-        first = T.Bind(wide(place // _HALF) * apart + place % _HALF)
-        start = T.Bind(first * row_words + run * (WORDS if grouped else 4 * WORDS))
-        for n in range(4):
-            # In `ft`, four rows take turns.
-            starts = [
-                row * row_words + n * (row_words if grouped else 2 * WORDS)
-                for row in range(0, count, 4)
-            ]
-            rows = [words[lanes(start + offset, block * WORDS)] for offset in starts]
+    def first_row(place: Expr) -> Expr:
+        return T.Bind(wide(place // _HALF) * apart + place % _HALF)
+
+    def load(place: Expr, run: Expr, length: int) -> list[list[Expr]]:
+        """The words of some runs of a vector of rows, in the order that `_codes` takes them."""
+        # In `ft`, four rows take turns, each with two runs.
+        within = run * WORDS if grouped else ((run >> 1) * 8 + (run & 1)) * WORDS
+        start, pitch = T.Bind(first_row(place) * row_words + within), row_words if grouped else 8
+        quartets = range(0, count * row_words, 4 * row_words)
+        return [
+            [words[lanes(start + (quartet + n * pitch), length * WORDS)] for quartet in quartets]
+            for n in range(4)
+        ]
+
+    def prepare(place: Expr, run: Expr) -> None:
+        """Widens a block's scales for a vector of rows, and copies its words if need be."""
+        for n, rows in enumerate(load(place, run, block) if copied else []):
             for number, vector in enumerate(regrouped(rows, block)):
                 put(panel, lanes((number * _ROWS + place) * WORDS + n * count, count), vector)
-        if not grouped:
-            return
-        at = T.Bind((first * runs + run) >> 1)
+        at = T.Bind((first_row(place) * runs + run) >> 1)
         starts = [at + row * runs // 2 for row in range(count)]
         rows = [scales[lanes(own, block // 2) if block > 2 else own] for own in starts]
         for pair, both in enumerate(regrouped(rows, block // 2)):
@@ -119,9 +130,15 @@ def _multiply(isa: Isa, quantization: str, columns: int) -> None:
                 scale = T.reinterpret(f"float16x{count}", bits).astype(f"float32x{count}")
                 put(factors, lanes((2 * pair + odd) * _ROWS + place, count), scale)
 
+    def stored(place: Expr, run: Expr, number: Expr) -> list[Expr]:
+        if not copied:
+            return [concat(*rows) for rows in load(place, run, 1)]
+        at = (number * _ROWS + place) * WORDS
+        return [T.Bind(panel[lanes(at + n * count, count)]) for n in range(4)]
+
     def add(places: list[Expr], run: Expr, number: Expr) -> None:
         """Adds a run's products with every token, for some vectors of rows."""
-        codes = [_codes(panel, (number * _ROWS + place) * WORDS, count) for place in places]
+        codes = [_codes(stored(place, run, number)) for place in places]
         with T.serial(tokens) as token:
             record = run * stride + token * _RECORD
             inputs = [T.Bind(splat(records[record + n], count)) for n in range(_RECORD)]
@@ -137,8 +154,9 @@ def _multiply(isa: Isa, quantization: str, columns: int) -> None:
     with T.serial(tokens) as token:
         put(sums, lanes(token * _ROWS, _ROWS), splat(0, _ROWS, "float32"))
     with T.serial(wide(runs // block)) as step:
-        with T.serial(_ROWS // count) as vector:
-            copy(vector * count, step * block)
+        if grouped:
+            with T.serial(_ROWS // count) as vector:
+                prepare(vector * count, step * block)
         with T.serial(block) as number:
             run = T.Bind(step * block + number)
             # The CPU's own prefetcher cannot follow this many rows, so we fetch the next task's.

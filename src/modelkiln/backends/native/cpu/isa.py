@@ -6,10 +6,10 @@ build's check of one holds for the others.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
-from modelkiln.backends.native.cpu.simd import horizontal_add
+from modelkiln.backends.native.cpu.simd import concat, horizontal_add, regrouped
 from modelkiln.tir import Expr, T, splat
 
 Bytes = Sequence[Expr]
@@ -58,10 +58,11 @@ def _sdot(total: Expr, codes: Bytes, inputs: Bytes) -> Expr:
     return total
 
 
-def _widening(total: Expr, codes: Bytes, inputs: Bytes) -> Expr:
+def _smull(total: Expr, codes: Bytes, inputs: Bytes) -> Expr:
     def products(*pair: Expr) -> Expr:
-        first, second = (T.reinterpret("int8x16", words).astype("int16x16") for words in pair)
-        return first * second
+        halves = zip(*(regrouped([T.reinterpret("int8x16", w)], 2) for w in pair), strict=True)
+        multiply = partial(T.call_llvm_pure_intrin, "int16x8", "llvm.aarch64.neon.smull")
+        return concat(*(multiply(*half) for half in halves))
 
     sums = T.Bind(reduce(add, map(products, codes, inputs)))
     return total + horizontal_add(horizontal_add(sums).astype("int32x8"))
@@ -77,7 +78,7 @@ BY_CPU = {
     ),
     "aarch64": (
         Isa("dotprod", ("dotprod",), f"hwcap & {_HWCAP_ASIMDDP}", 4, 2, _sdot),
-        Isa("neon", (), "1", 4, 2, _widening),
+        Isa("neon", (), "1", 4, 2, _smull),
     ),
 }
 """Each CPU's sets, with the fastest first."""
