@@ -24,7 +24,7 @@ _NO_USE = (
 
 
 def draft_spec(spec: BuildSpec, design: Design | None, source: Source) -> BuildSpec:
-    """The draft model for a build of some design. It is fed tokens, so it has no prompt format."""
+    """The draft model for a build of some design. Its prompt format serves only its checks."""
     require_draft_family(source.config)
     if not design:
         raise InputError(_NO_USE)
@@ -35,8 +35,8 @@ def draft_spec(spec: BuildSpec, design: Design | None, source: Source) -> BuildS
         model_id="draft",
         model=where.model,
         revision=where.revision,
-        conv_template="LM",
-        force_conv_template=True,
+        conv_template=spec.conv_template,
+        force_conv_template=bool(spec.conv_template),
         quantization=DRAFT_QUANTIZATION,
         overrides=Overrides(
             context_window_size=context, prefill_chunk_size=min(context, CPU_CHUNK)
