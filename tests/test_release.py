@@ -50,9 +50,7 @@ def test_a_store_of_each_released_format_opens_whole_and_takes_changes(kept, tmp
     assert served(store)[NAME] == index.held[NAME].version
 
 
-def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_library(
-    folder_store, tmp_path
-):
+def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights(folder_store, tmp_path):
     old = {"PYTHONPATH": last_release(tmp_path), "KILN_STORE": folder_store.address}
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
     edit_json(write_model(tmp_path / "m") / "tokenizer_config.json", chat_template=template)
@@ -66,12 +64,9 @@ def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_li
     before = read_index(folder_store).models[built["name"]]
 
     (upgraded,) = deliver(path, folder_store).outcomes
-    assert ("reuse weights, " in upgraded.detail, "make" in upgraded.detail) == (True, False)
+    assert upgraded.detail.endswith(f"make {CPU}; reuse weights")
     after = read_index(folder_store).models[upgraded.name]
-    assert (after.weights.key, after.libraries[0].key) == (
-        before.weights.key,
-        before.libraries[0].key,
-    )
+    assert after.weights.key == before.weights.key
     assert after.tools["modelkiln"] == kiln("--version").stdout.strip() == modelkiln.__version__
     assert verify_store(folder_store, read_index(folder_store))[1] == []
     kiln("pull", upgraded.name, "--output", folder, **old)
@@ -79,16 +74,18 @@ def test_an_upgrade_serves_what_the_last_release_made_and_makes_no_weights_or_li
     assert kiln(*question).stdout.replace("\ufffd", "") == answer
 
 
-def test_the_last_releases_client_pulls_a_version_of_two_builders_and_verifies_its_export(
+def test_the_last_releases_client_takes_a_version_of_two_builders_with_a_draft_and_its_export(
     bucket, tmp_path
 ):
     old = {"PYTHONPATH": last_release(tmp_path), "KILN_STORE": bucket}
     assert kiln("--version", **old).stdout.strip() != modelkiln.__version__
-    path = write_manifest(tmp_path, task(targets={"target": CPU, "builder": "edge"}))
+    on_edge = {"target": CPU, "builder": "edge"}
+    path = write_manifest(tmp_path, task(targets=on_edge, quantization="q0f16", draft="_lorem"))
     store = open_store(bucket)
     (built,) = finish(path, store, plan(path, store, builders={"edge": this_toolchain()})).outcomes
     kiln("pull", built.name, "--output", tmp_path / "out", **old)
     assert (tmp_path / "out" / f"{CPU}.so").exists()
+    assert kiln("selftest", tmp_path / "out", **old).stdout
     kiln("verify", "--store", bucket, **old)
     kiln("export", built.name, "--output", tmp_path / "stick", KILN_STORE=bucket)
     assert "All " in kiln("verify", "--store", tmp_path / "stick", **old).stdout

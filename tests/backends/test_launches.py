@@ -3,15 +3,21 @@
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
 from modelkiln.backends.native import library
-from modelkiln.backends.native.cuda import nvrtc
-from modelkiln.backends.native.graph.functions import Graph
+from modelkiln.backends.native.cuda import linear, nvrtc, sampling
+from modelkiln.backends.native.graph.functions import Graph, add_metadata
+from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.errors import KilnError
+from modelkiln.kit.attention import Heads
+from modelkiln.kit.kernels import attention_kernel
 from modelkiln.targets import Target, host_cpu
+from modelkiln.tir import relax
 from modelkiln.weights.design import own_design
+from modelkiln.weights.formats import QUANTIZATIONS
 from support import CUDA, cuda_emulator
 from support.cuda_emulator import counting
 from support.libraries import for_emulator, shared_library
@@ -60,6 +66,32 @@ def test_no_kernel_tries_to_hold_a_real_vocabulary_in_registers(vocab, cuda, sm,
     (source,) = library.cuda_sources(library.lower(module, device))
     usages = nvrtc.compile_unspilled(source, target)[1]
     assert max(usages[f"{name}_kernel"].registers for name in ("softmax", "cut_to_nucleus")) <= 64
+
+
+@cache
+def hungriest_kernels():
+    """The source of the kernels that need the most registers, at the sizes of real models."""
+    gated = {"activation": "gelu_tanh", "gated": True}
+    layers = [
+        Linear(QUANTIZATIONS[name], 28672, 3584, "float16", None, False, **gated)
+        for name in ("q4f16_ft", "q0f16")
+    ]
+    heads = Heads("gemma2", 16, 8, 256, window=4096, cap=50.0)
+    builder = relax.BlockBuilder()
+    with library.tvm_target(Target(host_cpu(), 126, 90)) as device:
+        kernels = [*map(linear.kernel, layers), attention_kernel(heads, "prefill", gpu=True)]
+        for number, kernel in enumerate([*kernels, sampling.kernel(256_000)]):
+            builder.add_func(kernel.with_attr("global_symbol", f"k{number}"), f"k{number}")
+    add_metadata(builder, {})
+    (source,) = library.cuda_sources(library.lower(builder.finalize(), device))
+    return source
+
+
+@pytest.mark.xdist_group("hungriest")
+@pytest.mark.parametrize(("cuda", "sm"), [(126, 75), (126, 87), (126, 90), (130, 121)])
+def test_the_hungriest_kernels_spill_nothing_from_turing_to_blackwell(cuda, sm):
+    usages = nvrtc.BY_MAJOR[cuda // 10].compile(hungriest_kernels(), sm)[1]
+    assert [usage.spilled_bytes for usage in usages.values()] == [0] * 7
 
 
 def hungry(threads, values):

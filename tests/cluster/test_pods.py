@@ -146,6 +146,18 @@ def test_a_pod_merges_an_adapter_into_a_model_that_both_lie_in_s3(
     assert [store.read(shard).data] == shard_bytes(tmp_path / "merged")
 
 
+def test_a_pod_builds_a_draft_model_from_s3_into_its_models_version(
+    deployment, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", deployment.hub.endpoint)
+    draft = upload(write_model(tmp_path / "small"), "s3://models/small")
+    wanted = task("HF://org/tiny", quantization="q0f16", draft=draft, targets=CPU)
+    assert deployment.run(wanted)["tiny"] == ("built", f"new: make weights, {CPU}, draft")
+    (entry,) = read_index(open_store(deployment.store)).models.values()
+    assert f"draft-{CPU}.so" in {file.path for file in entry.files}
+    assert len(deployment.builds()) == 1
+
+
 def test_under_a_real_scheduler_a_deferred_task_keeps_its_gpu_slot_and_outlives_lost_pods(
     deployment,
 ):

@@ -123,7 +123,7 @@ def test_drafts_change_no_bit_of_greedy_or_seeded_answers_in_batches_and_after_c
 
 
 def test_sampled_tokens_have_the_models_distribution(folder, asked, cheap):
-    """Of three tokens, so that n-grams have a guess at every step. It is right about half the time."""
+    """Of three tokens, so that n-grams have a guess at every step, which is often right."""
     model, three, count = load(folder), [11, 12, 13], 600
     prompt = random.Random(0).choices(three, k=20)
     expected = Counter()

@@ -130,7 +130,7 @@ class _Costs:
         return min(median(self._drafting), _DEAREST)
 
     def record_step(self, drafted: int, seconds: float) -> None:
-        """Solves `seconds = plain * (1 + cost * drafted / sequences)` for this step and the last."""
+        """Solve `seconds = plain * (1 + cost * drafted / sequences)` for this and the last."""
         if self._seconds and drafted != self._drafted:
             slope = (seconds - self._seconds) / (drafted - self._drafted)
             plain = seconds - slope * drafted
