@@ -88,6 +88,7 @@ def test_a_penalty_is_for_having_come_in_the_answer_or_for_each_time(how, expect
     "how",
     [
         {"top_p": 0},
+        {"suppress_tokens": [10**30], "sequence_bias": [([10**30], 1.0)], "top_k": 1},
         {"top_k": 10**30, "min_p": 1},
         {"temperature": 2e-5, "typical_p": 1e-300, "top_h": 1e-300},
         {"exponential_decay_length_penalty": (0, 1e300), "no_repeat_ngram_size": 64},

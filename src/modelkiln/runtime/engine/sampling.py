@@ -27,6 +27,11 @@ def _softmax(scores: Array) -> Array:
     return np.asarray(probs / probs.sum())
 
 
+def _known(tokens: Collection[int], vocab_size: int) -> list[int]:
+    """The tokens that have a score. A model's config may name others."""
+    return [token for token in tokens if token < vocab_size]
+
+
 def _masked(scores: Array, logits: Array, allowed: Array) -> tuple[Array | None, Array]:
     """The ids that a grammar allows, with their scores, or None with the scores of all.
 
@@ -149,23 +154,21 @@ class Sampler:
         """The biases and penalties of the tokens that have any. A forbidden one's bias is -inf."""
         params, biases = self._params, defaultdict[int, float](float)
         for (*before, token), bias in self._biases:
-            if not before or self._tokens[-len(before) :] == before:
+            if token < vocab_size and (not before or self._tokens[-len(before) :] == before):
                 biases[token] += bias
-        biases.update(dict.fromkeys(self._forbidden().union(refused), -math.inf))
-        repeated = set(self._tokens) if (params.repetition_penalty or 1) != 1 else set()
+        forbidden = _known(self._forbidden().union(refused), vocab_size)
+        biases.update(dict.fromkeys(forbidden, -math.inf))
+        repetition_penalty = params.repetition_penalty or 1
+        repeated = _known(set(self._tokens), vocab_size) if repetition_penalty != 1 else []
         counts = self._generated if params.presence_penalty or params.frequency_penalty else {}
-        tokens = sorted(repeated.union(biases, counts))
+        tokens = np.array(sorted({*biases, *repeated, *counts}))
         edits = np.zeros(len(tokens), EDIT)
         edits["token"], edits["repetition_penalty"] = tokens, 1
-
-        def places(some: Collection[int]) -> Array:
-            return np.searchsorted(edits["token"], list(some))
-
-        edits["bias"][places(biases)] = list(biases.values())
-        edits["repetition_penalty"][places(repeated)] = params.repetition_penalty or 1
+        edits["bias"][tokens.searchsorted(list(biases))] = list(biases.values())
+        edits["repetition_penalty"][tokens.searchsorted(repeated)] = repetition_penalty
         each = (params.frequency_penalty or 0) * np.array(list(counts.values()))
-        edits["penalty"][places(counts)] = (params.presence_penalty or 0) + each
-        return np.asarray(edits[edits["token"] < vocab_size])  # a model's config may name others
+        edits["penalty"][tokens.searchsorted(list(counts))] = (params.presence_penalty or 0) + each
+        return edits
 
     def _hasten_end(self, scores: Array) -> None:
         params = self._params
@@ -175,8 +178,8 @@ class Sampler:
             growth = math.expm1(
                 min(math.log(factor) * max(self._generated.total() - start, 0), 200)
             )
-            for end in self._stop_ids:
-                if end < len(scores) and math.isfinite(scores[end]):
+            for end in _known(self._stop_ids, len(scores)):
+                if math.isfinite(scores[end]):
                     scores[end] += abs(scores[end]) * growth
 
     def _forbidden(self) -> set[int]:
