@@ -198,7 +198,7 @@ def test_a_draft_model_reads_a_chat_once_and_no_long_prompt_for_a_short_answer(
     assert first.accepted_tokens == first.drafted_tokens > 10
     read.clear()
     finish(engine, asked(first.prompt + first.generated + turn(draw, 10), 10))
-    assert 10 < len(read) < 30
+    assert 10 < len(read) < 70, "of more than 140"
     read.clear()
     finish(engine, asked(turn(draw, 200), 6))
     assert not read

@@ -39,16 +39,12 @@ def test_what_a_schema_forces_is_known_ahead_and_asking_changes_no_mask(model):
     asked, left = (
         c.request.sampler.grammar for c in model.prepare(response_format=NAME, n=2).choices
     )
-    written = b""
-    while b"name" not in written:
-        forced = asked.forced()
-        np.testing.assert_array_equal(allowed := asked.allowed(), left.allowed())
-        spelled = [model.served.token_bytes[token] for token in np.flatnonzero(allowed)]
-        visible = np.flatnonzero(allowed)[[bool(data.strip()) for data in spelled]]
-        for token in forced or visible[:1].tolist():
-            assert (asked.accept(token), left.accept(token)) == (True, True)
-            written += model.served.token_bytes[token]
-    assert b"name" in b"".join(model.served.token_bytes[token] for token in forced)
+    for token in model.dialogue.tokenizer.encode('{"n', add_special_tokens=False).ids:
+        asked.forced()
+        np.testing.assert_array_equal(asked.allowed(), left.allowed())
+        assert (asked.accept(token), left.accept(token)) == (True, True)
+    assert b"".join(model.served.token_bytes[token] for token in asked.forced()).startswith(b"ame")
+    np.testing.assert_array_equal(asked.allowed(), left.allowed())
 
 
 def test_any_model_gives_answers_that_conform(either):
