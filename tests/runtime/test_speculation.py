@@ -60,7 +60,8 @@ def asked(folder):
 @pytest.fixture
 def cheap(monkeypatch):
     """Speculating costs next to nothing, whatever the clock says."""
-    monkeypatch.setattr(speculation, "_DEAREST", speculation._CHEAPEST)
+    for cost in ("per_token", "per_draft_step"):
+        monkeypatch.setattr(speculation._Costs, cost, lambda _: 0.05)
 
 
 def load(folder, capacity=2048, sequences=5, **options):
@@ -181,10 +182,23 @@ def test_drafts_are_shorter_on_a_machine_where_verifying_is_dear(
     speculator = speculation.Speculator(load(folder))
     request = asked([*range(10, 40), *range(10, 30)])
     request.generated, request.computed = [30, 31], 51
-    for slowness in (1, 1, 2, 2, 3):
+    for slowness in (1, 1, 1, 1, 2, 2, 2, 3):
         speculator.record(1, 0, slowness)
         speculator.record(1, 7, slowness * seconds_of_eight)
     assert speculator.drafts([request], [request]) == {request: [*range(32, 32 + offered)]}
+
+
+def test_a_draft_model_that_once_seemed_slow_is_tried_again_for_later_answers(folder, asked):
+    speculator, asks = speculation.Speculator(model := load(folder, draft=True)), []
+    model.propose = lambda *_: asks.append(True) or {}
+    speculator.record(1, 0, 1.0)
+    for _ in range(50):
+        speculator._costs(1).record_draft_step(5.0)
+    for _ in range(30):
+        request = asked([*range(10, 40)])
+        request.generated, request.computed = [50, 51], 31
+        speculator.drafts([request], [request])
+    assert 0 < len(asks) < 15
 
 
 def test_a_draft_model_reads_a_chat_once_and_no_long_prompt_for_a_short_answer(

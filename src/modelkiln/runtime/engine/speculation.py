@@ -45,6 +45,8 @@ _SURE = 0.8
 """The chance from which a free guess is offered without asking the draft model."""
 _MARGIN = 1.2
 """How many times its cost a token must be worth, since speculating makes time dearer."""
+_USUAL_COSTS = 0.2, 0.1
+"""Those of a verified token and of a draft model's step, until they have been measured."""
 _SAMPLES = 41
 _CHEAPEST, _DEAREST = 0.05, 0.7
 """The bounds of a token's cost. One that nothing could pay would never be measured again."""
@@ -73,9 +75,8 @@ class _Guesser:
                 counts[evidence] *= _MEMORY
         for guesses in self.guesses:
             for (guessed, evidence), token in zip(guesses, tokens, strict=False):
-                for each in (
-                    [evidence, _ANY_OF_THE_MODELS] if evidence[0] == "model" else [evidence]
-                ):
+                kinds = [evidence, _ANY_OF_THE_MODELS] if evidence[0] == "model" else [evidence]
+                for each in kinds:
                     self._tries[each] += 1
                     self._hits[each] += guessed == token
                 if guessed != token:
@@ -119,7 +120,12 @@ class _Costs:
 
     def __init__(self, sequences: int) -> None:
         self._sequences, self._drafted, self._seconds = sequences, 0, 0.0
-        self._verifying, self._drafting = (deque([cost] * 4, _SAMPLES) for cost in (0.2, 0.1))
+        self._verifying, self._drafting = (deque([cost] * 4, _SAMPLES) for cost in _USUAL_COSTS)
+
+    def doubt(self) -> None:
+        """Count the usual costs again. What seemed too dear is otherwise never measured."""
+        for samples, cost in zip((self._verifying, self._drafting), _USUAL_COSTS, strict=True):
+            samples.append(cost)
 
     def per_token(self) -> float:
         """The cost of verifying one more token, in the tokens that plain steps would give."""
@@ -164,6 +170,7 @@ class Speculator:
         for request in limits:
             if request not in self._guessers:
                 self._guessers[request] = _Guesser(request)
+                costs.doubt()
             self._guessers[request].read(request)
         if model.has_draft:
             self._ask_draft_model(limits, running, costs)
