@@ -1,5 +1,8 @@
 """Every error that modelkiln raises on purpose. A message names the cause and the next step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KilnError(Exception):
     """A failure that another try may mend."""
@@ -59,3 +62,13 @@ class CommitConflictError(StoreError):
 
 class CommitUnknownError(StoreError):
     """A conditional write got no reply, so it may or may not have happened."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put what an error of the block is about before its message."""
+    try:
+        yield
+    except KilnError as error:
+        error.args = (f"{subject}: {error}",)
+        raise

@@ -5,12 +5,13 @@ import warnings
 import peft
 import torch
 
+from modelkiln.weights.lora import lora_modules
 from support.reference import source_model
 
 
-def train_lora(base, folder, *, rows=None, spread=0.1, **options):
+def train_lora(base, folder, *, rows=None, spread=0.1, seed=0, **options):
     """Save an adapter with random weights, and return the model that it is part of."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = source_model(base)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -23,3 +24,9 @@ def train_lora(base, folder, *, rows=None, spread=0.1, **options):
                 parameter.data += spread * torch.randn_like(parameter)
         model.save_pretrained(folder, save_embedding_layers=bool(rows))
     return model.eval()
+
+
+def every_linear_layer(decoder):
+    """`target_modules` for all of a decoder's linear layers, its output layer too."""
+    names = [module.name.removesuffix(".weight") for module in lora_modules(decoder)]
+    return rf"(?!.*vision_tower)(.*\.)?({'|'.join(names)}|embed_out)"

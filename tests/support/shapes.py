@@ -1,7 +1,9 @@
 """The models that the compiler is tested on: the GPU kit's, and two more on the CPU."""
 
+from dataclasses import replace
+
 from modelkiln.kit.checks import ACTIVE
-from modelkiln.kit.models import LIMITS, MODELS, write_source
+from modelkiln.kit.models import LIMITS, MODELS, WITH_ADAPTERS, write_source
 from modelkiln.targets import Target
 from support import CPU
 from support.libraries import shared_library
@@ -21,5 +23,6 @@ def prepare(folder, shape):
     config, quantization = SHAPES[shape]
     source = write_source(folder / "source", config)
     design = converted(source, quantization, folder, ACTIVE, **LIMITS)
+    design = replace(design, lora=shape in WITH_ADAPTERS)
     shared_library(design, Target.parse(CPU), folder / "cpu.so")
     return design

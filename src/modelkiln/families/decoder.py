@@ -119,6 +119,10 @@ class Decoder:
         return {"out": residual, "up": 1 / headroom, "down": residual * headroom}.get(role, 1.0)
 
     @property
+    def has_experts(self) -> bool:
+        return any(layer.mlp.experts for layer in self.layers)
+
+    @property
     def has_fused_rope(self) -> bool:
         """Whether one matrix makes each layer's heads, with no norm and the same rope for all."""
         rope = self.layers[0].attention.rope

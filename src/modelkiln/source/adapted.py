@@ -35,7 +35,7 @@ def read_adapter(adapter: Source) -> lora.LoraConfig:
 
 class AdaptedSource(Source):
     def __init__(self, base: Source, adapter: Source) -> None:
-        self.base, self.adapter, self._lora = base, adapter, read_adapter(adapter)
+        self.base, self.adapter, self.lora_config = base, adapter, read_adapter(adapter)
         self.label = f"{base.label} with {adapter.label}"
         self.is_local = base.is_local and adapter.is_local
         self.adapter_file = next(name for name in ADAPTER_FILES[1:] if name in adapter.files)
@@ -100,12 +100,12 @@ class AdaptedSource(Source):
     def weight_files(self) -> list[str]:
         return self.base.weight_files
 
-    def _fetch_adapter(self) -> dict[str, FileTensor]:
+    def fetch_adapter(self) -> dict[str, FileTensor]:
         return checkpoint.read_file(self.adapter.fetch([self.adapter_file]) / self.adapter_file)
 
     @cached_property
-    def _shapes(self) -> dict[str, FileTensor]:
-        return self.adapter.header(self.adapter_file) or self._fetch_adapter()
+    def adapter_shapes(self) -> dict[str, FileTensor]:
+        return self.adapter.header(self.adapter_file) or self.fetch_adapter()
 
     @property
     def _base_is_tied(self) -> bool:
@@ -115,20 +115,20 @@ class AdaptedSource(Source):
     @cached_property
     def config(self) -> dict[str, Any]:
         config = dict(self.base.config)
-        if self._base_is_tied and self._lora.unties(self._shapes):
+        if self._base_is_tied and self.lora_config.unties(self.adapter_shapes):
             config["tie_word_embeddings"] = False
-        for name, tensor in self._shapes.items():
+        for name, tensor in self.adapter_shapes.items():
             if lora.embedding_name([name]) and tensor.shape:
                 config["vocab_size"] = tensor.shape[0]
         return config
 
     def _merged(self, base: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         conv1d = self.config.get("model_type") == "gpt2"
-        return lora.merged(base, own, self._lora, tied=self._base_is_tied, conv1d=conv1d)
+        return lora.merged(base, own, self.lora_config, tied=self._base_is_tied, conv1d=conv1d)
 
     def preview(self) -> dict[str, Tensor] | None:
         base = self.base.preview()
-        return None if base is None else self._merged(base, self._shapes)
+        return None if base is None else self._merged(base, self.adapter_shapes)
 
     def tensors(self) -> dict[str, Tensor]:
-        return self._merged(self.base.tensors(), self._fetch_adapter())
+        return self._merged(self.base.tensors(), self.fetch_adapter())

@@ -14,7 +14,7 @@ from modelkiln._util.tensors import FLOATS, Array, Tensor
 from modelkiln.errors import InputError
 from modelkiln.source.tensor_names import HEAD, bare, by_bare_name
 
-_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?")
+PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|wte)\.")
 _NOT_MERGEABLE = """
     alora_invocation_tokens arrow_config kasa_config layer_replication lora_bias target_parameters
@@ -71,7 +71,7 @@ class LoraConfig(BaseModel):
         """Whether an adapter with these tensors trained a tied embedding and head apart."""
         tables = [name for name in map(bare, names) if _EMBEDDING.match(name) or "lm_head." in name]
         saved = [bare(f"{module}.") for module in self.modules_to_save or []]
-        apart = any(_PART.fullmatch(name) or name.startswith(tuple(saved)) for name in tables)
+        apart = any(PART.fullmatch(name) or name.startswith(tuple(saved)) for name in tables)
         return apart and not self.ensure_weight_tying
 
 
@@ -139,7 +139,7 @@ def merged(
     for name, tensor in adapter.items():
         if ".original_module." in name:
             continue  # the untrained twin of a table in modules_to_save, which PEFT never runs
-        part = _PART.fullmatch(name)
+        part = PART.fullmatch(name)
         target = f"{bare(part[1])}.weight" if part else replaced_name(name)
         if stays_tied and target == HEAD:
             if embedding_name(adapter) or part:

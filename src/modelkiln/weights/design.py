@@ -18,6 +18,8 @@ class Design:
     quantization: str
     limits: Limits
     active_vocab_size: int
+    lora: bool = False
+    """Whether its libraries can apply adapters."""
 
     def __post_init__(self) -> None:
         stored_tensors(self.decoder, self.quantization)

@@ -32,6 +32,8 @@ _NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}
 class QuantizedLayer:
     vectors: Tensors
     matrices: dict[str, QuantizedMatrix]
+    smoothing: Tensors
+    """The divisors of each matrix's columns."""
     exact: States
     rough: States
 
@@ -60,7 +62,7 @@ class LayerQuantizer:
         after = self._mlp(middles, after, (exact, rough), downs, sizes)
         self._fold_scales()
         vectors = {name: tensor for name, tensor in tensors.items() if name not in self.matrices}
-        return QuantizedLayer(vectors, self.matrices, ends, after)
+        return QuantizedLayer(vectors, self.matrices, self.factors, ends, after)
 
     def _mlp(
         self, exact: States, rough: States, before: Both, downs: States, sizes: States

@@ -24,6 +24,7 @@ from modelkiln.quantization.calibrated.tied_embedding import survey
 from modelkiln.quantization.plain import write_rows
 from modelkiln.reference.layerwise import TABLE_ROWS, start_torch, stored_reader, times
 from modelkiln.settings import Settings
+from modelkiln.weights.change_of_basis import ChangeOfBasis
 from modelkiln.weights.formats import format_of, stored_tensors
 from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import Mapped, map_checkpoint
@@ -60,7 +61,7 @@ class Calibration:
         folder: Path,
         settings: Settings,
     ) -> None:
-        self.decoder, self.quantization = decoder, quantization
+        self.decoder, self.quantization, self.folder = decoder, quantization, folder
         self.kernels = Kernels(settings.cache)
         mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
         device = start_torch(settings.thread_count)
@@ -101,6 +102,9 @@ class Calibration:
             last = torch.cat([x.flatten(0, 1) for x in rough])
             self._table(head, rotation, last, torch.zeros(0, dtype=torch.long), progress)
         self.writer.close()
+        if not decoder.has_experts:
+            changes = {key: tensor.cpu().numpy() for key, tensor in rotation.changes.items()}
+            ChangeOfBasis(changes).save(self.folder)
 
     def _choose_rotation(
         self, texts: list[torch.Tensor], label: str, progress: Progress
@@ -178,6 +182,7 @@ class Calibration:
         tensors = rotation.layer(number, self.forward.read(number))
         quantizer = ExpertQuantizer if "router" in tensors else LayerQuantizer
         done = quantizer(self.forward, number, tensors, forms).run(exact, rough)
+        rotation.changes |= {f"{number}.{role}.smoothing": f for role, f in done.smoothing.items()}
         self._write_vectors(number, done.vectors)
         for role, rounded in done.matrices.items():
             counts = [param.shape[0] for param in stored[role]]

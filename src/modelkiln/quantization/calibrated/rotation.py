@@ -70,7 +70,10 @@ class Rotation:
         gains = final["final_norm"]
         self._matrix = random_rotation(decoder.hidden, gains.device) if rotate else None
         self._factors = gains / gains.abs().median()
+        self.changes: Tensors = {}
+        """What has been done so far, by the keys of a ChangeOfBasis."""
         if rotate:
+            self.changes |= {"stream": self._matrix, "head": self._factors}
             self.final = {"final_norm": torch.ones_like(gains) * gains.abs().median()}
             if "final_norm.bias" in final:
                 bias = final["final_norm.bias"] / self._factors
@@ -88,11 +91,14 @@ class Rotation:
     def layer(self, number: int, tensors: Tensors) -> Tensors:
         if self._stretch and number == 0:
             tensors = self._stretch.first_layer(tensors)
+            self.changes["0.out.stretch"] = self._stretch.attention
         self._rotate_values(number, tensors)
         if self._matrix is None:
             return tensors
         for norm, role in _READERS.items():
+            self.changes[f"{number}.{role}.gains"] = tensors[norm].clone()
             if f"{norm}.bias" in tensors:
+                self.changes[f"{number}.{role}.bias"] = tensors[f"{norm}.bias"].clone()
                 tensors[f"{role}.bias"] += tensors[role] @ tensors[f"{norm}.bias"]
                 tensors[f"{norm}.bias"].zero_()
             tensors[role] = self.states(tensors[role] * tensors[norm])
@@ -109,6 +115,7 @@ class Rotation:
     def _rotate_values(self, number: int, tensors: Tensors) -> None:
         shape = self._decoder.layers[number].attention
         turn = random_rotation(shape.head_dim, tensors["out"].device)
+        self.changes[f"values.{shape.head_dim}"] = turn
         for name in tensors.keys() & {"qkv", "qkv.bias"}:
             values = tensors[name][-shape.key_width :].view(shape.kv_heads, shape.head_dim, -1)
             values.copy_(turn @ values)
