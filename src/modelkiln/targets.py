@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,10 @@ BUILDER_NAME = r"^[a-z0-9][a-z0-9_-]{0,29}$"
 CPUS = ("x86_64", "aarch64")
 DRAFT = "draft-"
 """What stands before the names of a draft model's libraries and weights, in a version."""
+ADAPTER = "adapter-"
+"""What stands before an adapter's name, in the names of its files."""
+MAX_RANK = 256
+"""The highest rank of an adapter that a library applies."""
 _PATTERN = re.compile(r"(x86_64|aarch64)-(?:cpu|cu([1-9]\d{2})-sm([1-9]\d{1,2}))", re.ASCII)
 
 
@@ -63,3 +68,17 @@ class Target:
 def target_for(sm: int) -> Target:
     """This CPU with that GPU, in the oldest CUDA that our compiler has for it."""
     return Target(host_cpu(), 126 if sm <= 90 else 130, sm)
+
+
+def adapter_weights_file(name: str) -> str:
+    return f"{ADAPTER}{name}.npz"
+
+
+def adapter_settings_file(name: str) -> str:
+    """The file with an adapter's changes to the chat config, and its recorded logits."""
+    return f"{ADAPTER}{name}.json"
+
+
+def adapters_among(files: Iterable[str]) -> list[str]:
+    """The names of the adapters whose weights are among these files."""
+    return [found[1] for file in files if (found := re.fullmatch(rf"{ADAPTER}(.+)\.npz", file))]

@@ -104,6 +104,8 @@ class Trial:
     """Each question, with the most tokens of its answer."""
     steps: list[list[int]]
     """The tokens of one sequence. A step of one token is a decode, and a longer one a prefill."""
+    adapter: str | None = None
+    """The adapter with which it answers. Only a library that is `in_our_engine` has any."""
 
 
 class Compiler(ABC):

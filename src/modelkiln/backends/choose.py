@@ -71,7 +71,7 @@ def can_compile(
         compiler.require_model(config, spec.quantization, spec.effective_overrides, target)
     except InputError:
         return False
-    return True
+    return compiler.in_our_engine or not spec.adapters
 
 
 def gpu_libraries(

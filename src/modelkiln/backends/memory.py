@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -13,6 +14,7 @@ from modelkiln.families import Decoder, Limits
 from modelkiln.families.decoder import MAX_BATCH
 from modelkiln.families.layer import Layer
 from modelkiln.manifest.devices import GPU_SHARE
+from modelkiln.targets import MAX_RANK
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import format_of, main_format, stored_tensors
 
@@ -32,10 +34,21 @@ class Memory(BaseModel):
     workspace: int
     draft: int = 0
     """All three for a draft model."""
+    adapters: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv_cache + self.workspace + self.draft
+        return self.weights + self.kv_cache + self.workspace + self.draft + self.adapters
+
+
+class Extras(NamedTuple):
+    """What is served beside a model."""
+
+    draft: Design | None = None
+    adapter_bytes: int = 0
+
+
+_NO_EXTRAS = Extras()
 
 
 def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
@@ -64,10 +77,12 @@ def scratch(design: Design, *, lean: bool) -> int:
     `lean` is for our own libraries. The other bound leaves room for mlc-llm's.
     """
     decoder, narrow = design.decoder, width(main_format(design.quantization).dtype)
-    if lean and narrow == 2 and not any(layer.mlp.experts for layer in decoder.layers):
+    if lean and narrow == 2 and not decoder.has_experts:
         token = max(_lean_layer_bytes(layer, decoder) for layer in decoder.layers)
     else:
         token = max(_layer_bytes(layer, decoder.hidden, narrow) for layer in decoder.layers)
+    if design.lora:  # the results of A, for three modules and for the one before them
+        token += 4 * 4 * MAX_RANK
     logits = 4 * decoder.vocab_size * (1 if lean and not decoder.logit_cap else 2)
     picked = 10 * decoder.hidden if lean else 0  # each sequence's last state, and its norm
     return max(design.limits.prefill_chunk, MAX_BATCH) * token + MAX_BATCH * (logits + picked)
@@ -84,7 +99,7 @@ def _engine_buffers(design: Design) -> int:
     return cache + model + 20 + math.ceil(16.125 * decoder.vocab_size)
 
 
-def estimate(design: Design, *, lean: bool = False, draft: Design | None = None) -> Memory:
+def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS) -> Memory:
     """The sum that MLC's engine makes in `interactive` mode, which doubles a library's scratch.
 
     The engine takes every cache and buffer for float16, and this counts float32 ones in full.
@@ -96,7 +111,8 @@ def estimate(design: Design, *, lean: bool = False, draft: Design | None = None)
         weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
         kv_cache=math.ceil((token + _PAGE_TABLE) * limits.context),
         workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
-        draft=_of_draft(draft, limits.context) if draft else 0,
+        draft=_of_draft(extras.draft, limits.context) if extras.draft else 0,
+        adapters=extras.adapter_bytes,
     )
 
 
@@ -106,19 +122,19 @@ def _of_draft(draft: Design, context: int) -> int:
 
 
 def _with_limits(
-    design: Design, context: int, chunk: int, lean: bool, draft: Design | None = None
+    design: Design, context: int, chunk: int, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> Memory:
     limits = Limits(context, min(chunk, context))
-    return estimate(replace(design, limits=limits), lean=lean, draft=draft)
+    return estimate(replace(design, limits=limits), lean=lean, extras=extras)
 
 
 def _shorter_chunks(
-    design: Design, lean: bool, draft: Design | None = None
+    design: Design, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> Iterator[tuple[int, Memory]]:
     """Each shorter prefill chunk that is a power of two, longest first, with its memory."""
     chunk = 2 ** (design.limits.prefill_chunk - 1).bit_length() // 2
     while chunk >= _SHORTEST_CHUNK:
-        yield chunk, _with_limits(design, design.limits.context, chunk, lean, draft)
+        yield chunk, _with_limits(design, design.limits.context, chunk, lean, extras)
         chunk //= 2
 
 
@@ -138,48 +154,49 @@ def chunk_advice(design: Design, *, lean: bool) -> str | None:
 
 
 def longest_context(
-    design: Design, budget: float, *, lean: bool, draft: Design | None = None
+    design: Design, budget: float, *, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> int:
     """The longest context, up to the model's own or the one asked for, that fits `budget` bytes."""
     limits = design.limits
     fits, too_long = 0, max(limits.context, design.decoder.context) + 1
     while too_long - fits > 1:
         middle = (fits + too_long) // 2
-        needed = _with_limits(design, middle, limits.prefill_chunk, lean, draft)
+        needed = _with_limits(design, middle, limits.prefill_chunk, lean, extras)
         fits, too_long = (middle, too_long) if needed.total <= budget else (fits, middle)
     return fits
 
 
 def misfit(
-    design: Design, budget: float, room: str, *, lean: bool, draft: Design | None = None
+    design: Design, budget: float, room: str, *, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> str | None:
     """Why the limits do not fit `budget` bytes, and what would. `room` says whose those are."""
-    if (asked := estimate(design, lean=lean, draft=draft)).total <= budget:
+    if (asked := estimate(design, lean=lean, extras=extras)).total <= budget:
         return None
     advice = (
         f"The largest context that fits is {fits}: set max_total_length or context_window_size."
-        if (fits := longest_context(design, budget, lean=lean, draft=draft))
+        if (fits := longest_context(design, budget, lean=lean, extras=extras))
         else "No context fits: choose a smaller quantization or model."
     )
-    shorter = _shorter_chunks(design, lean, draft)
+    shorter = _shorter_chunks(design, lean, extras)
     if chunks := [n for n, needed in shorter if needed.total <= budget]:
         advice += (
             f" Or keep the context, with a max_input_length or prefill_chunk_size of {chunks[0]}."
         )
-    of_draft = f", draft model {size(asked.draft)}" if draft else ""
+    others = {"draft model": asked.draft, "adapters": asked.adapters}
+    more = "".join(f", {label} {size(count)}" for label, count in others.items() if count)
     return (
         f"A context of {design.limits.context} needs {size(asked.total)} (weights "
         f"{size(asked.weights)}, KV cache {size(asked.kv_cache)}, workspace "
-        f"{size(asked.workspace)}{of_draft}), and {room}. {advice}"
+        f"{size(asked.workspace)}{more}), and {room}. {advice}"
     )
 
 
 def require_fit(
-    design: Design, gpu_memory: int, *, lean: bool, draft: Design | None = None
+    design: Design, gpu_memory: int, *, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> None:
     budget = gpu_memory * GPU_SHARE
     room = f"the engine uses {size(budget)} of a gpu_memory of {size(gpu_memory)}"
-    if cause := misfit(design, budget, room, lean=lean, draft=draft):
+    if cause := misfit(design, budget, room, lean=lean, extras=extras):
         raise InputError(cause)
 
 

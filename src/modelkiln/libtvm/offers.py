@@ -18,6 +18,9 @@ from modelkiln.libtvm import ffi, loading
 from modelkiln.libtvm.sources import sources_digest
 
 FFI, OLD_ABI, VM, CUDA, POINTERS = "tvm-ffi", "old-abi", "tirx-vm", "cuda", "ffi-pointers"
+ADAPTERS = "modelkiln-0.3"
+"""A need that is met by knowing this word. An earlier `kiln serve` would answer with the base model
+whichever adapter it was asked for, so it must leave such a library out."""
 MEANINGS = {
     FFI: "the tvm-ffi interface of TVM 0.22 and later",
     OLD_ABI: "the interface that TVM had before tvm-ffi",
@@ -84,7 +87,8 @@ def loaded_offers() -> set[str]:
 
 def lacking(needs: list[str], offers: Collection[str]) -> str | None:
     """The first need that is not met, in words."""
-    return next((MEANINGS.get(need, need) for need in needs if need not in offers), None)
+    unmet = (need for need in needs if need not in offers and need != ADAPTERS)
+    return next((MEANINGS.get(need, need) for need in unmet), None)
 
 
 def _offers(engine: bool) -> set[str]:

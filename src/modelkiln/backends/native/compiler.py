@@ -85,13 +85,17 @@ def compile_library(design: Design, target: Target, output: Path, threads: int) 
 
 
 def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[list[str], Array]:
-    dialogue = Dialogue(folder)
-    asked = [(dialogue.prompt(question), limit) for question, limit in trial.questions]
+    adapter, adapters = trial.adapter, list(filter(None, [trial.adapter]))
+    dialogue = Dialogue(folder, adapters)
+    asked = [(dialogue.of_adapter(adapter).prompt(text), limit) for text, limit in trial.questions]
     capacity = max(sum(map(len, trial.steps)), 512, *(len(prompt) + n for prompt, n in asked))
-    model = Model(
-        folder, folder / target.library, threads=threads, gpu=bool(target.sm), capacity=capacity
-    )
-    said = [list(model.generate(model.fitted(p, n), n, dialogue.stop_ids)) for p, n in asked]
-    require_shortcuts_agree(model, trial.steps[0])
-    logits = [model.prefill(step) if step[1:] else model.decode(*step) for step in trial.steps]
+    library, gpu = folder / target.library, bool(target.sm)
+    model = Model(folder, library, threads=threads, gpu=gpu, capacity=capacity, adapters=adapters)
+    stops = dialogue.stop_ids
+    said = [list(model.generate(model.fitted(p, n), n, stops, adapter)) for p, n in asked]
+    require_shortcuts_agree(model, trial.steps[0], adapter)
+    logits = [
+        model.prefill(step, 0, adapter) if step[1:] else model.decode(step[0], 0, adapter)
+        for step in trial.steps
+    ]
     return [dialogue.detokenizer().decode(tokens) for tokens in said], np.array(logits)

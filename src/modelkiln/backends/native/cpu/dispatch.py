@@ -27,8 +27,14 @@ class InnerLoop:
         self, constants: Sequence[str | int], firsts: Sequence[Expr], counts: Sequence[Expr]
     ) -> None:
         """Calls the function with the addresses of some buffers' elements, and some integers."""
+        self.call_with(constants, list(map(address, firsts)), counts)
+
+    def call_with(
+        self, constants: Sequence[str | int], pointers: Sequence[Expr], counts: Sequence[Expr]
+    ) -> None:
+        """Calls the function with some pointers and some integers."""
         symbol = "__".join(["kiln", self._name, *map(str, constants)])
-        T.evaluate(T.call_extern("void", symbol, *map(address, firsts), *map(wide, counts)))
+        T.evaluate(T.call_extern("void", symbol, *pointers, *map(wide, counts)))
 
 
 def _body(symbol: str, instructions: isa.Isa) -> Callable[[], None]:

@@ -7,6 +7,9 @@ Rows lie in the lanes of a vector. A run of their weights is unpacked into regis
 the tokens of a pass use it, so a few tokens cost little more than reading the weights.
 """
 
+from functools import partial
+
+from modelkiln.backends.native.cpu import lora
 from modelkiln.backends.native.cpu.dispatch import InnerLoop
 from modelkiln.backends.native.cpu.isa import Isa
 from modelkiln.backends.native.cpu.simd import (
@@ -208,9 +211,13 @@ class Gemm:
             with T.serial(count) as token, T.serial(halves * _HALF // LANES) as vector:
                 first = tirx.Select(vector < _HALF // LANES, firsts[0], firsts[-1])
                 output = T.Bind(first + vector * LANES % _HALF)
-                self._finish(on, done + token, output, sums, token * _ROWS + vector * LANES)
+                at = token * _ROWS + vector * LANES
+                finish = partial(self._finish, on, done + token, output, sums, at)
+                lora.with_terms(on, done + token, output, finish)
 
-    def _finish(self, on: Operands, token: Expr, output: Expr, sums: Buffer, at: Expr) -> None:
+    def _finish(
+        self, on: Operands, token: Expr, output: Expr, sums: Buffer, at: Expr, terms: Buffer
+    ) -> None:
         layer, unit = on.layer, T.Bind(self._units[on.token(token)])
         # erf has no vector form.
         with (T.serial if layer.activation == "gelu" else T.vectorized)(LANES) as i:
@@ -218,4 +225,4 @@ class Gemm:
             if layer.form.layout == "ft":
                 rows = (output + i + side * layer.outputs for side in range(layer.sides))
                 totals = [total * on.scale(row, 0) for total, row in zip(totals, rows, strict=True)]
-            on.finish(token, output + i, totals, exp2)
+            on.finish(token, output + i, lora.plus_terms(totals, terms, i), exp2)

@@ -4,8 +4,10 @@ Tokens are first laid out so that every value lies in the lane where its weight 
 tile adds up in the same order, so a token's result does not depend on the others.
 """
 
+from functools import partial
 from typing import NamedTuple
 
+from modelkiln.backends.native.cpu import lora
 from modelkiln.backends.native.cpu.simd import FLOATS, LANES, exp2, horizontal_sums, prefetch
 from modelkiln.backends.native.ops.linear import Operands
 from modelkiln.tir import Buffer, Expr, T, lanes, on_stack, put, splat, tirx, when
@@ -134,10 +136,16 @@ class _Rows:
             put(results, lanes(group * LANES, LANES), horizontal_sums(sums))
         with T.serial(self.outputs // LANES) as group:
             first = self.first + group * LANES
-            if layer.outputs % LANES or layer.activation == "gelu":  # erf has no vector form
-                loop = T.serial(T.min(layer.outputs - first, LANES))
-            else:
-                loop = T.vectorized(LANES)
-            with when(first < layer.outputs), loop as i:
-                totals = [results[(side + group) * LANES + i] for side in range(layer.sides)]
-                self.on.finish(self.token + token, first + i, totals, exp2)
+            with when(first < layer.outputs):
+                finish = partial(self._finish_group, self.token + token, group, results)
+                lora.with_terms(self.on, self.token + token, first, finish)
+
+    def _finish_group(self, token: Expr, group: Expr, results: Buffer, terms: Buffer) -> None:
+        layer, first = self.layer, self.first + group * LANES
+        if layer.outputs % LANES or layer.activation == "gelu":  # erf has no vector form
+            loop = T.serial(T.min(layer.outputs - first, LANES))
+        else:
+            loop = T.vectorized(LANES)
+        with loop as i:
+            totals = [results[(side + group) * LANES + i] for side in range(layer.sides)]
+            self.on.finish(token, first + i, lora.plus_terms(totals, terms, i), exp2)

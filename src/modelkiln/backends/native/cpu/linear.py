@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelkiln.backends.native.cpu import gemm
+from modelkiln.backends.native.cpu import gemm, lora
 from modelkiln.backends.native.cpu.gemv import Gemv
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.tir import Kernel, T
@@ -10,7 +10,8 @@ from modelkiln.tir import Kernel, T
 
 def kernel(layer: Linear) -> Any:
     with Kernel() as built:
-        on = Operands(layer)
+        on = Operands(layer, gpu=False)
+        lora.shrink(on)
         product = gemm.Gemm(on) if gemm.covers(layer) else Gemv(on)
         with T.parallel(product.tasks) as task:
             if layer.experts:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from modelkiln.backends.native.cuda import source
+from modelkiln.backends.native.cuda import lora, source
 from modelkiln.backends.native.cuda.source import C_TYPES, grid, pointer
 from modelkiln.backends.native.ops import norms
 from modelkiln.backends.native.ops.linear import Linear, Operands
-from modelkiln.backends.native.ops.threads import barrier, shared
 from modelkiln.runtime.engine.model import FEW_TOKENS
-from modelkiln.tir import Buffer, Expr, Kernel, T, lanes, put
+from modelkiln.tir import Buffer, Kernel, T
 from modelkiln.weights.formats import QUANTIZATIONS
 
 _FORMATS = {
@@ -29,7 +28,7 @@ _MANY_ROWS = 8192
 
 def kernel(layer: Linear) -> Any:
     with Kernel() as built:
-        on = Operands(layer)
+        on = Operands(layer, gpu=True)
         if layer.norm or layer.form.dtype != "float16":
             _gemv(on)
         else:
@@ -58,7 +57,11 @@ def _call(function: str, on: Operands, x: Buffer, **tiling: int) -> None:
         "Out": C_TYPES[layer.out_dtype],
     }
     buffers = (x, on.weights, on.scales, on.bias, on.residual, on.starts, on.chosen, on.out)
-    source.call("linear", function, constants, *map(pointer, buffers), on.tokens.astype("int32"))
+    arguments = [*map(pointer, buffers), on.tokens.astype("int32")]
+    if on.lora:
+        constants |= lora.constants(layer.lora_rows)
+        arguments += lora.pointers(on.lora)
+    source.call("linear", function, constants, *arguments)
 
 
 def _gemv(on: Operands) -> None:
@@ -70,7 +73,7 @@ def _gemv(on: Operands) -> None:
         function, outputs = "gemv_float32", warps
     groups = on.tokens if layer.experts else (on.tokens + _GEMV_TOKENS - 1) // _GEMV_TOKENS
     with grid([groups, -(-layer.outputs // outputs)], warps, resident=2) as threads:
-        x = _normed(on, *threads) if layer.norm else on.x
+        x = on.norm.in_shared_memory(*threads) if layer.norm else on.x
         _call(function, on, x, warps=warps, sixteens=sixteens)
 
 
@@ -80,16 +83,3 @@ def _gemm(on: Operands) -> None:
     tiles = layer.experts or (on.tokens + tokens - 1) // tokens
     with grid([tiles, -(-layer.outputs // outputs)], _GEMM["warps"]):
         _call("gemm", on, on.x, **_GEMM)
-
-
-def _normed(on: Operands, lane: Expr, warp: Expr) -> Buffer:
-    """The normed token, in shared memory. That takes less than another launch would."""
-    dtype = on.layer.form.dtype
-    normed = shared(on.layer.columns, dtype=dtype)
-
-    def store(column: Expr, values: Expr, count: int) -> None:
-        put(normed, lanes(column, count), values.astype(f"{dtype}x{count}"))
-
-    on.norm.emit(0, store, lane, warp)
-    barrier()
-    return normed

@@ -31,8 +31,12 @@ class Graph(Layers):
         """Whether `decode` is made of CUDA graphs."""
         return bool(self.gpu)
 
+    @property
+    def _most_tokens(self) -> int:
+        return max(self.design.limits.prefill_chunk, MAX_BATCH)
+
     def module(self) -> Any:
-        vocab, chunk = self.decoder.vocab_size, self.design.limits.prefill_chunk
+        vocab = self.decoder.vocab_size
         with self.target:
             ids = tensor("ids", (size("tokens"),), "int32")
             self._function("embed", [ids], partial(self._lookup, "embed"), weights=True)
@@ -50,7 +54,7 @@ class Graph(Layers):
                 sampler = cuda_sampling.kernel(self.design.active_vocab_size)
                 self.builder.add_func(sampler.with_attr("global_symbol", SAMPLER), SAMPLER)
         with self.builder.function("alloc_embedding_tensor", []):
-            shape = relax.ShapeExpr([max(chunk, MAX_BATCH), self.decoder.hidden])
+            shape = relax.ShapeExpr([self._most_tokens, self.decoder.hidden])
             self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
         add_metadata(self.builder, self._metadata())
         return self.builder.finalize()
@@ -61,6 +65,7 @@ class Graph(Layers):
     def _metadata(self) -> dict[str, object]:
         decoder, limits = self.decoder, self.design.limits
         attention = cached_attention(self.design)
+        lora = {"modules": [m.shape for m in self.lora_modules], "tokens": self._most_tokens}
         return {
             "model_type": decoder.model_type,
             "quantization": self.design.quantization,
@@ -92,6 +97,7 @@ class Graph(Layers):
                 for s in self.stored
             ],
             "memory_usage": {"batch_prefill": memory.scratch(self.design, lean=True)},
+            **({"lora": lora} if self.design.lora else {}),
         }
 
     def _function(
@@ -103,9 +109,10 @@ class Graph(Layers):
         weights: bool = False,
         private: bool = False,
         captured: bool = False,
+        lora: bool = False,
     ) -> Expr:
         """Adds a Relax function, whose memory is planned once, for the largest chunk and batch."""
-        tokens = max(self.design.limits.prefill_chunk, MAX_BATCH)
+        tokens = self._most_tokens
         bounds = {"tokens": tokens, "batch": MAX_BATCH, "vocab": self.decoder.vocab_size}
         attrs: dict[str, object] = {
             "tir_var_upper_bound": bounds,
@@ -117,7 +124,9 @@ class Graph(Layers):
             attrs["num_input"] = len(params)
             listed = relax.TupleType([relax.TensorType(s.shape, s.dtype) for s in self.stored])
         self._weights = relax.Var("params", listed)
-        signature = [*params, self._weights] if weights else params
+        self._adapters = [tensor(f"of_{n}", (tokens,), "int64") for n in ("tokens", "rows") if lora]
+        name += "_with_lora" if lora else ""
+        signature = [*params, self._weights, *self._adapters] if weights else params
         with self.builder.function(name, signature, attrs, private=private):
             with self.builder.dataflow():
                 result = self.builder.emit_output(body(*params))
@@ -127,15 +136,21 @@ class Graph(Layers):
         """Adds the prefill and decode functions.
 
         They share one copy of the layers, which keeps compiling short. A GPU's `decode` has its
-        own, with fewer launches.
+        own, with fewer launches. The twins that take adapters have copies of their own, which
+        leaves the base its speed, and MLC's engine its signatures.
         """
         hidden, vocab, emit = self.decoder.hidden, self.decoder.vocab_size, self.builder.emit
 
         def cache() -> Expr:
             return relax.Var("cache", relax.AnyType())
 
-        flat = tensor("x", (size("tokens"), hidden), self.dtype)
-        layers = self._function("layers", [flat, cache()], self._layers, weights=True, private=True)
+        def shared_layers(*, lora: bool) -> Expr:
+            params = [tensor("x", (size("tokens"), hidden), self.dtype), cache()]
+            return self._function(
+                "layers", params, self._layers, weights=True, private=True, lora=lora
+            )
+
+        layers = {lora: shared_layers(lora=lora) for lora in sorted({False, self.design.lora})}
 
         def add(
             name: str,
@@ -143,6 +158,7 @@ class Graph(Layers):
             out: tuple[Expr, Expr],
             pick: Expr = None,
             *more: Expr,
+            lora: bool = False,
         ) -> None:
             captured = self.captures and name == "decode"
 
@@ -153,17 +169,19 @@ class Graph(Layers):
                 if captured:
                     states = self._layers(x, kv)
                 else:
-                    states = self.builder.match_cast(layers(x, kv, self._weights), flat)
+                    call = layers[lora](x, kv, self._weights, *self._adapters)
+                    states = self.builder.match_cast(call, flat)
                 logits = self._logits(self._apply(pick, states, *positions) if pick else states)
                 return relax.Tuple([self._reshape(emit(logits), (*out, vocab)), kv])
 
             params = [tensor("x", (*shape, hidden), self.dtype), *more, cache()]
-            self._function(name, params, body, weights=True, captured=captured)
+            self._function(name, params, body, weights=True, captured=captured, lora=lora)
 
         add("prefill", (1, size("tokens")), (1, 1), operators.last_row)
-        batch = size("batch")
-        positions = tensor("positions", (batch,), "int32")
-        add("batch_prefill", (1, size("tokens")), (1, batch), operators.take_rows, positions)
-        add("decode", (1, 1), (1, 1))
+        for lora in layers:
+            batch, shape = size("batch"), (1, size("tokens"))
+            positions = tensor("positions", (batch,), "int32")
+            add("batch_prefill", shape, (1, batch), operators.take_rows, positions, lora=lora)
+            add("decode", (1, 1), (1, 1), lora=lora)
         batch = size("batch")
         add("batch_decode", (batch, 1), (batch, 1))

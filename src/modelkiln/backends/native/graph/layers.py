@@ -9,13 +9,17 @@ import numpy as np
 from modelkiln._util.tensors import width
 from modelkiln.backends.native.cpu import linear as cpu_linear
 from modelkiln.backends.native.cuda import linear as cuda_linear
+from modelkiln.backends.native.cuda import lora as cuda_lora
 from modelkiln.backends.native.graph import operators
 from modelkiln.backends.native.ops import experts, norms, qk_norm_rope
 from modelkiln.backends.native.ops.linear import Linear
+from modelkiln.families import Param
 from modelkiln.families.layer import SPLIT, Experts, Mlp, Role
+from modelkiln.targets import MAX_RANK
 from modelkiln.tir import Expr, relax
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import Stored, format_of, main_format, stored_tensors
+from modelkiln.weights.lora import lora_modules
 
 _SHARED_BYTES = 2**15
 """The most that a normed token may take of a block's shared memory."""
@@ -42,6 +46,9 @@ class Layers:
         self._params = {(p.role, p.layer, p.kind): p for p in self.decoder.params()}
         self._kernels: dict[object, Expr] = {}
         self._weights: Expr = None
+        self._adapters: list[Expr] = []
+        """In a function that takes adapters, those of the tokens and of the rows of logits."""
+        self.lora_modules = lora_modules(self.decoder) if design.lora else []
 
     @property
     def _one_token(self) -> bool:
@@ -229,6 +236,7 @@ class Layers:
         param, bias = self._params[role, layer, "weight"], self._tensors(role, layer, "bias")
         rows, columns = param.shape[0] // (param.experts or 1), param.shape[1]
         norm, inputs = (x.kind, x.arguments) if isinstance(x, _FusedNorm) else (None, [x])
+        lora_rows, of_lora = self._lora(param, inputs, norm) if self._adapters else ((), [])
         kind = Linear(
             format_of(param, self.design.quantization),
             rows,
@@ -242,11 +250,31 @@ class Layers:
             gated=bool(mlp and mlp.gated),
             norm=norm,
             output_scale=self.decoder.output_scale(role, layer),
+            lora_rows=lora_rows,
         )
         if kind not in self._kernels:
             name = f"norm_linear_{role}" if norm else f"linear_{role}"
+            name += "_with_lora" if lora_rows else ""
             self._kernels[kind] = self.builder.add_func(self.linear_kernel(kind), name)
         added = [*bias, residual] if kind.residual else bias
-        arguments = [*inputs, *self._tensors(role, layer), *added, *routes]
+        arguments = [*inputs, *self._tensors(role, layer), *added, *routes, *of_lora]
         result = relax.TensorType((inputs[0].ty.shape[0], kind.outputs), kind.out_dtype)
         return self.builder.emit(relax.call_tir(self._kernels[kind], arguments, result))
+
+    def _lora(
+        self, param: Param, inputs: list[Expr], norm: norms.Norm | None
+    ) -> tuple[tuple[int, ...], list[Expr]]:
+        """The rows of the modules that a parameter stacks, and its kernel's further arguments."""
+        own = {n: m.rows for n, m in enumerate(self.lora_modules) if m.param.name == param.name}
+        rows, adapters = tuple(own.values()), self._adapters[1 if param.layer is None else 0]
+        chosen = [adapters, relax.const(np.array([min(own)], "int32"))]
+        if not self.gpu:
+            return rows, chosen
+        kind = cuda_lora.Shrink(rows, param.shape[1], self.dtype, norm)
+        if kind not in self._kernels:
+            self._kernels[kind] = self.builder.add_func(
+                cuda_lora.shrink(kind), f"shrink_{param.role}"
+            )
+        result = relax.TensorType((inputs[0].ty.shape[0], len(rows), MAX_RANK), "float32")
+        shrunk = relax.call_tir(self._kernels[kind], [*inputs, *chosen], result)
+        return rows, [*chosen, self.builder.emit(shrunk)]

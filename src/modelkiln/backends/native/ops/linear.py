@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 
-from modelkiln.backends.native.ops import norms
+from modelkiln.backends.native.ops import lora, norms
 from modelkiln.backends.native.ops.activations import Exp2, activate
 from modelkiln.families.layer import Activation
 from modelkiln.tir import Buffer, Expr, T, argument, flat, put, size, tirx, wide
@@ -36,6 +36,8 @@ class Linear:
     """A fused norm that makes x from the residual stream. Only for one token, on a GPU."""
     output_scale: float = 1.0
     """The factor on the result, before the float32 residual is added."""
+    lora_rows: tuple[int, ...] = ()
+    """The rows of each stacked module, if adapters add their low-rank terms to them."""
 
     @property
     def sides(self) -> int:
@@ -64,10 +66,11 @@ class Operands:
     """Declares the arguments: x, the weights, their scales, the bias, the residual, the output.
 
     With a norm, its arguments stand for x.
-    Before the output, experts take where the tokens of each begin, and each token's expert.
+    Before the output, experts take where the tokens of each begin, and each token's expert, and
+    a layer that adapters change takes the arguments of `lora`.
     """
 
-    def __init__(self, layer: Linear) -> None:
+    def __init__(self, layer: Linear, *, gpu: bool) -> None:
         self.layer = layer
         form, rows, columns = layer.form, layer.rows, layer.columns
         self.tokens = wide(1) if layer.norm else size("tokens")
@@ -92,6 +95,9 @@ class Operands:
         if layer.experts:
             self.starts = argument("starts", (layer.experts + 1,), "int32")
             self.chosen = argument("chosen", (self.tokens,), "int32")
+        self.lora = (
+            lora.Operands(layer.lora_rows, self.tokens, gpu=gpu) if layer.lora_rows else None
+        )
         self._expert: list[Expr] = []
         self._first: Expr = 0
         self.out = argument("out", shape, layer.out_dtype)

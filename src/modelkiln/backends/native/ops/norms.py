@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from modelkiln.backends.native.ops.threads import WARP, all_reduce, launch, strided
+from modelkiln.backends.native.ops.threads import WARP, all_reduce, barrier, launch, shared, strided
 from modelkiln.tir import (
     Buffer,
     Expr,
@@ -81,6 +81,18 @@ class Operands:
             if self._bias is not None:
                 value += values(self._bias, i)
             store(i * count, value, count)
+
+    def in_shared_memory(self, lane: Expr, warp: Expr) -> Buffer:
+        """The only token, normed by a GPU's block. That takes less than another launch would."""
+        dtype = self.norm.out_dtype
+        normed = shared(self.norm.width, dtype=dtype)
+
+        def store(column: Expr, values: Expr, count: int) -> None:
+            put(normed, lanes(column, count), values.astype(f"{dtype}x{count}"))
+
+        self.emit(0, store, lane, warp)
+        barrier()
+        return normed
 
 
 def kernel(norm: Norm, *, gpu: bool) -> Any:

@@ -5,6 +5,7 @@
 // registers and never touch shared memory. In a gated layer, row g + 8 is the partner of row g.
 #pragma once
 #include <dequantize.cuh>
+#include <lora.cuh>
 #include <warp.cuh>
 
 namespace kiln {
@@ -24,6 +25,10 @@ struct Tokens {
   int first, count, row;
 };
 
+// Whether adapters change a layer. A constexpr variable would leave a symbol in every library.
+template <class L, class = void> struct HasLora { enum { value = false }; };
+template <class L> struct HasLora<L, decltype(void(L::modules))> { enum { value = true }; };
+
 // A kernel's arguments. Those that the layer lacks are null.
 template <class L> struct Linear {
   static constexpr int SIDES = 1 + L::gated, OUTPUTS = L::rows / SIDES;
@@ -31,6 +36,7 @@ template <class L> struct Linear {
   const void *starts, *chosen;  // where each expert's tokens begin, and each token's expert
   void* out;
   int tokens;
+  Lora<L> lora;
 
   __device__ int start_of(int expert) const { return ((const int*)starts)[expert]; }
 
@@ -47,6 +53,11 @@ template <class L> struct Linear {
 
   // The epilogue. `partner` is the sum of the second row, in a gated layer.
   __device__ void finish(int token, int output, float sum, float partner) const {
+    if constexpr (HasLora<L>::value != 0)
+      if (lora.adapter_of(token)) {
+        sum += lora.expand(token, output);
+        if (L::gated) partner += lora.expand(token, OUTPUTS + output);
+      }
     if (L::has_bias) {
       const auto* biases = (const typename L::Bias*)bias;
       sum += (float)biases[output];
