@@ -12,7 +12,13 @@ from pydantic import ValidationError
 from modelkiln.cli.consuming import PublicKeyOption
 from modelkiln.cli.context import read_settings
 from modelkiln.cli.output import printable, say
-from modelkiln.cli.serving import FolderArgument, LibraryOption, NoSpeculationOption, wanted_target
+from modelkiln.cli.serving import (
+    AdapterOption,
+    FolderArgument,
+    LibraryOption,
+    NoSpeculationOption,
+    wanted_target,
+)
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 
@@ -84,6 +90,7 @@ def chat(
         str | None,
         typer.Argument(metavar="[PROMPT]", help="Without one, each line of stdin is a turn."),
     ] = None,
+    adapter: AdapterOption = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[
         int | None,
@@ -124,6 +131,7 @@ def chat(
         threads=settings.thread_count,
         only_question=prompt,
         speculation=not no_speculation,
+        adapter=adapter,
     )
     if prompt is None:
         _converse(conversation)

@@ -26,6 +26,9 @@ FolderArgument = Annotated[
 LibraryOption = Annotated[
     str | None, typer.Option(metavar="T", help="The library to run. By default the best that fits.")
 ]
+AdapterOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The adapter that answers. By default none.")
+]
 NoSpeculationOption = Annotated[
     bool,
     typer.Option("--no-speculation", help="Decode one token a step. The answers are the same."),

@@ -1,7 +1,7 @@
 """Answers cases as `kiln serve` answers requests with a temperature of 0, in batches."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,10 +76,15 @@ class Exchange:
 
 
 def answer_cases(
-    folder: Path, target: Target, cases: Iterable[Case], longest: int, settings: Settings
+    folder: Path,
+    target: Target,
+    cases: Iterable[Case],
+    longest: int,
+    settings: Settings,
+    adapters: Collection[str] = (),
 ) -> Iterator[tuple[Case, Answer]]:
     """Each case with a library's answer, in order. `longest` is the most tokens that one takes."""
-    dialogue = Dialogue(folder)
+    dialogue = Dialogue(folder, adapters)
     with load_errors_explained(target):
         runner = ModelRunner(
             folder,
@@ -89,6 +94,7 @@ def answer_cases(
             gpu=bool(target.sm),
             capacity=max(longest, _LEAST_CAPACITY),
             sequences=_BATCH,
+            adapters=adapters,
         )
     with closing(runner):
         model = ServedModel("", "", dialogue, runner.max_model_len, runner.vocab_size)

@@ -25,6 +25,7 @@ class CasePrompt(NamedTuple):
 
 def case_prompt(case: Case, prompter: Prompter, context: int) -> CasePrompt:
     """Raises ConversationError for a case that the prompt format or the context has no room for."""
+    prompter = prompter.of_adapter(case.adapter)
     if case.tools and not prompter.tool_format:
         raise ConversationError(
             "It has tools, and this model's chat template has no format of calls that modelkiln "

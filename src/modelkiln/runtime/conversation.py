@@ -35,11 +35,13 @@ class Conversation:
         threads: int,
         only_question: str | None = None,
         speculation: bool = True,
+        adapter: str | None = None,
     ) -> None:
         """Load a folder. Given the `only_question`, the KV cache is made just large enough."""
         self.turns: list[Message] = []
         checked = check_folder(folder, wanted, public_key)
-        self._dialogue, self._system, self._seed = Dialogue(folder), system, seed
+        self._adapter, adapters = adapter, checked.only_adapter(adapter)
+        self._dialogue, self._system, self._seed = Dialogue(folder, adapters), system, seed
         self._sampling = sampling.over(self._dialogue.sampling)
         # As in transformers, nothing is drawn unless the version or the user asks for it.
         self._sampling.do_sample = bool(self._sampling.do_sample)
@@ -50,7 +52,14 @@ class Conversation:
             require_room(prompt, self._dialogue.context)
             room = len(prompt)
         capacity, draft = room + self._limit, speculation and checked.has_draft
-        model = open_model(folder, checked.target, threads=threads, capacity=capacity, draft=draft)
+        model = open_model(
+            folder,
+            checked.target,
+            threads=threads,
+            capacity=capacity,
+            draft=draft,
+            adapters=adapters,
+        )
         self._engine = Engine(model, self._dialogue.stop_ids, speculation=speculation)
 
     def _prompt(self, turns: list[Message], question: str) -> list[int]:
@@ -61,7 +70,7 @@ class Conversation:
         messages = [*turns, {"role": "user", "content": question}]
         if self._system is not None:
             messages.insert(0, {"role": "system", "content": self._system})
-        return self._dialogue.chat_prompt(messages)
+        return self._dialogue.of_adapter(self._adapter).chat_prompt(messages)
 
     def ask(self, question: str) -> Generator[Delta, None, None]:
         """Stream an answer, forgetting the earliest turns if the context is full."""
@@ -77,7 +86,9 @@ class Conversation:
         if len(turns) < len(self.turns):
             log.info("The context is full, so the earliest turns are forgotten.")
         sampler = Sampler(self._sampling, prompt, dialogue.stop_ids, self._seed)
-        request = Request(prompt, self._limit, sampler, dialogue.detokenizer())
+        request = Request(
+            prompt, self._limit, sampler, dialogue.detokenizer(), adapter=self._adapter
+        )
         thinking = ReasoningParser(dialogue.tokenizer, prompt)
         turn = {"role": "assistant", "content": ""}
         self.turns = [*turns, {"role": "user", "content": question}, turn]

@@ -1,11 +1,12 @@
 """Verifies a delivered folder, and opens it with the library that runs on this machine."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from modelkiln._util import spelling
 from modelkiln._util.gpu import Gpu, find_gpu, misfit
 from modelkiln.client.verify import require_intact
 from modelkiln.errors import InputError, KilnError
@@ -15,7 +16,7 @@ from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import load_runtime
 from modelkiln.store.legacy import needs_of
 from modelkiln.store.records import Library, Version
-from modelkiln.targets import DRAFT, Target
+from modelkiln.targets import DRAFT, Target, adapters_among
 
 _UNLISTED = "it is not one of the version's files, and runs only with --target and no public key"
 
@@ -28,6 +29,21 @@ class Checked(NamedTuple):
     def has_draft(self) -> bool:
         """Whether the version has a draft model with a library for that target."""
         return any(file.path == DRAFT + self.target.library for file in self.record.files)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the version's adapters, from its files, for which a signature vouches."""
+        return adapters_among(file.path for file in self.record.files)
+
+    def only_adapter(self, name: str | None) -> list[str]:
+        """The adapters to load for a user who asked for that one, or for none."""
+        if name is not None and name not in (known := self.adapters):
+            others = f"It has {', '.join(known)}" if known else "It has none"
+            raise InputError(
+                f"{self.record.name} has no adapter {name[:200]!r}.{spelling.nearest(name, known)} "
+                f"{others}. Without --adapter, the base model answers."
+            )
+        return [name] if name else []
 
 
 def check_folder(folder: Path, wanted: str | None, public_key: Path | None) -> Checked:
@@ -84,8 +100,22 @@ def load_errors_explained(target: Target) -> Iterator[None]:
 
 
 def open_model(
-    folder: Path, target: Target, *, threads: int, capacity: int, draft: bool = False
+    folder: Path,
+    target: Target,
+    *,
+    threads: int,
+    capacity: int,
+    draft: bool = False,
+    adapters: Collection[str] = (),
 ) -> Model:
     library, gpu = folder / target.library, bool(target.sm)
     with load_errors_explained(target):
-        return Model(folder, library, threads=threads, gpu=gpu, capacity=capacity, draft=draft)
+        return Model(
+            folder,
+            library,
+            threads=threads,
+            gpu=gpu,
+            capacity=capacity,
+            draft=draft,
+            adapters=adapters,
+        )

@@ -20,6 +20,7 @@ from modelkiln.runtime.probe import (
     MAX_DIVERGENCE,
     MAX_LOGIT_ERROR,
     PROBE_FILE,
+    AdapterProbe,
     Probe,
     divergence,
     relative_error,
@@ -78,7 +79,14 @@ def _run(folder: Path, version: Version, target: Target, threads: int) -> Report
         )
     free = free_gpu_memory() if target.sm else 0
     checked = Checked(version, target)
-    model = open_model(folder, target, threads=threads, capacity=CAPACITY, draft=checked.has_draft)
+    model = open_model(
+        folder,
+        target,
+        threads=threads,
+        capacity=CAPACITY,
+        draft=checked.has_draft,
+        adapters=checked.adapters,
+    )
     error, kl = require_as_built(model, dialogue, folder, checked)
     prefill, decode = speeds(model)
     return Report(
@@ -111,6 +119,10 @@ def require_as_built(
             f"{MAX_DIVERGENCE} are allowed. {_ADVICE}"
         )
     require_shortcuts_agree(model, probe.tokens)
+    for name in checked.adapters:
+        own = AdapterProbe.load(folder, name)
+        base = logits if own.tokens == probe.tokens else model.logits_after(own.tokens)
+        own.require(name, base, model.logits_after(own.tokens, name))
     return error, kl
 
 

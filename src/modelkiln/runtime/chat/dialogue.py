@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
@@ -9,22 +10,36 @@ from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE, ChatTemplate
 from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.prompter import Prompter, load_tokenizer
+from modelkiln.targets import adapter_settings_file
 
 CHAT_CONFIG = "mlc-chat-config.json"
 ENDLESS = 2**31
 """The context of mlc-llm's recurrent models, and of its window that slides for ever."""
 
 
+def _template(folder: Path, config: dict[str, Any]) -> ChatTemplate | None:
+    settings = config.get("chat_template")
+    return (
+        ChatTemplate((folder / TEMPLATE_FILE).read_bytes().decode(), **settings)
+        if settings
+        else None
+    )
+
+
 class Dialogue(Prompter):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, adapters: Iterable[str] = ()) -> None:
         if not (folder / CHAT_CONFIG).exists():
             raise InputError(f"{folder} has no {CHAT_CONFIG}. Give a folder from `kiln pull`.")
         self.config = text.read_json(folder / CHAT_CONFIG)
         tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        own = None
-        if settings := self.config.get("chat_template"):
-            own = ChatTemplate((folder / TEMPLATE_FILE).read_bytes().decode(), **settings)
-        super().__init__(self.config["conv_template"], tokenizer, own)
+        super().__init__(self.config["conv_template"], tokenizer, _template(folder, self.config))
+        for name in adapters:
+            self.adapters[name] = self
+            if changes := text.read_json(folder / adapter_settings_file(name))["chat_config"]:
+                own = self.config | changes
+                self.adapters[name] = Prompter(
+                    own["conv_template"], tokenizer, _template(folder, own)
+                )
         context: int = self.config["context_window_size"]
         self.context = ENDLESS if context == -1 else context
         self.stop_ids: list[int] = self.template["stop_token_ids"]

@@ -63,6 +63,11 @@ class Prompter:
         self._format = chat_template or ConvTemplate(conv_template)
         self.tool_format = chat_template.tool_format if chat_template else None
         self.prefix: list[int] = list(conv_template.get("system_prefix_token_ids") or [])
+        self.adapters: dict[str, Prompter] = {}
+        """The prompter of each adapter, which may have a system message of its own."""
+
+    def of_adapter(self, name: str | None) -> "Prompter":
+        return self.adapters[name] if name else self
 
     @property
     def has_turns(self) -> bool:

@@ -10,19 +10,21 @@ from modelkiln.runtime.engine.model import PAGE, Model
 from modelkiln.runtime.probe import MAX_LOGIT_ERROR, relative_error
 
 _DRAFT = 3
-TOKENS = PAGE + 1 + _DRAFT
+_TOKENS = PAGE + 1 + _DRAFT
 """The tokens of KV cache that the check takes."""
 
 
-def require_shortcuts_agree(model: Model, tokens: Sequence[int]) -> None:
+def require_shortcuts_agree(
+    model: Model, tokens: Sequence[int], adapter: str | None = None
+) -> None:
     """Fail unless verifying some tokens, and sampling on a GPU, agree with decoding them."""
-    if not model.verifies or model.max_model_len < TOKENS or model.chunk < _DRAFT:
+    if not model.verifies or model.max_model_len < _TOKENS or model.chunk < _DRAFT:
         return
-    cycled = np.resize(tokens, TOKENS).tolist()
-    model.prefill(cycled[:-_DRAFT])
-    decoded = np.array([model.decode(token) for token in cycled[-_DRAFT:]])
+    cycled = np.resize(tokens, _TOKENS).tolist()
+    model.prefill(cycled[:-_DRAFT], 0, adapter)
+    decoded = np.array([model.decode(token, 0, adapter) for token in cycled[-_DRAFT:]])
     model.pop_tokens(0, _DRAFT)
-    verified = model.step("verify", {0: cycled[-_DRAFT:]})
+    verified = model.step("verify", {0: cycled[-_DRAFT:]}, (), {0: adapter})
     drawn = model.sample([(row, Draw()) for row in range(_DRAFT)]) if model.samples else []
     model.remove_sequence()
     if not np.isfinite(decoded).all():

@@ -14,6 +14,7 @@ from modelkiln.errors import CheckError
 from modelkiln.libtvm import ffi
 from modelkiln.runtime.engine.draft_model import LONGEST_DRAFT, DraftModel, Wish
 from modelkiln.runtime.engine.draws import Draw, Drawn, GpuSampler
+from modelkiln.runtime.engine.lora import Adapters
 from modelkiln.runtime.engine.vm import Vm, builtin, shape_of, to_numpy, view
 from modelkiln.runtime.shards import read_shards
 from modelkiln.targets import DRAFT
@@ -48,10 +49,12 @@ class Model:
         sequences: int = 1,
         draft: bool = False,
         prefix: str = "",
+        adapters: Collection[str] = (),
     ) -> None:
         """Load a model whose KV cache holds `capacity` tokens of all its sequences together.
 
-        With `draft`, the folder's draft model is loaded too. `prefix` begins the weights' names.
+        With `draft`, the folder's draft model is loaded too, and so are the named `adapters`.
+        `prefix` begins the weights' names.
         """
         self.gpu, self.vm = gpu, Vm(library, gpu=gpu, threads=threads)
         self.metadata: dict[str, Any] = json.loads(self.vm["_metadata"]())
@@ -70,6 +73,7 @@ class Model:
         self._started: set[int] = set()
         self._logits: Any = None
         self._sampler = GpuSampler(self.vm) if self.samples else None
+        self._adapters = Adapters(self.vm, self.metadata, folder, adapters) if adapters else None
         self.has_draft = draft
         if draft:
             small = Model(
@@ -116,12 +120,17 @@ class Model:
         return ffi.array(loaded)
 
     def forward(
-        self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
+        self,
+        function: str,
+        tokens: Mapping[int, Sequence[int]],
+        scored: Collection[int] = (),
+        adapters: Mapping[int, str | None] | None = None,
     ) -> None:
         """Run a step, whose logits stay on the device: a row for each sequence's last token.
 
         `function` is one of the library's four, or `verify`. That gives a row for every token, with
         the bits of decoding them in turn, and `batch_prefill` does for the `scored` sequences.
+        `adapters` names those of the sequences that have one, in each of their steps.
         """
         for sequence in tokens.keys() - self._started:
             builtin("kv_state_add_sequence")(self.cache, sequence)
@@ -129,17 +138,26 @@ class Model:
         lengths, verifying = tuple(map(len, tokens.values())), function == "verify"
         if verifying:
             function, scored = "batch_prefill", tokens
+        names = [(adapters or {}).get(sequence) for sequence in tokens for _ in tokens[sequence]]
+        if any(names) and function != "decode":
+            function = "batch_prefill"  # it can take any step, so the others need no LoRA twin
         ids = [token for part in tokens.values() for token in part]
         embedded = self.vm["embed"](self.vm.tensor(ids, "int32", self._ids), self.params)
         count, hidden = shape_of(embedded)
         shape = (count, 1, hidden) if function.endswith("decode") else (1, count, hidden)
-        arguments = [builtin("reshape")(embedded, shape)]
+        arguments, rows = [builtin("reshape")(embedded, shape)], [0]
         if function == "batch_prefill":
-            rows = np.repeat([sequence in scored for sequence in tokens], lengths)
-            rows[np.cumsum(lengths) - 1] = True
-            arguments.append(self.vm.tensor(np.flatnonzero(rows), "int32", self._rows))
+            wanted = np.repeat([sequence in scored for sequence in tokens], lengths)
+            wanted[np.cumsum(lengths) - 1] = True
+            rows = np.flatnonzero(wanted).tolist()
+            arguments.append(self.vm.tensor(rows, "int32", self._rows))
+        arguments += [self.cache, self.params]
+        if any(names):
+            assert self._adapters
+            function = f"{function}_with_lora"
+            arguments += self._adapters.arguments(names, rows)
         with (self._verifying if verifying else self._stepping)(tuple(tokens), lengths):
-            logits = self.vm[function](*arguments, self.cache, self.params)[0]
+            logits = self.vm[function](*arguments)[0]
         *counts, width = shape_of(logits)
         self._logits = view(logits, (math.prod(counts), width), "float32")
 
@@ -182,10 +200,14 @@ class Model:
         return self._sampler.sample(self._logits, draws)
 
     def step(
-        self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
+        self,
+        function: str,
+        tokens: Mapping[int, Sequence[int]],
+        scored: Collection[int] = (),
+        adapters: Mapping[int, str | None] | None = None,
     ) -> Array:
         """Run a step as `forward` does, and return its logits."""
-        self.forward(function, tokens, scored)
+        self.forward(function, tokens, scored, adapters)
         return self.logits()
 
     def propose(
@@ -194,18 +216,21 @@ class Model:
         """The draft model's continuations of some of the `running` sequences."""
         return self._draft.propose(wishes, running)
 
-    def prefill(self, tokens: Sequence[int], sequence: int = 0) -> Array:
+    def prefill(
+        self, tokens: Sequence[int], sequence: int = 0, adapter: str | None = None
+    ) -> Array:
         for start in range(0, len(tokens), self.chunk):
-            logits = self.step("prefill", {sequence: tokens[start : start + self.chunk]})
+            chunk = tokens[start : start + self.chunk]
+            logits = self.step("prefill", {sequence: chunk}, (), {sequence: adapter})
         return np.asarray(logits[0])
 
-    def decode(self, token: int, sequence: int = 0) -> Array:
-        return np.asarray(self.step("decode", {sequence: [token]})[0])
+    def decode(self, token: int, sequence: int = 0, adapter: str | None = None) -> Array:
+        return np.asarray(self.step("decode", {sequence: [token]}, (), {sequence: adapter})[0])
 
-    def logits_after(self, tokens: Sequence[int]) -> Array:
+    def logits_after(self, tokens: Sequence[int], adapter: str | None = None) -> Array:
         """The logits that follow some tokens, by way of both a prefill and a decode."""
-        self.prefill(tokens[:-1])
-        logits = self.decode(tokens[-1])
+        self.prefill(tokens[:-1], adapter=adapter)
+        logits = self.decode(tokens[-1], adapter=adapter)
         self.remove_sequence()
         return logits
 
@@ -235,11 +260,15 @@ class Model:
         return prompt[-max(self.max_model_len - answer_tokens, 1) :]
 
     def generate(
-        self, prompt: Sequence[int], limit: int, stop: Collection[int] = ()
+        self,
+        prompt: Sequence[int],
+        limit: int,
+        stop: Collection[int] = (),
+        adapter: str | None = None,
     ) -> Iterator[int]:
         """The greedy continuation of one sequence."""
         count = min(limit, self.max_model_len - len(prompt))
-        logits = self.prefill(prompt)
+        logits = self.prefill(prompt, adapter=adapter)
         try:
             for made in range(1, count + 1):
                 token = self.top(logits)
@@ -247,6 +276,6 @@ class Model:
                     return
                 yield token
                 if made < count:
-                    logits = self.decode(token)
+                    logits = self.decode(token, adapter=adapter)
         finally:
             self.remove_sequence()

@@ -19,9 +19,14 @@ _SHORTEST_CHUNK = 32
 _SCRATCH_SEQUENCE = -1
 
 
-def prefixes_of(prompt: Sequence[int], chunk: int, turn_ends: Collection[int]) -> list[Prefix]:
-    """Cut a prompt after each turn and each `chunk` tokens. What is left over is no prefix."""
-    prefixes, start, sha256 = [], 0, hashlib.sha256()
+def prefixes_of(
+    prompt: Sequence[int], chunk: int, turn_ends: Collection[int], adapter: str | None = None
+) -> list[Prefix]:
+    """Cut a prompt after each turn and each `chunk` tokens. What is left over is no prefix.
+
+    Each adapter has prefixes of its own, since it gives other keys and values.
+    """
+    prefixes, start, sha256 = [], 0, hashlib.sha256(f"{adapter or ''}\n".encode())
     for end, token in enumerate(prompt, 1):
         if end - start == chunk or (end - start >= _SHORTEST_CHUNK and token in turn_ends):
             sha256.update(array("i", prompt[start:end]))

@@ -43,6 +43,8 @@ class Request:
     """How many of the likeliest tokens come with each log-probability. None asks for none."""
     prompt_logprobs: list[Logprob] | None = None
     """Where a list is given, the engine fills it for each token of the prompt but the first."""
+    adapter: str | None = None
+    """The name of the LoRA adapter that answers. None is the base model."""
     generated: list[int] = field(default_factory=list)
     aborted: bool = False
     """Whether the client has left, so that the next step frees the request's KV cache."""

@@ -92,10 +92,8 @@ class ModelRunner(Model):
         for file in (self._replies, self._socket, self._output):
             file.close()
 
-    def forward(
-        self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
-    ) -> None:
-        self._call("forward", function, tokens, scored)
+    def forward(self, *arguments: Any) -> None:
+        self._call("forward", *arguments)
 
     def logits(self, first: int = 0, count: int | None = None) -> Array:
         return cast(Array, self._call("logits", first, count))
@@ -108,10 +106,8 @@ class ModelRunner(Model):
     ) -> dict[int, list[Drawn]]:
         return dict(self._call("propose", wishes, running))
 
-    def step(
-        self, function: str, tokens: Mapping[int, Sequence[int]], scored: Collection[int] = ()
-    ) -> Array:
-        return cast(Array, self._call("step", function, tokens, scored))
+    def step(self, *arguments: Any) -> Array:
+        return cast(Array, self._call("step", *arguments))
 
     def fork(self, sequence: int, child: int, length: int) -> None:
         self._call("fork", sequence, child, length)

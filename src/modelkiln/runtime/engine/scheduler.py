@@ -44,7 +44,7 @@ class Engine:
     def add(self, request: Request) -> None:
         require_room(request.prompt, self.model.max_model_len)
         chunk = min(self.model.chunk, _MOST_ROWS if request.scores_prompt else CPU_CHUNK)
-        request.prefixes = prefixes_of(request.prompt, chunk, self._stop_ids)
+        request.prefixes = prefixes_of(request.prompt, chunk, self._stop_ids, request.adapter)
         self.requests.append(request)
 
     def _remove(self, request: Request) -> None:

@@ -30,7 +30,8 @@ class Step:
     ) -> None:
         self._model, self._batch, self._drafts, self._stop_ids = model, batch, drafts, stop_ids
         tokens = {r.id: [*own, *drafts.get(r, ())] for r, own in batch.items()}
-        arguments = function, tokens, [request.id for request in batch if request.scores_prompt]
+        scored = [request.id for request in batch if request.scores_prompt]
+        arguments = function, tokens, scored, {request.id: request.adapter for request in batch}
         self._copied: Array | None = None
         if model.samples:
             model.forward(*arguments)

@@ -27,6 +27,11 @@ def shape_of(tensor: ffi.Object) -> tuple[int, ...]:
     return tuple((ctypes.c_int64 * axes).from_address(shape))
 
 
+def address_of(tensor: ffi.Object) -> int:
+    """Where a tensor that is no view lies in its device's memory."""
+    return int(tensor.fields(_DL_TENSOR)[0])
+
+
 def view(tensor: ffi.Object, shape: Sequence[int], dtype: str, offset: int = 0) -> Any:
     """Part of a tensor's memory, from `offset` bytes on, as another tensor."""
     create = ffi.function("runtime.TVMTensorCreateView")
@@ -83,10 +88,16 @@ class Vm:
         allocate = ffi.function("runtime.TVMTensorAllocWithScope")
         return allocate(tuple(shape), ffi.dtype(dtype), self.device, None)
 
-    def tensor(self, values: Any, dtype: str, room: ffi.Object | None = None) -> Any:
+    def tensor(
+        self, values: Any, dtype: str, room: ffi.Object | None = None, offset: int = 0
+    ) -> Any:
         """Copy values to the device, into `room` if given: allocating on a GPU is slow."""
         array = np.ascontiguousarray(values, dtype)
-        made = self.empty(array.shape, dtype) if room is None else view(room, array.shape, dtype)
+        made = (
+            self.empty(array.shape, dtype)
+            if room is None
+            else view(room, array.shape, dtype, offset)
+        )
         if array.size:
             copy = ffi.function("runtime.TVMTensorCopyFromBytes")
             copy(made, ffi.pointer(array.ctypes.data), array.nbytes)

@@ -49,7 +49,8 @@ class ChatCompletion(ToolUse, Completion):
         if self.tools and not dialogue.tool_format:
             raise ApiError(400, NO_TOOLS, "unsupported_parameter", "tools")
         tools = [tool.for_template() for tool in self.tools or ()]
-        return dialogue.chat_prompt(self.messages, variables, model.max_model_len, tools)
+        prompter = dialogue.of_adapter(self._adapter)
+        return prompter.chat_prompt(self.messages, variables, model.max_model_len, tools)
 
     def _choices(self, model: ServedModel) -> list[Choice]:
         dialogue, prompt, choices = model.dialogue, self._prompt(model), list[Choice]()

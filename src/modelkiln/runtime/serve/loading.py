@@ -36,12 +36,13 @@ def _start_runner(folder: Path, checked: Checked, options: Options, capacity: in
             capacity=capacity,
             sequences=options.batch,
             draft=options.speculation and checked.has_draft,
+            adapters=checked.adapters,
         )
 
 
 def load(folder: Path, checked: Checked, options: Options, *, test: bool) -> Loaded:
     """Load a folder. If that or the `test` fails, no process is left holding its memory."""
-    record, dialogue, speed = checked.record, Dialogue(folder), None
+    record, dialogue, speed = checked.record, Dialogue(folder, checked.adapters), None
     start = partial(_start_runner, folder, checked, options)
     if test and not selftest.can_test(record):
         log.warning("%s is not self-tested, since its build recorded nothing.", record.version)

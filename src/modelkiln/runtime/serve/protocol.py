@@ -18,7 +18,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from modelkiln._util.text import decode
+from modelkiln._util.text import decode, some
 from modelkiln.manifest.chat import NoneIfEmpty, ResponseFormat
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.dialogue import Dialogue
@@ -39,6 +39,11 @@ MOST_CHOICES = 64
 MOST_LOGPROBS = 20
 
 
+def unknown_model(name: object, known: list[str]) -> ApiError:
+    message = f"There is no model {str(name)[:200]!r}. This server has only {some(known, 20)}."
+    return ApiError(404, message, "model_not_found", "model")
+
+
 @dataclass(frozen=True)
 class ServedModel:
     """What turns a request into tokens, and tokens into a reply."""
@@ -48,6 +53,14 @@ class ServedModel:
     dialogue: Dialogue
     max_model_len: int
     vocab_size: int
+
+    def adapter_named(self, model: object) -> str | None:
+        """The adapter that a request's `model` chooses. Without adapters, any name will do."""
+        if not (adapters := self.dialogue.adapters) or model in (None, "", self.name):
+            return None
+        if isinstance(model, str) and model in adapters:
+            return model
+        raise unknown_model(model, [self.name, *adapters])
 
     @cached_property
     def token_bytes(self) -> TokenBytes:
@@ -103,6 +116,7 @@ class Completion(Sampling):
     stream_options: StreamOptions | None = None
     response_format: Annotated[ResponseFormat | None, NoneIfEmpty] = None
     _warnings: list[str] = PrivateAttr([])
+    _adapter: str | None = PrivateAttr(None)
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -145,6 +159,7 @@ class Completion(Sampling):
 
     def prepare(self, model: ServedModel) -> Reply:
         """The reply, yet to be made, with its requests for the engine. This may take seconds."""
+        self._adapter = model.adapter_named((self.model_extra or {}).get("model"))
         self._require_tokens(model.vocab_size)
         try:
             choices = self._choices(model)
@@ -158,7 +173,9 @@ class Completion(Sampling):
             raise ApiError(400, str(error), "invalid_value", self.prompt_key) from None
         except SchemaError as error:
             raise ApiError(400, str(error), "invalid_json_schema") from None
-        head = reply_head(self._kind(), self.id_prefix, model.name, model.version)
+        for choice in choices:
+            choice.request.adapter = self._adapter
+        head = reply_head(self._kind(), self.id_prefix, self._adapter or model.name, model.version)
         if self._warnings:
             head["warnings"] = self._warnings
         usage = bool(self.stream_options and self.stream_options.include_usage)

@@ -15,7 +15,7 @@ from modelkiln.runtime.serve.body import BodyReader
 from modelkiln.runtime.serve.chat_completions import ChatCompletion
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.metrics import Metrics
-from modelkiln.runtime.serve.protocol import Completion, ServedModel
+from modelkiln.runtime.serve.protocol import Completion, ServedModel, unknown_model
 from modelkiln.runtime.serve.replies import Json, Reply
 from modelkiln.runtime.serve.text_completions import TextCompletion
 
@@ -39,7 +39,7 @@ class Routes:
         self._bodies = BodyReader(_LEAST_BODY, admission.max_requests, timeout)
         # Long bodies are tokenized one at a time, which bounds memory, and short ones pass them.
         self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._card: Json = {}
+        self._cards: dict[str, Json] = {}
         self._version = ""
 
     def describe(self, model: ServedModel) -> None:
@@ -47,12 +47,15 @@ class Routes:
         self._version = model.version
         self._metrics.set_version(model.version)
         self._bodies.limit = max(_LEAST_BODY, _BODY_A_TOKEN * model.max_model_len)
-        self._card = {
+        card = {
             "id": model.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "modelkiln",
             "max_model_len": model.max_model_len,
+        }
+        self._cards = {model.name: card} | {
+            name: card | {"id": name, "parent": model.name} for name in model.dialogue.adapters
         }
 
     def application(self) -> web.Application:
@@ -109,12 +112,12 @@ class Routes:
         return web.Response(body=encode(self._metrics.registry), headers={"Content-Type": kind})
 
     async def _models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._card]})
+        return web.json_response({"object": "list", "data": list(self._cards.values())})
 
     async def _model(self, request: web.Request) -> web.Response:
-        if request.match_info["name"] != (name := self._card["id"]):
-            raise ApiError(404, f"This server has only {name}.", "model_not_found", "model")
-        return web.json_response(self._card)
+        if (name := request.match_info["name"]) not in self._cards:
+            raise unknown_model(name, list(self._cards))
+        return web.json_response(self._cards[name])
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         self._admission.require_capacity()

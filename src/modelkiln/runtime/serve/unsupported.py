@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from modelkiln.runtime.serve.errors import ApiError
 
-_NO_EFFECT_ON_AN_ANSWER = """
+_ALWAYS_TAKEN = """
     model user metadata store service_tier safety_identifier prompt_cache_key
     prompt_cache_retention cache_prompt parallel_tool_calls
 """.split()
@@ -34,7 +34,7 @@ _TURNED_OFF_BY = {"tools": "tool_choice", "functions": "function_call"}
 
 def _asks_for_nothing(key: str, parameters: Mapping[str, object]) -> bool:
     value = parameters[key]
-    if key in _NO_EFFECT_ON_AN_ANSWER or value in _EMPTY:
+    if key in _ALWAYS_TAKEN or value in _EMPTY:
         return True
     if key in _TURNED_OFF_BY:
         return parameters.get(_TURNED_OFF_BY[key]) == "none"
