@@ -1,6 +1,6 @@
 """Has one of a version's libraries answer cases, in the engine that devices run it with."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -17,27 +17,41 @@ from modelkiln.targets import Target
 _CASES_A_TRIAL = 50
 
 
-def fastest_library(
-    version: Version, compilers: Mapping[str, Compiler], *, all_plain: bool
-) -> tuple[Target, Compiler] | None:
-    """The version's library that can answer the cases on this builder, a GPU's if there is one."""
-    found = []
+def runnable_libraries(
+    version: Version, compilers: Mapping[str, Compiler]
+) -> dict[Target, Compiler]:
+    """Those of a version's libraries that run on this builder."""
+    found = {}
     for library in version.libraries:
         target, compiler = Target.find(library.target), compilers.get(library.compiler)
         if not (target and compiler and target in compiler.targets()):
             continue
         loads = library.runtime in compiler.loads_on()
         obstacle = compiler.obstacle(target, compiler.toolchain.gpu, version.limits)
-        if loads and not obstacle and (all_plain or compiler.in_our_engine):
-            found.append((target, compiler))
+        if loads and not obstacle:
+            found[target] = compiler
+    return found
+
+
+def fastest_library(
+    version: Version, compilers: Mapping[str, Compiler], *, all_plain: bool
+) -> tuple[Target, Compiler] | None:
+    """The version's library that can answer the cases on this builder, a GPU's if there is one."""
+    runnable = runnable_libraries(version, compilers).items()
+    found = [pair for pair in runnable if all_plain or pair[1].in_our_engine]
     return max(found, key=lambda pair: pair[0].rank(), default=None)
 
 
 def answers_of(
-    compiler: Compiler, folder: Path, target: Target, cases: Iterator[Case], longest: int
+    compiler: Compiler,
+    folder: Path,
+    target: Target,
+    cases: Iterator[Case],
+    longest: int,
+    adapters: Collection[str],
 ) -> Iterable[tuple[Case, Answer]]:
     if compiler.in_our_engine:
-        return answer_cases(folder, target, cases, longest, compiler.settings)
+        return answer_cases(folder, target, cases, longest, compiler.settings, adapters)
     return _in_trials(compiler, folder, target, cases)
 
 

@@ -7,7 +7,7 @@ from modelkiln._util.machine import scratch_folder
 from modelkiln.checks.answers import Question
 from modelkiln.checks.smoke import Expected, trial_ends
 from modelkiln.reference import texts
-from modelkiln.reference.evaluation import Evaluation
+from modelkiln.reference.evaluation import Evaluation, Result
 from modelkiln.reference.pretrained import lay_out
 from modelkiln.reference.process import with_torch
 from modelkiln.settings import Settings
@@ -60,13 +60,25 @@ def score(
         own, content = prompt.chat_template, sample.content
         evaluation = Evaluation(saved, design, folder, content, settings, own, ends, asked, reading)
         result = with_torch(evaluation, "Measuring quality")
+    return scored(result, design, sample, questions, by_transformers=not unpacked)
+
+
+def scored(
+    result: Result,
+    design: Design,
+    sample: texts.Text,
+    questions: list[Question],
+    *,
+    by_transformers: bool,
+) -> Scored:
+    """An evaluation's result, with how it was measured."""
     about = {
         "method": method(design),
         "text": sample.name,
         "text_sha256": sample.sha256,
-        "source_read_by": "modelkiln" if unpacked else "transformers",
+        "source_read_by": "transformers" if by_transformers else "modelkiln",
     }
     quality = Quality.model_validate(about | result.figures) if result.figures else None
     rounded = result.exact if "f32" in design.quantization else result.rounded
     said = {q.key: answer for q, answer in zip(questions, result.answers, strict=False)}
-    return Scored(quality, Expected(result.tokens, ends, result.exact, rounded), said)
+    return Scored(quality, Expected(result.tokens, trial_ends(design), result.exact, rounded), said)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,19 +88,33 @@ def _passage(folder: Path) -> tuple[list[int], list[int]]:
     return tokens, _ends(len(tokens), dialogue.config["prefill_chunk_size"])
 
 
+class Tried(NamedTuple):
+    run: Run
+    probe: Probe
+    """The logits for devices to be held to."""
+    answers: list[str]
+    logits: Array
+    """Those after each step."""
+
+
+def steps_of(tokens: list[int], ends: list[int]) -> list[list[int]]:
+    return [tokens[start:end] for start, end in pairwise([0, *ends])]
+
+
 def run(
     compiler: Compiler,
     folder: Path,
     target: Target,
     expected: Expected | None,
     more: list[Question],
-) -> tuple[Run, Probe, list[str]]:
-    """Run a library. Returns its record, a probe for devices, and the answers to `more`."""
+    adapter: str | None = None,
+) -> Tried:
+    """Run a library on a trial and some `more` questions, and hold it to what is `expected`."""
     tokens, ends = (expected.tokens, expected.ends) if expected else _passage(folder)
-    steps = [tokens[start:end] for start, end in pairwise([0, *ends])]
     prompt = QUESTION if Dialogue(folder).has_turns else _OPENING
     asked = [(prompt, ANSWER_TOKENS), *((question.text, question.limit) for question in more)]
-    (answer, *answers), logits = compiler.run(folder, target, Trial(asked, steps))
+    trial = Trial(asked, steps_of(tokens, ends), adapter)
+    (answer, *answers), logits = compiler.run(folder, target, trial)
     ran = Run(target=str(target), device=device_name(target), prompt=prompt, answer=answer)
     if expected:
         judged = logits[-len(expected.logits) :]
@@ -114,4 +129,4 @@ def run(
                 "this model; try the other compiler, or q4f32_1 if the model outgrows float16."
             )
     probe = min(_PROBE, len(tokens))
-    return ran, Probe(tokens[:probe], logits[ends.index(probe)]), answers
+    return Tried(ran, Probe(tokens[:probe], logits[ends.index(probe)]), answers, logits)

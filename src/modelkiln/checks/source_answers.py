@@ -1,6 +1,5 @@
 """Has the source answer cases, with the prompts, sampling and grammars that a version has."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -9,6 +8,7 @@ from pathlib import Path
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln._util.text import digest
+from modelkiln.cases.case_set import CaseSet
 from modelkiln.cases.known import open_answers
 from modelkiln.cases.schema import Case
 from modelkiln.reference.evaluation import load_source
@@ -34,7 +34,7 @@ def answer_with_source(
     source: Source,
     design: Design,
     folder: Path,
-    cases: Iterable[Case],
+    cases: CaseSet,
     longest: int,
     known: Path,
     settings: Settings,
@@ -60,7 +60,7 @@ class _Call:
     commit: str
     design: Design
     folder: Path
-    cases: Iterable[Case]
+    cases: CaseSet
     longest: int
     known: Path
     settings: Settings
@@ -68,7 +68,7 @@ class _Call:
     def __call__(self) -> None:
         from modelkiln.reference import greedy, layerwise
 
-        design, dialogue = self.design, Dialogue(self.folder)
+        design, dialogue = self.design, Dialogue(self.folder, filter(None, [self.cases.adapter]))
         device = layerwise.start_torch(self.settings.thread_count)
         source = load_source(self.saved, design, self.reading, self.settings, device)
         assert source, "it has either transformers' reading or ours"

@@ -65,6 +65,14 @@ def measure(
     }
 
 
+def logits_at(
+    model: Loaded | Original, states: torch.Tensor, ends: list[int], vocab_size: int
+) -> torch.Tensor:
+    """All logits after each number of tokens in `ends`, for one sequence after another."""
+    last = states[:, [end - 1 for end in ends]].flatten(0, 1)
+    return torch.cat([model.logits(last, start) for start in range(0, vocab_size, TABLE_ROWS)], 1)
+
+
 def trial_logits(stored: Loaded, tokens: list[int], ends: list[int]) -> tuple[Array, Array]:
     """The logits after each number of tokens in `ends`: exact, and rounded as in float16."""
 
@@ -77,7 +85,5 @@ def trial_logits(stored: Loaded, tokens: list[int], ends: list[int]) -> tuple[Ar
         for module in network.model.modules():
             hooks.enter_context(module.register_forward_hook(round_second))
         states = stored.hidden_states(torch.tensor([tokens, tokens], device=network.device))
-    states = states[:, [end - 1 for end in ends]].flatten(0, 1)
-    starts = range(0, network.decoder.vocab_size, TABLE_ROWS)
-    exact, rounded = torch.cat([stored.logits(states, start) for start in starts], 1).chunk(2)
+    exact, rounded = logits_at(stored, states, ends, network.decoder.vocab_size).chunk(2)
     return exact.cpu().numpy(), rounded.half().float().cpu().numpy()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -65,21 +65,18 @@ class Evaluation:
         tokenizer = tokenization.matching_tokenizer(self.saved, dialogue, self.content)
         if self.chat_template:
             tokenization.require_prompts(self.saved, tokenizer, dialogue, self.chat_template)
-        tokens = tokenizer(self.content, add_special_tokens=False).input_ids
-        prefix = tokenization.start_tokens(tokenizer)
+        pieces, trial = sample_tokens(tokenizer, self.content, context, self.ends[-1])
 
-        network = _network(self.saved, design, device, context)
+        network = new_network(self.saved, design, device, context)
         agreement.require_settings(network, context)
         reader = layerwise.stored_reader(read_shards(self.folder), design.quantization)
         stored = layerwise.Loaded(network, reader)
-        pieces = texts.sequences(tokens, prefix, min(texts.SEQUENCE, context), EVALUATION_TOKENS)
         source = self.source(network)
         figures, answers = None, []
         if source:
             figures = self.figures(stored, source, pieces)
             said = greedy.answers(source, design, self.asked, dialogue.stop_ids, device)
             answers = [dialogue.detokenizer().decode(answer) for answer in said]
-        trial = prefix + list(islice(cycle(tokens), self.ends[-1] - len(prefix)))
         return Result(figures, answers, trial, *compare.trial_logits(stored, trial, self.ends))
 
     def source(self, beside: "Network") -> "Loaded | Original | None":
@@ -102,7 +99,18 @@ class Evaluation:
             return compare.measure(stored, source, pieces)
 
 
-def _network(
+def sample_tokens(
+    tokenizer: Any, content: str, context: int, length: int
+) -> tuple[list[list[int]], list[int]]:
+    """A text as the sequences on which quality is measured, and as a trial of some length."""
+    from modelkiln.reference.tokenization import start_tokens
+
+    tokens, prefix = tokenizer(content, add_special_tokens=False).input_ids, start_tokens(tokenizer)
+    pieces = texts.sequences(tokens, prefix, min(texts.SEQUENCE, context), EVALUATION_TOKENS)
+    return pieces, prefix + list(islice(cycle(tokens), length - len(prefix)))
+
+
+def new_network(
     saved: Pretrained, design: Design, device: "torch.device", context: int | None = None
 ) -> "Network":
     from modelkiln.reference import layerwise, original
@@ -130,7 +138,7 @@ def load_source(
 
     if saved.dtype:
         return Original(saved, design.decoder.vocab_size, device)
-    return _as_read(_network(saved, design, device), reading, settings) if reading else None
+    return _as_read(new_network(saved, design, device), reading, settings) if reading else None
 
 
 def save_logits(saved: Pretrained, sequences: dict[Path, list[int]], threads: int) -> str | None:

@@ -14,10 +14,12 @@ import torch
 import transformers
 
 from modelkiln._util import text
+from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.reference import layerwise
 from modelkiln.reference.layerwise import TABLE_ROWS, final_logits, times
 from modelkiln.reference.pretrained import Pretrained
+from modelkiln.source.tensor_names import bare
 
 
 @contextmanager
@@ -114,6 +116,15 @@ class Original:
     def _run_layer(self, layer: Any, *arguments: Any, **options: Any) -> Any:
         with self.widened(layer):
             return type(layer).forward(layer, *arguments, **options)
+
+    def lora_pairs(self) -> dict[str, tuple[Array, Array]]:
+        """A and the scaled B of each layer that PEFT has adapted, by its weight's bare name."""
+        pairs = {}
+        for name, module in self._whole.named_modules():
+            if "default" in getattr(module, "lora_A", ()):
+                a, b = (m["default"].weight.double().cpu() for m in (module.lora_A, module.lora_B))
+                pairs[bare(f"{name}.weight")] = a.numpy(), b.numpy() * module.scaling["default"]
+        return pairs
 
     def own_logits(self, ids: torch.Tensor) -> Any:
         """The logits of transformers' whole forward pass, which widens all the output layer."""
