@@ -146,6 +146,23 @@ def test_a_pod_merges_an_adapter_into_a_model_that_both_lie_in_s3(
     assert [store.read(shard).data] == shard_bytes(tmp_path / "merged")
 
 
+def test_a_pod_keeps_an_adapter_from_s3_apart_and_another_replaces_only_that(
+    deployment, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", deployment.hub.endpoint)
+    model = upload(base := write_model(tmp_path / "base"), "s3://models/base")
+    wanted = task(model, adapters={"support": "s3://models/support"}, targets=CPU)
+    whys = []
+    for seed in range(2):
+        train_lora(base, tmp_path / "support", seed=seed)
+        upload(tmp_path / "support", "s3://models/support")
+        whys.append(deployment.run(wanted)["tiny"])
+    assert whys == [
+        ("built", f"new: make weights, {CPU}, adapter support"),
+        ("built", f"adapter support changed: make adapter support; reuse weights, {CPU}"),
+    ]
+
+
 def test_a_pod_builds_a_draft_model_from_s3_into_its_models_version(
     deployment, tmp_path, monkeypatch
 ):

@@ -1,6 +1,7 @@
 """What a version's cases must show for it to be published, and to be served unasked."""
 
 from collections import Counter
+from itertools import accumulate, pairwise
 
 from pydantic import BaseModel
 
@@ -27,6 +28,8 @@ class CaseGate(BaseModel):
     """Whether the source answers the cases too."""
     min_pass_rate: float | None
     significance: float
+    adapters: dict[str, int] = {}
+    """How many of the cases are each adapter's. They come last, in this order."""
 
     def summary(self, store: Store, version: Version) -> CaseSummary | None:
         """A version's results, if the store has all that are asked for."""
@@ -46,43 +49,82 @@ class CaseGate(BaseModel):
         """Stop a version that fails one of the task's `prompts`, or too many of all its cases."""
         if summary.prompt_failure:
             raise CheckError(summary.prompt_failure)
-        passed, total = summary.outcomes.count(PASSED), len(summary.outcomes)
+        for adapter, part in self._parts(summary).items():
+            self._require_pass_rate(version, summary, adapter, part)
+
+    def _parts(self, summary: CaseSummary) -> dict[str | None, slice]:
+        """Where the outcomes of the base's cases are, if it has any, and those of each adapter."""
+        counts = self.adapters.values()
+        ends = pairwise(accumulate([0, len(summary.outcomes) - sum(counts), *counts]))
+        spans = zip([None, *self.adapters], ends, strict=True)
+        return {name: slice(start, stop) for name, (start, stop) in spans if start < stop}
+
+    def _require_pass_rate(
+        self, version: Version, summary: CaseSummary, adapter: str | None, part: slice
+    ) -> None:
+        outcomes, of_source = summary.outcomes[part], summary.source_outcomes[part]
+        passed, total = outcomes.count(PASSED), len(outcomes)
         if self.min_pass_rate is None or passed / total >= self.min_pass_rate:
             return
         source, remedy = "", "Calibrate it, choose a finer quantization"
-        if NOT_ASKED not in summary.source_outcomes:
-            source = f" The source passes {(theirs := summary.source_outcomes.count(PASSED)):,}."
+        if NOT_ASKED not in of_source:
+            source = f" The source passes {(theirs := of_source.count(PASSED)):,}."
             if theirs / total < self.min_pass_rate:
                 remedy = "Change the model or its system message"
+        first = summary.failed[summary.outcomes[: part.start].count(FAILED) :][: total - passed]
+        named = f" The first to fail: {some(first)}." if first else ""
+        subject = f"Its adapter {adapter}" if adapter else "It"
         raise CheckError(
-            f"It passes {pass_rate_in_words(passed, total)} of its cases, below min_pass_rate "
-            f"{self.min_pass_rate:g}.{source} The first to fail: {some(summary.failed)}. The store "
-            f"has every answer in {results_key(version.name, version.version, self.digest)}. "
-            f"{remedy}, or change the cases or the limit."
+            f"{subject} passes {pass_rate_in_words(passed, total)} of its cases, below "
+            f"min_pass_rate {self.min_pass_rate:g}.{source}{named} The store has every answer in "
+            f"{results_key(version.name, version.version, self.digest)}. {remedy}, or change the "
+            "cases or the limit."
         )
 
     def counts(self, store: Store, version: Version, served: Version | None) -> CaseCounts | None:
-        """What the index gets of a version's results. None if it lacks them."""
+        """What the index gets of a version's results. None if it lacks them.
+
+        The base and each adapter are compared by themselves, so that none's gain hides a loss.
+        """
         if (summary := self.summary(store, version)) is None:
             return None
-        outcomes = summary.outcomes
-        counts = CaseCounts(digest=self.digest, passed=outcomes.count(PASSED), total=len(outcomes))
-        if NOT_ASKED not in summary.source_outcomes:
-            pairs = Counter(zip(summary.source_outcomes, outcomes, strict=True))
-            counts.source_passed = summary.source_outcomes.count(PASSED)
-            counts.only_source_passed = pairs[PASSED, FAILED]
         other = served if served and served.version != version.version else None
-        if other and (baseline := read_summary(store, other, self.digest)):
-            pairs = Counter(zip(baseline.outcomes, outcomes, strict=True))
-            won, lost = pairs[FAILED, PASSED], pairs[PASSED, FAILED]
-            counts.against = Paired(
-                version=other.version,
-                cases=len(outcomes) - baseline.outcomes.count(NOT_ASKED),
-                won=won,
-                lost=lost,
-                regressed=lost > won and mcnemar_p(won, lost) < self.significance,
-            )
+        baseline = read_summary(store, other, self.digest) if other else None
+
+        def count(adapter: str | None, part: slice) -> CaseCounts:
+            counts = self._count(summary.outcomes[part], summary.source_outcomes[part])
+            if other and baseline:
+                counts.against = self._pair(other, baseline.outcomes[part], summary.outcomes[part])
+                counts.against.adapter = adapter
+            return counts
+
+        whole = count(None, slice(None))
+        parts = {name: count(name, part) for name, part in self._parts(summary).items()}
+        whole.adapters = {name: counts for name, counts in parts.items() if name}
+        losses = (
+            each.against for each in parts.values() if each.against and each.against.regressed
+        )
+        whole.against = next(losses, whole.against)
+        return whole
+
+    def _count(self, outcomes: str, of_source: str) -> CaseCounts:
+        counts = CaseCounts(digest=self.digest, passed=outcomes.count(PASSED), total=len(outcomes))
+        if NOT_ASKED not in of_source:
+            pairs = Counter(zip(of_source, outcomes, strict=True))
+            counts.source_passed = of_source.count(PASSED)
+            counts.only_source_passed = pairs[PASSED, FAILED]
         return counts
+
+    def _pair(self, served: Version, before: str, after: str) -> Paired:
+        pairs = Counter(zip(before, after, strict=True))
+        won, lost = pairs[FAILED, PASSED], pairs[PASSED, FAILED]
+        return Paired(
+            version=served.version,
+            cases=len(after) - before.count(NOT_ASKED),
+            won=won,
+            lost=lost,
+            regressed=lost > won and mcnemar_p(won, lost) < self.significance,
+        )
 
 
 def hold_reason(counts: CaseCounts | None, version: str, served: Version | None) -> str | None:

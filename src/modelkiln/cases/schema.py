@@ -95,6 +95,8 @@ class Case(CaseEntry):
     """Its file and line, or its place among a task's `prompts`."""
     required: bool = False
     """Whether failing it stops a build, as for a task's `prompts`."""
+    adapter: str | None = None
+    """The adapter that answers it. None is the base model."""
 
     @classmethod
     def of(cls, entry: CaseEntry, where: str) -> "Case":
@@ -112,7 +114,8 @@ class Case(CaseEntry):
 
     @property
     def label(self) -> str:
-        return self.id or self.where
+        own = self.id or self.where
+        return f"{self.adapter}: {own}" if self.adapter else own
 
     @property
     def conversation(self) -> list[dict[str, Any]]:
@@ -128,7 +131,8 @@ class Case(CaseEntry):
         """The body of its chat completion."""
         keys = {"tools", "response_format", "max_tokens"}
         given = self.model_dump(include=keys, by_alias=True, exclude_none=True)
-        return {"messages": self.conversation, **given}
+        model = {"model": self.adapter} if self.adapter else {}
+        return {"messages": self.conversation, **given, **model}
 
     @cached_property
     def request_key(self) -> str:

@@ -134,6 +134,7 @@ def check(manifest: ManifestArgument, as_json: JsonOption = False) -> None:
                     "model",
                     "revision",
                     "adapter",
+                    "adapters",
                     "draft",
                     "conv_template",
                     "quantization",

@@ -11,7 +11,7 @@ import typer
 from modelkiln.cli.consuming import PublicKeyOption
 from modelkiln.cli.context import read_settings
 from modelkiln.cli.output import JsonOption, print_lines
-from modelkiln.cli.serving import FolderArgument, LibraryOption, wanted_target
+from modelkiln.cli.serving import AdapterOption, FolderArgument, LibraryOption, wanted_target
 from modelkiln.errors import CheckError
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ def evaluate(
         float,
         typer.Option(metavar="SHARE", min=0, max=1, help="Exit with 2 if fewer than this pass."),
     ] = 0,
+    adapter: AdapterOption = None,
     target: LibraryOption = None,
     public_key: PublicKeyOption = None,
     as_json: JsonOption = False,
@@ -76,12 +77,13 @@ def evaluate(
     from modelkiln.store.records import pass_rate_in_words
 
     settings = read_settings(public_key)
-    total, passed = len(cases := CaseSet(file, settings)), 0
-    record, library = check_folder(folder, wanted_target(target), settings.public_key)
-    dialogue = Dialogue(folder)
+    total, passed = len(cases := CaseSet(file, settings, adapter=adapter)), 0
+    record, library = checked = check_folder(folder, wanted_target(target), settings.public_key)
+    dialogue = Dialogue(folder, adapters := checked.only_adapter(adapter))
     longest = require_askable(cases, dialogue, dialogue.context)
     with tempfile.TemporaryFile("w+", dir=settings.scratch) as kept:
-        for case in _graded(answer_cases(folder, library, cases, longest, settings), total):
+        answers = answer_cases(folder, library, cases, longest, settings, adapters)
+        for case in _graded(answers, total):
             passed += case["passed"]
             if as_json:
                 print(json.dumps(case), file=kept)

@@ -63,7 +63,7 @@ def _print_table(made: "Plan") -> None:
         why = explained(each.why, each.warnings, [*untold, *each.remarks, *fits])
         parts = (each.memory or {}).items()
         memory = " + ".join(
-            f"{size(n)} of draft" if key == "draft" else size(n) for key, n in parts
+            f"{size(n)} of {key}" if key in ("draft", "adapters") else size(n) for key, n in parts
         )
         notes = (f"Note: {note}" for note in each.notes)
         rows.append((each.name, each.action, memory, "\n".join([why, *notes])))

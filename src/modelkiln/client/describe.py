@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from typing import Any
 
 from modelkiln._util import text
 from modelkiln.store.base import Store
 from modelkiln.store.records import Entry, Library, Version, pass_rate_in_words, tools_in_words
+from modelkiln.targets import adapter_settings_file
 
 Facts = dict[str, dict[str, str]]
 """A version's description, by section and then by label."""
@@ -35,6 +37,7 @@ _MEMORY = {
     "kv_cache": "KV cache",
     "workspace": "Workspace",
     "draft": "Draft model in memory",
+    "adapters": "Adapters in memory",
 }
 _PIECE = re.compile(r"\w+|\s+|.")
 _MOST_PIECES = 2000
@@ -45,16 +48,22 @@ def shown_answer(answer: str) -> str:
     return answer.strip() or "(an empty answer)"
 
 
+def _read_json(store: Store, version: Version, name: str) -> dict[str, Any] | str:
+    """One of a version's files, or else why what it says is unknown."""
+    found = store.find(version.prefix + name)
+    recorded = {file.sha256 for file in version.files if file.path == name}
+    if not found or hashlib.sha256(found.data).hexdigest() not in recorded:
+        return f"unknown: its {name} is {'damaged' if found else 'gone'}"
+    return dict(json.loads(found.data))
+
+
 def _template(store: Store, version: Version) -> Iterator[tuple[str, object]]:
     """The prompt format's facts, from the chat config in the version's folder."""
     yield "Name", version.conv_template
     yield "Tools", tools_in_words(version.tool_calls)
-    found = store.find(version.prefix + _CHAT_CONFIG)
-    recorded = {file.sha256 for file in version.files if file.path == _CHAT_CONFIG}
-    if not found or hashlib.sha256(found.data).hexdigest() not in recorded:
-        yield "Details", f"unknown: its {_CHAT_CONFIG} is {'damaged' if found else 'gone'}"
+    if isinstance(config := _read_json(store, version, _CHAT_CONFIG), str):
+        yield "Details", config
         return
-    config = json.loads(found.data)
     for key, label in _TEMPLATE.items():
         value = config.get("conv_template", {}).get(key)
         plain = value is None or key == "system_message"
@@ -68,6 +77,24 @@ def _draft(version: Version) -> Iterator[tuple[str, object]]:
         yield "Commit", draft.source.commit
         yield "Licence", draft.source.license or "not stated"
         yield "Weights", f"{draft.quantization}, {draft.weights}"
+
+
+def _adapter(store: Store, version: Version, name: str) -> Iterator[tuple[str, object]]:
+    adapter, own = version.adapters[name], _read_json(store, version, adapter_settings_file(name))
+    yield "Source", adapter.source
+    yield "Commit", adapter.commit
+    yield "Licence", adapter.license or "not stated"
+    yield "Rank", adapter.rank
+    yield "Files", text.size(sum(file.size for file in version.files_of(name)))
+    if isinstance(own, str):
+        yield "System message", own
+    else:
+        yield "System message", own["chat_config"].get("conv_template", {}).get("system_message")
+    yield "KL from PEFT's model", f"{adapter.quality.kl:.3f}" if adapter.quality else "not measured"
+    if isinstance(version, Entry) and version.cases:
+        yield "Cases passed", version.cases.adapters.get(name)
+    for run in adapter.runs:
+        yield f"{run.prompt} ({run.target})", shown_answer(run.answer)
 
 
 def _quality(version: Version) -> Iterator[tuple[str, object]]:
@@ -132,6 +159,7 @@ def describe(store: Store, version: Version) -> Facts:
             "Key": weights.key,
         },
         "Draft model": dict(_draft(version)),
+        **{f"Adapter {name}": dict(_adapter(store, version, name)) for name in version.adapters},
         "Template": dict(_template(store, version)),
         "Limits": {
             _LIMITS.get(key, key): value
@@ -178,11 +206,9 @@ class Line:
 
 
 def compare(old: Facts, new: Facts) -> dict[str, list[Line]]:
+    pairs = {title: (old.get(title, {}), new.get(title, {})) for title in old | new}
     return {
-        title: [
-            Line(label, old[title].get(label), new[title].get(label))
-            for label in old[title] | new[title]
-        ]
-        for title in old
-        if old[title] or new[title]
+        title: [Line(label, before.get(label), after.get(label)) for label in before | after]
+        for title, (before, after) in pairs.items()
+        if before or after
     }

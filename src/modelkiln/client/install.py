@@ -22,7 +22,7 @@ from modelkiln.store import legacy
 from modelkiln.store.base import Store
 from modelkiln.store.records import PROVENANCE, Entry, File, Library, Version
 from modelkiln.store.transfer import Progress, download_all
-from modelkiln.targets import DRAFT
+from modelkiln.targets import DRAFT, adapters_among
 
 log = logging.getLogger(__name__)
 _EMPTY = hashlib.sha256().hexdigest()
@@ -170,7 +170,7 @@ class Installation:
 
 
 def _is_weights(name: str) -> bool:
-    return name.removeprefix(DRAFT).startswith("params_shard_")
+    return bool(adapters_among([name])) or name.removeprefix(DRAFT).startswith("params_shard_")
 
 
 def _require_pulled(folder: Path) -> None:

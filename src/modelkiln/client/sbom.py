@@ -65,6 +65,8 @@ def _sources(entry: Entry) -> Iterator[Json]:
     if entry.draft:
         draft = entry.draft.source
         yield _model("draft", draft.model, draft.commit, draft.license)
+    for name, adapter in entry.adapters.items():
+        yield _model(f"adapter {name}", adapter.source, adapter.commit, adapter.license)
 
 
 def _data(entry: Entry) -> Iterator[Json]:
@@ -104,6 +106,9 @@ def _metrics(entry: Entry) -> Iterator[Json]:
         yield metric("perplexity", quality.perplexity, "evaluation text")
         yield metric("perplexity of the source", quality.source_perplexity, "evaluation text")
         yield metric("top-1 agreement with the source", quality.top1, "evaluation text")
+    for name, adapter in entry.adapters.items():
+        if adapter.quality:
+            yield metric("KL divergence from PEFT's model", adapter.quality.kl, f"adapter {name}")
     for run in entry.checks.runs:
         if run.kl is not None:
             yield metric("KL divergence of a library from its weights", run.kl, run.target)

@@ -13,11 +13,14 @@ def examine(models: Iterable[Whereabouts], settings: Settings) -> list[Finding]:
     """A finding for each model that cannot be read, and one for all the rest."""
 
     def read(where: Whereabouts) -> str:
-        open_model(where, settings).require_access()
+        open_model(where, settings).require_access()  # which has read any adapter's config
         return "It can be read."
 
     def attempt(where: Whereabouts) -> Finding:
-        return tried(where.model, lambda: read(where))
+        return tried(
+            f"{where.model} with {where.adapter}" if where.adapter else where.model,
+            lambda: read(where),
+        )
 
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(attempt, dict.fromkeys(models)))

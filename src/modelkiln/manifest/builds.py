@@ -32,6 +32,18 @@ class Whereabouts(NamedTuple):
     adapter_revision: str | None = None
 
 
+class AdapterSpec(BaseModel):
+    """One of a task's `adapters`, with its places resolved."""
+
+    model_config = ConfigDict(frozen=True)
+
+    source: str
+    revision: str | None = None
+    system_message: str | None = None
+    license: str | None = None
+    cases: str | None = None
+
+
 class BuildSpec(BaseModel):
     """One model in one quantization, as a task asks for it, with the defaults filled in."""
 
@@ -45,6 +57,8 @@ class BuildSpec(BaseModel):
     adapter: str | Literal[False] | None = None
     """A LoRA, in the forms of `model`. False passes over one that lies beside the weights."""
     adapter_revision: str | None = None
+    adapters: dict[str, AdapterSpec] = {}
+    """The LoRAs that stay apart from the model, by name."""
     draft: str | None = None
     """A draft model, in the forms of `model`."""
     draft_revision: str | None = None
@@ -85,7 +99,8 @@ class BuildSpec(BaseModel):
 
     @property
     def reads_s3(self) -> bool:
-        places = self.model, self.adapter, self.draft, self.cases
+        places = [self.model, self.adapter, self.draft, self.cases]
+        places += [place for each in self.adapters.values() for place in (each.source, each.cases)]
         return any(str(place).startswith(names.S3_PREFIX) for place in places)
 
     @property
@@ -97,6 +112,11 @@ class BuildSpec(BaseModel):
             **self.model_dump(include=keys, exclude_defaults=True),
             **{f"sampling.{key}": value for key, value in sampling.items()},
             **{f"overrides.{key}": value for key, value in self.overrides.given().items()},
+            **{
+                f"adapters.{name}.system_message": each.system_message
+                for name, each in self.adapters.items()
+                if each.system_message is not None
+            },
         }
 
     def with_devices(self, targets: Iterable[str]) -> list[str]:
@@ -120,9 +140,13 @@ class BuildSpec(BaseModel):
 
     @property
     def sources(self) -> list[Whereabouts]:
-        """The model, and after it any draft model."""
+        """The model, the model with each of its adapters, and last any draft model."""
+        adapted = [
+            Whereabouts(self.model, self.revision, each.source, each.revision)
+            for each in self.adapters.values()
+        ]
         draft = [Whereabouts(self.draft, self.draft_revision)] if self.draft else []
-        return [self.whereabouts, *draft]
+        return [self.whereabouts, *adapted, *draft]
 
 
 def dag_id(manifest: str) -> str:
@@ -214,11 +238,19 @@ def _warnings(task: Task, *, calibrate: bool | None) -> Iterator[str]:
         yield 'calibration_text is not used, since "calibrate" is false. Remove one of them.'
 
 
+def _adapter(entry: schema.AdapterEntry, folder: Path) -> AdapterSpec:
+    source, revision = locate_model(entry.source, folder)
+    cases = entry.cases and _path_or_s3(entry.cases, folder)
+    return AdapterSpec(**dict(entry) | {"source": source, "revision": revision, "cases": cases})
+
+
 def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> BuildSpec:
     destination = task.destination or file.default_destination
     name = plain_name(schema.fill_destination(destination, task.model_id, quantization))
     if name in RESERVED_NAMES:
         raise ValueError(f"the name {name!r} is taken by a task of the DAG. Choose another")
+    if name in task.adapters:
+        raise ValueError(f"requests choose the base model by {name!r}. Rename that adapter")
     model, revision = locate_model(task.model, folder)
     adapter, adapter_revision = (
         locate_model(task.adapter, folder) if task.adapter else (task.adapter, None)
@@ -248,6 +280,7 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         revision=task.revision or revision,
         adapter=adapter,
         adapter_revision=adapter_revision,
+        adapters={key: _adapter(task.adapters[key], folder) for key in sorted(task.adapters)},
         draft=draft,
         draft_revision=draft_revision,
         license=task.license,

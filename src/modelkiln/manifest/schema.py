@@ -32,6 +32,7 @@ from modelkiln.manifest.target_choice import TargetChoice
 DEFAULT_DESTINATION = "{model_id}-{quantization}-MLC"
 PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@quarterly", "@yearly", "@once")
 
+MAX_ADAPTERS = 64
 _PROMPT_BYTES = 20_000
 """A job is one argument of a command."""
 _HUB = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
@@ -200,6 +201,45 @@ def _prompts(checks: list[PromptCheck]) -> list[PromptCheck]:
     return checks
 
 
+class AdapterEntry(Strict):
+    """A PEFT LoRA that a request can choose. Text alone is its `source`."""
+
+    source: Annotated[str, AfterValidator(_model)]
+    """Where it is, in the forms of `model`."""
+    system_message: Annotated[str, Field(max_length=20_000)] | None = None
+    """For its requests that have none. By default the task's."""
+    license: Annotated[str, Field(min_length=1, max_length=500)] | None = None
+    """What to record, in place of what its card says."""
+    cases: Annotated[str, AfterValidator(_cases)] | None = None
+    """A file of cases that it answers: a path, or `s3://bucket/key`."""
+
+
+def _from_source(value: object) -> object:
+    return {"source": value} if isinstance(value, str) else value
+
+
+def _adapters(entries: dict[str, AdapterEntry]) -> dict[str, AdapterEntry]:
+    folded: dict[str, str] = {}
+    for name in map(plain_name, entries):
+        if (other := folded.setdefault(name.casefold(), name)) != name:
+            raise ValueError(f"{other} and {name} differ only in case. Rename one")
+    if sum(len((e.system_message or "").encode()) for e in entries.values()) > _PROMPT_BYTES:
+        raise ValueError(f"their system messages may have {_PROMPT_BYTES:,} bytes. Shorten them")
+    return entries
+
+
+Adapters = Annotated[
+    dict[
+        str,
+        Annotated[
+            AdapterEntry, BeforeValidator(_from_source, json_schema_input_type=AdapterEntry | str)
+        ],
+    ],
+    Field(max_length=MAX_ADAPTERS),
+    AfterValidator(_adapters),
+]
+
+
 def _model_or_adapter(schema: dict[str, Any]) -> None:
     schema["required"].remove("model")
     schema["anyOf"] = [{"required": ["model"]}, {"required": ["adapter"]}]
@@ -215,6 +255,8 @@ class Task(Strict):
     adapter: Annotated[str | Literal[False], BeforeValidator(_adapter)] | None = None
     """A PEFT LoRA to merge, in the forms of `model`. Alone, it finds its base. false passes over
     one that lies beside the weights."""
+    adapters: Adapters = {}
+    """PEFT LoRAs that stay apart from the model, by the names with which requests choose them."""
     draft: Annotated[str, AfterValidator(_model)] | None = None
     """A small model with the same tokens, in the forms of `model`, to speculate with."""
     license: Annotated[str, Field(min_length=1, max_length=500)] | None = None
@@ -294,7 +336,15 @@ class Task(Strict):
                 f"max_input_length ({self.lengths[0]}) must be less than max_total_length "
                 f"({self.lengths[1]})"
             )
-        if self.quality.min_pass_rate is not None and not (self.cases or self.prompts):
+        if self.adapters and self.adapter:
+            raise ValueError(
+                "give adapter or adapters, not both. To put adapters on a merged model, merge it "
+                "with PEFT's merge_and_unload(), and give the result as the model"
+            )
+        if self.adapters and self.gen_config_only:
+            raise ValueError("adapters are checked against the source. Remove gen_config_only")
+        has_cases = self.cases or self.prompts or any(a.cases for a in self.adapters.values())
+        if self.quality.min_pass_rate is not None and not has_cases:
             raise ValueError("min_pass_rate needs cases. Name their file, or remove it")
         if self.revision and not model.startswith(names.HUB_PREFIX):
             raise ValueError("revision applies only to a model on the Hub. Remove it")

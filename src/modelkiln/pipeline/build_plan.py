@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, computed_field
+from pydantic import BaseModel, Field, TypeAdapter, computed_field
 
 from modelkiln.cases.gate import CaseGate
 from modelkiln.manifest import BuildSpec
@@ -66,8 +66,8 @@ class CasesPlan(BaseModel):
     """The task's cases, which the default builder runs on its version."""
 
     gate: CaseGate
-    file: str | None
-    """Where the task's file is read from: the run's copy in the store or, in a dry run, its own."""
+    copies: dict[str, str]
+    """For each of the task's files, the run's copy in the store. A dry run has none."""
     served: str | None
     """The version to compare with. It answers the cases too, unless the store has that."""
     answers_of: list[str]
@@ -85,6 +85,8 @@ class Stage(BaseModel):
     """The key of the version that the stage starts from. With None, it makes the weights."""
     builds: bool = True
     """False where the store has the stage's version, which only lacks the results of its cases."""
+    keeps_base_of: str | None = None
+    """The key of a version that differs only in its adapters. The stage copies all else from it."""
     libraries: list[LibraryPlan]
     key: str
     """The key of the stage's version."""
@@ -107,6 +109,18 @@ class DraftPlan(BaseModel):
     """None where the store has that version. Each builder runs its stage before the model's."""
 
 
+class AdapterPlan(BaseModel):
+    key: str
+    commit: str
+    pins: dict[str, Any]
+    license: str | None
+    prompt: PromptFormat | None
+    """None unless it has a system message of its own."""
+    reuse: bool
+    """Whether it is copied, with its figures, from the version whose base is kept."""
+    warnings: list[str]
+
+
 class BuildPlan(Argument):
     spec: BuildSpec
     store: str
@@ -125,6 +139,7 @@ class BuildPlan(Argument):
     """What the gate's `max_regression` compares with."""
     cases: CasesPlan | None
     draft: DraftPlan | None = None
+    adapters: dict[str, AdapterPlan] = Field(default_factory=dict)
     require_run: bool
     default_targets: bool
     """Whether nobody named the targets. `require_run` then asks only that one GPU's library ran."""
@@ -139,6 +154,10 @@ class BuildPlan(Argument):
     def key(self) -> str:
         """The key of the finished version."""
         return self.stages[-1].key
+
+    @property
+    def adapter_warnings(self) -> list[str]:
+        return [warning for adapter in self.adapters.values() for warning in adapter.warnings]
 
     @property
     def libraries(self) -> list[LibraryPlan]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from modelkiln._util.text import duration
+from modelkiln._util.text import duration, size
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.pipeline.build_plan import BuildPlan
 from modelkiln.pipeline.changes import Change, Policy
@@ -71,6 +71,8 @@ class Decision(BaseModel):
     differences: list[Difference] = []
     change: Change | None = None
     """What consumers would get, if that is not what they have."""
+    fetch_bytes: int | None = None
+    """What a device on the served version would fetch. Before a build, it is an estimate."""
     policy: Policy = Policy()
     cases: int | None = None
     """How many cases the task has."""
@@ -97,6 +99,11 @@ class Decision(BaseModel):
     def remarks(self) -> list[str]:
         """What else there is to know before a run, a line each, with none of a manifest's text."""
         lines = [self.change.describe(dry_run=True)] if self.change else []
+        if self.fetch_bytes is not None:
+            about = "about " if self.action == "build" else ""
+            lines.append(
+                f"A device on the served version will fetch {about}{size(self.fetch_bytes)}."
+            )
         if self.weights:
             seconds = self.calibration_seconds
             estimate = f", in about {duration(seconds)}" if seconds else ""

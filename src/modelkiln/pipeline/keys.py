@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln._util.text import digest
 from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.builds import AdapterSpec
 from modelkiln.reference import texts
 from modelkiln.targets import Target
 
@@ -40,14 +41,19 @@ def build(
     compilers: Mapping[Target, list[object]],
     revisions: Mapping[str, int],
     draft: str | None = None,
+    adapters: Mapping[str, str] | None = None,
 ) -> str:
-    """A version's key. `processor_template` is chat_template.json, which `commit` may leave out."""
+    """A version's key. `processor_template` is chat_template.json, which `commit` may leave out.
+
+    The keys of any `adapters` make a second part of it, so that `base_of` can take them off.
+    """
     later = {
         "sampling": spec.sampling and spec.sampling.given(),
         "processor_template": processor_template,
         "draft": draft,
+        "lora": bool(adapters),
     }
-    return digest(
+    base = digest(
         {
             "source": [spec.model_id, spec.model, commit],
             "weights": weights,
@@ -60,6 +66,17 @@ def build(
             **_if_any(revisions),
         }
     )
+    return f"{base}-{digest(adapters)}" if adapters else base
+
+
+def base_of(key: str) -> str:
+    """What the keys of versions that differ only in their adapters have in common."""
+    return key.partition("-")[0]
+
+
+def adapter(spec: AdapterSpec, commit: str, revision: int) -> str:
+    """An adapter's key, among those of one base."""
+    return digest([spec.source, commit, spec.system_message, spec.license, revision])
 
 
 def weights(commit: str, quantization: str, converter: str, method: str | None) -> str:
@@ -91,6 +108,7 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
         "quantization": design.quantization,
         "limits": _pick(design.limits, "context prefill_chunk"),
         "active_vocab_size": design.active_vocab_size,
+        **({"lora": True} if design.lora else {}),
         **_if_any(revisions),
     }
 

@@ -2,9 +2,10 @@
 
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from modelkiln import families
 from modelkiln._util import text
@@ -22,6 +23,12 @@ from modelkiln.source.generation import Generation, read_generation
 from modelkiln.source.prompts import Prompt, choose_prompt
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.weights.design import Design
+
+
+def design_of(spec: BuildSpec, converter: Converter, active: int | None) -> Design | None:
+    """What a build's libraries are compiled from, for that many active tokens or for all."""
+    design = converter.design(spec.overrides.given(), active)
+    return replace(design, lora=True) if design and spec.adapters else design
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class SourceModel:
         rows = families.embedding_rows(source.config)
         vocabulary = read_vocabulary(source, rows)
         prompt = planned.load(vocabulary) if planned else choose_prompt(spec, vocabulary)
-        design = converter.design(spec.overrides.given(), vocabulary.active_size)
+        design = design_of(spec, converter, vocabulary.active_size)
         generation = read_generation(source, spec.sampling, rows)
         return cls(spec, source, converter, vocabulary, prompt, design, generation)
 
@@ -95,12 +102,12 @@ class SourceModel:
         return list(filter(None, found))
 
     def serving_memory(
-        self, compilers: Collection[Compiler], draft: Design | None = None
+        self, compilers: Collection[Compiler], extras: memory.Extras
     ) -> dict[str, int] | None:
         """The bytes that such a version is served in, by what takes them."""
         if not self.design:
             return None
-        needed = memory.estimate(self.design, lean=is_lean(compilers), draft=draft)
+        needed = memory.estimate(self.design, lean=is_lean(compilers), extras=extras)
         return needed.model_dump(exclude_defaults=True)
 
     @property
@@ -108,14 +115,18 @@ class SourceModel:
         overrides = self.spec.effective_overrides
         return limitations.of_library(self.design, overrides) if self.design else None
 
+    def chat_config(self, prompt: Prompt, tokenizer_files: list[str]) -> dict[str, Any]:
+        """The content of mlc-chat-config.json, with some prompt format."""
+        spec, settings = self.spec, self.converter.settings
+        maker = ChatConfig(
+            self.source, spec.quantization, self.design, spec.effective_overrides, settings
+        )
+        return maker.for_serving(prompt, self.generation, self.vocabulary, tokenizer_files)
+
     def write_config(self, folder: Path) -> list[str]:
         """Write a version's files that need no weight or compiler, and return their names."""
-        spec, source, vocabulary = self.spec, self.source, self.vocabulary
-        names = vocabulary.write(source, folder)
-        overrides, settings = spec.effective_overrides, self.converter.settings
-        chat_config = ChatConfig(source, spec.quantization, self.design, overrides, settings)
-        config = chat_config.for_serving(self.prompt, self.generation, vocabulary, names)
-        text.write_json(folder / CHAT_CONFIG, config)
+        source, names = self.source, self.vocabulary.write(self.source, folder)
+        text.write_json(folder / CHAT_CONFIG, self.chat_config(self.prompt, names))
         if own := self.prompt.chat_template:
             (folder / TEMPLATE_FILE).write_bytes(own.source.encode())
             names = [*names, TEMPLATE_FILE]

@@ -5,6 +5,7 @@ import binascii
 import os
 import sys
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,8 +28,12 @@ class Argument(BaseModel):
     """What a pod is told on its command line. It holds no secret."""
 
     def encode(self) -> str:
-        """As one word, in which Jinja, a shell and Kubernetes' $(NAME) find nothing."""
-        return _ENCODED + base64.urlsafe_b64encode(self.model_dump_json().encode()).decode()
+        """As one word, in which Jinja, a shell and Kubernetes' $(NAME) find nothing.
+
+        It is compressed, since Linux allows an argument 128 KiB.
+        """
+        packed = zlib.compress(self.model_dump_json().encode())
+        return _ENCODED + base64.urlsafe_b64encode(packed).decode()
 
     @classmethod
     def load(cls, argument: str) -> Self:
@@ -36,13 +41,13 @@ class Argument(BaseModel):
         content: str | bytes
         try:
             if argument.startswith(_ENCODED):
-                content = base64.urlsafe_b64decode(argument.removeprefix(_ENCODED))
+                content = zlib.decompress(base64.urlsafe_b64decode(argument.removeprefix(_ENCODED)))
             elif argument == "-":
                 content = text.decode(sys.stdin.buffer.read(), "stdin")
             else:
                 content = text.read_text(Path(argument), "job")
             return cls.model_validate_json(content)
-        except (binascii.Error, ValidationError) as error:
+        except (binascii.Error, zlib.error, ValidationError) as error:
             raise InputError(
                 f"That is not a job ({str(error)[:200]}). Give a `job` from `kiln plan --json`, "
                 "made by the same release of modelkiln."

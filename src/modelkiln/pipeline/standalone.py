@@ -27,6 +27,7 @@ from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import has_tokenizer, read_vocabulary
 from modelkiln.targets import Target
+from modelkiln.weights.change_of_basis import BASIS_FILE
 
 
 @contextmanager
@@ -73,6 +74,7 @@ def convert(
     with _scratch_in(output) as fresh:
         with source.steady():
             converter.convert(method, fresh, lambda _: None)
+        (fresh / BASIS_FILE).unlink(missing_ok=True)  # only a build has adapters
         for old in weight_files(output):
             old.unlink()
         shards_first = sorted(fresh.iterdir(), key=lambda path: path.suffix)

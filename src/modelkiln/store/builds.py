@@ -16,6 +16,7 @@ class Part(Record):
 
     prefix: Prefix
     files: list[File]
+    basis: File | None = None
     quality: Quality | None = None
     source_answers: dict[str, str] = Field(default_factory=dict)
     """The source model's answers, by the key of their sample."""

@@ -2,14 +2,15 @@
 
 import secrets
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from modelkiln._util.statistics import mcnemar_p, wilson_interval
-from modelkiln._util.text import size
+from modelkiln._util.text import file_sha256, size
 from modelkiln.store import legacy
-from modelkiln.targets import DRAFT
+from modelkiln.targets import ADAPTER, DRAFT
 
 PROVENANCE = "kiln-build.json"
 DEGRADED_KL = 0.5
@@ -54,6 +55,10 @@ class File(Record):
     """The file's name, relative to the version's prefix."""
     size: NonNegativeInt
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+    @classmethod
+    def of(cls, path: Path) -> "File":
+        return cls(path=path.name, size=path.stat().st_size, sha256=file_sha256(path))
 
 
 class Origin(Record):
@@ -116,6 +121,9 @@ class Weights(Record):
     quantized_twice: bool = False
     calibration_sha256: str | None = None
     """The SHA-256 of the text that they were calibrated on."""
+    basis: File | None = None
+    """Calibration's change of basis, which adapters are put through. It lies beside the version's
+    files, and devices do not fetch it."""
 
     @property
     def rank(self) -> int:
@@ -243,6 +251,23 @@ class Checks(Record):
         return f"{'; '.join(causes)}. {remedy}."
 
 
+class Adapter(Record):
+    """A LoRA that requests choose by name. Its files begin with `adapter-` and that name."""
+
+    key: str
+    source: str
+    commit: str
+    license: str | None
+    rank: int
+    """The highest rank of its matrices."""
+    memory: int
+    """The bytes that it is served in."""
+    quality: Quality | None = None
+    """That of the stored weights with it, against the source with it in PEFT."""
+    runs: list[Run] = []
+    files: list[Name]
+
+
 class Paired(Record):
     """A version's cases beside those of the version that was served when it was offered."""
 
@@ -253,10 +278,13 @@ class Paired(Record):
     lost: int
     regressed: bool
     """Whether the loss is significant."""
+    adapter: str | None = None
+    """The adapter whose cases these are, if only its own are counted."""
 
     def __str__(self) -> str:
+        whose = f" of the adapter {self.adapter}" if self.adapter else ""
         return (
-            f"lost {self.lost:,} and won {self.won:,} of {self.cases:,} cases against "
+            f"lost {self.lost:,} and won {self.won:,} of {self.cases:,} cases{whose} against "
             f"{self.version} (p = {mcnemar_p(self.won, self.lost):.2g})"
         )
 
@@ -280,6 +308,9 @@ class CaseCounts(Record):
     only_source_passed: int | None = None
     """How many the source passes and this version fails."""
     against: Paired | None = None
+    """If the base's cases or one adapter's regressed, it counts only those."""
+    adapters: dict[str, "CaseCounts"] = {}
+    """Each adapter's share of the counts."""
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -318,9 +349,10 @@ class Version(Record):
     compat_hash: str | None
     memory: dict[str, int] | None
     """Bytes of weights, KV cache and workspace to serve one sequence that fills the context.
-    A draft model's bytes are under `draft`."""
+    A draft model's bytes are under `draft`, and those of all adapters under `adapters`."""
     weights: Weights
     draft: Draft | None = None
+    adapters: dict[Name, Adapter] = {}
     libraries: list[Library]
     checks: Checks
     tools: dict[str, str]
@@ -339,6 +371,21 @@ class Version(Record):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def base_files(self) -> list[File]:
+        """The files that are neither an adapter's nor the version's own record."""
+        return [f for f in self.files if not f.path.startswith(ADAPTER) and f.path != PROVENANCE]
+
+    def files_of(self, adapter: str) -> list[File]:
+        names = self.adapters[adapter].files if adapter in self.adapters else []
+        return [file for file in self.files if file.path in names]
+
+    def bytes_to_fetch(self, old: "Version") -> int:
+        """What a device with `old` and one library fetches at most, to have this version."""
+        lacking = {file.path: file.size for file in self.files if file not in old.files}
+        libraries = [sum(lacking.pop(path, 0) for path in each.paths) for each in self.libraries]
+        return sum(lacking.values()) + max(libraries, default=0)
 
     @property
     def degraded(self) -> str | None:

@@ -7,7 +7,6 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from modelkiln._util import text
 from modelkiln._util.isolate import peak_memory, take_child_peak
 from modelkiln._util.machine import scratch_folder
 from modelkiln.errors import MissingObjectError
@@ -45,12 +44,12 @@ class Attempt:
 
     def send(self, path: Path) -> None:
         """Start uploading a finished file. Nothing names it until the build is committed."""
-        self._sent.append(self._uploader.submit(self._upload, path))
+        self._sent.append(self._uploader.submit(self.upload, path))
 
-    def _upload(self, path: Path) -> File:
-        file = File(path=path.name, size=path.stat().st_size, sha256=text.file_sha256(path))
-        self.store.upload(path, self.prefix + file.path)
-        return file
+    def upload(self, path: Path) -> File:
+        """Upload a file now, without making it one of the version's."""
+        self.store.upload(path, self.prefix + path.name)
+        return File.of(path)
 
     def reuse(self, part: Part | None, what: str) -> bool:
         """Take a part if it is whole."""

@@ -10,7 +10,7 @@ from modelkiln._util.machine import scratch_folder
 from modelkiln.backends.base import CompileInput, Compiler
 from modelkiln.backends.choose import all_compilers, design_compiler
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.cases.case_set import CaseSet
+from modelkiln.cases.case_set import CaseSet, TaskCases
 from modelkiln.cases.gate import NO_LIBRARY
 from modelkiln.cases.known import open_answers
 from modelkiln.cases.results import CaseSummary, Graded, Result, read_results, shown_prompt
@@ -18,17 +18,20 @@ from modelkiln.cases.schema import Case
 from modelkiln.checks.library_answers import answers_of, fastest_library
 from modelkiln.checks.source_answers import answer_with_source, source_key
 from modelkiln.errors import CheckError, InputError, MissingObjectError
-from modelkiln.pipeline.build_plan import CasesPlan
+from modelkiln.pipeline.build.adapters import open_adapter
+from modelkiln.pipeline.build_plan import BuildPlan, CasesPlan
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.runtime.case_prompt import case_prompt, require_askable
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG, Dialogue
 from modelkiln.runtime.chat.messages import ConversationError
 from modelkiln.runtime.shards import is_weight_file
+from modelkiln.source import Source
 from modelkiln.store import Store, builds
 from modelkiln.store.case_keys import cases_prefix, results_key, summary_key
 from modelkiln.store.records import File, Version
 from modelkiln.store.transfer import DamagedObjectError, download_all
-from modelkiln.targets import DRAFT, Target
+from modelkiln.targets import DRAFT, Target, adapter_weights_file
+from modelkiln.weights.design import Design
 
 log = logging.getLogger(__name__)
 _EARLIER_RESULTS = 3
@@ -37,14 +40,19 @@ _LOST = (MissingObjectError, DamagedObjectError)
 
 
 def check_cases(
-    planned: CasesPlan, model: SourceModel, version: Version, store: Store, toolchain: Toolchain
+    plan: BuildPlan, model: SourceModel, version: Version, store: Store, toolchain: Toolchain
 ) -> None:
     """Put into the store the results that it lacks, and stop a version that fails the gate."""
-    spec, gate = model.spec, planned.gate
-    cases = CaseSet(planned.file, model.converter.settings, spec.prompts, spec.cases)
+    planned = plan.cases
+    assert planned
+    cases, gate = TaskCases(plan.spec, model.converter.settings, planned.copies), planned.gate
     if cases.digest != gate.digest:
-        raise InputError(f"{spec.cases} has changed since the plan. Start a new run.")
-    run = _CaseRun(planned, cases, model, version, store, toolchain)
+        files = " or ".join(part.origin for part in cases.parts if part.origin)
+        raise InputError(f"{files} has changed since the plan. Start a new run.")
+    sources: dict[str | None, Source] = {None: model.source}
+    if gate.with_source:
+        sources |= {name: open_adapter(plan, model, name).merged for name in gate.adapters}
+    run = _CaseRun(planned, cases, sources, model, version, store, toolchain)
     gate.require(version, gate.summary(store, version) or run.own_results())
     if planned.served and planned.served != version.version:
         run.ensure_baseline(planned.served)
@@ -59,7 +67,9 @@ def inherit_results(store: Store, base: Version, version: Version, digest: str) 
 @dataclass(frozen=True)
 class _CaseRun:
     planned: CasesPlan
-    cases: CaseSet
+    cases: TaskCases
+    sources: dict[str | None, Source]
+    """The source that answers the base's cases, and that with each adapter which has some."""
     model: SourceModel
     version: Version
     store: Store
@@ -73,21 +83,21 @@ class _CaseRun:
             self._answer(version, folder, longest)
             if not (self.planned.gate.with_source and model.design):
                 return self._write(version.version, folder, None)
-            with open_answers(folder / "known") as known:
-                keys = (source_key(case, dialogue, model.source.commit) for case in self.cases)
-                missing = sum(key not in known for key in keys)
-            if missing:
-                log.info("%s: run %d cases on the source", version.name, missing)
-                answer_with_source(
-                    model.source,
-                    model.design,
-                    folder,
-                    self.cases,
-                    longest,
-                    folder / "known",
-                    settings,
-                )
+            for part in self.cases.parts:
+                self._ask_source(part, model.design, dialogue, folder, longest)
             return self._write(version.version, folder, dialogue)
+
+    def _ask_source(
+        self, cases: CaseSet, design: Design, dialogue: Dialogue, folder: Path, longest: int
+    ) -> None:
+        """Add to the folder's shelf the source's answers that it lacks."""
+        source, shelf = self.sources[cases.adapter], folder / "known"
+        with open_answers(shelf) as known:
+            missing = sum(source_key(case, dialogue, source.commit) not in known for case in cases)
+        if missing:
+            log.info("%s: run %d cases on the source", self.version.name, missing)
+            settings = self.model.converter.settings
+            answer_with_source(source, design, folder, cases, longest, shelf, settings)
 
     def ensure_baseline(self, served: str) -> None:
         """Have the served version answer. If it never can, it keeps the answers that it had."""
@@ -99,14 +109,18 @@ class _CaseRun:
         with scratch_folder(settings.scratch, record.size if record else 0) as folder:
             try:
                 if record:
-                    self._answer(record, folder, self._longest(self._open(record, folder)))
+                    self._answer(record, folder, self._longest(record, self._open(record, folder)))
             except (*_LOST, CheckError, ConversationError) as error:
                 log.warning("%s: the served %s cannot answer the cases. %s", name, served, error)
             self._write(served, folder, None)
 
-    def _longest(self, dialogue: Dialogue) -> int:
+    def _cases_of(self, version: Version) -> Iterator[Case]:
+        """The cases that a version can be asked. The served one may lack an adapter."""
+        return (case for case in self.cases if case.adapter in (None, *version.adapters))
+
+    def _longest(self, version: Version, dialogue: Dialogue) -> int:
         longest = 0
-        for case in self.cases:
+        for case in self._cases_of(version):
             with suppress(ConversationError):
                 longest = max(longest, case_prompt(case, dialogue, dialogue.context).length)
         return longest
@@ -114,47 +128,73 @@ class _CaseRun:
     def _open(self, version: Version, folder: Path) -> Dialogue:
         """Fetch a version's earlier answers, and its files but for weights and libraries."""
         self._recall(version, folder)
-        libraries = {library.path for library in version.libraries}
-        small = [f for f in version.files if not (is_weight_file(f.path) or f.path in libraries)]
+        large = {library.path for library in version.libraries}
+        large |= set(map(adapter_weights_file, version.adapters))
+        small = [f for f in version.files if not (is_weight_file(f.path) or f.path in large)]
         small = [file for file in small if not file.path.startswith(DRAFT)]
         download_all(self.store, version.prefix, small, folder)
-        return Dialogue(folder)
+        return Dialogue(folder, version.adapters)
 
     def _recall(self, version: Version, folder: Path) -> None:
         """Put on the folder's shelf what the version, and any source, have answered before."""
-        own = f"{cases_prefix(version.name)}{version.version}/"
-        keys = []
+        alike, keys = self._alike(version), []
         for name in self.planned.answers_of:
             found = [
                 item for item in self.store.scan(cases_prefix(name)) if item.key.endswith(".jsonl")
             ]
             found.sort(key=lambda item: item.modified, reverse=True)
-            keys += [item.key for item in found if item.key.startswith(own)][:1]
+            for prefix in alike:
+                keys += [item.key for item in found if item.key.startswith(prefix)][:1]
             keys += [item.key for item in found[:_EARLIER_RESULTS]]
-        wanted = {case.request_key for case in self.cases}
+        wanted = {case.request_key: case.adapter for case in self.cases}
         with open_answers(folder / "known") as known:
             for key in dict.fromkeys(keys):
+                same = alike.get(key.rpartition("/")[0] + "/", set())
                 with suppress(*_LOST):
                     for result in read_results(self.store, key):
                         if result.request_key not in wanted:
                             continue
-                        if result.version and key.startswith(own):
+                        if result.version and wanted[result.request_key] in same:
                             known.setdefault(result.request_key, result.version.answer)
                         if result.source and result.source_key:
                             known.setdefault(result.source_key, result.source.answer)
+
+    def _alike(self, version: Version) -> dict[str, set[str | None]]:
+        """By the prefix of their results, the versions whose answers are also this one's.
+
+        Each has the adapters for which that holds, and None for the base. The served version is
+        among them if it has this one's base.
+        """
+        name, served = version.name, self.planned.served
+        others = (
+            [builds.read_provenance(self.store, name, served)]
+            if served and version.adapters
+            else []
+        )
+        return {
+            f"{cases_prefix(name)}{other.version}/": {None}
+            | {own for own in version.adapters if other.files_of(own) == version.files_of(own)}
+            for other in (version, *others)
+            if other and other.base_files == version.base_files
+        }
 
     def _answer(self, version: Version, folder: Path, longest: int) -> None:
         """Add to the folder's shelf the answers of the version's library that it lacks."""
         with open_answers(folder / "known") as known:
 
             def unanswered() -> Iterator[Case]:
-                return (case for case in self.cases if case.request_key not in known)
+                return (case for case in self._cases_of(version) if case.request_key not in known)
 
             if not (count := sum(1 for _ in unanswered())):
                 return
             target, compiler = self._fetch_library(version, folder)
+            adapters = sorted({case.adapter for case in unanswered() if case.adapter})
+            files = [file for name in adapters for file in version.files_of(name)]
+            download_all(self.store, version.prefix, files, folder)
             log.info("%s: run %d cases on %s, %s", version.name, count, version.version, target)
-            for case, answer in answers_of(compiler, folder, target, unanswered(), longest):
+            for case, answer in answers_of(
+                compiler, folder, target, unanswered(), longest, adapters
+            ):
                 known[case.request_key] = answer
 
     def _fetch_library(self, version: Version, folder: Path) -> tuple[Target, Compiler]:
@@ -180,7 +220,7 @@ class _CaseRun:
         summary, path = CaseSummary(), folder / "results"
         with open_answers(folder / "known") as known, path.open("w", encoding="utf-8") as lines:
             for case in self.cases:
-                key = source_as and source_key(case, source_as, self.model.source.commit)
+                key = source_as and source_key(case, source_as, self.sources[case.adapter].commit)
                 result = Result(
                     id=case.label,
                     prompt=shown_prompt(case),

@@ -1,7 +1,9 @@
 """Takes a finished folder through the checks: its quality, its libraries and its answers."""
 
+from collections.abc import Collection
+
 from modelkiln.backends.base import Compiler
-from modelkiln.checks import answers, by_library, gate, scoring, smoke
+from modelkiln.checks import adapters, answers, by_library, gate, scoring, smoke
 from modelkiln.errors import CheckError
 from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build_plan import BuildPlan
@@ -67,7 +69,9 @@ def check_version(
     for target, compiler in libraries.items():
         asked = questions if target == _fastest(libraries) else []
         with attempt.step(f"check {target}"):
-            ran, probes[target], said = smoke.run(compiler, attempt.folder, target, expected, asked)
+            ran, probes[target], said, _ = smoke.run(
+                compiler, attempt.folder, target, expected, asked
+            )
         runs.append(ran)
         samples += [
             answers.sample(q, a, sources.get(q.key)) for q, a in zip(asked, said, strict=True)
@@ -79,7 +83,9 @@ def check_version(
     return checks
 
 
-def check_added(attempt: Attempt, libraries: dict[Target, Compiler]) -> list[Run]:
+def check_added(
+    attempt: Attempt, libraries: dict[Target, Compiler], adapter_names: Collection[str]
+) -> list[Run]:
     """Hold the libraries that a later stage adds to the logits that the version has recorded.
 
     That needs neither torch nor the source's weights, which an Orin may lack.
@@ -88,7 +94,9 @@ def check_added(attempt: Attempt, libraries: dict[Target, Compiler]) -> list[Run
     for target, compiler in libraries.items():
         expected = smoke.Expected.recorded(folder) if (folder / PROBE_FILE).exists() else None
         with attempt.step(f"check {target}"):
-            ran, probe, _ = smoke.run(compiler, folder, target, expected, [])
+            ran, probe, *_ = smoke.run(compiler, folder, target, expected, [])
+            for name in adapter_names:
+                adapters.require_as_recorded(compiler, folder, target, name)
         runs.append(ran)
         if not expected:
             attempt.send(probe.save(folder))

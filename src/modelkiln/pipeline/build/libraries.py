@@ -8,6 +8,7 @@ from modelkiln.backends.base import CompileInput, Compiler
 from modelkiln.backends.choose import all_compilers, design_compiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
+from modelkiln.libtvm import offers
 from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build_plan import BuildPlan, LibraryPlan, Stage
 from modelkiln.pipeline.changes import must_still_run
@@ -88,6 +89,8 @@ class Libraries:
             self._compile(target, compiler)
             attempt.send(attempt.folder / target.library)
         record.needs = compiler.needs(attempt.folder / target.library, target)
+        if self._inputs.design and self._inputs.design.lora:
+            record.needs.append(offers.ADAPTERS)
 
     def _compile(self, target: Target, compiler: Compiler) -> None:
         output = self._attempt.folder / target.library

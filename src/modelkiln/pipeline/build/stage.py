@@ -6,19 +6,29 @@ from contextlib import contextmanager
 from functools import cache, partial
 
 from modelkiln._util import text
-from modelkiln.backends.choose import local_toolchain, named_converter, target_to_add
+from modelkiln.backends.base import CompileInput
+from modelkiln.backends.choose import (
+    all_compilers,
+    design_compiler,
+    local_toolchain,
+    named_converter,
+    target_to_add,
+)
+from modelkiln.backends.memory import Extras
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.errors import CheckError, InputError, KilnError
+from modelkiln.checks.library_answers import runnable_libraries
+from modelkiln.errors import CheckError, InputError, about
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import NEUTRAL_OVERRIDES
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.build import checks
+from modelkiln.pipeline.build.adapters import add_adapters
 from modelkiln.pipeline.build.attempt import Attempt, new_attempt
 from modelkiln.pipeline.build.cases import check_cases, inherit_results
 from modelkiln.pipeline.build.commit import commit
 from modelkiln.pipeline.build.draft import stored_draft, take_draft
 from modelkiln.pipeline.build.libraries import Libraries
-from modelkiln.pipeline.build.weights import make_weights, weights_of
+from modelkiln.pipeline.build.weights import make_weights, weights_of, with_basis_of
 from modelkiln.pipeline.build_plan import BuildPlan, DraftPlan, Stage
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
@@ -43,13 +53,15 @@ def run_stage(plan: BuildPlan, settings: Settings, number: int = 0) -> Version:
             "and pin the image by digest."
         )
     model, version = cache(partial(_open_model, plan, settings)), _finished(store, name, planned)
+    if not version and planned.keeps_base_of:
+        version = _change_adapters(plan, planned, model(), store, toolchain)
     if not version:
         draft = _draft(plan.draft, planned.builder, store, settings) if plan.draft else None
         version = _build(plan, planned, model(), store, toolchain, draft)
     if plan.cases and planned.extends and (base := _base_version(store, name, planned)):
         inherit_results(store, base, version, plan.cases.gate.digest)
     elif plan.cases:
-        check_cases(plan.cases, model(), version, store, toolchain)
+        check_cases(plan, model(), version, store, toolchain)
     return version
 
 
@@ -68,11 +80,8 @@ def _finished(store: Store, name: str, stage: Stage) -> Version | None:
 def _draft(draft: DraftPlan, builder: str | None, store: Store, settings: Settings) -> Version:
     """The draft model's version, once this builder has done its stage of that."""
     if draft.plan and builder in (builders := [stage.builder for stage in draft.plan.stages]):
-        try:
+        with about(f"Its draft, {draft.plan.spec.model}"):
             return run_stage(draft.plan, settings, builders.index(builder))
-        except KilnError as error:
-            error.args = (f"Its draft, {draft.plan.spec.model}: {error}",)
-            raise
     return stored_draft(store, draft, builder)
 
 
@@ -104,6 +113,45 @@ def _build(
         if draft and draft.memory and version.memory:
             version.memory = version.memory | {"draft": sum(draft.memory.values())}
         return commit(attempt, version, planned)
+
+
+def _change_adapters(
+    plan: BuildPlan, stage: Stage, model: SourceModel, store: Store, toolchain: Toolchain
+) -> Version:
+    """Copy a version with its checks and all its libraries, and give it the task's adapters."""
+    name, settings = plan.spec.name, model.converter.settings
+    if not (base := builds.find_build(store, name, stage.keeps_base_of or "")):
+        raise InputError(f"The version of {name} whose base was to stay is gone. Start a new run.")
+    with (
+        new_attempt(store, name, settings.scratch, base.size) as attempt,
+        _remembering_stops(store, plan.spec, stage.key),
+        model.source.steady(),
+    ):
+        attempt.take(Part(prefix=base.prefix, files=base.base_files), "the base model")
+        libraries = runnable_libraries(base, all_compilers(toolchain, settings))
+        if not libraries:  # one is made just for the checks
+            here, compiler = Target(toolchain.cpu), design_compiler(toolchain, settings)
+            inputs = CompileInput(model.design, attempt.folder / CHAT_CONFIG, {})
+            compiler.compile(inputs, here, attempt.folder / here.library)
+            libraries[here] = compiler
+        version = _successor(base, stage, attempt)
+        version.manifest_commit, version.settings = plan.manifest_commit, plan.spec.settings
+        version.warnings = [w for w in base.warnings if not w.startswith("Its adapter ")]
+        add_adapters(version, plan, model, attempt, libraries, base)
+        version.files, version.steps = attempt.finish(), attempt.steps
+        return commit(attempt, version, stage)
+
+
+def _successor(base: Version, stage: Stage, attempt: Attempt) -> Version:
+    """A copy of a version's record, as that of an attempt which has taken its weights."""
+    changes = {
+        "version": attempt.version,
+        "prefix": attempt.prefix,
+        "key": stage.key,
+        "built_at": now(),
+        "weights": with_basis_of(weights_of(base), base.weights, attempt),
+    }
+    return base.model_copy(update=changes, deep=True)
 
 
 def _open_model(plan: BuildPlan, settings: Settings) -> SourceModel:
@@ -155,9 +203,9 @@ def _create(
             weights, reused = make_weights(plan, model, attempt)
         results = checks.check_version(plan, model, weights, attempt, libraries.runnable, reused)
     results.source_revision = 1 if spec.gen_config_only else toolchain.source_revision
-    config, files = text.read_json(attempt.folder / CHAT_CONFIG), attempt.finish()
+    config = text.read_json(attempt.folder / CHAT_CONFIG)
     limits = ("context_window_size", "prefill_chunk_size", *NEUTRAL_OVERRIDES)
-    return Version(
+    version = Version(
         name=spec.name,
         version=attempt.version,
         prefix=attempt.prefix,
@@ -170,7 +218,7 @@ def _create(
         tool_calls=model.prompt.tool_calls,
         limits={key: config.get(key, NEUTRAL_OVERRIDES.get(key)) for key in limits},
         compat_hash=spec.compat_hash,
-        memory=model.serving_memory(compilers),
+        memory=model.serving_memory(compilers, Extras()),
         weights=weights,
         libraries=libraries.records,
         checks=results,
@@ -178,10 +226,14 @@ def _create(
         warnings=[*warnings, *attempt.warnings],
         notes=model.notes(compilers),
         only_our_libraries=model.only_our_libraries,
-        steps=attempt.steps,
         settings=spec.settings,
-        files=files,
+        files=[],
     )
+    if plan.adapters:
+        with model.source.steady():
+            add_adapters(version, plan, model, attempt, libraries.runnable)
+    version.files, version.steps = attempt.finish(), attempt.steps
+    return version
 
 
 def _extend(
@@ -193,14 +245,10 @@ def _extend(
     attempt.take(Part(prefix=base.prefix, files=rest), base.version)
     with libraries.making():  # which needs only the config
         attempt.take(weights, "weights")
-    runs = [*base.checks.runs, *checks.check_added(attempt, libraries.runnable)]
+    runs = [*base.checks.runs, *checks.check_added(attempt, libraries.runnable, base.adapters)]
     files, where = attempt.finish(), f" on {stage.builder}"
     steps = [step.model_copy(update={"name": step.name + where}) for step in attempt.steps]
     changes = {
-        "version": attempt.version,
-        "prefix": attempt.prefix,
-        "key": stage.key,
-        "built_at": now(),
         "libraries": [*base.libraries, *libraries.records],
         "checks": base.checks.model_copy(update={"runs": runs}),
         "tools": base.tools | {tool + where: v for tool, v in toolchain.versions.items()},
@@ -208,7 +256,7 @@ def _extend(
         "steps": [*base.steps, *steps],
         "files": files,
     }
-    return base.model_copy(update=changes)
+    return _successor(base, stage, attempt).model_copy(update=changes)
 
 
 @contextmanager

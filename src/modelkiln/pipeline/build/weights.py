@@ -2,9 +2,10 @@
 
 import logging
 import time
+from contextlib import suppress
 from itertools import pairwise
 
-from modelkiln.errors import InputError, KilnError
+from modelkiln.errors import InputError, KilnError, MissingObjectError
 from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build_plan import BuildPlan, Conversion
 from modelkiln.pipeline.model import SourceModel
@@ -14,6 +15,7 @@ from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Version, Weights
+from modelkiln.weights.change_of_basis import BASIS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +29,13 @@ def make_weights(
     """
     spec, source = plan.spec, model.source
     part = _stored(attempt.store, plan.weights.key) if plan.reuse_weights else None
-    if part and attempt.reuse(part, "weights"):
+    lacks_basis = part and spec.adapters and plan.weights.calibrated and not part.basis
+    if part and not lacks_basis and attempt.reuse(part, "weights"):
+        weights = with_basis_of(part, plan.weights, attempt)
         if part.source_revision >= WEIGHTS_REVISION or spec.gen_config_only:
-            return plan.weights, part
+            return weights, part
         model.converter.require_weights(fetch=True)
-        return plan.weights, None
+        return weights, None
     if spec.gen_config_only:
         raise InputError(
             f"The published weights of {spec.name} are gone or damaged. Remove gen_config_only."
@@ -70,7 +74,20 @@ def _convert(conversion: Conversion, model: SourceModel, attempt: Attempt, start
     with attempt.step(method.step) as step:
         model.converter.convert(method, attempt.folder, attempt.send)
         step.bytes = sum(path.stat().st_size for path in weight_files(attempt.folder))
-    return conversion.weights
+    path = attempt.folder / BASIS_FILE
+    return conversion.weights.model_copy(
+        update={"basis": attempt.upload(path) if path.exists() else None}
+    )
+
+
+def with_basis_of(part: Part, weights: Weights, attempt: Attempt) -> Weights:
+    """Copy the basis of reused weights. If it is lost, later adapters will have them made again."""
+    basis = None
+    if part.basis:
+        with suppress(MissingObjectError):
+            attempt.store.copy(part.prefix + part.basis.path, attempt.prefix + part.basis.path)
+            basis = part.basis
+    return weights.model_copy(update={"basis": basis})
 
 
 def _stored(store: Store, key: str) -> Part | None:
@@ -86,6 +103,7 @@ def weights_of(version: Version) -> Part:
     return Part(
         prefix=version.prefix,
         files=files,
+        basis=version.weights.basis,
         quality=checks.measured,
         source_answers={
             a.key: a.source_answer for a in checks.answers if a.source_answer is not None

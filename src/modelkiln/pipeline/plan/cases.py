@@ -1,5 +1,7 @@
 """Plans the running of a task's cases, and refuses those that its model cannot be asked."""
 
+from copy import copy
+
 from modelkiln.errors import InputError
 from modelkiln.pipeline.build_plan import CasesPlan, Stage
 from modelkiln.pipeline.plan import resources
@@ -15,7 +17,13 @@ def plan_cases(build: ResolvedBuild, first: Stage) -> CasesPlan | None:
     if not (gate := build.case_gate):
         return None
     model, served = build.model, build.served
-    longest = require_askable(build.cases, model.prompter, model.context)
+    prompter = copy(model.prompter)
+    prompter.adapters = {
+        name: own.prompter(model.vocabulary) if (own := each.own_prompt(model)) else model.prompter
+        for name, each in build.adapters.items()
+        if each.spec.cases
+    }
+    longest = require_askable(build.cases, prompter, model.context)
     if not model.design and (rich := next((c for c in build.cases if not c.is_plain), None)):
         raise InputError(
             f"{rich.where}: only mlc-llm runs this model, and it is asked only cases that have a "
@@ -27,19 +35,20 @@ def plan_cases(build: ResolvedBuild, first: Stage) -> CasesPlan | None:
         first.disk_bytes = max(first.disk_bytes, resources.disk_for_cases(model, served))
     return CasesPlan(
         gate=gate,
-        file=_hand_over(build),
+        copies={} if build.context.options.dry_run else _hand_over(build),
         served=served.version if served else None,
         answers_of=[] if build.context.options.force else _names_of_the_source(build),
     )
 
 
-def _hand_over(build: ResolvedBuild) -> str | None:
-    """Copy the file into the store, since a pod may see neither Airflow's disk nor its buckets."""
-    store, cases = build.context.store, build.cases
-    if build.context.options.dry_run or not cases.path:
-        return build.spec.cases
-    store.upload(cases.path, key := handover_key(cases.digest))
-    return f"{store.address}/{key}"
+def _hand_over(build: ResolvedBuild) -> dict[str, str]:
+    """Copy the files into the store, since a pod may see neither Airflow's disk nor its buckets."""
+    store, copies = build.context.store, {}
+    for part in build.cases.parts:
+        if part.path:
+            store.upload(part.path, key := handover_key(part.digest))
+            copies[part.origin] = f"{store.address}/{key}"
+    return copies
 
 
 def _names_of_the_source(build: ResolvedBuild) -> list[str]:

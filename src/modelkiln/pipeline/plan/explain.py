@@ -39,18 +39,30 @@ def _facts(
     }
 
 
+def _of_adapter(name: str, source: str, commit: str, licence: str | None) -> dict[str, Any]:
+    facts = {"source": source, "commit": commit, "license": licence}
+    return {f"adapters.{name}.{key}": value for key, value in facts.items()}
+
+
+def _kind(setting: str) -> str | None:
+    section, _, rest = setting.partition(".")
+    return f"adapter {rest.rpartition('.')[0]}" if section == "adapters" else _KINDS.get(setting)
+
+
 def _of_version(version: Version, limits: Iterable[str]) -> dict[str, Any]:
     known = {key: version.limits.get(key) for key in limits}
     targets = (library.target for library in version.libraries)
     facts = _facts(version.source, version.weights, version.conv_template, known, targets)
     if version.draft:
         facts |= {"draft": version.draft.source.model, "draft commit": version.draft.source.commit}
+    for name, adapter in version.adapters.items():
+        facts |= _of_adapter(name, adapter.source, adapter.commit, adapter.license)
     return facts | version.model_dump(include=_SAME_KEYS)
 
 
 def _between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
     return [
-        Difference(setting=key, old=old.get(key), new=new.get(key), kind=_KINDS.get(key))
+        Difference(setting=key, old=old.get(key), new=new.get(key), kind=_kind(key))
         for key in {**old, **new}
         if old.get(key) != new.get(key)
     ]
@@ -80,6 +92,8 @@ def differences_of_plan(build: ResolvedBuild, plan: BuildPlan) -> list[Differenc
     new = _facts(plan.origin, plan.weights, plan.prompt.name, limits, targets)
     if build.draft:
         new |= {"draft": build.spec.draft, "draft commit": build.draft.source.commit}
+    for name, adapter in build.adapters.items():
+        new |= _of_adapter(name, adapter.spec.source, adapter.commit, adapter.license)
     found = _between(_of_version(published, limits), new | plan.spec.model_dump(include=_SAME_KEYS))
     return _with_settings(build, published, plan.weights, found)
 
@@ -98,8 +112,8 @@ def what_changed(
     """Why a build differs from the published version. `libraries` has the key of each target."""
     if (published := build.published) is None:
         return "new"
-    kinds = {each.kind for each in differences}
-    changed = [kind for kind in dict.fromkeys(_KINDS.values()) if kind in kinds]
+    kinds = [each.kind for each in differences if each.kind]
+    changed = [kind for kind in dict.fromkeys([*_KINDS.values(), *kinds]) if kind in kinds]
     changed += [each.named() for each in differences if not each.kind]
     old_libraries = {library.target: library.key for library in published.libraries}
     recompiled = any(old_libraries.get(target, key) != key for target, key in libraries.items())
@@ -119,6 +133,7 @@ def work(plan: BuildPlan) -> str:
     }
     if plan.draft:
         parts["draft"] = plan.draft.plan is None
+    parts |= {f"adapter {name}": adapter.reuse for name, adapter in plan.adapters.items()}
     lists = {
         verb: [part for part, reused in parts.items() if reused == (verb == "reuse")]
         for verb in ("make", "reuse")

@@ -12,21 +12,21 @@ def fits(build: ResolvedBuild) -> tuple[list[Fit], str | None]:
     """The fit of each device, and the refusal for the smallest one that the limits exceed."""
     if not (build.spec.devices and (design := build.design)):
         return [], None
-    found, causes, draft = [], {}, build.draft_design
+    found, causes, extras = [], {}, build.extras
     for name, sheet in build.spec.devices.items():
         compiler = build.compilers.get(Target.parse(sheet.target))
         lean = compiler.lean if compiler else is_lean(build.compilers.values())
         usable = sheet.usable_memory
         room = f"{name} has {size(usable)} for it"
-        if cause := memory.misfit(design, usable, room, lean=lean, draft=draft):
+        if cause := memory.misfit(design, usable, room, lean=lean, extras=extras):
             causes[usable] = cause
         fit = Fit(
             device=name,
             target=sheet.target,
             fits=not cause,
-            needed_bytes=memory.estimate(design, lean=lean, draft=draft).total,
+            needed_bytes=memory.estimate(design, lean=lean, extras=extras).total,
             usable_bytes=usable,
-            longest_context=memory.longest_context(design, usable, lean=lean, draft=draft),
+            longest_context=memory.longest_context(design, usable, lean=lean, extras=extras),
             ceiling_tokens_per_second=round(sheet.bandwidth / memory.bytes_a_token(design), 1),
         )
         found.append(fit)

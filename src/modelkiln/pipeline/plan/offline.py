@@ -1,7 +1,7 @@
 """The refusals that a manifest, the settings and this machine's files show, for `kiln check`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from modelkiln.backends.native import refusals as native
 from modelkiln.backends.refusals import cannot_merge, require_gpu_exists, require_runs_on_cpu
 from modelkiln.cases.case_set import CaseSet
 from modelkiln.checks import gate
-from modelkiln.errors import InputError
+from modelkiln.errors import InputError, about
 from modelkiln.manifest import BuildSpec, names
+from modelkiln.manifest.builds import AdapterSpec
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
@@ -22,6 +23,7 @@ from modelkiln.targets import Target, host_cpu
 
 _Config = dict[str, Any] | None
 """A model's config.json, or None where only the network could give it."""
+MERGE = 'To merge an adapter, give it a task of its own, as "adapter".'
 DRAFT_QUANTIZATION = "q4f16_1"
 """Whatever the task's is. A draft model must be quick, and small ones suffer in q4f16_ft."""
 
@@ -40,6 +42,10 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
     config = attempt(partial(_local_config, spec.model))
     if spec.adapter:
         attempt(partial(_require_folder, spec.adapter))
+    if spec.adapters:
+        attempt(partial(require_lora_base, spec, config))
+    for name, adapter in spec.adapters.items():
+        attempt(partial(_require_adapter, name, adapter, settings))
     if spec.draft:
         attempt(partial(_require_draft, spec, spec.draft))
     if attempt(partial(_require_converter, spec, config, settings)):
@@ -48,8 +54,7 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
     attempt(partial(require_measuring, spec, settings))
     if spec.evaluation_text:
         attempt(partial(texts.evaluation, spec.evaluation_text))
-    if spec.cases and not spec.cases.startswith(names.S3_PREFIX):
-        attempt(lambda: CaseSet(spec.cases, settings).digest)
+    attempt(partial(_require_cases, spec.cases, settings))
     if _calibrates(spec, config, settings):
         attempt(partial(texts.calibration, spec.calibration_text))
     return list(dict.fromkeys(found))
@@ -73,13 +78,39 @@ def _local_config(model: str) -> _Config:
     return text.read_json(path) if path and path.is_file() else None
 
 
-@contextmanager
-def about_draft(spec: BuildSpec) -> Iterator[None]:
-    """Say that a refusal is about the draft model."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Its draft, {spec.draft}: {error}") from error
+def about_draft(spec: BuildSpec) -> AbstractContextManager[None]:
+    return about(f"Its draft, {spec.draft}")
+
+
+def require_lora_base(spec: BuildSpec, config: _Config) -> None:
+    """Refuse a model whose libraries cannot apply adapters."""
+    if not native.covers(config, spec.quantization):
+        raise InputError(
+            f"{families.beyond_ours(config, spec.quantization)} needs mlc-llm, whose libraries "
+            "apply no adapters. Merge each with PEFT's merge_and_unload(), and give it a task."
+        )
+    if config and families.describe(config).has_experts:
+        raise InputError(
+            f"Adapters are applied only to dense models, and this has experts. {MERGE}"
+        )
+
+
+def mlc_takes_no_adapters(target: Target) -> InputError:
+    return InputError(
+        f"{target} has the mlc compiler, whose libraries apply no adapters. Give it the tvm "
+        f"compiler. Or else: {MERGE}"
+    )
+
+
+def _require_adapter(name: str, adapter: AdapterSpec, settings: Settings) -> None:
+    with about(f"Its adapter {name}"):
+        _require_folder(adapter.source)
+        _require_cases(adapter.cases, settings)
+
+
+def _require_cases(file: str | None, settings: Settings) -> None:
+    if file and not file.startswith(names.S3_PREFIX):
+        _ = CaseSet(file, settings).digest
 
 
 def require_draft_family(config: _Config) -> None:
@@ -138,9 +169,12 @@ def _require_compiler(
     if settings.require_run and not there.worker_image:
         require_runs_on_cpu(target, host_cpu())
     name = choice.compiler or settings.compiler
+    if spec.adapters and name == "mlc":
+        raise mlc_takes_no_adapters(target)
     if name == "auto" and there.worker_image:
         return  # its image decides
-    if name == "mlc" or (name == "auto" and mlc.claims(target, installed=bool(there.mlc_python))):
+    claimed = not spec.adapters and mlc.claims(target, installed=bool(there.mlc_python))
+    if name == "mlc" or (name == "auto" and claimed):
         _require_mlc(f"The mlc compiler, for {target},", there)
         mlc.require_library(config, spec.quantization, spec.effective_overrides, target)
     else:

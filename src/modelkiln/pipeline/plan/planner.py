@@ -4,7 +4,7 @@ from modelkiln.checks import gate
 from modelkiln.pipeline import changes
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision
-from modelkiln.pipeline.plan import calibration_policy, explain, reuse, targets
+from modelkiln.pipeline.plan import calibration_policy, download, explain, reuse, targets
 from modelkiln.pipeline.plan.fits import fits
 from modelkiln.pipeline.plan.resolved import ResolvedBuild
 from modelkiln.pipeline.plan.stages import plan_build, plan_check
@@ -55,9 +55,10 @@ def _reuse_or_build(build: ResolvedBuild) -> Decision:
         why=f"{cause}: {explain.work(plan)}",
         key=key,
         replaces=plan.stages[-1].replaces,
-        warnings=_warnings(build, *model.warnings(compilers)),
+        fetch_bytes=download.estimate(build, plan, build.served) if build.served else None,
+        warnings=_warnings(build, *model.warnings(compilers), *plan.adapter_warnings),
         notes=model.notes(compilers),
-        memory=model.serving_memory(compilers, build.draft_design),
+        memory=model.serving_memory(compilers, build.extras),
         weights=str(build.weights),
         tool_calls=model.prompt.tool_calls,
         calibration_seconds=None if plan.reuse_weights else build.choice.seconds,
@@ -86,12 +87,12 @@ def _reuse(build: ResolvedBuild, found: Version) -> Decision:
         why = f"its cases are yet to be run: reuse {found.version}"
     # Today's reason for plain weights may not be the one that they were built for.
     reason = build.choice.plain_because or found.weights.plain_because
+    change = _change(build, found.weights, changes.compilers_of(found), found, checks=bool(check))
     return Decision(
         name=build.spec.name,
         action="check" if check else "reuse",
-        change=_change(
-            build, found.weights, changes.compilers_of(found), found, checks=bool(check)
-        ),
+        change=change,
+        fetch_bytes=found.bytes_to_fetch(build.served) if change and build.served else None,
         policy=_policy(build, found.weights),
         cases=len(build.cases) or None,
         differences=explain.differences_of_version(build, found),

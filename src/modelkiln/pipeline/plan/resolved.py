@@ -1,22 +1,25 @@
 """One build's choices of targets, converter and method, and the keys that follow from them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from modelkiln import families
 from modelkiln.backends import memory
 from modelkiln.backends.base import Compiler
 from modelkiln.backends.chat_config import require_template, template_lender
 from modelkiln.backends.choose import choose_converter
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.cases.case_set import CaseSet
+from modelkiln.cases.case_set import TaskCases
 from modelkiln.cases.gate import SIGNIFICANCE, CaseGate
 from modelkiln.checks import answers, gate
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.decisions import Options
-from modelkiln.pipeline.model import SourceModel, is_lean
+from modelkiln.pipeline.model import SourceModel, design_of, is_lean
 from modelkiln.pipeline.plan import calibration_policy, draft, offline, reuse, targets
+from modelkiln.pipeline.plan.adapters import ResolvedAdapter
 from modelkiln.pipeline.plan.calibration_policy import Builder, Choice
 from modelkiln.pipeline.plan.targets import Assignment, Builders, assigned_compilers
 from modelkiln.quantization import Method, Plain
@@ -28,7 +31,7 @@ from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
 from modelkiln.store.index import is_gone
 from modelkiln.store.index_records import Index
-from modelkiln.store.records import Version, Weights
+from modelkiln.store.records import File, Version, Weights
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design
 
@@ -70,6 +73,7 @@ class ResolvedBuild:
         source: Source,
         context: Context,
         draft_source: Source | None = None,
+        adapter_sources: Mapping[str, Source] | None = None,
         draft_of: "ResolvedBuild | None" = None,
     ) -> None:
         """Resolve a build. One that is the `draft_of` another takes its targets from that."""
@@ -78,6 +82,7 @@ class ResolvedBuild:
         index, instead = context.index, context.options.targets
         self.served = index.models.get(spec.name)
         self.published = self.served or index.held.get(spec.name)
+        self.adapters = self._resolve_adapters(adapter_sources) if adapter_sources else {}
         if draft_of:
             self.assignments: list[Assignment] = draft.draft_assignments(draft_of.assignments)
         else:
@@ -97,6 +102,14 @@ class ResolvedBuild:
         calibration_policy.require_calibration_kept(spec, self.weights, self.served, settings)
         self.draft = self._resolve_draft(draft_source) if draft_source else None
 
+    def _resolve_adapters(self, sources: Mapping[str, Source]) -> dict[str, ResolvedAdapter]:
+        offline.require_lora_base(self.spec, self.source.config)
+        decoder = families.describe(self.source.config)
+        return {
+            name: ResolvedAdapter(name, spec, self.source, sources[name], decoder)
+            for name, spec in self.spec.adapters.items()
+        }
+
     def _resolve_draft(self, source: Source) -> "ResolvedBuild":
         design = self.design
         with offline.about_draft(self.spec):
@@ -104,8 +117,9 @@ class ResolvedBuild:
             return ResolvedBuild(spec, source, self.context, draft_of=self)
 
     @property
-    def draft_design(self) -> Design | None:
-        return self.draft.design if self.draft else None
+    def extras(self) -> memory.Extras:
+        adapter_bytes = sum(adapter.memory for adapter in self.adapters.values())
+        return memory.Extras(self.draft.design if self.draft else None, adapter_bytes)
 
     @cached_property
     def model(self) -> SourceModel:
@@ -116,7 +130,7 @@ class ResolvedBuild:
         require_template(model.prompt, self.toolchain)
         if model.design and spec.gpu_memory:
             lean = is_lean(self.compilers.values())
-            memory.require_fit(model.design, spec.gpu_memory, lean=lean, draft=self.draft_design)
+            memory.require_fit(model.design, spec.gpu_memory, lean=lean, extras=self.extras)
         answers.require_room_after_system_message(model.prompter, model.context)
         if self.draft:
             with offline.about_draft(spec):
@@ -126,11 +140,11 @@ class ResolvedBuild:
     @cached_property
     def design(self) -> Design | None:
         """The model's design as config.json alone gives it, with all of its vocabulary active."""
-        return self.converter.design(self.spec.overrides.given(), None)
+        return design_of(self.spec, self.converter, None)
 
     @cached_property
-    def cases(self) -> CaseSet:
-        return CaseSet(self.spec.cases, self.settings, self.spec.prompts)
+    def cases(self) -> TaskCases:
+        return TaskCases(self.spec, self.settings)
 
     @cached_property
     def case_gate(self) -> CaseGate | None:
@@ -145,6 +159,7 @@ class ResolvedBuild:
             ),
             min_pass_rate=limits.min_pass_rate,
             significance=SIGNIFICANCE if limits.significance is None else limits.significance,
+            adapters={part.adapter: len(part) for part in self.cases.parts if part.adapter},
         )
 
     def lacks_results(self, found: Version) -> bool:
@@ -188,6 +203,7 @@ class ResolvedBuild:
             compilers={target: c.identity(target) for target, c in compilers.items()},
             revisions=revisions | ({"source": reading} if reading > 1 else {}),
             draft=self.draft.key(draft.in_our_engine(compilers)) if self.draft else None,
+            adapters={name: adapter.key for name, adapter in self.adapters.items()},
         )
 
     @cached_property
@@ -205,7 +221,20 @@ class ResolvedBuild:
         return builds.find_build(self.context.store, self.spec.name, key)
 
     def _is_stored(self, method: Method) -> bool:
-        return self.context.stored(self.weights_by(method).key) is not None
+        return self.can_reuse(self.weights_by(method))
+
+    def can_reuse(self, weights: Weights) -> bool:
+        """Whether the store has these weights, with their basis if adapters need that."""
+        part = self.context.stored(weights.key)
+        return part is not None and self.has_basis(weights, part.prefix, part.basis)
+
+    def has_basis(self, weights: Weights, prefix: str, basis: File | None) -> bool:
+        """Whether the store has what the task's adapters need of weights under a prefix."""
+        if not (self.adapters and weights.calibrated):
+            return True
+        return basis is not None and not is_gone(
+            self.context.store, self.context.index, prefix, [basis]
+        )
 
     def _published_weights(self) -> Weights:
         spec, published = self.spec, self.published

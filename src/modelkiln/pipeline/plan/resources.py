@@ -8,6 +8,7 @@ from modelkiln.backends.base import Compiler
 from modelkiln.families import Decoder
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.pipeline.plan.calibration_policy import Choice
+from modelkiln.quantization import Plain
 from modelkiln.store.records import Version
 
 _GIB = 2**30
@@ -42,6 +43,11 @@ def memory_to_convert(
     on_gpu = choice.on_gpu and not model.spec.calibrate
     converting = measuring if on_gpu else choice.method.memory(decoder)
     return _GIB + max(compiling + converting, running, measuring)
+
+
+def memory_for_adapters(model: SourceModel, *, measure: bool) -> int:
+    """The bytes for a stage that keeps the weights and libraries, and checks adapters with them."""
+    return memory_to_convert(model, Choice(Plain()), [], measure=measure)
 
 
 def disk(model: SourceModel, *, fetching: bool) -> int:

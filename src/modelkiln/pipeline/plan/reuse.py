@@ -1,15 +1,15 @@
 """Whether a version that the store has will do for a build."""
 
-from modelkiln._util import text
 from modelkiln._util.machine import scratch_folder
 from modelkiln.checks import gate, scoring
+from modelkiln.errors import about
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline.changes import must_still_run
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.pipeline.plan.targets import Assignment
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
-from modelkiln.store.records import Version, Weights
+from modelkiln.store.records import File, Version, Weights
 
 
 def why_outdated(
@@ -54,6 +54,10 @@ def require_limits(found: Version, spec: BuildSpec) -> None:
     """Hold a version to the task's limits, which may have been added since it was built."""
     if quality := found.checks.measured:
         gate.require_quality(quality, spec.quality, None)
+    for name, adapter in found.adapters.items():
+        if adapter.quality:
+            with about(f"Its adapter {name}"):
+                gate.require_quality(adapter.quality, spec.quality, None)
 
 
 def is_untouched(found: Version, model: SourceModel, library_keys: set[str]) -> bool:
@@ -63,9 +67,15 @@ def is_untouched(found: Version, model: SourceModel, library_keys: set[str]) -> 
     correction refuses is refused here.
     """
     vouched = model.spec.gen_config_only or model.converter.require_weights()
-    without_mlc = model.design and model.prompt.template
-    if not (vouched and without_mlc) or library_keys != {each.key for each in found.libraries}:
+    if not vouched or library_keys != {each.key for each in found.libraries}:
         return False
+    made = config_files(model)
+    return made is not None and all(file in found.files for file in made)
+
+
+def config_files(model: SourceModel) -> list[File] | None:
+    """The files of a version that need no weight or compiler, unless mlc-llm must write them."""
+    if not (model.design and model.prompt.template):
+        return None
     with scratch_folder(model.converter.settings.scratch) as folder:
-        made = {name: text.file_sha256(folder / name) for name in model.write_config(folder)}
-    return made.items() <= {file.path: file.sha256 for file in found.files}.items()
+        return [File.of(folder / name) for name in model.write_config(folder)]

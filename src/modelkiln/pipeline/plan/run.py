@@ -2,13 +2,14 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.errors import InputError, KilnError
+from modelkiln.errors import InputError, KilnError, about
 from modelkiln.manifest import BuildSpec, Manifest
-from modelkiln.manifest.builds import Whereabouts
+from modelkiln.manifest.builds import AdapterSpec, Whereabouts
 from modelkiln.manifest.git import commit_of
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.decisions import Decision, Options, Plan
@@ -17,7 +18,8 @@ from modelkiln.pipeline.plan.planner import decide
 from modelkiln.pipeline.plan.resolved import Context, ResolvedBuild
 from modelkiln.pipeline.plan.targets import Builders
 from modelkiln.settings import Settings
-from modelkiln.source import Source, open_model
+from modelkiln.source import Source, open_model, open_source
+from modelkiln.source.adapted import read_adapter
 from modelkiln.store import Store, listings, releases
 from modelkiln.store.index import read_index
 from modelkiln.store.listings import Listing
@@ -77,16 +79,30 @@ class _Sources:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._pinned: dict[Whereabouts, Source] = {}
-        self._locks: dict[Whereabouts, threading.Lock] = {}
+        self._pinned: dict[object, Source] = {}
+        self._locks: dict[object, threading.Lock] = {}
 
     def open(self, where: Whereabouts) -> Source:
-        with self._locks.setdefault(where, threading.Lock()):
-            if where not in self._pinned:
-                source = open_model(where, self._settings)
+        return self._once(where, partial(open_model, where, self._settings))
+
+    def open_adapter(self, name: str, adapter: AdapterSpec) -> Source:
+        """An adapter's own files, without its base."""
+        place = adapter.source, adapter.revision
+
+        def opened() -> Source:
+            read_adapter(source := open_source(*place, settings=self._settings))
+            return source
+
+        with about(f"Its adapter {name}"):
+            return self._once(place, opened)
+
+    def _once(self, place: object, opener: Callable[[], Source]) -> Source:
+        with self._locks.setdefault(place, threading.Lock()):
+            if place not in self._pinned:
+                source = opener()
                 _ = source.commit
-                self._pinned[where] = source
-        return self._pinned[where]
+                self._pinned[place] = source
+        return self._pinned[place]
 
 
 def _decide(manifest: Manifest, context: Context, sources: _Sources, spec: BuildSpec) -> Decision:
@@ -117,7 +133,8 @@ def _decide_if_owned(
         source = sources.open(spec.whereabouts)
         with about_draft(spec):
             draft_source = sources.open(spec.sources[-1]) if spec.draft else None
-        decision = decide(ResolvedBuild(spec, source, context, draft_source))
+        adapters = {name: sources.open_adapter(name, each) for name, each in spec.adapters.items()}
+        decision = decide(ResolvedBuild(spec, source, context, draft_source, adapters))
         present = {entry.key for entry in context.index.entries() if entry.name == spec.name}
         unchanged = decision.action == "reuse" and decision.key in present
         if owner in (None, manifest.name) or unchanged:

@@ -6,6 +6,7 @@ from modelkiln.backends import refusals
 from modelkiln.backends.base import Compiler
 from modelkiln.cases.gate import NO_LIBRARY
 from modelkiln.errors import InputError
+from modelkiln.pipeline import keys
 from modelkiln.pipeline.build_plan import (
     BuildPlan,
     Conversion,
@@ -26,11 +27,52 @@ from modelkiln.targets import Target
 
 def plan_build(build: ResolvedBuild, found: Version | None) -> BuildPlan:
     """The plan of a version that replaces `found`."""
+    if base := _same_base(build):
+        return _plan_adapters(build, base, found)
+    adapters = {name: each.plan(build.model, reuse=False) for name, each in build.adapters.items()}
     with about_draft(build.spec):
         draft = _plan_draft(build.draft) if build.draft else None
     of_draft = {stage.builder: stage for stage in draft.plan.stages} if draft and draft.plan else {}
     plan = _plan(build, _stages(build, build.assignments, found, of_draft))
-    return plan.model_copy(update={"draft": draft})
+    return plan.model_copy(update={"draft": draft, "adapters": adapters})
+
+
+def _same_base(build: ResolvedBuild) -> Version | None:
+    """A version in the index that differs from the build only in its adapters, and is sound."""
+    wanted = keys.base_of(build.key(build.compilers))
+    for entry in build.context.index.state(build.spec.name).entries if build.adapters else ():
+        found = build.find(entry.key) if keys.base_of(entry.key) == wanted else None
+        if not found or build.why_outdated(found, build.assignments):
+            continue
+        if build.has_basis(found.weights, found.prefix, found.weights.basis):
+            return found
+    return None
+
+
+def _plan_adapters(build: ResolvedBuild, base: Version, found: Version | None) -> BuildPlan:
+    """The plan that copies `base` with all its libraries, and makes only the adapters it lacks."""
+    reuse.require_limits(base.model_copy(update={"adapters": {}}), build.spec)
+    build.context.lease(base.prefix)
+    had = {name: adapter.key for name, adapter in base.adapters.items()}
+    adapters = {
+        name: each.plan(build.model, reuse=had.get(name) == each.key)
+        for name, each in build.adapters.items()
+    }
+    stage = Stage(
+        builder=None,
+        fingerprint=build.toolchain.fingerprint,
+        extends=None,
+        keeps_base_of=base.key,
+        libraries=[
+            LibraryPlan(target=each.target, compiler=each.compiler, key=each.key, reuse=True)
+            for each in base.libraries
+        ],
+        key=build.key(build.compilers),
+        replaces=found.version if found else None,
+        memory_bytes=resources.memory_for_adapters(build.model, measure=build.measures),
+        disk_bytes=resources.disk(build.model, fetching=True) + 3 * build.extras.adapter_bytes,
+    )
+    return _plan(build, [stage]).model_copy(update={"adapters": adapters})
 
 
 def _plan_draft(build: ResolvedBuild) -> DraftPlan:
@@ -44,7 +86,8 @@ def _plan_draft(build: ResolvedBuild) -> DraftPlan:
 
 def plan_check(build: ResolvedBuild, found: Version) -> BuildPlan:
     """The plan that only runs the task's cases on `found`."""
-    return _plan(build, [_checking(build, found)])
+    adapters = {name: each.plan(build.model, reuse=True) for name, each in build.adapters.items()}
+    return _plan(build, [_checking(build, found)]).model_copy(update={"adapters": adapters})
 
 
 def _checking(build: ResolvedBuild, version: Version) -> Stage:
@@ -66,8 +109,11 @@ def _checking(build: ResolvedBuild, version: Version) -> Stage:
 
 def _plan(build: ResolvedBuild, stages: list[Stage]) -> BuildPlan:
     spec, creates = build.spec, stages[0].builds and not stages[0].extends
-    converts = creates and not spec.gen_config_only
-    reuse_weights = not converts or build.context.reserve(build.weights.key)
+    converts = creates and not (spec.gen_config_only or stages[0].keeps_base_of)
+    weights = build.weights
+    reuse_weights = not converts or (
+        build.can_reuse(weights) and build.context.reserve(weights.key)
+    )
     if converts:
         build.converter.require_weights()
     return BuildPlan(
@@ -123,6 +169,7 @@ def _stages(
         memory_bytes=_memory(build, last, libraries, extends=bool(extends)),
         disk_bytes=resources.disk(build.model, fetching=not extends),
     )
+    stage.disk_bytes += 3 * build.extras.adapter_bytes  # as they are stored, and in float32
     if before := of_draft.get(last.builder):
         stage.memory_bytes = max(stage.memory_bytes, before.memory_bytes)
         stage.disk_bytes += before.disk_bytes
