@@ -214,6 +214,32 @@ def test_a_bad_version_is_held_and_rejected_and_a_good_one_promoted_and_rolled_b
     assert frame.locator("body").evaluate("() => window.injected") is None
 
 
+def test_a_retrained_adapter_is_marked_and_the_rollouts_form_says_what_devices_fetch(ui):
+    def with_adapters(support, hold):
+        files = {"params_shard_0.bin": b"w" * 9000, "adapter-support.npz": support * 3000}
+        common = {"source": SCRIPT, "license": None, "rank": 8, "memory": 3000}
+        adapters = {
+            name: common | {"key": commit, "commit": commit, "files": [f"adapter-{name}.npz"]}
+            for name, commit in {"legal": "same", "support": support.decode()}.items()
+        }
+        entry = made_up(NAME, files, manifest="scheduled", adapters=adapters)
+        for path, data in files.items():
+            ui.store.write(entry.prefix + path, data)
+        offer(ui.store, entry, hold=hold)
+        return entry
+
+    with_adapters(b"a", hold=False)
+    retrained = with_adapters(b"b", hold=True)
+    frame = model_page(ui)
+    frame.locator("#desk").get_by_role("link", name=retrained.version).click()
+    expect(frame.locator("#adapters tbody th")).to_contain_text([SCRIPT, "support differs from"])
+    expect(frame.locator("#adapters .mark")).to_have_count(1)
+    ask(frame, "Roll out")
+    expect(frame.locator("#download")).to_contain_text("will fetch 3.0 kB")
+    expect(frame.locator("#differences")).to_contain_text("Adapter support")
+    expect(frame.locator("#differences")).not_to_contain_text("Adapter legal")
+
+
 @pytest.mark.parametrize("when", ["before the form", "on the form"])
 def test_a_button_acts_only_on_the_version_that_was_on_the_screen(ui, when):
     first, _ = version(ui, "English"), version(ui, "French", hold=True)
