@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from modelkiln._util.gpu import find_gpu
+from modelkiln.backends.native.cuda import nvrtc
 from modelkiln.families import FAMILIES
 from modelkiln.kit import write
 from modelkiln.kit.attention import Heads
@@ -37,7 +38,7 @@ def kit(tmp_path_factory):
         patch.multiple(write, SIZES={"up": (128, 192)}, **SMALL),
         patch.object(write, "isolated", lambda call, _: shared_library(*call.args[:3], call.func)),
     ):
-        assert write.write_kit(folder, Target.parse(CUDA), None, load_settings()) < 30e6
+        assert write.write_kit(folder, Target.parse(CUDA), None, load_settings()) < 35e6
     return folder
 
 
@@ -104,6 +105,18 @@ def test_it_fails_when_a_kernel_is_spoiled(kit, run, tmp_path, right, wrong, cau
         spoiled.write_text(source.read_text().replace(right, wrong))
         cuda_emulator.build_kernels(spoiled)
     assert cause in run(kit, "--only", SMALLEST, expect=1, EMULATED_KERNELS=str(tmp_path))
+
+
+def test_it_fails_when_a_gpu_takes_another_tokens_adapter(kit, run, tmp_path):
+    name, header = "gpt_neox-q4f32_1", (nvrtc.KERNELS / "lora.cuh").read_text()
+    (tmp_path / "spoiled.cuh").write_text(header.replace("adapters)[token]", "adapters)[0]"))
+    linear = (nvrtc.KERNELS / "linear.cuh").read_text().replace("<lora.cuh>", '"spoiled.cuh"')
+    (tmp_path / "users.cuh").write_text(linear)
+    for source in cuda_emulator.sources_of(kit / "models" / name / "cuda.so"):
+        text = source.read_text().replace("<lora.cuh>", '"spoiled.cuh"')
+        (tmp_path / source.name).write_text(text.replace("<linear.cuh>", '"users.cuh"'))
+        cuda_emulator.build_kernels(tmp_path / source.name)
+    assert "with adapters" in run(kit, "--only", name, expect=1, EMULATED_KERNELS=str(tmp_path))
 
 
 def test_on_another_gpu_it_says_which_kit_to_make(kit, run, tmp_path):

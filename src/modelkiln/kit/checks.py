@@ -1,5 +1,8 @@
 """Calls a library's functions as MLC's engine does, and checks them against NumPy or the CPU."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from modelkiln.runtime.engine.draws import EDIT, SAMPLER, Draw
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import to_numpy
 from modelkiln.runtime.probe import relative_error
+from modelkiln.targets import adapters_among
 
 ACTIVE = 500
 """The tokens of the small models that are not padding."""
@@ -68,6 +72,33 @@ def _check_verifying(model: Model) -> None:
     if not np.array_equal(verified, decoded):
         error = relative_error(verified, np.array(decoded))
         raise CheckError(f"A verified draft lacks the bits of decoding it, and is {error:.2g} off.")
+
+
+def adapter_steps(model: Model, adapters: Sequence[str | None]) -> Array:
+    """Logits through each of the kernels, for sequences that take these adapters in turn."""
+    chosen = dict(zip(PROMPTS, cycle(adapters)))
+    steps: list[tuple[str, Mapping[int, list[int]]]] = [
+        ("batch_prefill", PROMPTS),
+        ("batch_decode", {sequence: [sequence] for sequence in PROMPTS}),
+        ("verify", {2: [20], 1: [21, 22], 3: [23]}),
+        *(("decode", {sequence: [11]}) for sequence in PROMPTS),
+    ]
+    logits = np.concatenate([model.step(*step, (), chosen) for step in steps])
+    for sequence in PROMPTS:
+        model.remove_sequence(sequence)
+    return logits
+
+
+def check_adapters(gpu: Model, cpu: Model, names: Sequence[str]) -> float:
+    """Holds batches of mixed adapters to the CPU's, and returns the greatest error."""
+    base, errors = adapter_steps(cpu, [None]), []
+    for chosen in ([*names, None], [None, *names], names[-1:]):
+        expected = adapter_steps(cpu, chosen)
+        if not relative_error(base, expected) > 0.1:
+            raise CheckError("The adapters have no effect on the CPU's logits.")
+        for got, row in zip(adapter_steps(gpu, chosen), expected, strict=True):
+            errors.append(require_close("A step with adapters, against the CPU's,", got, row, 0.01))
+    return max(errors)
 
 
 def _call(model: Model, name: str, *arrays: Any) -> Any:
@@ -168,16 +199,17 @@ def check_draws(model: Model) -> None:
 
 def check_model(folder: Path, threads: int) -> float:
     """Holds cuda.so to cpu.so, and returns the greatest error of its logits."""
-    cpu, gpu = (
-        Model(folder, folder / f"{name}.so", threads=threads, gpu=name == "cuda", sequences=4)
-        for name in ("cpu", "cuda")
-    )
+    adapters = adapters_among(sorted(path.name for path in folder.iterdir()))
+    load = partial(Model, folder, threads=threads, sequences=4, adapters=adapters)
+    cpu, gpu = load(folder / "cpu.so"), load(folder / "cuda.so", gpu=True)
     logits = steps(gpu)
     errors = [
         require_close(f"{name}, against the CPU's,", got, expected, 0.01)
         for name, got, expected in zip(_STEPS, logits, steps(cpu), strict=True)
     ]
     check_batches(gpu, logits)
+    if adapters:
+        errors.append(check_adapters(gpu, cpu, adapters))
     try:
         check_logit_functions(gpu)
         check_sampler(gpu)

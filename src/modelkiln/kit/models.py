@@ -1,6 +1,8 @@
 """Small models. Between them they have every family, every format, and sizes that fill no tile."""
 
 import zlib
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,12 @@ from safetensors.numpy import save_file
 from modelkiln import families
 from modelkiln._util import text
 from modelkiln._util.tensors import Array, numpy_dtype
+from modelkiln.families import Decoder
+from modelkiln.kit.checks import ACTIVE
+from modelkiln.runtime.engine.lora import LowRank, save_adapter
+from modelkiln.targets import adapter_weights_file
+from modelkiln.weights.design import Design, own_design
+from modelkiln.weights.lora import lora_modules
 
 LIMITS = {"context_window_size": 256, "prefill_chunk_size": 128}
 """Past 128 tokens, Phi-3 takes its long factors."""
@@ -104,6 +112,24 @@ MODELS = {
     )
 }
 """Each small model's config.json and quantization, by name."""
+WITH_ADAPTERS = ("qwen2-q4f16_ft", "gpt_neox-q4f32_1")
+_RANKS = {"narrow": (4, 0, 16), "wide": (72, 24)}
+"""Each adapter's ranks, which the modules take in turn."""
+
+
+def design_of(name: str) -> Design:
+    return replace(own_design(*MODELS[name], LIMITS, ACTIVE), lora=name in WITH_ADAPTERS)
+
+
+def write_adapters(folder: Path, decoder: Decoder) -> None:
+    """Random adapters, as a version stores them."""
+    for name, ranks in _RANKS.items():
+        terms: list[LowRank | None] = []
+        for module, rank in zip(lora_modules(decoder), cycle(ranks)):
+            shapes = (rank, module.shape[1]), (module.rows, rank), (rank,)
+            parts = (noise(f"{name} {module.name} {s}", s).astype(np.float32) for s in shapes)
+            terms.append(LowRank(*parts) if rank else None)
+        save_adapter(folder / adapter_weights_file(name), terms)
 
 
 def noise(name: str, shape: tuple[int, ...], mean: float = 0.0) -> Array:

@@ -19,14 +19,12 @@ from modelkiln.backends.choose import choose_compiler, local_toolchain
 from modelkiln.errors import InputError
 from modelkiln.kit import CONTENTS, models
 from modelkiln.kit.attention import Heads
-from modelkiln.kit.checks import ACTIVE
 from modelkiln.kit.timing import Kernels, Layer
 from modelkiln.libtvm import loading
 from modelkiln.quantization.plain import convert
 from modelkiln.settings import Settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
-from modelkiln.weights.design import own_design
 from modelkiln.weights.formats import QUANTIZATIONS
 
 log = logging.getLogger(__name__)
@@ -115,7 +113,9 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
         folder = kit / "models" / name
         folder.mkdir(parents=True)
         source = open_source(str(models.write_source(scratch / name, config)))
-        design = own_design(config, quantization, models.LIMITS, ACTIVE)
+        design = models.design_of(name)
+        if design.lora:
+            models.write_adapters(folder, design.decoder)
         convert(design.decoder, source.tensors(), quantization, folder, settings)
         inputs = CompileInput(design, folder, {})
         for file, device in libraries.items():
