@@ -10,6 +10,7 @@ from benchmarks import (
     decoding,
     fleet,
     launches,
+    lora,
     serving,
     speculating,
     tool_use,
@@ -27,6 +28,7 @@ PARTS = {
     "cases": cases.run,
     "gpu": decoding.on_a_gpu,
     "decode": decoding.on_the_cpu,
+    "lora": lora.run,
     "serve": serving.run,
     "chat": chatting.run,
     "speculate": speculating.run,
@@ -44,8 +46,12 @@ def main(names: list[str]) -> None:
         parts = {"quality": quality.run}
     elif names == ["launches"]:
         parts = {"launches": launches.run}
+    elif names == ["retrain"]:
+        from benchmarks import retraining
+
+        parts = {"retrain": retraining.run}
     elif not set(names) <= PARTS.keys():
-        sys.exit(f"Name some of {', '.join(PARTS)}; or quality or launches alone.")
+        sys.exit(f"Name some of {', '.join(PARTS)}; or quality, launches or retrain alone.")
     else:
         row("Work", "modelkiln", "Baseline", "Time ratio")
         row(*["---"] * 4)

@@ -3,7 +3,8 @@
 import json
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from support.models import converted
 
 THREADS = load_settings().thread_count
 PREFILLED, PROMPT, DECODED = 256, 32, 64
+Turn = Callable[[], list[float]]
 _ROUNDS = 7
 _REST = 0.5
 """Seconds, in which the threads of the one that ran before stop spinning."""
@@ -35,44 +37,54 @@ def _load(size: str, quantization: str, target: Target, folder: Path) -> tuple[M
     return model, sum(t.loaded_bytes for t in stored_tensors(design.decoder, quantization))
 
 
-def _seconds(model: Model) -> list[float]:
+def seconds_of(model: Model, adapter: str | None = None) -> list[float]:
     """To prefill and to decode, as `peer` takes them."""
     start = time.perf_counter()
-    model.prefill(range(100, 100 + PREFILLED))
+    model.prefill(range(100, 100 + PREFILLED), 0, adapter)
     prefilling = time.perf_counter() - start
     model.remove_sequence()
-    model.prefill(range(100, 100 + PROMPT))
+    model.prefill(range(100, 100 + PROMPT), 0, adapter)
     start = time.perf_counter()
     for token in range(DECODED):
-        model.decode(200 + token)
+        model.decode(200 + token, 0, adapter)
     decoding = time.perf_counter() - start
     model.remove_sequence()
     return [prefilling, decoding]
 
 
-def _in_turns(models: list[Model], gguf: Path) -> np.ndarray:
-    """The median seconds of llama.cpp and of each model. Taking turns evens out the machine."""
-    command = [*PEER, "time", gguf, *map(str, (THREADS, PREFILLED, PROMPT, DECODED))]
+@contextmanager
+def peer(gguf: Path, *lora: Path) -> Iterator[Turn]:
+    """llama.cpp, as a call that gives what `seconds_of` gives."""
+    command = [*PEER, "time", gguf, *map(str, (THREADS, PREFILLED, PROMPT, DECODED)), *lora]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, text=True, bufsize=1) as peer:
+    if lora:  # it says of each tensor where it put it
+        pipes["stderr"] = subprocess.DEVNULL
+    with subprocess.Popen(command, **pipes, text=True, bufsize=1) as running:
 
-        def theirs() -> list[float]:
-            peer.stdin.write("\n")
-            return json.loads(peer.stdout.readline())
+        def turn() -> list[float]:
+            running.stdin.write("\n")
+            return json.loads(running.stdout.readline())
 
-        def rested(turn: Callable[[], list[float]]) -> list[float]:
-            time.sleep(_REST)
-            return turn()
+        yield turn
 
-        turns = [theirs, *(partial(_seconds, model) for model in models)]
-        return np.median([list(map(rested, turns)) for _ in range(_ROUNDS)], axis=0)
+
+def in_turns(turns: list[Turn], rounds: int = _ROUNDS) -> np.ndarray:
+    """The seconds of each, by round. Taking turns evens out the machine."""
+
+    def rested(turn: Turn) -> list[float]:
+        time.sleep(_REST)
+        return turn()
+
+    return np.array([list(map(rested, turns)) for _ in range(rounds)])
 
 
 def on_the_cpu(scratch: Path) -> None:
     formats = ("q4f16_1", "q4f16_ft")
     for size in ("360M", "1.7B"):
         models = [_load(size, q, Target(host_cpu()), scratch / size / q)[0] for q in formats]
-        theirs, *ours = _in_turns(models, q4_0(size, scratch))
+        with peer(q4_0(size, scratch)) as llama_cpp:
+            seconds = in_turns([llama_cpp, *(partial(seconds_of, m) for m in models)])
+        theirs, *ours = np.median(seconds, axis=0)
         for n, (work, tokens) in enumerate([("Prefill", PREFILLED), ("Decode", DECODED)]):
             for quantization, seconds in zip(formats, ours, strict=True):
                 row(
@@ -89,7 +101,7 @@ def on_a_gpu(scratch: Path) -> None:
         return
     for quantization in QUANTIZATIONS:
         model, weights = _load("1.7B", quantization, target_for(gpu.sm), scratch / quantization)
-        seconds = min(_seconds(model)[1] for _ in range(3)) / DECODED
+        seconds = min(seconds_of(model)[1] for _ in range(3)) / DECODED
         limit = weights / timing.bandwidth(scratch / quantization / "library.so")
         row(
             f"Decode 1.7B on sm{gpu.sm}, {quantization}",

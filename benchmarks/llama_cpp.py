@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 import urllib3
 from openai import OpenAI
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from benchmarks.measure import downloaded, process
 from modelkiln import families
@@ -80,6 +80,28 @@ def write_gguf(folder: Path, path: Path) -> None:
             names.get_name(name, [".weight"]),
             values.astype(np.float16) if values.ndim > 1 else values,
         )
+    _write(writer)
+
+
+def write_lora_gguf(adapter: Path, head_dim: int, layers: int, path: Path) -> None:
+    """A PEFT LoRA of a SmolLM2 in float16, as `--lora` takes it."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    alpha = json.loads((adapter / "adapter_config.json").read_text())["lora_alpha"]
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, values in load_file(adapter / "adapter_model.safetensors").items():
+        module, _, part = name.removeprefix("base_model.model.").partition(".lora_")
+        if part[0] == "B":
+            values = _paired(f"{module}.weight", values, head_dim)
+        writer.add_tensor(
+            f"{names.get_name(module)}.weight.lora_{part[0].lower()}", values.astype(np.float16)
+        )
+    _write(writer)
+
+
+def _write(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,7 +1,7 @@
 """llama.cpp, through llama-cpp-python. It runs in an environment of its own.
 
 python peer.py quantize F16_GGUF OUTPUT THREADS
-python peer.py time GGUF THREADS PREFILLED PROMPT DECODED
+python peer.py time GGUF THREADS PREFILLED PROMPT DECODED [LORA_GGUF]
 """
 
 import ctypes
@@ -22,11 +22,17 @@ def quantize(source: str, output: str, threads: str) -> None:
     )
 
 
-def timed(path: str, *numbers: str) -> None:
+def timed(path: str, *more: str) -> None:
     """For each line of input, prints the seconds to prefill and to decode."""
-    threads, prefilled, prompt, decoded = map(int, numbers)
+    threads, prefilled, prompt, decoded = map(int, more[:4])
     model = llama_cpp.Llama(
-        path, n_ctx=512, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+        path,
+        n_ctx=512,
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=True,
+        verbose=False,
+        lora_path=more[4] if more[4:] else None,
     )
     for _ in sys.stdin:
         model.reset()
