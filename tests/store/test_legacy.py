@@ -34,10 +34,14 @@ def ab88213(tmp_path):
 
 
 @pytest.fixture
-def a21eb10(tmp_path):
+def a21eb10(tmp_path, monkeypatch):
+    """As on the day it was written, when its device had not yet fallen silent."""
     archive = Path(__file__).with_name("a21eb10.tar.gz")
     subprocess.run(["tar", "-xzf", archive, "-C", tmp_path], check=True)
-    return open_store(tmp_path)
+    store = open_store(tmp_path)
+    written = max(entry.built_at for entry in read_index(store).entries())
+    monkeypatch.setattr(fleet, "now", lambda: written)
+    return store
 
 
 @pytest.mark.parametrize(("release", "listed"), [("ab88213", LOREM), ("a21eb10", "kept")])
@@ -60,9 +64,7 @@ def test_the_decisions_in_a21eb10s_store_keep_their_meaning(a21eb10):
     assert (back.pinned, back.rolled_back, back.role(back.held_version)) == (True, True, "held")
     assert (kept.pinned, kept.rolled_back, len(kept.rejected)) == (True, False, 1)
     assert (index.written_by.by, index.written_by.why) == ("ada", "Frozen.")
-    assert [row.states for row in fleet.rows(index, read_reports(a21eb10), timedelta(36500))] == [
-        ["up to date"]
-    ]
+    assert [row.states for row in fleet.rows(index, read_reports(a21eb10))] == [["up to date"]]
 
 
 def test_a_generation_that_ab88213_wrote_has_no_author_and_ends_a_rollout_whose_base_it_replaced(
