@@ -117,10 +117,10 @@ def one_block_of_zeros(patch):
 def cache_lost_between_chunks(patch):
     real = Model.prefill
 
-    def prefill(self, tokens, sequence=0):
+    def prefill(self, tokens, sequence=0, adapter=None):
         if len(tokens) >= CHUNK:
             self.remove_sequence(sequence)
-        return real(self, tokens, sequence)
+        return real(self, tokens, sequence, adapter)
 
     patch.setattr(Model, "prefill", prefill)
 

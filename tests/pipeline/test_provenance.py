@@ -69,7 +69,8 @@ def test_the_bom_is_valid_and_has_all_that_went_into_a_version(hub, tmp_path, fo
     licences = [parts[role]["licenses"][0]["license"] for role in ("source", "adapter")]
     assert licences == [{"id": "MIT"}, {"name": "llama3.2"}]
     assert parts["calibration text"]["hashes"][0]["content"] == texts.calibration(None).sha256
-    stored = (folder_store.root / entry.prefix).iterdir()
+    folder = folder_store.root / entry.prefix
+    stored = set(folder.iterdir()) - {folder / entry.weights.basis.path}  # no device gets that
     assert {each["name"]: each["hashes"][0]["content"] for each in model["components"]} == {
         file.name: text.file_sha256(file) for file in stored
     }
