@@ -103,7 +103,8 @@ def planned_bytes(design):
 def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(tmp_path, shape):
     design = prepare(tmp_path, shape)
     declared = load(tmp_path).metadata["memory_usage"]["batch_prefill"]
-    assert declared / 2 < planned_bytes(design) <= declared
+    of_the_base = memory.scratch(replace(design, lora=False), lean=True)  # only a GPU needs more
+    assert of_the_base / 2 < planned_bytes(design) <= of_the_base <= declared
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("configs/*.json")), ids=lambda path: path.stem)
