@@ -1,8 +1,8 @@
 """Stops a build whose measured quality is too low."""
 
-from modelkiln.errors import CheckError
+from modelkiln.errors import CheckError, about
 from modelkiln.manifest import BuildSpec, QualityLimits
-from modelkiln.store.records import DEGRADED_KL, Quality
+from modelkiln.store.records import DEGRADED_KL, Adapter, Quality
 
 MAX_KL = 5.0
 """The default limit: above the worst plain rounding, and below damage (see docs/quality.md)."""
@@ -53,3 +53,10 @@ def require_quality(quality: Quality, limits: QualityLimits, published: Quality 
             f"The quality gate stopped this build: {'; '.join(problems)}. {remedy} a finer "
             'quantization, or change the limit under "quality" in the manifest.'
         )
+
+
+def require_adapter_quality(name: str, adapter: Adapter, limits: QualityLimits) -> None:
+    """Hold an adapter, if it was measured, to all of a task's limits but `max_regression`."""
+    if adapter.quality:
+        with about(f"Its adapter {name}"):
+            require_quality(adapter.quality, limits, None)

@@ -54,7 +54,7 @@ def add_adapters(
         attempt.take(Part(prefix=earlier.prefix, files=files), "adapters")
         records = {name: earlier.adapters[name] for name in kept}
         for name, record in records.items():
-            _require_quality(plan, name, record)
+            gate.require_adapter_quality(name, record, plan.spec.quality)
     if new := [name for name in plan.adapters if name not in records]:
         maker = _Maker(plan, model, model.design, attempt, _basis(version, attempt))
         records |= maker.make(new, libraries)
@@ -64,12 +64,6 @@ def add_adapters(
     version.memory = {**(version.memory or {}), "adapters": in_memory}
     of_base = version.checks.degradation(version.weights, version.quantization)
     version.checks.degraded = of_base or _degradation(version.adapters)
-
-
-def _require_quality(plan: BuildPlan, name: str, record: Adapter) -> None:
-    if record.quality:
-        with about(f"Its adapter {name}"):
-            gate.require_quality(record.quality, plan.spec.quality, None)
 
 
 def _degradation(adapters: Mapping[str, Adapter]) -> str | None:
@@ -113,7 +107,7 @@ class _Maker:
         for name, record in records.items():
             opened[name].source.require_unchanged()
             record.quality = scored[name].quality if scored else None
-            _require_quality(self.plan, name, record)
+            gate.require_adapter_quality(name, record, self.plan.spec.quality)
         # Devices are held to the last one's logits, which is the CPU's where there is a choice.
         for target in sorted(libraries, key=Target.rank, reverse=True):
             with self.attempt.step(f"check adapters with {target}"):

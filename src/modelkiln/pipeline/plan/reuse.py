@@ -2,7 +2,6 @@
 
 from modelkiln._util.machine import scratch_folder
 from modelkiln.checks import gate, scoring
-from modelkiln.errors import about
 from modelkiln.manifest import BuildSpec
 from modelkiln.pipeline.changes import must_still_run
 from modelkiln.pipeline.model import SourceModel
@@ -55,9 +54,7 @@ def require_limits(found: Version, spec: BuildSpec) -> None:
     if quality := found.checks.measured:
         gate.require_quality(quality, spec.quality, None)
     for name, adapter in found.adapters.items():
-        if adapter.quality:
-            with about(f"Its adapter {name}"):
-                gate.require_quality(adapter.quality, spec.quality, None)
+        gate.require_adapter_quality(name, adapter, spec.quality)
 
 
 def is_untouched(found: Version, model: SourceModel, library_keys: set[str]) -> bool:
