@@ -105,6 +105,7 @@ def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(tmp_p
     declared = load(tmp_path).metadata["memory_usage"]["batch_prefill"]
     of_the_base = memory.scratch(replace(design, lora=False), lean=True)  # only a GPU needs more
     assert of_the_base / 2 < planned_bytes(design) <= of_the_base <= declared
+    assert declared == memory.scratch(design, lean=True)
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("configs/*.json")), ids=lambda path: path.stem)
