@@ -265,6 +265,8 @@ class Adapter(Record):
     quality: Quality | None = None
     """That of the stored weights with it, against the source with it in PEFT."""
     runs: list[Run] = []
+    warnings: list[str] = []
+    """Those of the version's warnings that are about it."""
     files: list[Name]
 
 

@@ -141,6 +141,7 @@ class _Maker:
             license=planned.license,
             rank=max(ranks),
             memory=loaded_bytes(ranks, [module.shape for module in lora_modules(decoder)]),
+            warnings=planned.warnings,
             files=files,
         )
 

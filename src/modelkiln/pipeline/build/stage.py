@@ -136,7 +136,8 @@ def _change_adapters(
             libraries[here] = compiler
         version = _successor(base, stage, attempt)
         version.manifest_commit, version.settings = plan.manifest_commit, plan.spec.settings
-        version.warnings = [w for w in base.warnings if not w.startswith("Its adapter ")]
+        outdated = {warning for adapter in base.adapters.values() for warning in adapter.warnings}
+        version.warnings = [warning for warning in base.warnings if warning not in outdated]
         add_adapters(version, plan, model, attempt, libraries, base)
         version.files, version.steps = attempt.finish(), attempt.steps
         return commit(attempt, version, stage)
