@@ -1,11 +1,13 @@
 """Holds a folder's adapters to PEFT, and its libraries to what each adapter does to the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from modelkiln._util.machine import scratch_folder
+from modelkiln._util.tensors import Array
 from modelkiln.backends.base import Compiler, Trial
 from modelkiln.checks import scoring, smoke
 from modelkiln.checks.smoke import Expected, Tried
@@ -82,10 +84,18 @@ def require_effect(
         )
 
 
-def require_as_recorded(compiler: Compiler, folder: Path, target: Target, name: str) -> None:
-    """Hold a library that a later stage adds to an adapter's recorded logits."""
-    probe, chunk = AdapterProbe.load(folder, name), Dialogue(folder).config["prefill_chunk_size"]
-    last = len(probe.tokens) - 1
-    steps = smoke.steps_of(probe.tokens, [*range(chunk, last, chunk), last, last + 1])
-    base, adapted = (compiler.run(folder, target, Trial([], steps, n))[1][-1] for n in (None, name))
-    probe.require(name, base, adapted)
+def require_as_recorded(
+    compiler: Compiler, folder: Path, target: Target, names: Iterable[str]
+) -> None:
+    """Hold a library that a later stage adds to the recorded logits of some adapters."""
+    chunk = Dialogue(folder).config["prefill_chunk_size"]
+
+    @cache
+    def logits(adapter: str | None, *tokens: int) -> Array:
+        last = len(tokens) - 1
+        steps = smoke.steps_of(list(tokens), [*range(chunk, last, chunk), last, last + 1])
+        return np.asarray(compiler.run(folder, target, Trial([], steps, adapter))[1][-1])
+
+    for name in names:
+        probe = AdapterProbe.load(folder, name)
+        probe.require(name, logits(None, *probe.tokens), logits(name, *probe.tokens))

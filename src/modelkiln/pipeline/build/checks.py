@@ -95,8 +95,7 @@ def check_added(
         expected = smoke.Expected.recorded(folder) if (folder / PROBE_FILE).exists() else None
         with attempt.step(f"check {target}"):
             ran, probe, *_ = smoke.run(compiler, folder, target, expected, [])
-            for name in adapter_names:
-                adapters.require_as_recorded(compiler, folder, target, name)
+            adapters.require_as_recorded(compiler, folder, target, adapter_names)
         runs.append(ran)
         if not expected:
             attempt.send(probe.save(folder))
