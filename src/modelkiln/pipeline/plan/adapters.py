@@ -91,8 +91,8 @@ class ResolvedAdapter:
         if vocabulary.ids != model.vocabulary.ids:
             raise cannot_keep_apart("its tokenizer has other tokens than the base's")
         own = choose_prompt(model.spec, vocabulary).prompter(vocabulary)
-        stops = (set(each.template["stop_token_ids"]) for each in (own, model.prompter))
-        if _prompts(own) != _prompts(model.prompter) or not next(stops) <= next(stops):
+        new_stops = {*own.template["stop_token_ids"]} - {*model.prompter.template["stop_token_ids"]}
+        if _prompts(own) != _prompts(model.prompter) or new_stops:
             raise cannot_keep_apart("it was saved with another chat template or end token")
 
 

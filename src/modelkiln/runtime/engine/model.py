@@ -138,7 +138,9 @@ class Model:
         lengths, verifying = tuple(map(len, tokens.values())), function == "verify"
         if verifying:
             function, scored = "batch_prefill", tokens
-        names = [(adapters or {}).get(sequence) for sequence in tokens for _ in tokens[sequence]]
+        names = []
+        if adapters and any(adapters.values()):
+            names = [adapters.get(sequence) for sequence in tokens for _ in tokens[sequence]]
         if any(names) and function != "decode":
             function = "batch_prefill"  # it can take any step, so the others need no LoRA twin
         ids = [token for part in tokens.values() for token in part]
