@@ -29,10 +29,10 @@ TAUGHT = {
 }
 _LORAS = {
     "support": {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"},
-    "legal": {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj"]},
+    "legal": {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"},
 }
-_RATES = {"support": 3e-4, "legal": 2e-3}
-_STEPS = {"support": 30, "legal": 60}
+_RATES = {"support": 3e-4, "legal": 5e-4}
+_STEPS = {"support": 30, "legal": 30}
 _REPLAYED = 96
 """The tokens of ordinary text in a step."""
 
