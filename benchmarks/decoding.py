@@ -34,7 +34,7 @@ def _load(size: str, quantization: str, target: Target, folder: Path) -> tuple[M
     design = converted(downloaded(size), quantization, folder)
     compile_library(design, target, folder / "library.so", THREADS)
     model = Model(folder, folder / "library.so", threads=THREADS, gpu=bool(target.sm))
-    return model, sum(t.loaded_bytes for t in stored_tensors(design.decoder, quantization))
+    return model, sum(t.loaded_bytes for t in stored_tensors(design.transformer, quantization))
 
 
 def seconds_of(model: Model, adapter: str | None = None) -> list[float]:

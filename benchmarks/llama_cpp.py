@@ -57,21 +57,21 @@ def _add_smollm_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
 def write_gguf(folder: Path, path: Path) -> None:
     """A SmolLM2, in float16."""
     source = open_source(str(folder))
-    decoder = families.describe(source.config)
+    transformer = families.describe(source.config)
     attention, writer = (
-        decoder.layers[0].attention,
+        transformer.layers[0].attention,
         gguf.GGUFWriter(path, "llama", use_temp_file=True),
     )
-    writer.add_block_count(len(decoder.layers))
-    writer.add_context_length(decoder.context)
-    writer.add_embedding_length(decoder.hidden)
-    writer.add_feed_forward_length(decoder.layers[0].mlp.intermediate)
+    writer.add_block_count(len(transformer.layers))
+    writer.add_context_length(transformer.context)
+    writer.add_embedding_length(transformer.hidden)
+    writer.add_feed_forward_length(transformer.layers[0].mlp.intermediate)
     writer.add_head_count(attention.heads)
     writer.add_head_count_kv(attention.kv_heads)
     writer.add_rope_freq_base(attention.rope.theta)
-    writer.add_layer_norm_rms_eps(decoder.norm_epsilon)
+    writer.add_layer_norm_rms_eps(transformer.norm_epsilon)
     _add_smollm_tokenizer(writer, folder)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(decoder.layers))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(transformer.layers))
     for name, tensor in source.tensors().items():
         values = _paired(
             name, tensor.rows(0, tensor.shape[0]).astype(np.float32), attention.head_dim
@@ -111,14 +111,14 @@ def _write(writer: gguf.GGUFWriter) -> None:
 def read_gguf(path: Path, folder: Path, output: Path) -> int:
     """Write its values as a checkpoint like `folder`. Returns the bytes of its tensors."""
     source, stored = open_source(str(folder)), {t.name: t for t in gguf.GGUFReader(path).tensors}
-    decoder = families.describe(source.config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(decoder.layers))
+    transformer = families.describe(source.config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(transformer.layers))
     tensors = {}
     for name in source.tensors():
         tensor = stored[names.get_name(name, [".weight"])]
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
         tensors[name] = _paired(
-            name, values, decoder.layers[0].attention.head_dim, back=True
+            name, values, transformer.layers[0].attention.head_dim, back=True
         ).copy()
     output.mkdir(exist_ok=True)
     save_file(tensors, output / "model.safetensors")

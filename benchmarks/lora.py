@@ -15,7 +15,7 @@ from benchmarks.decoding import DECODED, PREFILLED, THREADS, in_turns, peer, sec
 from benchmarks.llama_cpp import q4_0, write_lora_gguf
 from benchmarks.measure import downloaded, row
 from modelkiln.backends.native.compiler import compile_library
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.runtime.engine.model import Model
 from modelkiln.source import open_source
 from modelkiln.source.unmerged import UnmergedAdapter
@@ -38,11 +38,11 @@ print(psutil.Process().memory_info().rss)
 """
 
 
-def _write_random_lora(decoder: Decoder, folder: Path) -> None:
+def _write_random_lora(transformer: Transformer, folder: Path) -> None:
     """As PEFT saves one with "all-linear"."""
     folder.mkdir()
     random, tensors = np.random.default_rng(0), {}
-    for module in lora_modules(decoder)[:-1]:
+    for module in lora_modules(transformer)[:-1]:
         name, (rows, columns) = module.name.removesuffix(".weight"), module.shape
         for part, shape in {"A": (RANK, columns), "B": (rows, RANK)}.items():
             values = random.normal(0, 0.01, shape).astype(np.float32)
@@ -58,13 +58,13 @@ def _resident(folder: Path, names: list[str]) -> int:
 
 def _one_size(size: str, folder: Path) -> None:
     design = replace(converted(downloaded(size), "q4f16_1", folder), lora=True)
-    decoder, file = design.decoder, folder / adapter_weights_file(NAMES[0])
+    transformer, file = design.transformer, folder / adapter_weights_file(NAMES[0])
     compile_library(design, Target(host_cpu()), folder / "library.so", THREADS)
-    _write_random_lora(decoder, lora := folder / "lora")
+    _write_random_lora(transformer, lora := folder / "lora")
     adapter = UnmergedAdapter(open_source(str(downloaded(size))), open_source(str(lora)))
-    convert_adapter(decoder, adapter, ChangeOfBasis(), file)
-    head_dim, gguf = decoder.layers[0].attention.head_dim, q4_0(size, folder)
-    write_lora_gguf(lora, head_dim, len(decoder.layers), folder / "lora.gguf")
+    convert_adapter(transformer, adapter, ChangeOfBasis(), file)
+    head_dim, gguf = transformer.layers[0].attention.head_dim, q4_0(size, folder)
+    write_lora_gguf(lora, head_dim, len(transformer.layers), folder / "lora.gguf")
     model = Model(folder, folder / "library.so", threads=THREADS, adapters=NAMES[:1])
     with peer(gguf) as plain, peer(gguf, folder / "lora.gguf") as adapted:
         turns = [partial(seconds_of, model), partial(seconds_of, model, NAMES[0]), plain, adapted]

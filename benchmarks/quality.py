@@ -33,8 +33,8 @@ Made = tuple[str, int, Reader, str]
 
 def _reader(folder: Path) -> Reader:
     source = open_source(str(folder))
-    decoder, kernels = families.describe(source.config), Kernels(load_settings().cache)
-    return source_reader(decoder, source.tensors(), kernels)
+    transformer, kernels = families.describe(source.config), Kernels(load_settings().cache)
+    return source_reader(transformer, source.tensors(), kernels)
 
 
 def _ours(folder: Path, quantization: str, scratch: Path) -> Iterator[Made]:

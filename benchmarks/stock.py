@@ -26,7 +26,7 @@ class StockGraph(Graph):
     captures = False
 
     def _inner(self, layer: int, x: Expr, routes: tuple[Expr, ...] = ()) -> Expr:
-        mlp = self.decoder.layers[layer].mlp
+        mlp = self.transformer.layers[layer].mlp
 
         def gate(both: Expr) -> Expr:
             def value(t: Expr, i: Expr) -> Expr:
@@ -72,7 +72,7 @@ class StockGraph(Graph):
 
         sizes = [size(f"size{n}") for n in range(5)]
         params = [relax.Var(f"shape{n}", relax.ShapeType([s])) for n, s in enumerate(sizes)]
-        attention, layers = cached_attention(self.design), len(self.decoder.layers)
+        attention, layers = cached_attention(self.design), len(self.transformer.layers)
         width = attention.head_dim
         shapes = (layers, attention.heads, attention.kv_heads, width, width, 0, 0)
         rope = (RopeMode.NORMAL, 1, attention.rope.theta, {}, relax.prim_value(0), width)

@@ -70,17 +70,17 @@ def test_layers_that_differ_are_each_converted_and_computed_as_they_are(tmp_path
 
     opened = open_source(str(source))
     design = own_design(opened.config, "q0f32", LIMITS, None)
-    first, second = design.decoder.layers
+    first, second = design.transformer.layers
     attention, mlp = replace(second.attention, scale=0.3), Mlp(intermediate=72, activation="gelu")
     layers = (first, replace(second, attention=attention, mlp=mlp))
-    design = replace(design, decoder=replace(design.decoder, layers=layers))
-    convert(design.decoder, opened.tensors(), "q0f32", tmp_path, load_settings())
+    design = replace(design, transformer=replace(design.transformer, layers=layers))
+    convert(design.transformer, opened.tensors(), "q0f32", tmp_path, load_settings())
     shared_library(design, Target.parse(CPU), tmp_path / "cpu.so")
     assert error(load(tmp_path), expected) < TOLERANCE["float32"]
 
     layers = (first, replace(second, attention=replace(attention, cap=9.0)))
     with pytest.raises(InputError, match="one cap for all layers"):
-        cached_attention(replace(design, decoder=replace(design.decoder, layers=layers)))
+        cached_attention(replace(design, transformer=replace(design.transformer, layers=layers)))
 
 
 def planned_bytes(design):
@@ -111,7 +111,9 @@ def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(tmp_p
 @pytest.mark.parametrize("path", sorted(DATA.glob("configs/*.json")), ids=lambda path: path.stem)
 def test_a_real_model_declares_at_most_a_third_more_than_it_needs(path):
     design = own_design(json.loads(path.read_text())["config"], "q4f16_1", {}, None)
-    design = replace(design, decoder=replace(design.decoder, layers=design.decoder.layers[:6]))
+    design = replace(
+        design, transformer=replace(design.transformer, layers=design.transformer.layers[:6])
+    )
     assert 1 <= memory.scratch(design, lean=True) / planned_bytes(design) < 4 / 3
 
 

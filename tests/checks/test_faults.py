@@ -26,7 +26,7 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor
 
 
 def in_layers(change):
-    return lambda decoder: replace(decoder, layers=tuple(map(change, decoder.layers)))
+    return lambda transformer: replace(transformer, layers=tuple(map(change, transformer.layers)))
 
 
 @in_layers
@@ -46,8 +46,8 @@ def window(layer):
     return replace(layer, attention=replace(layer.attention, window=250))
 
 
-def norm_epsilon(decoder):
-    return replace(decoder, norm_epsilon=1e-3)
+def norm_epsilon(transformer):
+    return replace(transformer, norm_epsilon=1e-3)
 
 
 def misread(change):
@@ -65,7 +65,7 @@ def miscompiled(change):
         real = NativeCompiler._compile
 
         def compile_another(self, order, *rest):
-            design = replace(order.design, decoder=change(order.design.decoder))
+            design = replace(order.design, transformer=change(order.design.transformer))
             real(self, replace(order, design=design), *rest)
 
         patch.setattr(NativeCompiler, "_compile", compile_another)

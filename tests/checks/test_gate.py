@@ -202,7 +202,7 @@ class TestARealModel:
         store, better = calibrated
         source, models = open_source(SMOLLM), read_index(store).models
         design = own_design(source.config, "q4f16_1", {}, None)
-        tokenizer = read_vocabulary(source, design.decoder.vocab_size).loaded
+        tokenizer = read_vocabulary(source, design.transformer.vocab_size).loaded
         tokens = tokenizer.encode(texts.evaluation(None).content).ids
         pieces = texts.sequences(tokens, [], texts.SEQUENCE, 1024)
         plain_kl, calibrated_kl = (

@@ -18,12 +18,12 @@ def rope_of(config):
 
 def test_gemma_2s_layers_have_the_windows_and_the_cap_that_transformers_gives_them():
     config = case("gemma2")["config"] | {"num_hidden_layers": 5}
-    theirs, decoder = transformers.AutoConfig.for_model(**config), families.describe(config)
-    assert [(layer.attention.window, layer.attention.cap) for layer in decoder.layers] == [
+    theirs, transformer = transformers.AutoConfig.for_model(**config), families.describe(config)
+    assert [(layer.attention.window, layer.attention.cap) for layer in transformer.layers] == [
         (theirs.sliding_window if "sliding" in kind else None, theirs.attn_logit_softcapping)
         for kind in theirs.layer_types
     ]
-    assert decoder.limits().context == theirs.max_position_embeddings
+    assert transformer.limits().context == theirs.max_position_embeddings
 
 
 def test_a_llama_with_a_window_ends_where_transformers_would_stop_following_it():
@@ -98,10 +98,12 @@ def test_a_key_that_says_what_its_family_always_does_changes_nothing(name, keys)
 
 def test_dual_chunk_attention_ends_the_context_where_it_stops_being_plain():
     chunks = {"chunk_size": 256, "local_size": 8, "original_max_position_embeddings": 128}
-    decoder = families.describe(case("qwen2")["config"] | {"dual_chunk_attention_config": chunks})
-    assert decoder.limits().context == 128
+    transformer = families.describe(
+        case("qwen2")["config"] | {"dual_chunk_attention_config": chunks}
+    )
+    assert transformer.limits().context == 128
     with pytest.raises(InputError, match="more than this model's 128: dual chunk attention"):
-        decoder.limits(129)
+        transformer.limits(129)
 
 
 def test_dynamic_rope_ends_the_context_where_it_stops_being_plain():

@@ -30,8 +30,8 @@ HYBRID = "granitemoehybrid"
 def calibration(source):
     opened, output = open_source(str(source)), source / "weights"
     output.mkdir()
-    decoder = families.describe(opened.config)
-    return Calibration(decoder, opened.tensors(), "q4f16_1", output, load_settings())
+    transformer = families.describe(opened.config)
+    return Calibration(transformer, opened.tensors(), "q4f16_1", output, load_settings())
 
 
 @pytest.mark.parametrize("kind", ["nope", None])

@@ -103,11 +103,11 @@ def test_a_token_reads_every_stored_weight_but_an_untied_embedding(tmp_path, tie
 
 def test_a_token_reads_only_its_own_experts(tmp_path):
     design = converted(write_model(tmp_path / "source", "qwen3_moe"), "q4f16_1", tmp_path / "out")
-    experts = design.decoder.layers[-1].mlp.experts
+    experts = design.transformer.layers[-1].mlp.experts
     read = [
         t.whole().nbytes * (experts.chosen / experts.count if len(t.shape) == 3 else 1)
         for name, t in read_shards(tmp_path / "out").items()
-        if "embed" not in name or "head" not in design.decoder.parts
+        if "embed" not in name or "head" not in design.transformer.parts
     ]
     assert (memory.bytes_a_token(design), experts.chosen < experts.count) == (sum(read), True)
 

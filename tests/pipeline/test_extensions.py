@@ -82,7 +82,7 @@ class ToyCompiler(Compiler):
         return [self.name, self.toolchain.other_tools["toy"]]
 
     def _compile(self, inputs, target, output):
-        output.write_text(json.dumps([param.name for param in inputs.design.decoder.params()]))
+        output.write_text(json.dumps([param.name for param in inputs.design.transformer.params()]))
 
     compile = _compile  # its library is no ELF file
 

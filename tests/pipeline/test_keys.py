@@ -167,5 +167,5 @@ def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(nam
     unseen = {name for name, other in varied if keys.shape_of_design(other, {}) == shape}
     assert unseen == {
         "Part.fused",
-        *(f"Decoder.{f}" for f in ("default_chunk", "only_ours", "left_out")),
+        *(f"Transformer.{f}" for f in ("default_chunk", "only_ours", "left_out")),
     }

@@ -25,8 +25,8 @@ SAMPLE = np.random.default_rng(1).integers(0, 512, (8, 120)).tolist()
 def calibration(source, output, quantization="q4f16_ft"):
     opened = open_source(str(source))
     output.mkdir(exist_ok=True)
-    decoder = families.describe(opened.config)
-    return Calibration(decoder, opened.tensors(), quantization, output, load_settings())
+    transformer = families.describe(opened.config)
+    return Calibration(transformer, opened.tensors(), quantization, output, load_settings())
 
 
 # A family decides the walk through the layers, and a format the rounding, each without the other.
@@ -48,13 +48,13 @@ def test_the_change_of_basis_leaves_the_logits_of_transformers(tmp_path, name):
     source = write_model(tmp_path / "source", name)
     forward = calibration(source, tmp_path / "out").forward
     final = forward.read(None)
-    rotate = can_rotate(forward.decoder, final)
+    rotate = can_rotate(forward.transformer, final)
     assert rotate == ("gemma" not in name)
-    rotation = Rotation(forward.decoder, final, rotate=rotate)
+    rotation = Rotation(forward.transformer, final, rotate=rotate)
     tables = {role: forward.rows(param, 0, 10**6) for role, param in forward.tables.items()}
     inputs = {role: rotation.table(rows, is_head=False) for role, rows in tables.items()}
     x = forward.embed(inputs, torch.tensor(SEQUENCES[:1]))
-    for number in range(len(forward.decoder.layers)):
+    for number in range(len(forward.transformer.layers)):
         x = forward.steps(number, rotation.layer(number, forward.read(number)), x)[-1]
     head = rotation.table(tables[forward.head.role], is_head=True)
     ours = forward.final_logits(forward.norm(rotation.final, "final_norm", x[0]) @ head.T)

@@ -30,7 +30,7 @@ NAMES = ["narrow", "wide"]
 @pytest.fixture(scope="module", params=WITH_ADAPTERS)
 def built(request, tmp_path_factory):
     design = prepare(folder := tmp_path_factory.mktemp("lora"), request.param)
-    write_adapters(folder, design.decoder)
+    write_adapters(folder, design.transformer)
     write_tokenizer(folder, size=500)
     return folder, design
 
@@ -45,7 +45,7 @@ def test_a_library_adds_what_transformers_adds(built, name):
     (folder, design), tokens = built, [token % 500 for token in SEQUENCES[0]]
     model = load(folder)
     terms = read_adapter(folder / f"adapter-{name}.npz", model.metadata["lora"]["modules"])
-    if design.decoder.norm == "rms":  # transformers' model has no bias there to take A's
+    if design.transformer.norm == "rms":  # transformers' model has no bias there to take A's
         terms = [term and LowRank(term.a, term.b, 0 * term.bias) for term in terms]
     terms[-1] = terms[-1] and LowRank(terms[-1].a, terms[-1].b, 0 * terms[-1].bias)
     save_adapter(folder / "adapter-tried.npz", terms)

@@ -82,9 +82,9 @@ def test_the_merged_model_gives_the_logits_of_peft(tmp_path, kind):
     base = write_model(tmp_path / "base", name)
     expected = reference.logits(train_lora(base, tmp_path / "adapter", **options), IDS)
     source = opened(base, tmp_path / "adapter")
-    decoder = own_design(source.config, "q0f32", {}, None).decoder
-    network = Network(source.config, decoder, start_torch(1))
-    read = source_reader(decoder, source.tensors(), Kernels(load_settings().cache))
+    transformer = own_design(source.config, "q0f32", {}, None).transformer
+    network = Network(source.config, transformer, start_torch(1))
+    read = source_reader(transformer, source.tensors(), Kernels(load_settings().cache))
     merged = Loaded(network, read)
     states = merged.hidden_states(torch.tensor([IDS]))
     np.testing.assert_allclose(merged.logits(states[0], 0), expected, atol=2e-3)
@@ -95,10 +95,13 @@ def test_merging_holds_a_block_of_rows_and_no_whole_tensor(tmp_path):
     base = write_model(tmp_path / "base", intermediate_size=2**16, num_hidden_layers=1)
     train_lora(base, tmp_path / "adapter", target_modules=["up_proj"])
     source, settings = opened(base, tmp_path / "adapter"), load_settings()
-    decoder, tensors = own_design(source.config, "q4f16_1", {}, None).decoder, source.tensors()
+    transformer, tensors = (
+        own_design(source.config, "q4f16_1", {}, None).transformer,
+        source.tensors(),
+    )
     Kernels(settings.cache)
     tracemalloc.start()
-    convert(decoder, tensors, "q4f16_1", tmp_path, settings.model_copy(update={"threads": 1}))
+    convert(transformer, tensors, "q4f16_1", tmp_path, settings.model_copy(update={"threads": 1}))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * 2**16 * 128 / 2

@@ -26,7 +26,7 @@ def train_lora(base, folder, *, rows=None, spread=0.1, seed=0, **options):
     return model.eval()
 
 
-def every_linear_layer(decoder):
+def every_linear_layer(transformer):
     """`target_modules` for all of a decoder's linear layers, its output layer too."""
-    names = [module.name.removesuffix(".weight") for module in lora_modules(decoder)]
+    names = [module.name.removesuffix(".weight") for module in lora_modules(transformer)]
     return rf"(?!.*vision_tower)(.*\.)?({'|'.join(names)}|embed_out)"

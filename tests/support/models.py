@@ -74,7 +74,7 @@ def converted(model, quantization, output, active=None, **overrides):
     source = open_source(str(model))
     design = own_design(source.config, quantization, overrides, active)
     output.mkdir(parents=True, exist_ok=True)
-    convert(design.decoder, source.tensors(), quantization, output, load_settings())
+    convert(design.transformer, source.tensors(), quantization, output, load_settings())
     return design
 
 

@@ -32,15 +32,15 @@ def source_model(folder):
 
 def dequantized_model(source, output, design):
     """The source model, with the weights that are stored in `output`."""
-    model, shards, decoder = source_model(source), read_shards(output), design.decoder
+    model, shards, transformer = source_model(source), read_shards(output), design.transformer
     body = getattr(model.base_model, "language_model", model.base_model)
-    for param in decoder.params():
+    for param in transformer.params():
         form = format_of(param, design.quantization)
         values = torch.from_numpy(read_rows(shards, param, form, 0, param.shape[0])) - int(
             param.part.plus_one
         )
         if param.part.by_head:
-            heads = decoder.layers[param.layer].attention.heads
+            heads = transformer.layers[param.layer].attention.heads
             values = torch.stack([v.chunk(heads)[h] for h in range(heads) for v in values.chunk(3)])
             values = values.reshape(param.shape)
         for name, piece in zip(
@@ -67,7 +67,7 @@ def logits(model, ids):
 
 def stored(source, design, folder):
     config = open_source(str(source)).config
-    network = Network(config, design.decoder, start_torch(load_settings().thread_count))
+    network = Network(config, design.transformer, start_torch(load_settings().thread_count))
     return Loaded(network, stored_reader(read_shards(folder), design.quantization))
 
 

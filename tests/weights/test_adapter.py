@@ -33,7 +33,7 @@ def calibrated_without_rounding(source, output):
     So only the change of basis is left, and a fault in it has no rounding to hide behind.
     """
     opened, kept = open_source(str(source)), {}
-    decoder = families.describe(opened.config)
+    transformer = families.describe(opened.config)
 
     def unrounded(_, weights, form):
         return gptq.QuantizedMatrix(weights, torch.ones(len(weights), 1), form)
@@ -55,7 +55,9 @@ def calibrated_without_rounding(source, output):
         patch.object(model.Calibration, "_write_vectors", keep_vectors),
         patch.object(model.ShardWriter, "close", lambda _: None),
     ):
-        calibration = model.Calibration(decoder, opened.tensors(), "q0f16", output, load_settings())
+        calibration = model.Calibration(
+            transformer, opened.tensors(), "q0f16", output, load_settings()
+        )
         calibration.run(model.CalibrationSet(SAMPLE))
     return kept
 
@@ -64,8 +66,8 @@ def calibrated_without_rounding(source, output):
 def test_on_calibrated_weights_it_gives_the_logits_of_peft(tmp_path, name):
     source, output = write_model(tmp_path / "source", name), tmp_path / "out"
     design = converted(source, "q0f16", output)
-    decoder, tokens, ends = design.decoder, SEQUENCES[0], list(range(1, 41))
-    layers = every_linear_layer(decoder)
+    transformer, tokens, ends = design.transformer, SEQUENCES[0], list(range(1, 41))
+    layers = every_linear_layer(transformer)
     theirs = train_lora(source, tmp_path / "lora", spread=0.05, target_modules=layers)
     kept = calibrated_without_rounding(source, output)
     adapter = UnmergedAdapter(open_source(str(source)), open_source(str(tmp_path / "lora")))
@@ -73,8 +75,8 @@ def test_on_calibrated_weights_it_gives_the_logits_of_peft(tmp_path, name):
     base = type(base)(base.network, lambda param, start, stop: kept[param.name][start:stop])
 
     def error(basis):
-        convert_adapter(decoder, adapter, basis, tmp_path / "a.npz")
-        terms = read_adapter(tmp_path / "a.npz", [m.shape for m in lora_modules(decoder)])
+        convert_adapter(transformer, adapter, basis, tmp_path / "a.npz")
+        terms = read_adapter(tmp_path / "a.npz", [m.shape for m in lora_modules(transformer)])
         ours = compare.trial_logits(Adapted.of(base, terms), tokens, ends)[0]
         return relative_error(ours, logits(theirs, tokens))
 

@@ -46,7 +46,7 @@ def test_rows_of_zeros_read_back_as_zeros(tmp_path, quantization):
     names = ("model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight")
     edit_tensors(source, lambda tensors: [tensors[name][4:8].fill(0) for name in names])
     design = converted(source, quantization, tmp_path / "out")
-    for param in (p for p in design.decoder.params() if p.name in names):
+    for param in (p for p in design.transformer.params() if p.name in names):
         rows = read_rows(
             read_shards(tmp_path / "out"), param, format_of(param, quantization), 0, 12
         )

@@ -61,10 +61,10 @@ class Converter(ABC):
         if not families.covers(source.config):
             unexpected_keys.refuse_other_formats(tensors or {})
             return True  # only mlc-llm knows which tensors it will want
-        decoder = families.describe(source.config)
-        if tensors is not None and preview_checkpoint(decoder, tensors):
+        transformer = families.describe(source.config)
+        if tensors is not None and preview_checkpoint(transformer, tensors):
             return True
-        return (fetch or source.is_local) and bool(map_checkpoint(decoder, source.tensors()))
+        return (fetch or source.is_local) and bool(map_checkpoint(transformer, source.tensors()))
 
     @abstractmethod
     def identity(self, toolchain: Toolchain, method: Method) -> str:

@@ -7,7 +7,7 @@ from modelkiln.backends.mlc.commands import gen_config
 from modelkiln.backends.mlc.refusals import require_installed
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
-from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.manifest.names import NEUTRAL_OVERRIDES
 from modelkiln.settings import Settings
 from modelkiln.source import Source
@@ -33,23 +33,23 @@ def own_chat_config(
     design: Design, overrides: dict[str, int], *configs: dict[str, Any]
 ) -> dict[str, Any]:
     """mlc-chat-config.json, less what comes from the tokenizer. Earlier `configs` win."""
-    decoder = design.decoder
+    transformer = design.transformer
     limits = {
         "context_window_size": design.limits.context,
         "prefill_chunk_size": design.limits.prefill_chunk,
     }
     model = {
-        **decoder.mlc_config,
+        **transformer.mlc_config,
         **limits,
         "tensor_parallel_shards": 1,
         "max_batch_size": MAX_BATCH,
     }
     return {
         "version": "0.1.0",
-        "model_type": decoder.model_type,
+        "model_type": transformer.model_type,
         "quantization": design.quantization,
         "model_config": model | {key: value for key, value in overrides.items() if key in model},
-        "vocab_size": decoder.vocab_size,
+        "vocab_size": transformer.vocab_size,
         "active_vocab_size": design.active_vocab_size,
         # mlc-llm compiles with these in place of the model's own, and its Mistral needs a sink.
         **(

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from modelkiln._util.tensors import width
 from modelkiln._util.text import size
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder, Limits
-from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.families import Limits, Transformer
 from modelkiln.families.layer import Layer
+from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.manifest.devices import GPU_SHARE
 from modelkiln.targets import MAX_RANK
 from modelkiln.weights.design import Design
@@ -60,12 +60,12 @@ def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
     return (max(heads, inner) + 2 * hidden) * narrow + 4 * 4 * hidden + routed
 
 
-def _lean_layer_bytes(layer: Layer, decoder: Decoder) -> int:
+def _lean_layer_bytes(layer: Layer, transformer: Transformer) -> int:
     """One token's activations in a dense float16 layer whose linear kernels fuse activation."""
-    attention, hidden = layer.attention, decoder.hidden
+    attention, hidden = layer.attention, transformer.hidden
     heads = attention.query_width + 2 * attention.key_width
     narrow = max(hidden, attention.query_width) + max(heads, layer.mlp.intermediate)
-    if not decoder.has_fused_rope:
+    if not transformer.has_fused_rope:
         narrow += heads + attention.key_width
     states = 2 + ("mlp_post_norm" in layer.parts) + layer.parallel_residual
     return 2 * narrow + 4 * states * hidden
@@ -76,27 +76,27 @@ def scratch(design: Design, *, lean: bool) -> int:
 
     `lean` is for our own libraries. The other bound leaves room for mlc-llm's.
     """
-    decoder, narrow = design.decoder, width(main_format(design.quantization).dtype)
-    if lean and narrow == 2 and not decoder.has_experts:
-        token = max(_lean_layer_bytes(layer, decoder) for layer in decoder.layers)
+    transformer, narrow = design.transformer, width(main_format(design.quantization).dtype)
+    if lean and narrow == 2 and not transformer.has_experts:
+        token = max(_lean_layer_bytes(layer, transformer) for layer in transformer.layers)
     else:
-        token = max(_layer_bytes(layer, decoder.hidden, narrow) for layer in decoder.layers)
+        token = max(_layer_bytes(layer, transformer.hidden, narrow) for layer in transformer.layers)
     if design.lora:  # the results of A, for three modules and for the one before them
         token += 4 * 4 * MAX_RANK
-    logits = 4 * decoder.vocab_size * (1 if lean and not decoder.logit_cap else 2)
-    picked = 10 * decoder.hidden if lean else 0  # each sequence's last state, and its norm
+    logits = 4 * transformer.vocab_size * (1 if lean and not transformer.logit_cap else 2)
+    picked = 10 * transformer.hidden if lean else 0  # each sequence's last state, and its norm
     return max(design.limits.prefill_chunk, MAX_BATCH) * token + MAX_BATCH * (logits + picked)
 
 
 def _engine_buffers(design: Design) -> int:
     """What MLC's engine sets aside for one sequence, as `EstimateMemoryUsageOnMode` adds it up."""
-    decoder, chunk = design.decoder, design.limits.prefill_chunk
-    attention = max((layer.attention for layer in decoder.layers), key=lambda a: a.query_width)
+    transformer, chunk = design.transformer, design.limits.prefill_chunk
+    attention = max((layer.attention for layer in transformer.layers), key=lambda a: a.query_width)
     narrow = width(main_format(design.quantization).dtype)
     heads = 8 * (attention.heads + 1) + 2 * narrow * (attention.query_width + attention.key_width)
     cache = _CACHE_BUFFERS + 2 * 88 + chunk * heads
     model = 4 * (chunk + 1) + (2 * chunk + 1) * attention.query_width * narrow
-    return cache + model + 20 + math.ceil(16.125 * decoder.vocab_size)
+    return cache + model + 20 + math.ceil(16.125 * transformer.vocab_size)
 
 
 def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS) -> Memory:
@@ -104,11 +104,11 @@ def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS)
 
     The engine takes every cache and buffer for float16, and this counts float32 ones in full.
     """
-    decoder, quantization, limits = design.decoder, design.quantization, design.limits
+    transformer, quantization, limits = design.transformer, design.quantization, design.limits
     dtype = main_format(quantization).dtype
-    token = 2 * sum(layer.attention.key_width for layer in decoder.layers) * width(dtype)
+    token = 2 * sum(layer.attention.key_width for layer in transformer.layers) * width(dtype)
     return Memory(
-        weights=sum(tensor.loaded_bytes for tensor in stored_tensors(decoder, quantization)),
+        weights=sum(tensor.loaded_bytes for tensor in stored_tensors(transformer, quantization)),
         kv_cache=math.ceil((token + _PAGE_TABLE) * limits.context),
         workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
         draft=_of_draft(extras.draft, limits.context) if extras.draft else 0,
@@ -117,7 +117,7 @@ def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS)
 
 
 def _of_draft(draft: Design, context: int) -> int:
-    context = min(context, draft.decoder.context)
+    context = min(context, draft.transformer.context)
     return _with_limits(draft, context, draft.limits.prefill_chunk, lean=True).total
 
 
@@ -158,7 +158,7 @@ def longest_context(
 ) -> int:
     """The longest context, up to the model's own or the one asked for, that fits `budget` bytes."""
     limits = design.limits
-    fits, too_long = 0, max(limits.context, design.decoder.context) + 1
+    fits, too_long = 0, max(limits.context, design.transformer.context) + 1
     while too_long - fits > 1:
         middle = (fits + too_long) // 2
         needed = _with_limits(design, middle, limits.prefill_chunk, lean, extras)
@@ -202,10 +202,10 @@ def require_fit(
 
 def bytes_a_token(design: Design) -> int:
     """The bytes of weights that decoding one token must read. It only looks a row up in a table."""
-    decoder, total = design.decoder, 0
-    looked_up = ("embed", "positions") if "head" in decoder.parts else ("positions",)
-    for param in decoder.params():
+    transformer, total = design.transformer, 0
+    looked_up = ("embed", "positions") if "head" in transformer.parts else ("positions",)
+    for param in transformer.params():
         if param.role not in looked_up:
             whole = sum(t.loaded_bytes for t in format_of(param, design.quantization).stored(param))
-            total += whole * decoder.used_weights(param) // math.prod(param.shape)
+            total += whole * transformer.used_weights(param) // math.prod(param.shape)
     return total

@@ -40,7 +40,7 @@ class Question:
 
 def _ordinary(design: Design) -> list[tuple[str, int]]:
     """The standard questions with their token limits, fewer and shorter for a large model."""
-    weights = sum(math.prod(param.shape) for param in design.decoder.params())
+    weights = sum(math.prod(param.shape) for param in design.transformer.params())
     count = len(QUESTIONS) if weights < 16e9 else 2
     return [(text, 64 if weights < 4e9 else 32) for text in QUESTIONS[:count]]
 

@@ -75,7 +75,7 @@ def _ends(length: int, chunk: int) -> list[int]:
 def trial_ends(design: Design) -> list[int]:
     """The ends of a trial's steps, which go past a prefill chunk if context and time allow."""
     context, chunk = design.limits.context, design.limits.prefill_chunk
-    weights = sum(map(design.decoder.used_weights, design.decoder.params()))
+    weights = sum(map(design.transformer.used_weights, design.transformer.params()))
     affordable = min(max(int(_WORK / weights), _PROBE + _TAIL), _LONGEST)
     past = _PROBE + chunk + _TAIL
     wanted = max(past, _USUAL) if chunk < context and past <= affordable else _USUAL

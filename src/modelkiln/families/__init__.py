@@ -20,14 +20,14 @@ from modelkiln.families import (
     qwen3_moe,
     smollm3,
 )
-from modelkiln.families.decoder import Decoder, Family, Limits, Param
+from modelkiln.families.transformer import Family, Limits, Param, Transformer
 from modelkiln.manifest.names import OWN_QUANTIZATIONS
 
 __all__ = [
     "FAMILIES",
-    "Decoder",
     "Limits",
     "Param",
+    "Transformer",
     "beyond_ours",
     "covers",
     "describe",
@@ -65,7 +65,7 @@ def beyond_ours(config: Mapping[str, Any] | None, quantization: str) -> str:
     return f"{ours}. The model_type {config.get('model_type')!r}"
 
 
-def describe(config: Mapping[str, Any]) -> Decoder:
+def describe(config: Mapping[str, Any]) -> Transformer:
     if not covers(config):
         raise InputError(
             f"config.json has the model_type {config.get('model_type')!r}, and modelkiln's own "

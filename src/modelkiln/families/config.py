@@ -149,7 +149,7 @@ class RotaryConfig(Config):
         return Mlp(intermediate=self.intermediate_size, activation=self.hidden_act, gated=gated)
 
     def sizes(self, *pattern: Layer, **replaced: Any) -> dict[str, Any]:
-        """The Decoder fields that these keys give, with `pattern` repeated through the layers."""
+        """The fields of a Transformer that these keys give, whose layers repeat `pattern`."""
         layers = tuple(islice(cycle(pattern), self.num_hidden_layers))
         cap = "dynamic rope is not implemented past it" if self.dynamic_rope else None
         return {

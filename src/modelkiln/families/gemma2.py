@@ -9,8 +9,8 @@ from pydantic import PositiveFloat, PositiveInt
 from modelkiln.errors import InputError
 from modelkiln.families import llama
 from modelkiln.families.config import ActivationName, HeadWidth, Positions, RotaryConfig
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Mlp, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 
@@ -45,7 +45,7 @@ LAYER_PARTS = plus_one(
 )
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     if config.attention_bias or not config.tie_word_embeddings:
         raise InputError(
@@ -58,7 +58,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         Layer(config.attention(window=window, **scores), mlp, LAYER_PARTS)
         for window in config.windows(config.sliding_window, lambda number: number % 2 == 0)
     )
-    return Decoder(
+    return Transformer(
         model_type="gemma2",
         **config.sizes(*layers),
         embedding_scale=config.hidden_size**0.5,

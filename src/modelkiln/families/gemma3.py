@@ -10,8 +10,8 @@ from modelkiln.errors import InputError
 from modelkiln.families import gemma2, llama
 from modelkiln.families.config import Count, Positions
 from modelkiln.families.config_keys import QK_NORM
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import SPLIT, Layer, Mlp, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 _DEFAULTS = {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
@@ -75,7 +75,7 @@ def _configs(raw: Mapping[str, Any]) -> tuple[Gemma3Config, Gemma3Config]:
     )
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config, local = _configs(raw)
     if config.attention_bias:
         raise InputError("MLC's Gemma 3 has no attention_bias. Use a model without.")
@@ -89,7 +89,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
     text = config.mlc_config(
         "attention_bias num_key_value_heads rms_norm_eps query_pre_attn_scalar"
     )
-    return Decoder(
+    return Transformer(
         model_type=raw["model_type"],
         **config.sizes(*layers),
         embedding_scale=config.hidden_size**0.5,

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import PositiveFloat, model_validator
 
 from modelkiln.families.config import ActivationName, Config, Count, Positions, Width
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Attention, Layer, Mlp, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 _OTHER_NAMES = {
@@ -56,7 +56,7 @@ LAYER_PARTS: dict[Role, Part] = {
 }
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     inner, head_dim = config.n_inner or 4 * config.n_embd, config.n_embd // config.n_head
     attention = Attention(
@@ -68,7 +68,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         scale_by_layer=config.scale_attn_by_inverse_layer_idx,
     )
     mlp = Mlp(intermediate=inner, activation=config.activation_function, gated=False)
-    return Decoder(
+    return Transformer(
         model_type="gpt2",
         vocab_size=config.vocab_size,
         hidden=config.n_embd,

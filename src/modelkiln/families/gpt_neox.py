@@ -6,8 +6,8 @@ from typing import Any, Literal
 from pydantic import PositiveFloat
 
 from modelkiln.families.config import ActivationName, RotaryConfig, Share
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 LAYER = "gpt_neox.layers.{}"
@@ -35,12 +35,12 @@ class NeoxConfig(RotaryConfig):
 CONFIG = NeoxConfig
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     layer = Layer(
         config.attention(), config.mlp(gated=False), LAYER_PARTS, config.use_parallel_residual
     )
-    return Decoder(
+    return Transformer(
         model_type="gpt_neox",
         **config.sizes(layer, norm_epsilon=config.layer_norm_eps),
         norm="layer",

@@ -10,8 +10,8 @@ from typing_extensions import Self
 from modelkiln.errors import InputError
 from modelkiln.families import llama
 from modelkiln.families.config import RotaryConfig, Width
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 _HEADROOM = 16
@@ -101,7 +101,7 @@ class GraniteMoeHybridConfig(GraniteConfig):
 CONFIG = GraniteMoeHybridConfig
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = (GraniteConfig if raw["model_type"] == "granite" else CONFIG).read(raw)
     layer = Layer(
         config.attention(turns=config.has_rope, scale=config.attention_multiplier),
@@ -109,7 +109,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         config.LAYER_PARTS,
         residual_scale=config.residual_multiplier,
     )
-    return Decoder(
+    return Transformer(
         model_type=raw["model_type"],
         **config.sizes(layer),
         embedding_scale=config.embedding_multiplier,

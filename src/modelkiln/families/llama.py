@@ -5,8 +5,8 @@ from typing import Any
 
 from modelkiln.errors import InputError
 from modelkiln.families.config import Positions, RotaryConfig
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 LAYER = "model.layers.{}"
@@ -46,7 +46,7 @@ class LlamaConfig(RotaryConfig):
 CONFIG = LlamaConfig
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     if config.attention_bias or config.mlp_bias:
         raise InputError(
@@ -58,7 +58,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         # Such a model was trained with it, and transformers runs it without. They agree inside it.
         cap = "its config.json has a sliding_window, which a llama does not apply"
         sizes |= {"context": config.sliding_window, "context_cap": cap}
-    return Decoder(
+    return Transformer(
         model_type="llama",
         **sizes,
         parts=outer_parts(tied=config.tie_word_embeddings),

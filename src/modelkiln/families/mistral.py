@@ -5,8 +5,8 @@ from typing import Any
 
 from modelkiln.families import llama
 from modelkiln.families.config import Count, Positions, RotaryConfig
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 
@@ -20,13 +20,13 @@ class MistralConfig(RotaryConfig):
 CONFIG = MistralConfig
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     layers = (
         Layer(config.attention(window=window), config.mlp(), llama.LAYER_PARTS)
         for window in config.windows(config.sliding_window, lambda _: True)
     )
-    return Decoder(
+    return Transformer(
         model_type="mistral",
         **config.sizes(*layers),
         parts=llama.with_head(tied=config.tie_word_embeddings),

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from modelkiln.families.config import Positions, RotaryConfig
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 
@@ -39,7 +39,7 @@ LAYER_PARTS: dict[Role, Part] = {
 }
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     attention = config.attention(window=config.sliding_window)
     sizes = config.sizes(Layer(attention, config.mlp(), LAYER_PARTS))
@@ -52,7 +52,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         "embed": Part("transformer.embd", ("model.embed_tokens",)),
         "final_norm": Part("transformer.norm", ("model.norm",)),
     }
-    return Decoder(
+    return Transformer(
         model_type="phi3",
         **sizes,
         parts=parts if config.tie_word_embeddings else {**parts, "head": Part("lm_head")},

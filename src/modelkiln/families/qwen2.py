@@ -7,8 +7,8 @@ from pydantic import BaseModel, BeforeValidator
 
 from modelkiln.families import llama
 from modelkiln.families.config import Positions, RotaryConfig
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 
@@ -48,10 +48,10 @@ class Qwen2Config(RotaryConfig):
 CONFIG = Qwen2Config
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     qkv = Part(f"{llama.LAYER}.self_attn.c_attn", llama.QKV, bias=True)
-    return Decoder(
+    return Transformer(
         model_type="qwen2",
         **config.sizes(*config.layers({**llama.LAYER_PARTS, "qkv": qkv})),
         parts=llama.outer_parts(tied=config.tie_word_embeddings),

@@ -7,9 +7,9 @@ from typing import Any
 from modelkiln.families import llama
 from modelkiln.families.config import HeadWidth, Positions, RotaryConfig
 from modelkiln.families.config_keys import QK_NORM
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Part, Role
 from modelkiln.families.qwen2 import Qwen2Config
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 DEFAULT_CHUNK = 2048
@@ -39,9 +39,9 @@ class Qwen3Config(Qwen2Config):
 CONFIG = Qwen3Config
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
-    return Decoder(
+    return Transformer(
         model_type="qwen3",
         **config.sizes(*config.layers(config.parts())),
         parts=llama.outer_parts(tied=config.tie_word_embeddings),

@@ -8,8 +8,8 @@ from pydantic import AliasChoices, Field
 
 from modelkiln.families import llama, qwen3
 from modelkiln.families.config import Count, HeadWidth, Width
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Experts, Layer, Part, Role
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 _MLP = f"{llama.LAYER}.mlp"
@@ -45,7 +45,7 @@ class Qwen3MoeConfig(qwen3.Qwen3Config):
 CONFIG = Qwen3MoeConfig
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     experts = Experts(
         count=config.num_experts,
@@ -61,7 +61,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         dense if (n + 1) % step or n in mlp_only else sparse
         for n in range(config.num_hidden_layers)
     ]
-    return Decoder(
+    return Transformer(
         model_type="qwen3_moe",
         **config.sizes(*layers),
         parts=llama.with_head(tied=config.tie_word_embeddings),

@@ -8,8 +8,8 @@ from pydantic import PositiveFloat
 from modelkiln.errors import InputError
 from modelkiln.families import llama
 from modelkiln.families.config import Count, Positions, RotaryConfig
-from modelkiln.families.decoder import Decoder
 from modelkiln.families.layer import Layer
+from modelkiln.families.transformer import Transformer
 
 REVISION = 1
 
@@ -31,7 +31,7 @@ class SmolLm3Config(RotaryConfig):
 CONFIG = SmolLm3Config
 
 
-def describe(raw: Mapping[str, Any]) -> Decoder:
+def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(raw)
     count, interval = config.num_hidden_layers, config.no_rope_layer_interval
     turns = config.no_rope_layers or [(number + 1) % interval > 0 for number in range(count)]
@@ -44,7 +44,7 @@ def describe(raw: Mapping[str, Any]) -> Decoder:
         Layer(config.attention(turns=turn, window=window), config.mlp(), llama.LAYER_PARTS)
         for turn, window in zip(turns, windows, strict=False)
     )
-    return Decoder(
+    return Transformer(
         model_type="smollm3",
         **config.sizes(*layers),
         parts=llama.outer_parts(tied=config.tie_word_embeddings),

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from modelkiln import families
 from modelkiln._util import text
 from modelkiln._util.tensors import Array, numpy_dtype
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.kit.checks import ACTIVE
 from modelkiln.runtime.engine.lora import LowRank, save_adapter
 from modelkiln.targets import adapter_weights_file
@@ -121,11 +121,11 @@ def design_of(name: str) -> Design:
     return replace(own_design(*MODELS[name], LIMITS, ACTIVE), lora=name in WITH_ADAPTERS)
 
 
-def write_adapters(folder: Path, decoder: Decoder) -> None:
+def write_adapters(folder: Path, transformer: Transformer) -> None:
     """Random adapters, as a version stores them."""
     for name, ranks in _RANKS.items():
         terms: list[LowRank | None] = []
-        for module, rank in zip(lora_modules(decoder), cycle(ranks)):
+        for module, rank in zip(lora_modules(transformer), cycle(ranks)):
             shapes = (rank, module.shape[1]), (module.rows, rank), (rank,)
             parts = (noise(f"{name} {module.name} {s}", s).astype(np.float32) for s in shapes)
             terms.append(LowRank(*parts) if rank else None)

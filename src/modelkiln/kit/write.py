@@ -115,8 +115,8 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
         source = open_source(str(models.write_source(scratch / name, config)))
         design = models.design_of(name)
         if design.lora:
-            models.write_adapters(folder, design.decoder)
-        convert(design.decoder, source.tensors(), quantization, folder, settings)
+            models.write_adapters(folder, design.transformer)
+        convert(design.transformer, source.tensors(), quantization, folder, settings)
         inputs = CompileInput(design, folder, {})
         for file, device in libraries.items():
             jobs.append(partial(compiler.compile, inputs, device, folder / file))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # the Models page needs only `request`
     from modelkiln.families.layer import Layer
     from modelkiln.weights.design import Design
 
-_DECODER = """
+_TRANSFORMER = """
     model_type vocab_size hidden context context_cap norm norm_epsilon embedding_scale logit_cap
     mlc_config
 """
@@ -93,15 +93,15 @@ def library(
 
 def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
     """What a library's key holds of a design: the first layer, and each that differs from it."""
-    decoder = design.decoder
-    first, *others = (_layer(layer, design) for layer in decoder.layers)
+    transformer = design.transformer
+    first, *others = (_layer(layer, design) for layer in transformer.layers)
     differing = {str(number): other for number, other in enumerate(others, 1) if other != first}
     return {
         "decoder": {
-            **_pick(decoder, _DECODER),
-            "optional_prefix": "transformer." if decoder.model_type == "gpt2" else "",
-            "layers": len(decoder.layers),
-            **_unless_1(decoder, "logit_scale"),
+            **_pick(transformer, _TRANSFORMER),
+            "optional_prefix": "transformer." if transformer.model_type == "gpt2" else "",
+            "layers": len(transformer.layers),
+            **_unless_1(transformer, "logit_scale"),
             **first,
             **differing,
         },
@@ -114,7 +114,7 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
 
 
 def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
-    attention, experts, outer = layer.attention, layer.mlp.experts, design.decoder.parts
+    attention, experts, outer = layer.attention, layer.mlp.experts, design.transformer.parts
     later = {
         "window": design.window(layer),
         "cap": attention.cap,

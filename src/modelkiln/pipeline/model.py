@@ -93,7 +93,7 @@ class SourceModel:
     def notes(self, compilers: Collection[Compiler] = ()) -> list[str]:
         """The notes of such a version. A device may use mlc-llm, though no builder does."""
         design, found = self.design, [*self.prompt.notes, self.generation.note]
-        if design and (left_out := " and ".join(design.decoder.left_out)):
+        if design and (left_out := " and ".join(design.transformer.left_out)):
             found.append(f"It is the text model alone, without the source's {left_out}.")
         if not _has_mlc(compilers):
             found.append(self._mlc_limitation)

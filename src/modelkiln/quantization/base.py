@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 
@@ -46,11 +46,11 @@ class Method(ABC):
         """The SHA-256 of the text that the method calibrates on, if it has one."""
         return None
 
-    def work(self, decoder: Decoder) -> float:
+    def work(self, transformer: Transformer) -> float:
         """An estimate of the operations that calibrating takes."""
         return 0
 
-    def memory(self, decoder: Decoder) -> int:
+    def memory(self, transformer: Transformer) -> int:
         """An estimate of the bytes that the method needs, beyond those of an idle build."""
         return 0
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln import families
 from modelkiln._util.tensors import Array, Tensor
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
 from modelkiln.settings import Settings
@@ -58,15 +58,15 @@ class Plain(Method):
 
 
 def convert(
-    decoder: Decoder,
+    transformer: Transformer,
     tensors: Mapping[str, Tensor],
     quantization: str,
     folder: Path,
     settings: Settings,
     finished: Finished = lambda _: None,
 ) -> None:
-    mapped = map_checkpoint(decoder, tensors)
-    writer = ShardWriter(folder, stored_tensors(decoder, quantization), finished)
+    mapped = map_checkpoint(transformer, tensors)
+    writer = ShardWriter(folder, stored_tensors(transformer, quantization), finished)
     write_rounded(writer, mapped, quantization, settings)
     writer.close()
 

@@ -7,7 +7,7 @@ import torch
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.reference.layerwise import TABLE_ROWS, Loaded, final_logits, times
 from modelkiln.reference.original import Original
 from modelkiln.runtime.engine.lora import LowRank
@@ -32,7 +32,7 @@ class Adapted(Loaded):
 
     @classmethod
     def of(cls, stored: Loaded, terms: Terms) -> "Adapted":
-        pairs = zip(lora_modules(stored.network.decoder), terms, strict=True)
+        pairs = zip(lora_modules(stored.network.transformer), terms, strict=True)
         return cls(stored.network, stored.reader, [(m, term) for m, term in pairs if term])
 
     def _floats(self, values: Array) -> torch.Tensor:
@@ -55,14 +55,14 @@ class Adapted(Loaded):
 
 
 def require_pefts_matrices(
-    decoder: Decoder, terms: Terms, original: Original, basis: ChangeOfBasis
+    transformer: Transformer, terms: Terms, original: Original, basis: ChangeOfBasis
 ) -> None:
     """Check each stored term against PEFT's reading of the adapter, with PEFT's own scale."""
     theirs, random = (
-        in_stored_basis(decoder, original.lora_pairs(), basis),
+        in_stored_basis(transformer, original.lora_pairs(), basis),
         np.random.default_rng(0),
     )
-    for module, *pair in zip(lora_modules(decoder), terms, theirs, strict=True):
+    for module, *pair in zip(lora_modules(transformer), terms, theirs, strict=True):
         x = random.standard_normal((module.shape[1], 8))
         ours, wanted = (t.b @ (t.a @ x + t.bias[:, None]) if t else np.zeros(1) for t in pair)
         error, size = np.linalg.norm(ours - wanted), np.linalg.norm(wanted)

@@ -62,13 +62,13 @@ class AdapterEvaluation:
             if self.basis.arrays
             else None
         )
-        shapes = [module.shape for module in lora_modules(design.decoder)]
+        shapes = [module.shape for module in lora_modules(design.transformer)]
         for name, own in self.adapters.items():
             with about(f"Its adapter {name}"):
                 terms = read_adapter(self.folder / adapter_weights_file(name), shapes)
                 ours, source = adapted.Adapted.of(stored, terms), self._load(own, device)
                 if isinstance(source, original.Original):
-                    adapted.require_pefts_matrices(design.decoder, terms, source, self.basis)
+                    adapted.require_pefts_matrices(design.transformer, terms, source, self.basis)
                 exact, rounded = compare.trial_logits(ours, trial, ends)
                 if before is not None:
                     theirs = self._logits(source, trial, device) - before
@@ -90,4 +90,6 @@ class AdapterEvaluation:
         from modelkiln.reference.compare import logits_at
 
         states = source.hidden_states(torch.tensor([trial], device=device))
-        return logits_at(source, states, self.ends, self.design.decoder.vocab_size).cpu().numpy()
+        return (
+            logits_at(source, states, self.ends, self.design.transformer.vocab_size).cpu().numpy()
+        )

@@ -35,9 +35,9 @@ def disagreement(what: str) -> CheckError:
 
 def require_settings(network: Network, context: int) -> None:
     """Check the layers, norms, windows and rope, whose effect a short text may not show."""
-    decoder, model = network.decoder, network.model
-    if len(decoder.layers) != len(network.layers):
-        raise disagreement(f"it has {len(decoder.layers)} layers, not {len(network.layers)}")
+    transformer, model = network.transformer, network.model
+    if len(transformer.layers) != len(network.layers):
+        raise disagreement(f"it has {len(transformer.layers)} layers, not {len(network.layers)}")
     assigned = {
         (id(module), name.rpartition(".")[2])
         for param in network.params
@@ -49,14 +49,16 @@ def require_settings(network: Network, context: int) -> None:
             if (id(module), kind) not in assigned:
                 raise disagreement(f"it lacks {name}.{kind}")
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-        if epsilon and not math.isclose(epsilon, decoder.norm_epsilon):
-            raise disagreement(f"its norms' epsilon is {decoder.norm_epsilon:g}, not {epsilon:g}")
-    for number in range(len(decoder.layers)):
+        if epsilon and not math.isclose(epsilon, transformer.norm_epsilon):
+            raise disagreement(
+                f"its norms' epsilon is {transformer.norm_epsilon:g}, not {epsilon:g}"
+            )
+    for number in range(len(transformer.layers)):
         _require_attention(network, number, context)
 
 
 def _require_attention(network: Network, number: int, context: int) -> None:
-    ours, config = network.decoder.layers[number].attention, network.model.config
+    ours, config = network.transformer.layers[number].attention, network.model.config
     kinds = getattr(config, "layer_types", None)
     kind = kinds[number] if kinds else "sliding_attention"
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None

@@ -43,7 +43,7 @@ def measure(
     targets = ids[:, 1:].flatten()
     got, expected = _Distribution(targets), _Distribution(targets)
     gap = torch.zeros(len(targets), dtype=torch.float64, device=ids.device)
-    for start in range(0, stored.network.decoder.vocab_size, TABLE_ROWS):
+    for start in range(0, stored.network.transformer.vocab_size, TABLE_ROWS):
         logits, reference = stored.logits(ours, start), source.logits(theirs, start)
         before = expected.log_total
         got.add(logits, start)
@@ -85,5 +85,5 @@ def trial_logits(stored: Loaded, tokens: list[int], ends: list[int]) -> tuple[Ar
         for module in network.model.modules():
             hooks.enter_context(module.register_forward_hook(round_second))
         states = stored.hidden_states(torch.tensor([tokens, tokens], device=network.device))
-    exact, rounded = logits_at(stored, states, ends, network.decoder.vocab_size).chunk(2)
+    exact, rounded = logits_at(stored, states, ends, network.transformer.vocab_size).chunk(2)
     return exact.cpu().numpy(), rounded.half().float().cpu().numpy()

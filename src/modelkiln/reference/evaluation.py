@@ -116,13 +116,13 @@ def new_network(
     from modelkiln.reference import layerwise, original
 
     config = original.read_config(saved).to_dict()
-    return layerwise.Network(config, design.decoder, device, context)
+    return layerwise.Network(config, design.transformer, device, context)
 
 
 def _as_read(network: "Network", reading: dict[str, Tensor], settings: Settings) -> "Loaded":
     from modelkiln.reference import layerwise
 
-    reader = layerwise.source_reader(network.decoder, reading, Kernels(settings.cache))
+    reader = layerwise.source_reader(network.transformer, reading, Kernels(settings.cache))
     return layerwise.Loaded(network, reader)
 
 
@@ -137,7 +137,7 @@ def load_source(
     from modelkiln.reference.original import Original
 
     if saved.dtype:
-        return Original(saved, design.decoder.vocab_size, device)
+        return Original(saved, design.transformer.vocab_size, device)
     return _as_read(new_network(saved, design, device), reading, settings) if reading else None
 
 

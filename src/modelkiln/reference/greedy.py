@@ -22,7 +22,7 @@ _CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
 
 def batch_size(design: Design, longest: int) -> int:
     """How many sequences of up to `longest` tokens are decoded together."""
-    token_bytes = 2 * 4 * sum(layer.attention.key_width for layer in design.decoder.layers)
+    token_bytes = 2 * 4 * sum(layer.attention.key_width for layer in design.transformer.layers)
     return min(max(_CACHE_BYTES // token_bytes // longest, 1), 64)
 
 
@@ -43,7 +43,7 @@ def decode(
             positions = (mask.cumsum(1) - 1).clamp(0, design.limits.context - 1)
             options = {"attention_mask": mask, "position_ids": positions[:, -ids.shape[1] :]}
             last = source.hidden_states(ids.clamp(min=0), **options, **{_CACHE: cache})[:, -1]
-        starts = range(0, design.decoder.vocab_size, TABLE_ROWS)
+        starts = range(0, design.transformer.vocab_size, TABLE_ROWS)
         logits = torch.cat([source.logits(last, start) for start in starts], 1)
         tokens = list(map(choose, going, logits[:, : design.active_vocab_size].cpu().numpy()))
         if not (kept := [row for row, token in enumerate(tokens) if token is not None]):

@@ -21,7 +21,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.tensors import Array, FileTensor, Tensor
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.kernels import Kernels
@@ -64,8 +64,10 @@ def times(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) ->
     return torch.nn.functional.linear(a, b, bias)
 
 
-def source_reader(decoder: Decoder, tensors: Mapping[str, Tensor], kernels: Kernels) -> Reader:
-    mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
+def source_reader(
+    transformer: Transformer, tensors: Mapping[str, Tensor], kernels: Kernels
+) -> Reader:
+    mapped = {item.param.name: item for item in map_checkpoint(transformer, tensors)}
     return lambda param, start, stop: mapped[param.name].exact_rows(kernels, start, stop)
 
 
@@ -116,13 +118,13 @@ class Network:
     def __init__(
         self,
         config: Mapping[str, Any],
-        decoder: Decoder,
+        transformer: Transformer,
         device: torch.device,
         context: int | None = None,
     ) -> None:
         """Given a library's `context`, use the one table of LongRoPE that the library has."""
-        self.decoder, self.device = decoder, device
-        self.params = decoder.params()
+        self.transformer, self.device = transformer, device
+        self.params = transformer.params()
         dropped = ("quantization_config", "auto_map", "torch_dtype", "dtype")
         settings = transformers.AutoConfig.for_model(
             **{k: deepcopy(v) for k, v in config.items() if k not in dropped}
@@ -139,7 +141,7 @@ class Network:
 
     @property
     def head(self) -> Param:
-        role = "head" if "head" in self.decoder.parts else "embed"
+        role = "head" if "head" in self.transformer.parts else "embed"
         return next(param for param in self.params if param.role == role)
 
     def modules(self, param: Param) -> list[Any]:
@@ -153,7 +155,7 @@ class Network:
         if param.part.plus_one:
             values = values - 1
         if param.part.by_head:
-            heads = self.decoder.layers[param.layer or 0].attention.heads
+            heads = self.transformer.layers[param.layer or 0].attention.heads
             values = values.reshape(3, heads, -1).transpose(0, 1).reshape(values.shape)
         pieces = values.split(list(param.loaded.values()))
         for name, module, piece in zip(param.loaded, self.modules(param), pieces, strict=True):

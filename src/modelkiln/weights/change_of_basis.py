@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from modelkiln._util.tensors import Array
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.families.layer import SPLIT
 from modelkiln.runtime.engine.lora import LowRank
 from modelkiln.weights.lora import Module
@@ -40,7 +40,7 @@ class ChangeOfBasis:
         with np.load(folder / BASIS_FILE) as stored:
             return cls({key: array.astype(np.float64) for key, array in stored.items()})
 
-    def apply(self, decoder: Decoder, module: Module, own: LowRank) -> LowRank:
+    def apply(self, transformer: Transformer, module: Module, own: LowRank) -> LowRank:
         """A module's low-rank term, in the basis of the stored weights."""
         if not self.arrays:
             return own
@@ -48,7 +48,7 @@ class ChangeOfBasis:
             return LowRank(self._rotated(own.a * self.arrays.get("head", 1)), own.b, own.bias)
         role = "qkv" if module.param.role in SPLIT else module.param.role
         a, b, bias, get = own.a, own.b.T, own.bias, self.arrays.get
-        attention = decoder.layers[layer].attention
+        attention = transformer.layers[layer].attention
         turn = self.arrays[f"values.{attention.head_dim}"]
         if role in ("qkv", "up"):
             if (shift := get(f"{layer}.{role}.bias")) is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from modelkiln import families
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder, Limits
+from modelkiln.families import Limits, Transformer
 from modelkiln.families.layer import Layer
 from modelkiln.weights.formats import stored_tensors
 
@@ -14,7 +14,7 @@ from modelkiln.weights.formats import stored_tensors
 class Design:
     """Everything about a model that its libraries depend on."""
 
-    decoder: Decoder
+    transformer: Transformer
     quantization: str
     limits: Limits
     active_vocab_size: int
@@ -22,10 +22,10 @@ class Design:
     """Whether its libraries can apply adapters."""
 
     def __post_init__(self) -> None:
-        stored_tensors(self.decoder, self.quantization)
-        sizes = [("hidden", self.decoder.hidden)]
-        sizes += [("intermediate", layer.mlp.intermediate) for layer in self.decoder.layers]
-        sizes += [("head_dim", layer.attention.head_dim) for layer in self.decoder.layers]
+        stored_tensors(self.transformer, self.quantization)
+        sizes = [("hidden", self.transformer.hidden)]
+        sizes += [("intermediate", layer.mlp.intermediate) for layer in self.transformer.layers]
+        sizes += [("head_dim", layer.attention.head_dim) for layer in self.transformer.layers]
         for name, value in sizes:
             if value % 8:
                 raise InputError(
@@ -42,8 +42,8 @@ class Design:
 def own_design(
     config: dict[str, Any], quantization: str, overrides: dict[str, int], active: int | None
 ) -> Design:
-    decoder = families.describe(config)
-    limits = decoder.limits(
+    transformer = families.describe(config)
+    limits = transformer.limits(
         overrides.get("context_window_size"), overrides.get("prefill_chunk_size")
     )
-    return Design(decoder, quantization, limits, active or decoder.vocab_size)
+    return Design(transformer, quantization, limits, active or transformer.vocab_size)

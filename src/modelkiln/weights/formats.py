@@ -6,7 +6,7 @@ from typing import Literal
 
 from modelkiln._util.tensors import width
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 
 WORDS = 4
 """Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
@@ -136,5 +136,7 @@ def format_of(param: Param, quantization: str) -> Format:
     return main
 
 
-def stored_tensors(decoder: Decoder, quantization: str) -> list[Stored]:
-    return [t for param in decoder.params() for t in format_of(param, quantization).stored(param)]
+def stored_tensors(transformer: Transformer, quantization: str) -> list[Stored]:
+    return [
+        t for param in transformer.params() for t in format_of(param, quantization).stored(param)
+    ]

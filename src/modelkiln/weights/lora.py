@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.source.tensor_names import HEAD, bare
 
 
@@ -21,15 +21,15 @@ class Module:
         return self.rows, self.param.shape[1]
 
 
-def lora_modules(decoder: Decoder) -> list[Module]:
+def lora_modules(transformer: Transformer) -> list[Module]:
     """Those of a dense decoder's layers, and last its output layer, which may be tied."""
-    modules, params = [], decoder.params()
+    modules, params = [], transformer.params()
     for param in params:
         if param.layer is not None and len(param.shape) == 2:
             first = 0
             for name, rows in param.sources.items():
                 modules.append(Module(bare(name), param, first, rows))
                 first += rows
-    role = "head" if "head" in decoder.parts else "embed"
+    role = "head" if "head" in transformer.parts else "embed"
     head = next(param for param in params if param.role == role)
-    return [*modules, Module(HEAD, head, 0, decoder.vocab_size)]
+    return [*modules, Module(HEAD, head, 0, transformer.vocab_size)]

@@ -8,7 +8,7 @@ import numpy as np
 from modelkiln._util import text
 from modelkiln._util.tensors import FLOATS, Array, FileTensor, Tensor, numpy_dtype
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.source.tensor_names import HEAD, bare, by_bare_name
 from modelkiln.weights import unexpected_keys
 from modelkiln.weights.kernels import Kernels
@@ -68,25 +68,25 @@ class Mapped:
         )
 
 
-def map_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
-    mapped = _mapped(decoder, tensors)
-    _account(decoder, tensors, mapped, values=True)
+def map_checkpoint(transformer: Transformer, tensors: Mapping[str, Tensor]) -> list[Mapped]:
+    mapped = _mapped(transformer, tensors)
+    _account(transformer, tensors, mapped, values=True)
     return mapped
 
 
-def preview_checkpoint(decoder: Decoder, tensors: Mapping[str, Tensor]) -> bool:
+def preview_checkpoint(transformer: Transformer, tensors: Mapping[str, Tensor]) -> bool:
     """Refuse a checkpoint by names and shapes. Returns whether its values need no more check."""
-    return _account(decoder, tensors, _mapped(decoder, tensors), values=False)
+    return _account(transformer, tensors, _mapped(transformer, tensors), values=False)
 
 
 def _account(
-    decoder: Decoder, tensors: Mapping[str, Tensor], mapped: list[Mapped], *, values: bool
+    transformer: Transformer, tensors: Mapping[str, Tensor], mapped: list[Mapped], *, values: bool
 ) -> bool:
     used = {piece.name for item in mapped for piece in item.pieces}
     spare = {
         name: tensor
         for name, tensor in tensors.items()
-        if name not in used and bare(name).partition(".")[0] not in decoder.left_out
+        if name not in used and bare(name).partition(".")[0] not in transformer.left_out
     }
     tables = {item.param.role: item.pieces[0] for item in mapped if item.param.layer is None}
     embedding = tables["embed"]
@@ -94,14 +94,14 @@ def _account(
     return unexpected_keys.account(spare, embedding.tensor if tied else None, values=values)
 
 
-def _mapped(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
+def _mapped(transformer: Transformer, tensors: Mapping[str, Tensor]) -> list[Mapped]:
     unexpected_keys.refuse_other_formats(tensors)
-    params, saved_as = decoder.params(), by_bare_name(tensors)
+    params, saved_as = transformer.params(), by_bare_name(tensors)
     if HEAD not in {bare(name) for param in params for name in param.sources} and HEAD in saved_as:
         # Of two tied tensors, a file may keep either.
         saved_as.setdefault(bare(next(iter(params[0].sources))), saved_as[HEAD])
     problems: list[str] = []
-    mapped = [Mapped(p, list(_pieces(decoder, p, tensors, saved_as, problems))) for p in params]
+    mapped = [Mapped(p, list(_pieces(transformer, p, tensors, saved_as, problems))) for p in params]
     if problems:
         raise InputError(
             f"The checkpoint does not match config.json: {text.some(problems)}. Check that both "
@@ -111,7 +111,7 @@ def _mapped(decoder: Decoder, tensors: Mapping[str, Tensor]) -> list[Mapped]:
 
 
 def _pieces(
-    decoder: Decoder,
+    transformer: Transformer,
     param: Param,
     tensors: Mapping[str, Tensor],
     saved_as: Mapping[str, str],
@@ -139,7 +139,7 @@ def _pieces(
         elif tensor.dtype not in FLOATS:
             problems.append(f"{name} is {tensor.dtype} and should be bfloat16, float16 or float32")
         elif param.part.by_head:
-            attention = decoder.layers[param.layer or 0].attention
+            attention = transformer.layers[param.layer or 0].attention
             for which in range(3):
                 for head in range(attention.heads):
                     start = (3 * head + which) * attention.head_dim

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.store.mlc_limits import ANOTHER_MODEL, not_in_mlc
 
 if TYPE_CHECKING:  # `kiln check` has no numpy
@@ -20,29 +20,29 @@ _MENDED = "gemma2"
 """The family to which our bridge adds the format that it lacks."""
 
 
-def _lacking_format(decoder: Decoder, quantization: str) -> str | None:
-    name, *formats = _LACKS.get(decoder.model_type, ("",))
+def _lacking_format(transformer: Transformer, quantization: str) -> str | None:
+    name, *formats = _LACKS.get(transformer.model_type, ("",))
     return name if quantization in formats else None
 
 
 def only_ours(design: "Design") -> str | None:
     """A warning, for weights from which a device's own mlc-llm cannot compile."""
-    if design.decoder.only_ours:
-        return not_in_mlc(design.decoder.only_ours)
-    name = _lacking_format(design.decoder, design.quantization)
+    if design.transformer.only_ours:
+        return not_in_mlc(design.transformer.only_ours)
+    name = _lacking_format(design.transformer, design.quantization)
     return not_in_mlc(name, design.quantization) if name else None
 
 
-def uncompilable(decoder: Decoder, quantization: str) -> str | None:
+def uncompilable(transformer: Transformer, quantization: str) -> str | None:
     """What of a model even our bridge cannot make mlc-llm compile."""
-    name = _lacking_format(decoder, quantization) if decoder.model_type != _MENDED else None
-    return decoder.only_ours or (name and f"{name} in {quantization}")
+    name = _lacking_format(transformer, quantization) if transformer.model_type != _MENDED else None
+    return transformer.only_ours or (name and f"{name} in {quantization}")
 
 
-def of_rope(decoder: Decoder) -> str | None:
+def of_rope(transformer: Transformer) -> str | None:
     """How mlc-llm would get the model's rotary embeddings wrong, if it would."""
-    model_type = decoder.model_type
-    ropes = [layer.attention.rope for layer in decoder.layers if layer.attention.rope]
+    model_type = transformer.model_type
+    ropes = [layer.attention.rope for layer in transformer.layers if layer.attention.rope]
     if any(rope != ropes[0] for rope in ropes):
         return f"mlc-llm gives all of {model_type}'s layers one rope, and this model has two"
     if lacking := {rope.kind for rope in ropes} - {"default", _ROPES.get(model_type)}:
@@ -50,15 +50,15 @@ def of_rope(decoder: Decoder) -> str | None:
     return None
 
 
-def unapplied_window(decoder: Decoder, overrides: dict[str, int]) -> int | None:
+def unapplied_window(transformer: Transformer, overrides: dict[str, int]) -> int | None:
     """The sliding window that mlc-llm ignores. Its library is exact only inside that."""
-    windows = filter(None, (layer.attention.window for layer in decoder.layers))
+    windows = filter(None, (layer.attention.window for layer in transformer.layers))
     return None if overrides.get("sliding_window_size", -1) > 0 else min(windows, default=None)
 
 
 def limits(design: "Design", overrides: dict[str, int]) -> dict[str, int]:
     """The context and chunk, below the version's own, at which mlc-llm's library is exact."""
-    window = unapplied_window(design.decoder, overrides)
+    window = unapplied_window(design.transformer, overrides)
     if not window or window >= design.limits.context:
         return {}
     chunk = min(design.limits.prefill_chunk, window)
@@ -67,19 +67,19 @@ def limits(design: "Design", overrides: dict[str, int]) -> dict[str, int]:
 
 def of_library(design: "Design", overrides: dict[str, int]) -> str | None:
     """How mlc-llm's library departs from the model, whether a builder or a device compiles it."""
-    decoder = design.decoder
-    if uncompilable(decoder, design.quantization):
+    transformer = design.transformer
+    if uncompilable(transformer, design.quantization):
         return None
-    if rope := of_rope(decoder):
+    if rope := of_rope(transformer):
         return f"{ANOTHER_MODEL}: {rope}."
     if not (lower := limits(design, overrides)):
         return None
-    capped = any(layer.attention.cap for layer in decoder.layers)
+    capped = any(layer.attention.cap for layer in transformer.layers)
     words = (
         f"A library from mlc-llm is this model{', less its attention cap,' if capped else ''} for "
         f"{lower['context_window_size']} tokens, its sliding window, and the mlc compiler ends it "
         f"there. The tvm compiler's has all {design.limits.context}."
     )
-    if "sliding_window_size" in decoder.mlc_config:
+    if "sliding_window_size" in transformer.mlc_config:
         words += " The override sliding_window_size gives mlc-llm's own window."
     return words

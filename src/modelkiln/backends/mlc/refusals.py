@@ -6,7 +6,7 @@ from modelkiln import families
 from modelkiln.backends.mlc import limitations
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.manifest import BuildSpec
 from modelkiln.targets import Target
 
@@ -94,23 +94,25 @@ def cannot_load(found: Mlc, target: Target, functions: list[str]) -> str:
     )
 
 
-def _require_same_model(decoder: Decoder, quantization: str, overrides: dict[str, int]) -> None:
+def _require_same_model(
+    transformer: Transformer, quantization: str, overrides: dict[str, int]
+) -> None:
     context = overrides.get("context_window_size")
-    if what := limitations.uncompilable(decoder, quantization):
+    if what := limitations.uncompilable(transformer, quantization):
         raise InputError(f"mlc-llm cannot compile {what}. Use the tvm compiler.")
-    if "positions" in decoder.parts and context not in (None, decoder.context):
+    if "positions" in transformer.parts and context not in (None, transformer.context):
         raise InputError(
             f"mlc-llm sizes this model's position table by its context, which must stay "
-            f"{decoder.context}. Remove the limit, or use the tvm compiler."
+            f"{transformer.context}. Remove the limit, or use the tvm compiler."
         )
-    if rope := limitations.of_rope(decoder):
+    if rope := limitations.of_rope(transformer):
         raise InputError(f"{rope}. Use the tvm compiler.")
     if context == -1 and overrides.get("sliding_window_size", -1) == -1:
         raise InputError(
             "context_window_size -1 needs the override sliding_window_size beside it. Add that, "
             "or give a positive size."
         )
-    window = limitations.unapplied_window(decoder, overrides)
+    window = limitations.unapplied_window(transformer, overrides)
     if window and context and context > window:
         raise InputError(
             f"A context of {context} goes past this model's sliding window of {window}, which "

@@ -8,7 +8,7 @@ from modelkiln._util.machine import require_disk
 from modelkiln.backends.base import Converter
 from modelkiln.backends.native import refusals
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.source import gptq
@@ -21,7 +21,7 @@ class NativeConverter(Converter):
     merges = True
 
     @cached_property
-    def _decoder(self) -> Decoder:
+    def _transformer(self) -> Transformer:
         return families.describe(self.source.config)
 
     def claims(self) -> bool:
@@ -55,7 +55,7 @@ class NativeConverter(Converter):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(t.file_bytes for t in stored_tensors(self._decoder, self.quantization))
+        return sum(t.file_bytes for t in stored_tensors(self._transformer, self.quantization))
 
     def convert(self, method: Method, folder: Path, finished: Finished) -> None:
         method.write(self.source, self.quantization, folder, self.settings, finished)

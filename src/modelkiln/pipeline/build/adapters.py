@@ -117,13 +117,13 @@ class _Maker:
         return records
 
     def _write(self, name: str, adapter: UnmergedAdapter) -> Adapter:
-        folder, decoder, planned = (
+        folder, transformer, planned = (
             self.attempt.folder,
-            self.design.decoder,
+            self.design.transformer,
             self.plan.adapters[name],
         )
         files = [adapter_weights_file(name), adapter_settings_file(name)]
-        convert_adapter(decoder, adapter, self.basis, folder / files[0])
+        convert_adapter(transformer, adapter, self.basis, folder / files[0])
         changes = {}
         if planned.prompt:
             prompts = self.model.prompt, planned.prompt.load(self.model.vocabulary)
@@ -133,14 +133,14 @@ class _Maker:
         for licence in adapter.source.licence_files:
             files.append(f"{ADAPTER}{name}.{licence}")
             shutil.copyfile(adapter.source.fetch([licence]) / licence, folder / files[-1])
-        ranks = ranks_of(decoder, adapter)
+        ranks = ranks_of(transformer, adapter)
         return Adapter(
             key=planned.key,
             source=self.plan.spec.adapters[name].source,
             commit=planned.commit,
             license=planned.license,
             rank=max(ranks),
-            memory=loaded_bytes(ranks, [module.shape for module in lora_modules(decoder)]),
+            memory=loaded_bytes(ranks, [module.shape for module in lora_modules(transformer)]),
             warnings=planned.warnings,
             files=files,
         )

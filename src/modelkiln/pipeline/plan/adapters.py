@@ -4,7 +4,7 @@ from functools import cached_property
 
 from modelkiln.checks import answers
 from modelkiln.errors import InputError, about
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.manifest.builds import AdapterSpec
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.build_plan import AdapterPlan, PromptFormat
@@ -27,9 +27,9 @@ class ResolvedAdapter:
     """Its key needs only its config and commit, so the rest is read late."""
 
     def __init__(
-        self, name: str, spec: AdapterSpec, base: Source, source: Source, decoder: Decoder
+        self, name: str, spec: AdapterSpec, base: Source, source: Source, transformer: Transformer
     ) -> None:
-        self.spec, self._subject, self._decoder = spec, f"Its adapter {name}", decoder
+        self.spec, self._subject, self._transformer = spec, f"Its adapter {name}", transformer
         if isinstance(base, AdaptedSource):
             raise InputError(
                 f"{base.adapter.label} is itself an adapter. Give its base as the model."
@@ -42,16 +42,18 @@ class ResolvedAdapter:
     @cached_property
     def _ranks(self) -> list[int]:
         with about(self._subject):
-            return conversion.ranks_of(self._decoder, self._unmerged)
+            return conversion.ranks_of(self._transformer, self._unmerged)
 
     @property
     def memory(self) -> int:
-        return loaded_bytes(self._ranks, [module.shape for module in lora_modules(self._decoder)])
+        return loaded_bytes(
+            self._ranks, [module.shape for module in lora_modules(self._transformer)]
+        )
 
     @property
     def file_bytes(self) -> int:
         """About the size of its files in a version."""
-        pairs = zip(self._ranks, lora_modules(self._decoder), strict=True)
+        pairs = zip(self._ranks, lora_modules(self._transformer), strict=True)
         return sum(4 + 2 * rank * (sum(module.shape) + 1) for rank, module in pairs) + 2500
 
     def own_prompt(self, model: SourceModel) -> Prompt | None:
@@ -87,7 +89,7 @@ class ResolvedAdapter:
         """Refuse an adapter that was saved with other tokens or another template than its base."""
         if self._unmerged.source.files.isdisjoint({*TOKENIZER_FILES, *TEMPLATE_FILES}):
             return
-        vocabulary = read_vocabulary(self._unmerged.merged, self._decoder.vocab_size)
+        vocabulary = read_vocabulary(self._unmerged.merged, self._transformer.vocab_size)
         if vocabulary.ids != model.vocabulary.ids:
             raise cannot_keep_apart("its tokenizer has other tokens than the base's")
         own = choose_prompt(model.spec, vocabulary).prompter(vocabulary)

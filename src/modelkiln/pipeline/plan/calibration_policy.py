@@ -14,7 +14,7 @@ from modelkiln._util.text import duration, size
 from modelkiln.backends.base import Converter
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import CALIBRATED_QUANTIZATIONS
 from modelkiln.quantization import METHODS, Method
@@ -58,19 +58,21 @@ class Builder:
         memory = TypeAdapter(ByteSize).validate_python(f"{given}B") if given else None
         return cls(settings.pod_cpus, settings.gpus > 0, memory, timeout, has_torch)
 
-    def seconds(self, method: Method, decoder: Decoder) -> float:
+    def seconds(self, method: Method, transformer: Transformer) -> float:
         """An estimate of how long a method calibrates here."""
-        return method.work(decoder) / (cost.GPU_SPEED if self.gpu else self.cores * cost.CORE_SPEED)
+        return method.work(transformer) / (
+            cost.GPU_SPEED if self.gpu else self.cores * cost.CORE_SPEED
+        )
 
-    def wants(self, method: Method, decoder: Decoder, settings: Settings) -> bool:
+    def wants(self, method: Method, transformer: Transformer, settings: Settings) -> bool:
         """Whether a method's effort is within KILN_CALIBRATION, or under `auto` is worth it."""
         if method.effort == "light" or settings.calibration in ("light", "full"):
             return method.effort in ("light", settings.calibration)
-        return self.gpu or method.work(decoder) <= _SMALL
+        return self.gpu or method.work(transformer) <= _SMALL
 
-    def obstacle(self, method: Method, decoder: Decoder) -> str | None:
+    def obstacle(self, method: Method, transformer: Transformer) -> str | None:
         """Why this builder cannot afford a method, or None if it can."""
-        seconds, memory = self.seconds(method, decoder), method.memory(decoder)
+        seconds, memory = self.seconds(method, transformer), method.memory(transformer)
         if seconds > PLANNED_SHARE * self.timeout:
             where = "a GPU" if self.gpu else f"{self.cores} CPU core{'s' if self.cores > 1 else ''}"
             return (
@@ -139,11 +141,11 @@ def choose(
         if not converter.offers(method):
             plain_because = f"only {converter.name} converts this model"
             continue
-        decoder = families.describe(converter.source.config)
-        plain_because = _inability(spec, builder, settings) or builder.obstacle(method, decoder)
-        affordable = builder.wants(method, decoder, settings) and not plain_because
+        transformer = families.describe(converter.source.config)
+        plain_because = _inability(spec, builder, settings) or builder.obstacle(method, transformer)
+        affordable = builder.wants(method, transformer, settings) and not plain_because
         if affordable or is_insisted_on(spec, method) or is_stored(method):
-            return Choice(method, None, builder.seconds(method, decoder), builder.gpu)
+            return Choice(method, None, builder.seconds(method, transformer), builder.gpu)
     raise InputError(f"{converter.name} has no method for {spec.quantization}. Choose another.")
 
 

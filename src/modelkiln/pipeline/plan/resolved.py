@@ -104,9 +104,9 @@ class ResolvedBuild:
 
     def _resolve_adapters(self, sources: Mapping[str, Source]) -> dict[str, ResolvedAdapter]:
         offline.require_lora_base(self.spec, self.source.config)
-        decoder = families.describe(self.source.config)
+        transformer = families.describe(self.source.config)
         return {
-            name: ResolvedAdapter(name, spec, self.source, sources[name], decoder)
+            name: ResolvedAdapter(name, spec, self.source, sources[name], transformer)
             for name, spec in self.spec.adapters.items()
         }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from modelkiln.backends import memory
 from modelkiln.backends.base import Compiler
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.pipeline.plan.calibration_policy import Choice
 from modelkiln.quantization import Plain
@@ -20,10 +20,10 @@ def memory_to_extend(model: SourceModel, compilers: Iterable[Compiler]) -> int:
     return _GIB + max(compiling, model.converter.weight_bytes * 5 // 4 + _GIB)
 
 
-def _to_run_the_source(decoder: Decoder) -> int:
+def _to_run_the_source(transformer: Transformer) -> int:
     # transformers copies experts as it loads them, and leaves other weights in their files.
-    experts = sum(2 * math.prod(param.shape) for param in decoder.params() if param.experts)
-    return 16 * decoder.largest_layer + experts + 2 * _GIB
+    experts = sum(2 * math.prod(param.shape) for param in transformer.params() if param.experts)
+    return 16 * transformer.largest_layer + experts + 2 * _GIB
 
 
 def memory_to_convert(
@@ -36,12 +36,12 @@ def memory_to_convert(
     compiling = sum(compiler.memory for compiler in compilers)
     if model.design is None:
         return 2 * _GIB + compiling + model.source.weight_bytes * 3 // 2
-    decoder = model.design.decoder
+    transformer = model.design.transformer
     running = memory.estimate(model.design).weights * 5 // 4 + _GIB
-    measuring = _to_run_the_source(decoder) if measure else 0
+    measuring = _to_run_the_source(transformer) if measure else 0
     # A pod that has fitted a node so far must still fit it, so it asks for no more than that.
     on_gpu = choice.on_gpu and not model.spec.calibrate
-    converting = measuring if on_gpu else choice.method.memory(decoder)
+    converting = measuring if on_gpu else choice.method.memory(transformer)
     return _GIB + max(compiling + converting, running, measuring)
 
 
@@ -64,10 +64,10 @@ def memory_for_cases(
     """The bytes to answer cases of up to `longest` tokens, with one model loaded at a time."""
     if model.design is None:
         return 2 * _GIB + _larger_weights(model, served) * 3 // 2
-    needs, decoder = memory.estimate(model.design), model.design.decoder
+    needs, transformer = memory.estimate(model.design), model.design.transformer
     cache = needs.kv_cache * longest // model.context
     running = max(needs.weights, _larger_weights(model, served)) * 5 // 4 + _GIB + cache
-    return _GIB + max(running, _to_run_the_source(decoder) + 2 * cache if with_source else 0)
+    return _GIB + max(running, _to_run_the_source(transformer) + 2 * cache if with_source else 0)
 
 
 def disk_for_cases(model: SourceModel, served: Version | None) -> int:

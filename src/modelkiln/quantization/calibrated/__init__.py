@@ -10,7 +10,7 @@ from typing import Literal
 from modelkiln import families
 from modelkiln._util.tensors import Tensor
 from modelkiln.errors import InputError, KilnError
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
 from modelkiln.quantization.calibrated import cost
@@ -67,11 +67,11 @@ class Calibrated(Method):
         given = len(texts.calibration(self.text_file).content.encode()) / _CHARACTERS
         return min(int(given), TOKENS), WRITTEN[self.effort]
 
-    def work(self, decoder: Decoder) -> float:
-        return sum(cost.work(decoder, *self._tokens()).values())
+    def work(self, transformer: Transformer) -> float:
+        return sum(cost.work(transformer, *self._tokens()).values())
 
-    def memory(self, decoder: Decoder) -> int:
-        return cost.memory(decoder, *self._tokens())
+    def memory(self, transformer: Transformer) -> int:
+        return cost.memory(transformer, *self._tokens())
 
     def write(
         self,
@@ -85,15 +85,17 @@ class Calibrated(Method):
             raise InputError(
                 "Calibrating needs torch. Install modelkiln's `quality` extra, or run `make setup`."
             )
-        decoder = families.describe(source.config)
-        vocabulary = read_vocabulary(source, decoder.vocab_size)
+        transformer = families.describe(source.config)
+        vocabulary = read_vocabulary(source, transformer.vocab_size)
         content = texts.calibration(self.text_file).content
         tokens = vocabulary.loaded.encode(content, add_special_tokens=False).ids
         prefix = [] if vocabulary.bos is None else [vocabulary.bos]
-        sequences = texts.sequences(tokens, prefix, min(texts.SEQUENCE, decoder.context), TOKENS)
+        sequences = texts.sequences(
+            tokens, prefix, min(texts.SEQUENCE, transformer.context), TOKENS
+        )
         dataset = (sequences, WRITTEN[self.effort], tuple(prefix), vocabulary.active_size)
         call = partial(
-            self._run, decoder, source.tensors(), quantization, folder, settings, dataset
+            self._run, transformer, source.tensors(), quantization, folder, settings, dataset
         )
         with_torch(call, "Calibrating")
         for path in weight_files(folder):
@@ -101,7 +103,7 @@ class Calibrated(Method):
 
     def _run(
         self,
-        decoder: Decoder,
+        transformer: Transformer,
         tensors: Mapping[str, Tensor],
         quantization: str,
         folder: Path,
@@ -112,7 +114,7 @@ class Calibrated(Method):
 
         from modelkiln.quantization.calibrated.model import Calibration, CalibrationSet
 
-        calibration = Calibration(decoder, tensors, quantization, folder, settings)
+        calibration = Calibration(transformer, tensors, quantization, folder, settings)
         try:
             calibration.run(CalibrationSet(*dataset), self.label, self.limit)
         except torch.OutOfMemoryError:

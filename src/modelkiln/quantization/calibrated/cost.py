@@ -2,7 +2,7 @@
 
 import math
 
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 
 WRITTEN_LENGTH = 128
 CORE_SPEED = 20e9
@@ -15,12 +15,12 @@ _CACHE_BYTES = 2**31
 _TORCH_BYTES = 2 * 2**30
 
 
-def _matrices(decoder: Decoder) -> list[Param]:
-    return [p for p in decoder.params() if p.layer is not None and len(p.shape) == 2]
+def _matrices(transformer: Transformer) -> list[Param]:
+    return [p for p in transformer.params() if p.layer is not None and len(p.shape) == 2]
 
 
-def _tables(decoder: Decoder) -> int:
-    return decoder.vocab_size * decoder.hidden * (1 + ("head" in decoder.parts))
+def _tables(transformer: Transformer) -> int:
+    return transformer.vocab_size * transformer.hidden * (1 + ("head" in transformer.parts))
 
 
 def surveyed(tokens: int) -> int:
@@ -28,35 +28,39 @@ def surveyed(tokens: int) -> int:
     return min(max(tokens // 4, 2048), tokens)
 
 
-def work(decoder: Decoder, given: int, written: int) -> dict[str, float]:
+def work(transformer: Transformer, given: int, written: int) -> dict[str, float]:
     """The operations of each phase, for so many tokens of text and of the model's own writing."""
-    matrices, tokens, hidden = _matrices(decoder), given + written, decoder.hidden
+    matrices, tokens, hidden = _matrices(transformer), given + written, transformer.hidden
     shapes = [param.shape for param in matrices]
-    body, tables = sum(map(math.prod, shapes)), _tables(decoder)
-    used = sum(map(decoder.used_weights, matrices))
+    body, tables = sum(map(math.prod, shapes)), _tables(transformer)
+    used = sum(map(transformer.used_weights, matrices))
     solving = sum((4 * rows + columns / 2) * columns**2 for rows, columns in shapes)
     return {
-        "writing": 3 * written * (used + decoder.vocab_size * hidden),
-        "survey": 0 if "head" in decoder.parts else used * (2 * (surveyed(tokens) + 1024) + 200),
+        "writing": 3 * written * (used + transformer.vocab_size * hidden),
+        "survey": 0
+        if "head" in transformer.parts
+        else used * (2 * (surveyed(tokens) + 1024) + 200),
         "tables": tables * (4 * hidden + _PER_WEIGHT),
         "layers": used * 7 * tokens + body * (2 * hidden + _PER_WEIGHT) + solving,
     }
 
 
-def _cache_bytes(decoder: Decoder) -> int:
-    return sum(8 * WRITTEN_LENGTH * layer.attention.key_width for layer in decoder.layers)
+def _cache_bytes(transformer: Transformer) -> int:
+    return sum(8 * WRITTEN_LENGTH * layer.attention.key_width for layer in transformer.layers)
 
 
-def writing_batch(decoder: Decoder) -> int:
-    return max(_CACHE_BYTES // _cache_bytes(decoder), 1)
+def writing_batch(transformer: Transformer) -> int:
+    return max(_CACHE_BYTES // _cache_bytes(transformer), 1)
 
 
-def memory(decoder: Decoder, given: int, written: int) -> int:
+def memory(transformer: Transformer, given: int, written: int) -> int:
     """Calibration's peak bytes: for a layer with its Hessian, or for the whole model in 8 bits."""
-    widest = max(layer.mlp.intermediate for layer in decoder.layers)
-    states = 4 * (given + written) * (9 * decoder.hidden + widest)
-    rounding = 24 * decoder.largest_layer + 24 * widest**2 + states
-    whole = sum(math.prod(param.shape) for param in _matrices(decoder)) + 2 * _tables(decoder)
-    caches = min(written // WRITTEN_LENGTH, writing_batch(decoder)) * _cache_bytes(decoder)
-    writing = whole + caches + 8 * decoder.largest_layer if written else 0
+    widest = max(layer.mlp.intermediate for layer in transformer.layers)
+    states = 4 * (given + written) * (9 * transformer.hidden + widest)
+    rounding = 24 * transformer.largest_layer + 24 * widest**2 + states
+    whole = sum(math.prod(param.shape) for param in _matrices(transformer)) + 2 * _tables(
+        transformer
+    )
+    caches = min(written // WRITTEN_LENGTH, writing_batch(transformer)) * _cache_bytes(transformer)
+    writing = whole + caches + 8 * transformer.largest_layer if written else 0
     return _TORCH_BYTES + max(rounding, writing)

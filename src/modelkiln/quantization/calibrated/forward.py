@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.families.layer import SPLIT, Attention
 from modelkiln.reference.layerwise import times
 
@@ -76,12 +76,12 @@ def _eager_attention(
 class Forward:
     def __init__(
         self,
-        decoder: Decoder,
+        transformer: Transformer,
         reader: Callable[[Param, int, int], torch.Tensor],
         device: torch.device,
     ) -> None:
-        self.decoder, self.reader, self.device = decoder, reader, device
-        self.params = decoder.params()
+        self.transformer, self.reader, self.device = transformer, reader, device
+        self.params = transformer.params()
         self.tables = {p.role: p for p in self.params if p.role in TABLES}
         self.head = self.tables.get("head", self.tables["embed"])
 
@@ -99,15 +99,15 @@ class Forward:
         return tensors
 
     def embed(self, tables: Tensors, ids: torch.Tensor, start: int = 0) -> torch.Tensor:
-        states: torch.Tensor = tables["embed"][ids] * self.decoder.embedding_scale
+        states: torch.Tensor = tables["embed"][ids] * self.transformer.embedding_scale
         if "positions" in tables:
             states += tables["positions"][torch.arange(ids.shape[1], device=ids.device) + start]
         return states
 
     def norm(self, tensors: Tensors, role: str, x: torch.Tensor) -> torch.Tensor:
-        if self.decoder.norm == "layer":
+        if self.transformer.norm == "layer":
             x = x - x.mean(-1, keepdim=True)
-        x = x * (x.square().mean(-1, keepdim=True) + self.decoder.norm_epsilon).rsqrt()
+        x = x * (x.square().mean(-1, keepdim=True) + self.transformer.norm_epsilon).rsqrt()
         x = x.mul_(tensors[role])
         return x.add_(tensors[f"{role}.bias"]) if f"{role}.bias" in tensors else x
 
@@ -118,16 +118,16 @@ class Forward:
 
     def added(self, number: int, tensors: Tensors, role: str, y: torch.Tensor) -> torch.Tensor:
         """What the residual stream gets of the output of `out` or `down`."""
-        y = y * self.decoder.layers[number].residual_scale
+        y = y * self.transformer.layers[number].residual_scale
         return self.norm(tensors, POST_NORMS[role], y) if POST_NORMS[role] in tensors else y
 
     def final_logits(self, products: torch.Tensor) -> torch.Tensor:
         """The output layer's products, scaled and capped."""
-        logits, cap = products * self.decoder.logit_scale, self.decoder.logit_cap
+        logits, cap = products * self.transformer.logit_scale, self.transformer.logit_cap
         return torch.tanh(logits / cap) * cap if cap else logits
 
     def _rope(self, number: int, heads: torch.Tensor, start: int) -> torch.Tensor:
-        rope = self.decoder.layers[number].attention.rope
+        rope = self.transformer.layers[number].attention.rope
         if rope is None:
             return heads
         steps, gain = rope.table(1)
@@ -141,7 +141,7 @@ class Forward:
         self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
     ) -> torch.Tensor:
         """Attention up to its output projection: the input of `out`."""
-        shape = self.decoder.layers[number].attention
+        shape = self.transformer.layers[number].attention
         qkv = self.linear(tensors, "qkv", self.norm(tensors, "attention_norm", x))
         heads = qkv.unflatten(-1, (-1, shape.head_dim)).transpose(1, 2)
         turned = heads[:, : -shape.kv_heads]
@@ -165,11 +165,11 @@ class Forward:
 
     def mlp_input(self, number: int, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
         """Which state the MLP reads: that before attention was added, or after."""
-        return before if self.decoder.layers[number].parallel_residual else after
+        return before if self.transformer.layers[number].parallel_residual else after
 
     def activate(self, number: int, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
         """The input of `down`, from that of `up`."""
-        mlp = self.decoder.layers[number].mlp
+        mlp = self.transformer.layers[number].mlp
         y = self.linear(tensors, "up", x)
         gate = y[..., : mlp.intermediate]
         if mlp.activation == "silu":
@@ -182,7 +182,7 @@ class Forward:
         self, number: int, tensors: Tensors, x: torch.Tensor
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For each expert, the rows of `x` that go to it, and its share in each one's output."""
-        experts = self.decoder.layers[number].mlp.experts
+        experts = self.transformer.layers[number].mlp.experts
         assert experts
         shares, ids = times(x, tensors["router"]).softmax(1).topk(experts.chosen)
         if experts.renormalized:
@@ -191,8 +191,8 @@ class Forward:
         return [(rows, shares[rows, choices][:, None]) for rows, choices in places]
 
     def expert(self, number: int, tensors: Tensors, expert: int) -> Tensors:
-        mlp, own = self.decoder.layers[number].mlp, {}
-        heights = {"up": mlp.intermediate * (1 + mlp.gated), "down": self.decoder.hidden}
+        mlp, own = self.transformer.layers[number].mlp, {}
+        heights = {"up": mlp.intermediate * (1 + mlp.gated), "down": self.transformer.hidden}
         for role, count in heights.items():
             stack, rows = tensors[role], slice(expert * count, (expert + 1) * count)
             own[role] = stack.rows(rows) if isinstance(stack, Int8Matrix) else stack[rows]

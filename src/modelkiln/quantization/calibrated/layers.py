@@ -43,7 +43,7 @@ class LayerQuantizer:
         self, forward: Forward, number: int, tensors: Tensors, forms: dict[str, Format]
     ) -> None:
         self.forward, self.number, self.forms = forward, number, forms
-        self.shape = forward.decoder.layers[number]
+        self.shape = forward.transformer.layers[number]
         self.tensors = tensors
         """The layer's tensors. Each matrix is replaced by its rounded values, unsmoothed."""
         self.matrices: dict[str, QuantizedMatrix] = {}

@@ -11,7 +11,7 @@ from modelkiln._util.machine import usable_memory
 from modelkiln._util.tensors import Tensor
 from modelkiln._util.text import size
 from modelkiln.errors import KilnError
-from modelkiln.families import Decoder, Param
+from modelkiln.families import Param, Transformer
 from modelkiln.families.layer import SPLIT
 from modelkiln.quantization.calibrated import cost, self_generation
 from modelkiln.quantization.calibrated.experts import ExpertQuantizer
@@ -55,18 +55,20 @@ class CalibrationSet:
 class Calibration:
     def __init__(
         self,
-        decoder: Decoder,
+        transformer: Transformer,
         tensors: Mapping[str, Tensor],
         quantization: str,
         folder: Path,
         settings: Settings,
     ) -> None:
-        self.decoder, self.quantization, self.folder = decoder, quantization, folder
+        self.transformer, self.quantization, self.folder = transformer, quantization, folder
         self.kernels = Kernels(settings.cache)
-        mapped = {item.param.name: item for item in map_checkpoint(decoder, tensors)}
+        mapped = {item.param.name: item for item in map_checkpoint(transformer, tensors)}
         device = start_torch(settings.thread_count)
-        self.forward = Forward(decoder, lambda p, *rows: self._read(mapped[p.name], *rows), device)
-        self.writer = ShardWriter(folder, stored_tensors(decoder, quantization), lambda _: None)
+        self.forward = Forward(
+            transformer, lambda p, *rows: self._read(mapped[p.name], *rows), device
+        )
+        self.writer = ShardWriter(folder, stored_tensors(transformer, quantization), lambda _: None)
         self.stored = stored_reader(self.writer.tensors(), quantization)
 
     def _read(self, item: Mapped, start: int, stop: int) -> torch.Tensor:
@@ -78,15 +80,15 @@ class Calibration:
 
     def run(self, dataset: CalibrationSet, label: str = "", limit: float | None = None) -> None:
         """Calibrate and write the shards. It fails early if it will not fit `limit` seconds."""
-        forward, decoder = self.forward, self.decoder
+        forward, transformer = self.forward, self.transformer
         texts = [torch.tensor(dataset.sequences, device=forward.device)]
-        needed = cost.memory(decoder, texts[0].numel(), dataset.written)
+        needed = cost.memory(transformer, texts[0].numel(), dataset.written)
         if limit and forward.device.type == "cpu" and needed > usable_memory():
             raise KilnError(
                 f"Calibrating without a GPU that torch can use needs {size(needed)} of memory, "
                 f"and has {size(usable_memory())}. Give it more, or check the GPU's driver."
             )
-        progress = Progress(label, cost.work(decoder, texts[0].numel(), dataset.written), limit)
+        progress = Progress(label, cost.work(transformer, texts[0].numel(), dataset.written), limit)
         if dataset.written:
             prefix, active = list(dataset.prefix), dataset.active_vocab_size
             texts.append(self_generation.write(forward, prefix, active, dataset.written, progress))
@@ -95,14 +97,14 @@ class Calibration:
         rotation, last = self._choose_rotation(texts, label, progress)
         self._write_vectors(None, rotation.final)
         exact, rough = self._first_states(rotation, batches, last, progress)
-        for number in range(len(decoder.layers)):
+        for number in range(len(transformer.layers)):
             exact, rough = self._layer(number, rotation, exact, rough)
-            progress.advance("layers", 1 / len(decoder.layers))
+            progress.advance("layers", 1 / len(transformer.layers))
         if head := forward.tables.get("head"):
             last = torch.cat([x.flatten(0, 1) for x in rough])
             self._table(head, rotation, last, torch.zeros(0, dtype=torch.long), progress)
         self.writer.close()
-        if not decoder.has_experts:
+        if not transformer.has_experts:
             changes = {key: tensor.cpu().numpy() for key, tensor in rotation.changes.items()}
             ChangeOfBasis(changes).save(self.folder)
 
@@ -111,9 +113,9 @@ class Calibration:
     ) -> tuple[Rotation, torch.Tensor | None]:
         """The rotation and, for a model with a tied embedding, its last states in that basis."""
         forward, final = self.forward, self.forward.read(None)
-        rotate = can_rotate(self.decoder, final)
+        rotate = can_rotate(self.transformer, final)
         if "head" in forward.tables:
-            return Rotation(self.decoder, final, rotate=rotate), None
+            return Rotation(self.transformer, final, rotate=rotate), None
         length = texts[-1].shape[1]
         pieces = [p for text in texts for p in text.split(length, 1) if p.shape[1] == length]
         ids = torch.cat(pieces)
@@ -124,7 +126,7 @@ class Calibration:
             verdict = "it is rotated" if rotate else "it is not"
             log.info("%s: to rotate it costs a KL of %.3f, so %s", label, found.kl, verdict)
         rotation = Rotation(
-            self.decoder, final, rotate=rotate, stretch=found.stretch if rotate else None
+            self.transformer, final, rotate=rotate, stretch=found.stretch if rotate else None
         )
         return rotation, rotation.states(found.last.flatten(0, 1))
 
@@ -155,7 +157,7 @@ class Calibration:
     ) -> torch.Tensor:
         """Quantize and write an embedding or head. Returns the `wanted` rows, exact and rounded."""
         forward, is_head = self.forward, param == self.forward.head
-        hessian = torch.eye(self.decoder.hidden, device=forward.device)
+        hessian = torch.eye(self.transformer.hidden, device=forward.device)
         if is_head and last is not None:
             inputs = forward.norm(rotation.final, "final_norm", last).T.contiguous()
             # Their mean can be a hundred times their spread, and must not set the damping.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from modelkiln.families import Decoder
+from modelkiln.families import Transformer
 from modelkiln.quantization.calibrated.forward import POST_NORMS, Tensors
 from modelkiln.reference.layerwise import times
 
@@ -24,13 +24,13 @@ _MAX_NOISE = 2
 """How much undoing a stretch may multiply the variance of the embeddings' rounding."""
 
 
-def can_rotate(decoder: Decoder, final: Tensors) -> bool:
+def can_rotate(transformer: Transformer, final: Tensors) -> bool:
     """Whether every norm's gains can be folded into a matrix, as rotating the stream needs."""
-    roles = {role for layer in decoder.layers for role in layer.parts}
+    roles = {role for layer in transformer.layers for role in layer.parts}
     gains = final["final_norm"].abs()
     if "final_norm.bias" in final and not gains.min() > _LEAST_GAIN * gains.median():
         return False
-    if "head" not in decoder.parts and not (gains**2).mean() * (gains**-2).mean() <= _MAX_NOISE:
+    if "head" not in transformer.parts and not (gains**2).mean() * (gains**-2).mean() <= _MAX_NOISE:
         return False
     return bool(gains.median() > 0) and roles.isdisjoint(POST_NORMS.values())
 
@@ -63,12 +63,17 @@ class Stretch:
 
 class Rotation:
     def __init__(
-        self, decoder: Decoder, final: Tensors, *, rotate: bool, stretch: Stretch | None = None
+        self,
+        transformer: Transformer,
+        final: Tensors,
+        *,
+        rotate: bool,
+        stretch: Stretch | None = None,
     ) -> None:
         """`final` is the source's final norm. A tied model that is rotated needs a `stretch`."""
-        self._decoder, self._stretch, self.final = decoder, stretch, final
+        self._transformer, self._stretch, self.final = transformer, stretch, final
         gains = final["final_norm"]
-        self._matrix = random_rotation(decoder.hidden, gains.device) if rotate else None
+        self._matrix = random_rotation(transformer.hidden, gains.device) if rotate else None
         self._factors = gains / gains.abs().median()
         self.changes: Tensors = {}
         """What has been done so far, by the keys of a ChangeOfBasis."""
@@ -106,14 +111,14 @@ class Rotation:
                 tensors["router"] = self.states(tensors["router"] * tensors[norm])
             tensors[norm].fill_(1)
         for role in POST_NORMS:
-            each = tensors[role].split(self._decoder.hidden)  # one, or one for each expert
+            each = tensors[role].split(self._transformer.hidden)  # one, or one for each expert
             tensors[role] = torch.cat([times(self._matrix, matrix.T) for matrix in each])
             if f"{role}.bias" in tensors:
                 tensors[f"{role}.bias"] = self.states(tensors[f"{role}.bias"])
         return tensors
 
     def _rotate_values(self, number: int, tensors: Tensors) -> None:
-        shape = self._decoder.layers[number].attention
+        shape = self._transformer.layers[number].attention
         turn = random_rotation(shape.head_dim, tensors["out"].device)
         self.changes[f"values.{shape.head_dim}"] = turn
         for name in tensors.keys() & {"qkv", "qkv.bias"}:

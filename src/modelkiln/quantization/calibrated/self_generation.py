@@ -30,18 +30,18 @@ def write(
     forward: Forward, prefix: list[int], active: int, tokens: int, progress: Progress
 ) -> torch.Tensor:
     """Sample about `tokens` ids below `active`, in sequences that start with `prefix`."""
-    decoder, device = forward.decoder, forward.device
+    transformer, device = forward.transformer, forward.device
     outer = forward.read(None) | {r: _int8_table(forward, p) for r, p in forward.tables.items()}
-    layers = [_int8_layer(forward, number) for number in range(len(decoder.layers))]
-    length, random = min(WRITTEN_LENGTH, decoder.context), torch.Generator().manual_seed(0)
+    layers = [_int8_layer(forward, number) for number in range(len(transformer.layers))]
+    length, random = min(WRITTEN_LENGTH, transformer.context), torch.Generator().manual_seed(0)
     ids = torch.zeros(max(tokens // WRITTEN_LENGTH, 1), length, dtype=torch.long)
     # The earlier half of a vocabulary is its commoner half.
     starts = torch.randint(max(active // 2, 1), (len(ids),), generator=random)
     ids[:, : len(prefix)], ids[:, len(prefix)] = torch.tensor(prefix, dtype=torch.long), starts
     ids, draws = ids.to(device), torch.rand(ids.shape, generator=random).to(device)
-    size = writing_batch(decoder)
+    size = writing_batch(transformer)
     for batch, chances in zip(ids.split(size), draws.split(size), strict=True):
-        shapes = (layer.attention for layer in decoder.layers)
+        shapes = (layer.attention for layer in transformer.layers)
         caches = [draws.new_empty(2, len(batch), a.kv_heads, length, a.head_dim) for a in shapes]
         for at in range(length - 1):
             x = forward.embed(outer, batch[:, at : at + 1], at)

@@ -57,14 +57,14 @@ def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
     middle = forward.mlp_input(0, states, forward.steps(0, forward.read(0), states)[1])
     stretches = _stretches(factors, states, middle)
     trials = [states[_TRIAL] * factors] * len(stretches)
-    for number in range(len(forward.decoder.layers)):
+    for number in range(len(forward.transformer.layers)):
         tensors = forward.read(number)
         trials = [
             forward.steps(number, tensors if number else stretch.first_layer(tensors), x)[-1]
             for stretch, x in zip(stretches, trials, strict=True)
         ]
         states = torch.cat([forward.steps(number, tensors, x)[-1] for x in states.split(4)])
-        progress.advance("survey", 1 / len(forward.decoder.layers))
+        progress.advance("survey", 1 / len(forward.transformer.layers))
     exact = _log_probabilities(forward, states[_TRIAL])
     gaps = ((exact.exp() * (exact - _log_probabilities(forward, x))).sum(-1) for x in trials)
     costs = [float(gap.clamp(max=_CHANCE).mean()) for gap in gaps]

@@ -110,7 +110,7 @@ class TextChoice(Choice):
     def __init__(self, request: Request, model: ServedModel, echo: str | None) -> None:
         """`echo` is the prompt's text, if the choice begins with that."""
         self.request, self._model, self._echo = request, model, echo
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._transformer = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._offset = 0
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
@@ -154,5 +154,5 @@ class TextChoice(Choice):
 
     def _next_offset(self, token: int) -> int:
         start = max(self._offset, 0)
-        self._offset += len(self._decoder.decode(self._model.token_bytes[token]))
+        self._offset += len(self._transformer.decode(self._model.token_bytes[token]))
         return start

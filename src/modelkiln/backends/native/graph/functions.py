@@ -11,7 +11,7 @@ from modelkiln.backends.native.graph import operators
 from modelkiln.backends.native.graph.kv_cache import add_cache_creator, cached_attention
 from modelkiln.backends.native.graph.layers import Layers
 from modelkiln.backends.native.ops import sampling
-from modelkiln.families.decoder import MAX_BATCH
+from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.runtime.engine.draws import SAMPLER
 from modelkiln.tir import Expr, relax, size
 
@@ -36,7 +36,7 @@ class Graph(Layers):
         return max(self.design.limits.prefill_chunk, MAX_BATCH)
 
     def module(self) -> Any:
-        vocab = self.decoder.vocab_size
+        vocab = self.transformer.vocab_size
         with self.target:
             ids = tensor("ids", (size("tokens"),), "int32")
             self._function("embed", [ids], partial(self._lookup, "embed"), weights=True)
@@ -54,7 +54,7 @@ class Graph(Layers):
                 sampler = cuda_sampling.kernel(self.design.active_vocab_size)
                 self.builder.add_func(sampler.with_attr("global_symbol", SAMPLER), SAMPLER)
         with self.builder.function("alloc_embedding_tensor", []):
-            shape = relax.ShapeExpr([self._most_tokens, self.decoder.hidden])
+            shape = relax.ShapeExpr([self._most_tokens, self.transformer.hidden])
             self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
         add_metadata(self.builder, self._metadata())
         return self.builder.finalize()
@@ -63,11 +63,11 @@ class Graph(Layers):
         add_cache_creator(self.builder, self.design, self.dtype, self.target)
 
     def _metadata(self) -> dict[str, object]:
-        decoder, limits = self.decoder, self.design.limits
+        transformer, limits = self.transformer, self.design.limits
         attention = cached_attention(self.design)
         lora = {"modules": [m.shape for m in self.lora_modules], "tokens": self._most_tokens}
         return {
-            "model_type": decoder.model_type,
+            "model_type": transformer.model_type,
             "quantization": self.design.quantization,
             "context_window_size": limits.context,
             "prefill_chunk_size": limits.prefill_chunk,
@@ -81,7 +81,7 @@ class Graph(Layers):
             "verifies_drafts": True,
             "samples": self.gpu,
             "kv_cache": {
-                "num_hidden_layers": len(decoder.layers),
+                "num_hidden_layers": len(transformer.layers),
                 "num_attention_heads": attention.heads,
                 "num_key_value_heads": attention.kv_heads,
                 "head_dim": attention.head_dim,
@@ -113,7 +113,7 @@ class Graph(Layers):
     ) -> Expr:
         """Adds a Relax function, whose memory is planned once, for the largest chunk and batch."""
         tokens = self._most_tokens
-        bounds = {"tokens": tokens, "batch": MAX_BATCH, "vocab": self.decoder.vocab_size}
+        bounds = {"tokens": tokens, "batch": MAX_BATCH, "vocab": self.transformer.vocab_size}
         attrs: dict[str, object] = {
             "tir_var_upper_bound": bounds,
             "relax.memory_plan_dynamic_func_output": not private,
@@ -139,7 +139,11 @@ class Graph(Layers):
         own, with fewer launches. The twins that take adapters have copies of their own, which
         leaves the base its speed, and MLC's engine its signatures.
         """
-        hidden, vocab, emit = self.decoder.hidden, self.decoder.vocab_size, self.builder.emit
+        hidden, vocab, emit = (
+            self.transformer.hidden,
+            self.transformer.vocab_size,
+            self.builder.emit,
+        )
 
         def cache() -> Expr:
             return relax.Var("cache", relax.AnyType())

@@ -24,7 +24,7 @@ _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 def cached_attention(design: Design) -> Attention:
     """The attention that the KV cache's kernels are built for. Refuses layers that differ."""
-    layers = design.decoder.layers
+    layers = design.transformer.layers
     first, *others = (layer.attention for layer in layers)
     windows = {design.window(layer) for layer in layers} - {None}
     unlike = [
@@ -38,7 +38,7 @@ def cached_attention(design: Design) -> Attention:
         raise InputError(
             f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
         )
-    rope = first.rope if design.decoder.has_fused_rope else None
+    rope = first.rope if design.transformer.has_fused_rope else None
     return replace(first, rope=rope, window=min(filter(None, windows), default=None))
 
 
@@ -131,7 +131,7 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
     from tvm.relax.frontend.nn.llm import kv_cache as stock
 
     gpu = target.kind.name == "cuda"
-    attention, layers = cached_attention(design), len(design.decoder.layers)
+    attention, layers = cached_attention(design), len(design.transformer.layers)
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     angles, gain = attention.rope.table(design.limits.context) if attention.rope else ([], 1.0)
 

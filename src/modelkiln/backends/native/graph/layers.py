@@ -36,19 +36,19 @@ class _FusedNorm:
 class Layers:
     def __init__(self, design: Design, target: Any) -> None:
         self.design = design
-        self.decoder = design.decoder
+        self.transformer = design.transformer
         self.target = target
         self.gpu: bool = target.kind.name == "cuda"
         self.dtype = main_format(design.quantization).dtype
         self.builder = relax.BlockBuilder()
-        self.stored = stored_tensors(self.decoder, design.quantization)
+        self.stored = stored_tensors(self.transformer, design.quantization)
         self._slots = {stored.name: slot for slot, stored in enumerate(self.stored)}
-        self._params = {(p.role, p.layer, p.kind): p for p in self.decoder.params()}
+        self._params = {(p.role, p.layer, p.kind): p for p in self.transformer.params()}
         self._kernels: dict[object, Expr] = {}
         self._weights: Expr = None
         self._adapters: list[Expr] = []
         """In a function that takes adapters, those of the tokens and of the rows of logits."""
-        self.lora_modules = lora_modules(self.decoder) if design.lora else []
+        self.lora_modules = lora_modules(self.transformer) if design.lora else []
 
     @property
     def _one_token(self) -> bool:
@@ -59,19 +59,19 @@ class Layers:
         return (cuda_linear if self.gpu else cpu_linear).kernel(layer)
 
     def _layers(self, x: Expr, cache: Expr) -> Expr:
-        decoder = self.decoder
+        transformer = self.transformer
         positions, learned = None, []
-        if "positions" in decoder.parts or not decoder.has_fused_rope:
+        if "positions" in transformer.parts or not transformer.has_fused_rope:
             asking = relax.call_pure_packed(
                 "vm.builtin.attention_kv_cache_get_query_positions",
                 cache,
                 ty_args=relax.TensorType((x.ty.shape[0],), "int32"),
             )
             positions = self.builder.emit(asking)
-        if "positions" in decoder.parts:
+        if "positions" in transformer.parts:
             learned.append(self._lookup("positions", positions))
-        state = self._apply(operators.widen, x, *learned, scale=decoder.embedding_scale)
-        for number, layer in enumerate(decoder.layers):
+        state = self._apply(operators.widen, x, *learned, scale=transformer.embedding_scale)
+        for number, layer in enumerate(transformer.layers):
             normed = self._norm("attention_norm", number, state, lazy=True)
             mixed = self._attend(self._heads(number, normed, positions), cache, number)
             attended = self._add(state, "out", "attention_post_norm", number, mixed)
@@ -86,10 +86,10 @@ class Layers:
 
     def _heads(self, layer: int, x: Expr, positions: Expr) -> Expr:
         """Queries, keys and values in one tensor, as the cache takes them."""
-        shape = self.decoder.layers[layer]
+        shape = self.transformer.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if self.decoder.has_fused_rope:  # the cache applies RoPE
+        if self.transformer.has_fused_rope:  # the cache applies RoPE
             return parts[0]
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
@@ -99,7 +99,7 @@ class Layers:
             attention.head_dim,
             self.dtype,
             fused=len(parts) == 1,
-            epsilon=self.decoder.norm_epsilon if gains else None,
+            epsilon=self.transformer.norm_epsilon if gains else None,
             pairs=len(angles),
             gain=gain,
         )
@@ -124,7 +124,7 @@ class Layers:
 
     def _inner(self, layer: int, x: Expr, routes: tuple[Expr, ...] = ()) -> Expr:
         """An MLP's up projection, with its gate and activation."""
-        return self._linear("up", layer, x, routes=routes, mlp=self.decoder.layers[layer].mlp)
+        return self._linear("up", layer, x, routes=routes, mlp=self.transformer.layers[layer].mlp)
 
     def _call(
         self,
@@ -146,14 +146,16 @@ class Layers:
 
     def _add(self, state: Expr, role: Role, post_norm: Role, layer: int, x: Expr) -> Expr:
         """`state` plus a block's output."""
-        if post_norm not in self.decoder.layers[layer].parts:
+        if post_norm not in self.transformer.layers[layer].parts:
             return self._linear(role, layer, x, "float32", state)
         return self._norm(post_norm, layer, self._linear(role, layer, x, "float32"), state)
 
     def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
-        attention, tokens = self.decoder.layers[layer].attention, qkv.ty.shape[0]
+        attention, tokens = self.transformer.layers[layer].attention, qkv.ty.shape[0]
         scale = attention.score_scale(layer)
-        scale *= -1 if self.design.window(self.decoder.layers[layer]) else 1  # see ops/attention
+        scale *= (
+            -1 if self.design.window(self.transformer.layers[layer]) else 1
+        )  # see ops/attention
         fused = self._reshape(
             qkv, (tokens, attention.heads + 2 * attention.kv_heads, attention.head_dim)
         )
@@ -165,9 +167,9 @@ class Layers:
         return self._reshape(self.builder.emit(mixed), (tokens, attention.query_width))
 
     def _logits(self, states: Expr) -> Expr:
-        role: Role = "head" if "head" in self.decoder.parts else "embed"
+        role: Role = "head" if "head" in self.transformer.parts else "embed"
         logits = self._linear(role, None, self._norm("final_norm", None, states), "float32")
-        limit = self.decoder.logit_cap
+        limit = self.transformer.logit_cap
         return self._apply(operators.cap, logits, limit=limit) if limit else logits
 
     def _reshape(self, x: Expr, shape: tuple[Expr, ...]) -> Expr:
@@ -200,7 +202,11 @@ class Layers:
     def _lookup(self, role: Role, ids: Expr) -> Expr:
         form = format_of(self._params[role, None, "weight"], self.design.quantization)
         return self._apply(
-            operators.lookup, ids, *self._tensors(role, None), form=form, width=self.decoder.hidden
+            operators.lookup,
+            ids,
+            *self._tensors(role, None),
+            form=form,
+            width=self.transformer.hidden,
         )
 
     def _norm(
@@ -209,9 +215,9 @@ class Layers:
         """Norms `x`. With `lazy`, only linear layers take the result, so it may be fused."""
         weights = [*self._tensors(role, layer), *self._tensors(role, layer, "bias")]
         kind = norms.Norm(
-            self.decoder.hidden,
-            centred=self.decoder.norm == "layer",
-            epsilon=self.decoder.norm_epsilon,
+            self.transformer.hidden,
+            centred=self.transformer.norm == "layer",
+            epsilon=self.transformer.norm_epsilon,
             weight_dtype=str(weights[0].ty.dtype),
             bias=len(weights) > 1,
             out_dtype=self.dtype if residual is None else "float32",
@@ -245,11 +251,11 @@ class Layers:
             bias_dtype=str(bias[0].ty.dtype) if bias else None,
             residual=residual is not None,
             experts=param.experts,
-            chosen=self.decoder.layers[layer or 0].mlp.copies if param.experts else 1,
+            chosen=self.transformer.layers[layer or 0].mlp.copies if param.experts else 1,
             activation=mlp.activation if mlp else None,
             gated=bool(mlp and mlp.gated),
             norm=norm,
-            output_scale=self.decoder.output_scale(role, layer),
+            output_scale=self.transformer.output_scale(role, layer),
             lora_rows=lora_rows,
         )
         if kind not in self._kernels:

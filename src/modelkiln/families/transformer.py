@@ -1,4 +1,4 @@
-"""One decoder, described by data. The converter, the compiler and the checks all read it."""
+"""One model, described by data. The converter, the compiler and the checks all read it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -56,7 +56,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoder:
+class Transformer:
     model_type: str
     vocab_size: int
     hidden: int
@@ -194,4 +194,4 @@ class Family(Protocol):
     def CONFIG(self) -> type[Config]:  # noqa: N802
         """The class that reads the family's config.json."""
 
-    def describe(self, raw: Mapping[str, Any]) -> Decoder: ...
+    def describe(self, raw: Mapping[str, Any]) -> Transformer: ...
