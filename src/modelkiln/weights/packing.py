@@ -32,7 +32,9 @@ def unpack(words: Array, form: Format, columns: int) -> Array:
     if form.layout == "ft":
         words = words.reshape(rows // 4, -1, 4, 2 * WORDS).swapaxes(1, 2).reshape(rows, -1)
     slots = (words[:, :, None] >> shifts).astype(np.uint8) & np.uint8(2**form.bits - 1)
-    codes: Array = slots.reshape(rows, -1, form.run)[:, :, np.argsort(order)]
+    codes: Array = slots.reshape(rows, -1, form.run)
+    if order != sorted(order):
+        codes = codes[:, :, np.argsort(order)]
     return codes.reshape(rows, -1)[:, :columns]
 
 
