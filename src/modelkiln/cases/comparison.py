@@ -9,7 +9,8 @@ from modelkiln.cases.results import FAILED, PASSED, Result, outcome, read_result
 from modelkiln.errors import DeniedError, MissingObjectError
 from modelkiln.store import Store
 from modelkiln.store.case_keys import results_key
-from modelkiln.store.records import Entry, pass_rate_in_words
+from modelkiln.store.case_records import pass_rate_in_words
+from modelkiln.store.records import Entry
 from modelkiln.store.transfer import DamagedObjectError
 
 Flip = tuple[Result, Result]

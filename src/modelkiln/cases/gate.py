@@ -11,7 +11,8 @@ from modelkiln.cases.results import FAILED, NOT_ASKED, PASSED, CaseSummary, read
 from modelkiln.errors import CheckError
 from modelkiln.store import Store
 from modelkiln.store.case_keys import results_key
-from modelkiln.store.records import CaseCounts, Paired, Version, pass_rate_in_words
+from modelkiln.store.case_records import CaseCounts, Paired, pass_rate_in_words
+from modelkiln.store.records import Version
 
 SIGNIFICANCE = 0.05
 NO_LIBRARY = (

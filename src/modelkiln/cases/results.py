@@ -11,8 +11,9 @@ from modelkiln.cases.schema import Case
 from modelkiln.manifest.chat import text_of
 from modelkiln.store import Store, builds
 from modelkiln.store.case_keys import summary_key
-from modelkiln.store.records import Record, Version
+from modelkiln.store.records import Version
 from modelkiln.store.transfer import DamagedObjectError
+from modelkiln.store.wire import Record
 
 PASSED, FAILED, NOT_ASKED = "1", "0", "-"
 _SHOWN_CHARACTERS = 2000

@@ -74,7 +74,7 @@ def evaluate(
     from modelkiln.runtime.case_prompt import require_askable
     from modelkiln.runtime.chat.dialogue import Dialogue
     from modelkiln.runtime.folder import check_folder
-    from modelkiln.store.records import pass_rate_in_words
+    from modelkiln.store.case_records import pass_rate_in_words
 
     settings = read_settings(public_key)
     total, passed = len(cases := CaseSet(file, settings, adapter=adapter)), 0

@@ -10,7 +10,8 @@ from typing import Any
 
 from modelkiln._util import text
 from modelkiln.store.base import Store
-from modelkiln.store.records import Entry, Library, Version, pass_rate_in_words, tools_in_words
+from modelkiln.store.case_records import pass_rate_in_words
+from modelkiln.store.records import Entry, Library, Version, tools_in_words
 from modelkiln.targets import adapter_settings_file
 
 Facts = dict[str, dict[str, str]]

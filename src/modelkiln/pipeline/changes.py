@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from modelkiln.cases.gate import CaseGate, hold_reason
 from modelkiln.store import Store
-from modelkiln.store.records import CaseCounts, Library, Version
+from modelkiln.store.case_records import CaseCounts
+from modelkiln.store.records import Library, Version
 from modelkiln.targets import Target
 
 Compilers = Mapping[str, str]

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from modelkiln._util.text import duration, some
 from modelkiln.pipeline.changes import Change
-from modelkiln.store.records import CaseCounts, Quality, Step
+from modelkiln.store.case_records import CaseCounts
+from modelkiln.store.records import Quality, Step
 
 
 def spared_words(manifest: str, spared: list[str]) -> list[str]:

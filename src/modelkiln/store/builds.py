@@ -6,7 +6,8 @@ from modelkiln.errors import CommitConflictError, CommitUnknownError, StoreError
 from modelkiln.store.base import Store
 from modelkiln.store.index import is_gone
 from modelkiln.store.index_records import Index
-from modelkiln.store.records import PROVENANCE, File, Prefix, Quality, R, Record, Version
+from modelkiln.store.records import PROVENANCE, File, Quality, Version
+from modelkiln.store.wire import Prefix, R, Record
 
 _TRIES = 5
 

@@ -9,8 +9,9 @@ from pydantic import Field, NonNegativeInt
 from modelkiln._util.text import some
 from modelkiln.errors import InputError
 from modelkiln.store import legacy
-from modelkiln.store.records import Entry, Name, Prefix, R, Record
+from modelkiln.store.records import Entry
 from modelkiln.store.release_state import ReleaseState
+from modelkiln.store.wire import Name, Prefix, R, Record
 
 FORMAT_VERSION = 1
 MAX_REASON = 500

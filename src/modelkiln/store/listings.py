@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from pydantic import Field
 
-from modelkiln.store.records import Record
+from modelkiln.store.wire import Record
 
 
 class Listing(Record):

@@ -1,15 +1,16 @@
-"""The wire format of a version. Keys that this release does not know are kept, for later ones."""
+"""The wire format of a version."""
 
 import secrets
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 
-from modelkiln._util.statistics import mcnemar_p, wilson_interval
 from modelkiln._util.text import file_sha256, size
 from modelkiln.store import legacy
+from modelkiln.store.case_records import CaseCounts
+from modelkiln.store.wire import Name, Prefix, Record
 from modelkiln.targets import ADAPTER, DRAFT
 
 PROVENANCE = "kiln-build.json"
@@ -18,10 +19,6 @@ DEGRADED_LOOPS = 2
 """How many more answers than the source's must loop. One can be chance, at a near tie."""
 NOT_MEASURED: Literal["not measured"] = "not measured"
 
-# No part of a path can be empty, hidden or "..", so nothing in an index leads out of a folder.
-_PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
-Name = Annotated[str, Field(pattern=rf"^{_PART}$")]
-Prefix = Annotated[str, Field(pattern=rf"^models/{_PART}/{_PART}/$")]
 Turn = tuple[int, datetime]
 """A run's place among the others: the generation from which it planned, and when."""
 
@@ -38,16 +35,6 @@ def tools_in_words(tool_calls: str | None) -> str:
     """A version's `tool_calls`, for people."""
     words = {"single": "one call in an answer", "parallel": "several calls in an answer"}
     return words.get(tool_calls, tool_calls) if tool_calls else "none"
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
-
-    def to_bytes(self) -> bytes:
-        return self.model_dump_json().encode() + b"\n"
-
-
-R = TypeVar("R", bound=Record)
 
 
 class File(Record):
@@ -268,58 +255,6 @@ class Adapter(Record):
     warnings: list[str] = []
     """Those of the version's warnings that are about it."""
     files: list[Name]
-
-
-class Paired(Record):
-    """A version's cases beside those of the version that was served when it was offered."""
-
-    version: Name
-    cases: int
-    """How many cases both have answered."""
-    won: int
-    lost: int
-    regressed: bool
-    """Whether the loss is significant."""
-    adapter: str | None = None
-    """The adapter whose cases these are, if only its own are counted."""
-
-    def __str__(self) -> str:
-        whose = f" of the adapter {self.adapter}" if self.adapter else ""
-        return (
-            f"lost {self.lost:,} and won {self.won:,} of {self.cases:,} cases{whose} against "
-            f"{self.version} (p = {mcnemar_p(self.won, self.lost):.2g})"
-        )
-
-
-def pass_rate_in_words(passed: int, total: int) -> str:
-    low, high = wilson_interval(passed, total)
-    return (
-        f"{passed:,} of {total:,}, or {passed / total:.1%} (95% interval {low:.1%} to {high:.1%})"
-    )
-
-
-class CaseCounts(Record):
-    """All that the index has of a task's cases."""
-
-    digest: str
-    """What names the cases. Counts can be compared only if they have the same."""
-    passed: NonNegativeInt
-    total: PositiveInt
-    source_passed: int | None = None
-    """null if the source was not run."""
-    only_source_passed: int | None = None
-    """How many the source passes and this version fails."""
-    against: Paired | None = None
-    """If the base's cases or one adapter's regressed, it counts only those."""
-    adapters: dict[str, "CaseCounts"] = {}
-    """Each adapter's share of the counts."""
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return wilson_interval(self.passed, self.total)
-
-    def __str__(self) -> str:
-        return pass_rate_in_words(self.passed, self.total)
 
 
 class Step(Record):

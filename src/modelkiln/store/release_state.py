@@ -10,8 +10,9 @@ from modelkiln._util.text import digest
 from modelkiln.errors import OvertakenError
 
 if TYPE_CHECKING:
+    from modelkiln.store.case_records import Paired
     from modelkiln.store.index_records import Recall, Rollout
-    from modelkiln.store.records import Entry, Paired
+    from modelkiln.store.records import Entry
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from modelkiln._util.threads import in_threads
 from modelkiln.errors import InputError, MissingObjectError, StoreAccessError, StoreError
 from modelkiln.store.base import Listed, Store
-from modelkiln.store.records import Name
+from modelkiln.store.wire import Name
 
 log = logging.getLogger(__name__)
 REPORTS = "reports/"

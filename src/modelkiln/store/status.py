@@ -12,7 +12,8 @@ from modelkiln.store import legacy
 from modelkiln.store.base import Store
 from modelkiln.store.builds import parse_record, read_record
 from modelkiln.store.listings import Listing
-from modelkiln.store.records import Record, Turn
+from modelkiln.store.records import Turn
+from modelkiln.store.wire import Record
 
 _TRIES = 20
 

@@ -19,7 +19,8 @@ from modelkiln.store import signing, trust
 from modelkiln.store.base import Snapshot, Store
 from modelkiln.store.index import INDEX, history_key, is_gone, read_generation, read_index
 from modelkiln.store.index_records import Author, Index, Signature
-from modelkiln.store.records import Entry, Record, now
+from modelkiln.store.records import Entry, now
+from modelkiln.store.wire import Record
 
 log = logging.getLogger(__name__)
 INTENT = "history/intent.json"
