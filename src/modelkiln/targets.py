@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 CompilerName = Literal["tvm", "mlc"]
+ModelTask = Literal["chat", "embedding", "rerank"]
+"""What a model gives: tokens, a vector for each text, or a score for a query and a document."""
 BUILDER_NAME = r"^[a-z0-9][a-z0-9_-]{0,29}$"
 CPUS = ("x86_64", "aarch64")
 DRAFT = "draft-"
 """What stands before the names of a draft model's libraries and weights, in a version."""
 ADAPTER = "adapter-"
 """What stands before an adapter's name, in the names of its files."""
+VISION = "vision-"
+"""What stands before the names of an image tower's weights, in a version."""
 MAX_RANK = 256
 """The highest rank of an adapter that a library applies."""
 _PATTERN = re.compile(r"(x86_64|aarch64)-(?:cpu|cu([1-9]\d{2})-sm([1-9]\d{1,2}))", re.ASCII)

@@ -35,10 +35,12 @@ class Memory(BaseModel):
     draft: int = 0
     """All three for a draft model."""
     adapters: int = 0
+    vision: int = 0
+    """An image tower's weights and workspace."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv_cache + self.workspace + self.draft + self.adapters
+        return sum(self.model_dump().values())
 
 
 class Extras(NamedTuple):
@@ -88,6 +90,23 @@ def scratch(design: Design, *, lean: bool) -> int:
     return max(design.limits.prefill_chunk, MAX_BATCH) * token + MAX_BATCH * (logits + picked)
 
 
+def encoder_scratch(design: Design) -> int:
+    """A bound on the activations of a model that keeps no cache, and on their float32 copies."""
+    transformer, narrow = design.transformer, width(main_format(design.quantization).dtype)
+    return design.step_tokens * max(
+        _layer_bytes(layer, transformer.hidden, narrow) + 4 * layer.mlp.intermediate
+        for layer in transformer.layers
+    )
+
+
+def _of_encoder(design: Design) -> Memory:
+    return Memory(weights=_weights(design), kv_cache=0, workspace=encoder_scratch(design))
+
+
+def _weights(design: Design) -> int:
+    return sum(t.loaded_bytes for t in stored_tensors(design.transformer, design.quantization))
+
+
 def _engine_buffers(design: Design) -> int:
     """What MLC's engine sets aside for one sequence, as `EstimateMemoryUsageOnMode` adds it up."""
     transformer, chunk = design.transformer, design.limits.prefill_chunk
@@ -104,15 +123,18 @@ def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS)
 
     The engine takes every cache and buffer for float16, and this counts float32 ones in full.
     """
+    if design.pooling:
+        return _of_encoder(design)
     transformer, quantization, limits = design.transformer, design.quantization, design.limits
     dtype = main_format(quantization).dtype
     token = 2 * sum(layer.attention.key_width for layer in transformer.layers) * width(dtype)
     return Memory(
-        weights=sum(tensor.loaded_bytes for tensor in stored_tensors(transformer, quantization)),
+        weights=_weights(design),
         kv_cache=math.ceil((token + _PAGE_TABLE) * limits.context),
         workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
         draft=_of_draft(extras.draft, limits.context) if extras.draft else 0,
         adapters=extras.adapter_bytes,
+        vision=_of_encoder(design.of_tower).total if design.tower else 0,
     )
 
 
@@ -124,7 +146,7 @@ def _of_draft(draft: Design, context: int) -> int:
 def _with_limits(
     design: Design, context: int, chunk: int, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> Memory:
-    limits = Limits(context, min(chunk, context))
+    limits = Limits(context, context if design.pooling else min(chunk, context))
     return estimate(replace(design, limits=limits), lean=lean, extras=extras)
 
 
@@ -182,7 +204,7 @@ def misfit(
         advice += (
             f" Or keep the context, with a max_input_length or prefill_chunk_size of {chunks[0]}."
         )
-    others = {"draft model": asked.draft, "adapters": asked.adapters}
+    others = {"draft model": asked.draft, "adapters": asked.adapters, "image tower": asked.vision}
     more = "".join(f", {label} {size(count)}" for label, count in others.items() if count)
     return (
         f"A context of {design.limits.context} needs {size(asked.total)} (weights "

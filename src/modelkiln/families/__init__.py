@@ -1,17 +1,20 @@
 """The architectures that our converter and compiler cover, one file each."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.families import (
+    bert,
     config_keys,
     gemma2,
     gemma3,
     gpt2,
     gpt_neox,
     granite,
+    idefics3,
     llama,
     mistral,
     phi3,
@@ -20,18 +23,23 @@ from modelkiln.families import (
     qwen3_moe,
     smollm3,
 )
+from modelkiln.families.siglip import Tower
 from modelkiln.families.transformer import Family, Limits, Param, Transformer
-from modelkiln.manifest.names import OWN_QUANTIZATIONS
+from modelkiln.manifest.names import OWN_QUANTIZATIONS, POOLED
+from modelkiln.targets import ModelTask
 
 __all__ = [
     "FAMILIES",
     "Limits",
     "Param",
+    "Tower",
     "Transformer",
     "beyond_ours",
     "covers",
     "describe",
+    "describe_tower",
     "embedding_rows",
+    "task_of",
     "warning",
 ]
 
@@ -50,7 +58,18 @@ FAMILIES: dict[str, Family] = {
     "granitemoehybrid": granite,
     "gpt_neox": gpt_neox,
     "gpt2": gpt2,
+    "idefics3": idefics3,
+    "smolvlm": idefics3,
+    "bert": bert,
+    "roberta": bert,
+    "xlm-roberta": bert,
 }
+_TOWERS = {
+    "idefics3": idefics3.describe_tower,
+    "smolvlm": idefics3.describe_tower,
+    "gemma3": gemma3.describe_tower,
+}
+_TEXT_UNLESS_ASKED = ("gemma3",)
 
 
 def covers(config: Mapping[str, Any]) -> bool:
@@ -72,7 +91,33 @@ def describe(config: Mapping[str, Any]) -> Transformer:
             f"converter and compiler cover {', '.join(FAMILIES)}. For others, set KILN_MLC_PYTHON "
             "and use the mlc compiler."
         )
-    return FAMILIES[config["model_type"]].describe(config)
+    described = FAMILIES[config["model_type"]].describe(config)
+    return _as_embedder(described) if config.get(POOLED) and described.task == "chat" else described
+
+
+def _as_embedder(decoder: Transformer) -> Transformer:
+    """A decoder whose last states are pooled, so that it needs no output layer."""
+    parts = dict(decoder.parts)
+    parts.pop("head", None)
+    return replace(decoder, task="embedding", parts=parts, left_out=(*decoder.left_out, "lm_head"))
+
+
+def task_of(config: Mapping[str, Any]) -> ModelTask:
+    """What a model gives. One that only mlc-llm knows is taken to chat."""
+    return describe(config).task if covers(config) else "chat"
+
+
+def describe_tower(config: Mapping[str, Any], vision: bool | None) -> Tower | None:
+    """The image tower that a task with this `vision` gets, if it gets one."""
+    model_type = str(config.get("model_type"))
+    has_tower = model_type in _TOWERS and not config.get(POOLED)
+    if vision and not has_tower:
+        raise InputError(
+            f'"vision" is for chat models of the types {", ".join(_TOWERS)}, and this is a '
+            f"{model_type}. Remove it."
+        )
+    wanted = model_type not in _TEXT_UNLESS_ASKED if vision is None else vision
+    return _TOWERS[model_type](config) if has_tower and wanted else None
 
 
 def warning(config: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
-"""Gemma 3's text model: a Gemma 2 with norms on queries and keys, and a rope for each window."""
+"""Gemma 3: a Gemma 2 with norms on queries and keys, a rope for each window, and a SigLIP tower."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from modelkiln.errors import InputError
-from modelkiln.families import gemma2, llama
+from modelkiln.families import gemma2, llama, siglip
 from modelkiln.families.config import Count, Positions
 from modelkiln.families.config_keys import QK_NORM
 from modelkiln.families.layer import SPLIT, Layer, Mlp, Part, Role
@@ -108,4 +109,21 @@ def describe(raw: Mapping[str, Any]) -> Transformer:
         default_chunk=2048,
         only_ours=None if config.tie_word_embeddings else "Gemma 3 with an output layer of its own",
         left_out=() if is_text else ("vision_tower", "multi_modal_projector"),
+    )
+
+
+def describe_tower(raw: Mapping[str, Any]) -> siglip.Tower:
+    config, tokens = siglip.read(raw), raw.get("mm_tokens_per_image", 256)
+    side = math.isqrt(tokens) if type(tokens) is int and tokens > 0 else 0
+    projector: dict[Role, Part] = {
+        "projector_norm": Part("multi_modal_projector.mm_soft_emb_norm", plus_one=True),
+        "projector": Part("multi_modal_projector.mm_input_projection", transposed=True),
+    }
+    return config.tower(
+        "vision_tower",
+        projector,
+        config.side // side if side else 0,
+        merging="average",
+        width=describe(raw).hidden,
+        bidirectional=True,
     )

@@ -1,4 +1,4 @@
-"""One layer of a decoder: its attention, its MLP, and the modules that hold their weights."""
+"""One layer of a model: its attention, its MLP, and the modules that hold their weights."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,10 @@ from modelkiln.families.rope import Rope
 
 Role = Literal[
     "embed",
+    "patches",
     "positions",
+    "token_types",
+    "embed_norm",
     "attention_norm",
     "qkv",
     "query",
@@ -27,6 +30,10 @@ Role = Literal[
     "mlp_post_norm",
     "final_norm",
     "head",
+    "pooler",
+    "classifier",
+    "projector_norm",
+    "projector",
 ]
 SPLIT: tuple[Role, ...] = ("query", "key", "value")
 """The roles that some families store in place of `qkv`."""
@@ -65,6 +72,7 @@ class Attention:
     """How many tokens a query sees, its own among them."""
     cap: float | None = None
     """A soft limit on the scores."""
+    mask: Literal["causal", "bidirectional", "bidirectional in images"] = "causal"
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -124,5 +132,7 @@ class Layer:
     parts: Mapping[Role, Part]
     """Its norms and matrices, in the order in which they are stored."""
     parallel_residual: bool = False
+    post_norm: bool = False
+    """Whether the norms follow their blocks and act on the residual stream itself, as in BERT."""
     residual_scale: float = 1.0
     """The factor on the outputs of `out` and `down`, on their way to the residual stream."""

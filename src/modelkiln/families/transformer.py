@@ -8,8 +8,10 @@ from typing import Any, Literal, Protocol
 from modelkiln.errors import InputError
 from modelkiln.families.config import Config
 from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.targets import ModelTask
 
 MAX_BATCH = 128
+_BEFORE_LAYERS = ("embed", "patches", "positions", "token_types", "embed_norm")
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,17 @@ class Limits:
 @dataclass(frozen=True, kw_only=True)
 class Transformer:
     model_type: str
+    task: ModelTask = "chat"
     vocab_size: int
     hidden: int
     layers: tuple[Layer, ...]
     context: int
     context_cap: str | None = None
     """Why the context may not be raised, if it may not."""
+    position_offset: int = 0
+    """The row of the learned positions that a sequence's first token gets."""
+    token_types: int = 0
+    """How many kinds of segment have a learned embedding."""
     norm: Literal["rms", "layer"] = "rms"
     norm_epsilon: float
     embedding_scale: float = 1.0
@@ -79,7 +86,7 @@ class Transformer:
     only_ours: str | None = None
     """What the model has that mlc-llm's model of its type lacks, if anything."""
     left_out: tuple[str, ...] = ()
-    """The modules of the checkpoint that text does not go through."""
+    """The modules of the checkpoint that this model does not use."""
 
     def limits(self, context: int | None = None, prefill_chunk: int | None = None) -> Limits:
         if context == -1 and "sliding_window_size" in self.mlc_config:
@@ -95,11 +102,13 @@ class Transformer:
                 f"{self.context_cap}. Lower context_window_size or max_total_length."
             )
         context = context or self.context
+        if self.task != "chat":  # such a model takes each input in one step
+            return Limits(context, context)
         return Limits(context, prefill_chunk or min(context, self.default_chunk))
 
     def params(self) -> list[Param]:
         """Every parameter, in the order that a forward pass meets them."""
-        inputs = [role for role in self.parts if role in ("embed", "positions")]
+        inputs = [role for role in self.parts if role in _BEFORE_LAYERS]
         modules = [self._outer(role) for role in inputs]
         for number, layer in enumerate(self.layers):
             modules += [self._inner(role, number) for role in layer.parts]
@@ -141,10 +150,21 @@ class Transformer:
             for number, layer in enumerate(self.layers)
         )
 
+    def _outer_shapes(self) -> dict[Role, tuple[int, int]]:
+        """The rows and columns of each matrix that may lie outside the layers."""
+        rows: dict[Role, int] = {
+            "embed": self.vocab_size,
+            "positions": self.position_offset + self.context,
+            "token_types": self.token_types,
+            "head": self.vocab_size,
+            "pooler": self.hidden,
+            "classifier": 1,
+        }
+        return {role: (count, self.hidden) for role, count in rows.items()}
+
     def _outer(self, role: Role) -> Iterator[Param]:
-        tables = {"embed": self.vocab_size, "positions": self.context, "head": self.vocab_size}
-        sizes = ([tables[role]], self.hidden) if role in tables else ([self.hidden],)
-        return _params(self.parts[role], role, None, *sizes)
+        rows, *columns = self._outer_shapes().get(role, (self.hidden,))
+        return _params(self.parts[role], role, None, [rows], *columns)
 
     def _inner(self, role: Role, number: int) -> Iterator[Param]:
         layer = self.layers[number]

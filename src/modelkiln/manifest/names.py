@@ -49,3 +49,7 @@ TEMPLATES = tuple(
 def quantization(word: str) -> str:
     """The quantization that a word spells. A slip is offered only those that need no mlc-llm."""
     return spelling.choose(word, QUANTIZATIONS, "quantization", OWN_QUANTIZATIONS)
+
+
+POOLED = "_pooled"
+"""The key that a source adds to its config, if sentence-transformers pools the model's states."""

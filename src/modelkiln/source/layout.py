@@ -11,7 +11,9 @@ from modelkiln.source.tensor_names import bare
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.safetensors|\.bin)")
 _CONSOLIDATED = re.compile(r"consolidated.*\.(safetensors|pth)")
-_LAYER = re.compile(r"(layers|h)\.\d+\.(self_attn|attn|attention\.(dense|query)|mlp)")
+_LAYER = re.compile(
+    r"(layers|h)\.\d+\.(self_attn|attn|attention\.(dense|query)|mlp)|encoder\.layer"
+)
 """A layer's tensor as transformers names it, and not as Meta's or Mistral's own files do."""
 
 

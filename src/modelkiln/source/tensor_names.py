@@ -10,7 +10,16 @@ _WRAPPERS = re.compile(
     r"^(module|base_model\.model|pretrained_model)\.|_orig_mod\.|_\w+_wrapped_module\."
 )
 """The prefixes that DDP, PEFT, TRL, torch.compile and FSDP put into tensors' names."""
-_BODY = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?|^(?:model|transformer|gpt_neox)\.")
+_BODY = re.compile(
+    r"^(model\.)?(language|text)_model\.(model\.)?|^(model|transformer|gpt_neox|bert|roberta)\."
+)
+_OTHER_NAMES = {
+    r"^embed_out\.": "lm_head.",
+    r"^vision_tower\.vision_model\.": "vision_tower.",
+    r"mm_input_projection_weight$": "mm_input_projection.weight",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+}
 
 
 def unwrapped(name: str) -> str:
@@ -22,7 +31,10 @@ def unwrapped(name: str) -> str:
 
 def bare(name: str) -> str:
     """A tensor's name without the prefixes of wrappers and of the model's class."""
-    return re.sub(r"^embed_out\.", "lm_head.", _BODY.sub("", unwrapped(name)))
+    name = _BODY.sub("", unwrapped(name))
+    for other, usual in _OTHER_NAMES.items():
+        name = re.sub(other, usual, name)
+    return name
 
 
 def by_bare_name(names: Iterable[str]) -> dict[str, str]:

@@ -68,6 +68,10 @@ class ChangeOfBasis:
             b[:, -len(factors) :] *= factors
         return LowRank(a / self.arrays[f"{layer}.{role}.smoothing"], b.T, bias)
 
+    def embeddings(self, rows: Array, *, tied: bool) -> Array:
+        """Inputs of the first layer, as the table's own rows were changed."""
+        return self._rotated(rows * self.arrays.get("head", 1) if tied else rows)
+
     def _rotated(self, states: Array) -> Array:
         return states @ self.arrays["stream"].T if "stream" in self.arrays else states
 

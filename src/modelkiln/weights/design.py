@@ -1,4 +1,4 @@
-"""A decoder in one quantization, with its limits."""
+"""A model in one quantization, with its limits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,12 @@ from modelkiln import families
 from modelkiln.errors import InputError
 from modelkiln.families import Limits, Transformer
 from modelkiln.families.layer import Layer
+from modelkiln.families.siglip import Tower
+from modelkiln.families.transformer import MAX_BATCH
+from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.weights.formats import stored_tensors
+
+_POOLED_STEP = 2048
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,9 @@ class Design:
     active_vocab_size: int
     lora: bool = False
     """Whether its libraries can apply adapters."""
+    pooling: Pooling | None = None
+    """How an embedder or a reranker makes its results."""
+    tower: Tower | None = None
 
     def __post_init__(self) -> None:
         stored_tensors(self.transformer, self.quantization)
@@ -33,6 +41,18 @@ class Design:
                     f"{name} is {value}. Use the mlc compiler."
                 )
 
+    @property
+    def of_tower(self) -> "Design":
+        """The image tower's own design. It is never quantized, which it would take badly."""
+        assert self.tower
+        floats = "q0f32" if "f32" in self.quantization else "q0f16"
+        return Design(self.tower, floats, Limits(self.tower.context, self.tower.context), 0)
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens that a library takes in a step."""
+        return max(self.limits.prefill_chunk, _POOLED_STEP if self.pooling else MAX_BATCH)
+
     def window(self, layer: Layer) -> int | None:
         """A layer's sliding window, unless the context ends inside it."""
         window = layer.attention.window
@@ -42,6 +62,7 @@ class Design:
 def own_design(
     config: dict[str, Any], quantization: str, overrides: dict[str, int], active: int | None
 ) -> Design:
+    """The design that config.json alone gives, which has no tower and no pooling."""
     transformer = families.describe(config)
     limits = transformer.limits(
         overrides.get("context_window_size"), overrides.get("prefill_chunk_size")

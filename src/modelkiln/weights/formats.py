@@ -123,9 +123,9 @@ def main_format(quantization: str) -> Format:
 
 def format_of(param: Param, quantization: str) -> Format:
     main = main_format(quantization)
-    if len(param.shape) == 1 or param.role == "router":
+    if len(param.shape) == 1 or param.role in ("router", "pooler", "classifier"):
         return Format("float32" if param.part.wide else main.dtype)
-    always_rows = param.role in ("embed", "positions") or param.experts
+    always_rows = param.role in ("embed", "positions", "token_types") or param.experts
     if always_rows or (main.layout == "ft" and (param.role == "head" or param.part.wide)):
         return Format(main.dtype, main.bits)
     if main.layout == "ft" and any(size % 64 for size in param.shape):

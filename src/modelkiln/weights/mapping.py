@@ -100,6 +100,17 @@ def _mapped(transformer: Transformer, tensors: Mapping[str, Tensor]) -> list[Map
     if HEAD not in {bare(name) for param in params for name in param.sources} and HEAD in saved_as:
         # Of two tied tensors, a file may keep either.
         saved_as.setdefault(bare(next(iter(params[0].sources))), saved_as[HEAD])
+    return map_params(transformer, params, tensors, saved_as)
+
+
+def map_params(
+    transformer: Transformer,
+    params: list[Param],
+    tensors: Mapping[str, Tensor],
+    saved_as: Mapping[str, str] | None = None,
+) -> list[Mapped]:
+    """Find some parameters. `saved_as` has the tensors' names by their bare ones."""
+    saved_as = saved_as or by_bare_name(tensors)
     problems: list[str] = []
     mapped = [Mapped(p, list(_pieces(transformer, p, tensors, saved_as, problems))) for p in params]
     if problems:

@@ -12,7 +12,7 @@ from modelkiln.source.tensor_names import HEAD, bare
 
 _HARMLESS = re.compile(
     r"""(.*\.)?(rotary_emb\.(original_)?inv_freq|rotary_emb\.(cos|sin)_cached|position_ids
-    |(attn|attention)\.(masked_)?bias|causal_mask|_extra_state)
+    |token_type_ids    |(attn|attention)\.(masked_)?bias|causal_mask|_extra_state)
     |(v_head|value_head|multiple_choice_head)\..*""",
     re.VERBOSE,
 )

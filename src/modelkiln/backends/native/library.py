@@ -11,7 +11,9 @@ from typing import Any
 from modelkiln._util.linker import link
 from modelkiln.backends.native.cpu import dispatch
 from modelkiln.backends.native.cuda import nvrtc
-from modelkiln.backends.native.graph.functions import Graph, add_metadata
+from modelkiln.backends.native.graph.encoder import EncoderGraph
+from modelkiln.backends.native.graph.functions import Graph
+from modelkiln.backends.native.graph.signatures import add_metadata
 from modelkiln.targets import Target
 from modelkiln.tir import cpu_target, relax, tvm
 from modelkiln.weights.design import Design
@@ -145,7 +147,8 @@ def export(executable: Any, target: Target, output: Path, threads: int) -> None:
 
 def build(design: Design, target: Target, output: Path, threads: int) -> None:
     device = tvm_target(target)
-    export(lower(Graph(design, device).module(), device), target, output, threads)
+    graph = (EncoderGraph if design.pooling else Graph)(design, device)
+    export(lower(graph.module(), device), target, output, threads)
 
 
 def build_kernels(

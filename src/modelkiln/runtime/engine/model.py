@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from modelkiln.libtvm import ffi
 from modelkiln.runtime.engine.draft_model import LONGEST_DRAFT, DraftModel, Wish
 from modelkiln.runtime.engine.draws import Draw, Drawn, GpuSampler
 from modelkiln.runtime.engine.lora import Adapters
+from modelkiln.runtime.engine.tower import ImageTower
 from modelkiln.runtime.engine.vm import Vm, builtin, shape_of, to_numpy, view
-from modelkiln.runtime.shards import read_shards
+from modelkiln.runtime.engine.weights import load_weights
 from modelkiln.targets import DRAFT
 
 PAGE = 16
@@ -65,7 +66,10 @@ class Model:
         self.chunk: int = min(self.metadata["prefill_chunk_size"], self.capacity)
         if not gpu:
             self.chunk = min(self.chunk, CPU_CHUNK)
-        self.params = self._load_weights(folder, prefix)
+        weights = load_weights(self.vm, self.metadata["params"], folder, prefix)
+        self.params = ffi.array(list(weights.values()))
+        vision = self.metadata.get("vision")
+        self._tower = ImageTower(self.vm, vision, folder) if vision else None
         widest = max(self.chunk, sequences)
         sizes = (sequences, self.capacity + PAGE * sequences, widest, PAGE, 0)
         self.cache = self.vm["create_tir_paged_kv_cache"](*((n,) for n in sizes))
@@ -102,23 +106,6 @@ class Model:
         """Whether the library can `sample`, so that logits need not leave its GPU."""
         return bool(self.metadata.get("samples"))
 
-    def _load_weights(self, folder: Path, prefix: str) -> Any:
-        shards, loaded = read_shards(folder, prefix), []
-        for wanted in self.metadata["params"]:
-            stored = shards.get(wanted["name"])
-            if stored is None or list(stored.shape) != wanted["shape"]:
-                raise CheckError(
-                    f"The library wants {wanted['name']} as {wanted['shape']}, and {folder} has "
-                    f"{list(stored.shape) if stored else 'none'}. They are from different builds."
-                )
-            if stored.dtype == "bfloat16":
-                bits = stored.bits_of_rows(0, stored.shape[0])
-                values = (bits.astype(np.uint32) << 16).view(np.float32)
-            else:
-                values = stored.whole()
-            loaded.append(self.vm.tensor(values, wanted["dtype"]))
-        return ffi.array(loaded)
-
     def forward(
         self,
         function: str,
@@ -132,9 +119,7 @@ class Model:
         the bits of decoding them in turn, and `batch_prefill` does for the `scored` sequences.
         `adapters` names those of the sequences that have one, in each of their steps.
         """
-        for sequence in tokens.keys() - self._started:
-            builtin("kv_state_add_sequence")(self.cache, sequence)
-            self._started.add(sequence)
+        self._start(tokens)
         lengths, verifying = tuple(map(len, tokens.values())), function == "verify"
         if verifying:
             function, scored = "batch_prefill", tokens
@@ -160,6 +145,30 @@ class Model:
             arguments += self._adapters.arguments(names, rows)
         with (self._verifying if verifying else self._stepping)(tuple(tokens), lengths):
             logits = self.vm[function](*arguments)[0]
+        self._keep(logits)
+
+    def forward_tile(self, sequence: int, pixels: Array) -> None:
+        """Run a step whose tokens are those of one tile of an image."""
+        assert self._tower
+        self._start([sequence])
+        embedded = self._tower.embeddings(pixels)
+        count, hidden = shape_of(embedded)
+        function = self.vm["prefill_image" if self._tower.bidirectional else "prefill"]
+        with self._stepping((sequence,), (count,)):
+            x = builtin("reshape")(embedded, (1, count, hidden))
+            self._keep(function(x, self.cache, self.params)[0])
+
+    def tile_embeddings(self, pixels: Array) -> Array:
+        assert self._tower
+        return to_numpy(self._tower.embeddings(pixels))
+
+    def _start(self, sequences: Iterable[int]) -> None:
+        for sequence in sequences:
+            if sequence not in self._started:
+                builtin("kv_state_add_sequence")(self.cache, sequence)
+                self._started.add(sequence)
+
+    def _keep(self, logits: Any) -> None:
         *counts, width = shape_of(logits)
         self._logits = view(logits, (math.prod(counts), width), "float32")
 

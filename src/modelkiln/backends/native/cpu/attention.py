@@ -20,7 +20,7 @@ from modelkiln.backends.native.cpu.simd import (
     prefetch,
     reduce_lanes,
 )
-from modelkiln.backends.native.ops.attention import NO_SCORE, PAGE, Kind, Operands
+from modelkiln.backends.native.ops.attention import IMAGE, NO_SCORE, PAGE, Kind, Operands
 from modelkiln.backends.native.ops.threads import register
 from modelkiln.families.layer import Attention
 from modelkiln.tir import (
@@ -169,11 +169,18 @@ class _Task:
         with T.serial(rows) as row:
             self._finish(row, first + row // self.heads, self.head + row % self.heads)
 
+    @property
+    def _is_image(self) -> Expr:
+        return tirx.abs(self.on.scale) > math.sqrt(IMAGE)
+
     def _seen(self, entry: Expr, token: Expr) -> tuple[Expr, Expr]:
         """The first of the entry's keys that a query sees, and one past the last."""
         on, window = self.on, self.on.attention.window
         if on.kind == "fresh":
             after = stop = register(token + 1 - on.query_starts[entry], on_stack)
+            if on.attention.mask != "causal":
+                length = on.query_starts[entry + 1] - on.query_starts[entry]
+                stop = register(tirx.Select(self._is_image, length, after), on_stack)
         else:
             after = register(on.positions[token] + 1 - on.offsets[entry], on_stack)
             pages = on.page_starts[entry + 1] - on.page_starts[entry]
@@ -191,7 +198,10 @@ class _Task:
         put(self.spans, 2 * row + 1, stop)
         put(self.seen_by_any, 0, T.min(self.seen_by_any[0], T.min(self.spans[2 * row], stop)))
         put(self.seen_by_any, 1, T.max(self.seen_by_any[1], stop))
-        factor = T.Bind(tirx.abs(on.scale) * (_LOG2_E * (2 / cap if cap else 1)))
+        scale = tirx.abs(on.scale)
+        if on.attention.mask != "causal":
+            scale = tirx.Select(self._is_image, scale / IMAGE, scale)
+        factor = T.Bind(scale * (_LOG2_E * (2 / cap if cap else 1)))
         with T.serial(self.padded // PAGE) as n:
             for buffer in (self.queries, self.mixed):
                 put(buffer, lanes(start + n * PAGE, PAGE), splat(0, PAGE, "float32"))

@@ -220,7 +220,8 @@ class Gemm:
     ) -> None:
         layer, unit = on.layer, T.Bind(self._units[on.token(token)])
         # erf has no vector form.
-        with (T.serial if layer.activation == "gelu" else T.vectorized)(LANES) as i:
+        has_erf = layer.activation == "gelu" and not layer.of_encoder
+        with (T.serial if has_erf else T.vectorized)(LANES) as i:
             totals = [sums[at + side * _HALF + i] * unit for side in range(layer.sides)]
             if layer.form.layout == "ft":
                 rows = (output + i + side * layer.outputs for side in range(layer.sides))

@@ -2,17 +2,23 @@
 
 from typing import Any
 
-from modelkiln.backends.native.cpu import gemm, lora
+from modelkiln.backends.native.cpu import float_gemm, gemm, lora
 from modelkiln.backends.native.cpu.gemv import Gemv
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.tir import Kernel, T
+
+
+def _product(on: Operands) -> gemm.Gemm | float_gemm.FloatGemm | Gemv:
+    if gemm.covers(on.layer):
+        return gemm.Gemm(on)
+    return float_gemm.FloatGemm(on) if float_gemm.covers(on.layer) else Gemv(on)
 
 
 def kernel(layer: Linear) -> Any:
     with Kernel() as built:
         on = Operands(layer, gpu=False)
         lora.shrink(on)
-        product = gemm.Gemm(on) if gemm.covers(layer) else Gemv(on)
+        product = _product(on)
         with T.parallel(product.tasks) as task:
             if layer.experts:
                 with T.serial(layer.experts) as expert:

@@ -4,7 +4,7 @@ from typing import Any
 
 from modelkiln.backends.native.cuda import source
 from modelkiln.backends.native.cuda.source import C_TYPES, grid, pointer
-from modelkiln.backends.native.ops.attention import Kind, Operands
+from modelkiln.backends.native.ops.attention import IMAGE, Kind, Operands, PackedOperands
 from modelkiln.families.layer import Attention
 from modelkiln.runtime.engine.model import FEW_TOKENS
 from modelkiln.tir import Buffer, Expr, Kernel, T, tirx, tvm
@@ -33,6 +33,16 @@ def kernel(attention: Attention, dtype: str, kind: Kind) -> Any:
                     _decode(on)
                 with T.Else():
                     _prefill(on)
+    return built.function
+
+
+def packed_kernel(attention: Attention, dtype: str) -> Any:
+    with Kernel() as built:
+        on = PackedOperands(attention, dtype)
+        if dtype != "float16" or attention.head_dim > _WIDEST:
+            _launch("scalar", on, rows=1, parts=1)
+        else:
+            _prefill(on)
     return built.function
 
 
@@ -73,7 +83,10 @@ def _launch(
         "width": attention.head_dim,
         "window": attention.window or 0,
         "cap": float(attention.cap or 0),
-        "paged": on.kind != "fresh",
+        "paged": on.kind in ("prefill", "decode"),
+        "packed": on.kind == "packed",
+        "bidirectional": attention.mask == "bidirectional",
+        "image_factor": IMAGE if attention.mask == "bidirectional in images" else 0.0,
         "one_token_each": on.kind == "decode",
         "warps": _WARPS,
         "parts": parts,

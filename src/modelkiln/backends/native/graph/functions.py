@@ -1,6 +1,5 @@
 """The decoder as Relax functions, under the names and signatures that MLC's engine calls."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,32 +7,21 @@ from typing import Any
 from modelkiln.backends import memory
 from modelkiln.backends.native.cuda import sampling as cuda_sampling
 from modelkiln.backends.native.graph import operators
+from modelkiln.backends.native.graph.decoder import DecoderLayers
+from modelkiln.backends.native.graph.encoder import EncoderGraph
 from modelkiln.backends.native.graph.kv_cache import add_cache_creator, cached_attention
-from modelkiln.backends.native.graph.layers import Layers
+from modelkiln.backends.native.graph.signatures import add_metadata, tensor
 from modelkiln.backends.native.ops import sampling
 from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.runtime.engine.draws import SAMPLER
 from modelkiln.tir import Expr, relax, size
 
 
-def tensor(name: str, shape: tuple[Expr, ...], dtype: str) -> Expr:
-    return relax.Var(name, relax.TensorType(shape, dtype))
-
-
-def add_metadata(builder: Any, metadata: dict[str, object]) -> None:
-    with builder.function("_metadata", []):
-        builder.emit_func_output(relax.StringImm(json.dumps(metadata)))
-
-
-class Graph(Layers):
+class Graph(DecoderLayers):
     @property
     def captures(self) -> bool:
         """Whether `decode` is made of CUDA graphs."""
         return bool(self.gpu)
-
-    @property
-    def _most_tokens(self) -> int:
-        return max(self.design.limits.prefill_chunk, MAX_BATCH)
 
     def module(self) -> Any:
         vocab = self.transformer.vocab_size
@@ -54,10 +42,31 @@ class Graph(Layers):
                 sampler = cuda_sampling.kernel(self.design.active_vocab_size)
                 self.builder.add_func(sampler.with_attr("global_symbol", SAMPLER), SAMPLER)
         with self.builder.function("alloc_embedding_tensor", []):
-            shape = relax.ShapeExpr([self._most_tokens, self.transformer.hidden])
+            shape = relax.ShapeExpr([self.design.step_tokens, self.transformer.hidden])
             self.builder.emit_func_output(relax.op.builtin.alloc_tensor(shape, self.dtype, 0))
-        add_metadata(self.builder, self._metadata())
+        add_metadata(self.builder, self._metadata() | self._add_tower())
         return self.builder.finalize()
+
+    def _add_tower(self) -> dict[str, object]:
+        """Adds the functions of an image tower, if there is one, and returns their metadata."""
+        if not (tower := self.design.tower):
+            return {}
+        graph = EncoderGraph(self.design.of_tower, self.target, self.builder)
+        hidden, vocab = self.transformer.hidden, self.transformer.vocab_size
+
+        def prefill_image(x: Expr, cache: Expr) -> Expr:
+            states = self._layers(self._reshape(x, x.ty.shape.values[1:]), cache, is_image=True)
+            logits = self.builder.emit(self._logits(self._apply(operators.last_row, states)))
+            return relax.Tuple([self._reshape(logits, (1, 1, vocab)), cache])
+
+        with self.target:
+            graph.add_encode_image(tower, 1 / self.transformer.embedding_scale)
+            if tower.bidirectional:
+                x = tensor("x", (1, size("tokens"), hidden), self.dtype)
+                params = [x, relax.Var("cache", relax.AnyType())]
+                self._function("prefill_image", params, prefill_image, weights=True)
+        sizes = {"patch": tower.patch, "merge": tower.merge, "bidirectional": tower.bidirectional}
+        return {"vision": {**sizes, "params": graph.listed_params}}
 
     def add_cache(self) -> None:
         add_cache_creator(self.builder, self.design, self.dtype, self.target)
@@ -65,7 +74,7 @@ class Graph(Layers):
     def _metadata(self) -> dict[str, object]:
         transformer, limits = self.transformer, self.design.limits
         attention = cached_attention(self.design)
-        lora = {"modules": [m.shape for m in self.lora_modules], "tokens": self._most_tokens}
+        lora = {"modules": [m.shape for m in self.lora_modules], "tokens": self.design.step_tokens}
         return {
             "model_type": transformer.model_type,
             "quantization": self.design.quantization,
@@ -86,16 +95,7 @@ class Graph(Layers):
                 "num_key_value_heads": attention.kv_heads,
                 "head_dim": attention.head_dim,
             },
-            "params": [
-                {
-                    "name": s.name,
-                    "dtype": s.dtype,
-                    "shape": s.shape,
-                    "preprocs": [],
-                    "pipeline_stages": [0],
-                }
-                for s in self.stored
-            ],
+            "params": self.listed_params,
             "memory_usage": {"batch_prefill": memory.scratch(self.design, lean=True)},
             **({"lora": lora} if self.design.lora else {}),
         }
@@ -112,7 +112,7 @@ class Graph(Layers):
         lora: bool = False,
     ) -> Expr:
         """Adds a Relax function, whose memory is planned once, for the largest chunk and batch."""
-        tokens = self._most_tokens
+        tokens = self.design.step_tokens
         bounds = {"tokens": tokens, "batch": MAX_BATCH, "vocab": self.transformer.vocab_size}
         attrs: dict[str, object] = {
             "tir_var_upper_bound": bounds,

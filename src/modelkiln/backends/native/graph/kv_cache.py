@@ -39,6 +39,8 @@ def cached_attention(design: Design) -> Attention:
             f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
         )
     rope = first.rope if design.transformer.has_fused_rope else None
+    if design.tower and design.tower.bidirectional:
+        first = replace(first, mask="bidirectional in images")
     return replace(first, rope=rope, window=min(filter(None, windows), default=None))
 
 

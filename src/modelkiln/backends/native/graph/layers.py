@@ -1,4 +1,4 @@
-"""What the decoder computes, as calls of kernels in a Relax function that is being built."""
+"""What a model's layers compute, as calls of kernels in a Relax function that is being built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ from modelkiln.weights.lora import lora_modules
 
 _SHARED_BYTES = 2**15
 """The most that a normed token may take of a block's shared memory."""
+Attend = Callable[[Expr, int], Expr]
+"""Gives a layer's attention from its fused queries, keys and values."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,16 @@ class _FusedNorm:
 
 
 class Layers:
-    def __init__(self, design: Design, target: Any) -> None:
+    is_encoder = False
+    """Whether whole sequences come in one step, with no KV cache."""
+
+    def __init__(self, design: Design, target: Any, builder: Any = None) -> None:
         self.design = design
         self.transformer = design.transformer
         self.target = target
         self.gpu: bool = target.kind.name == "cuda"
         self.dtype = main_format(design.quantization).dtype
-        self.builder = relax.BlockBuilder()
+        self.builder = builder or relax.BlockBuilder()
         self.stored = stored_tensors(self.transformer, design.quantization)
         self._slots = {stored.name: slot for slot, stored in enumerate(self.stored)}
         self._params = {(p.role, p.layer, p.kind): p for p in self.transformer.params()}
@@ -55,25 +60,23 @@ class Layers:
         """Whether this is a GPU's `decode`, in which every shape is fixed, the weights' too."""
         return isinstance(self._weights.ty, relax.TupleType)
 
+    @property
+    def listed_params(self) -> list[dict[str, object]]:
+        """The stored tensors, as a library's metadata lists them."""
+        usual = {"preprocs": [], "pipeline_stages": [0]}
+        return [{"name": s.name, "dtype": s.dtype, "shape": s.shape, **usual} for s in self.stored]
+
     def linear_kernel(self, layer: Linear) -> Any:
         return (cuda_linear if self.gpu else cpu_linear).kernel(layer)
 
-    def _layers(self, x: Expr, cache: Expr) -> Expr:
-        transformer = self.transformer
-        positions, learned = None, []
-        if "positions" in transformer.parts or not transformer.has_fused_rope:
-            asking = relax.call_pure_packed(
-                "vm.builtin.attention_kv_cache_get_query_positions",
-                cache,
-                ty_args=relax.TensorType((x.ty.shape[0],), "int32"),
-            )
-            positions = self.builder.emit(asking)
-        if "positions" in transformer.parts:
-            learned.append(self._lookup("positions", positions))
-        state = self._apply(operators.widen, x, *learned, scale=transformer.embedding_scale)
-        for number, layer in enumerate(transformer.layers):
+    def _blocks(self, state: Expr, positions: Expr, attend: Attend) -> Expr:
+        """Takes the residual stream through every layer."""
+        for number, layer in enumerate(self.transformer.layers):
+            if layer.post_norm:
+                state = self._post_norm_block(number, state, positions, attend)
+                continue
             normed = self._norm("attention_norm", number, state, lazy=True)
-            mixed = self._attend(self._heads(number, normed, positions), cache, number)
+            mixed = attend(self._heads(number, normed, positions), number)
             attended = self._add(state, "out", "attention_post_norm", number, mixed)
             source = state if layer.parallel_residual else attended
             normed = self._norm("mlp_norm", number, source, lazy=not layer.mlp.experts)
@@ -84,13 +87,22 @@ class Layers:
             state = self._add(attended, "down", "mlp_post_norm", number, inner)
         return state
 
+    def _post_norm_block(self, layer: int, state: Expr, positions: Expr, attend: Attend) -> Expr:
+        x = self._apply(operators.cast, state, dtype=self.dtype)
+        mixed = attend(self._heads(layer, x, positions), layer)
+        added = self._linear("out", layer, mixed, "float32", state)
+        state = self._norm("attention_norm", layer, added, wide=True)
+        inner = self._inner(layer, self._apply(operators.cast, state, dtype=self.dtype))
+        added = self._linear("down", layer, inner, "float32", state)
+        return self._norm("mlp_norm", layer, added, wide=True)
+
     def _heads(self, layer: int, x: Expr, positions: Expr) -> Expr:
         """Queries, keys and values in one tensor, as the cache takes them."""
         shape = self.transformer.layers[layer]
         roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
         parts = [self._linear(role, layer, x) for role in roles]
-        if self.transformer.has_fused_rope:  # the cache applies RoPE
-            return parts[0]
+        if self.transformer.has_fused_rope and not (self.is_encoder and shape.attention.rope):
+            return parts[0]  # any RoPE is applied by the cache
         attention, context = shape.attention, self.design.limits.context
         angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
         gains = [*self._tensors("query_norm", layer), *self._tensors("key_norm", layer)]
@@ -150,28 +162,6 @@ class Layers:
             return self._linear(role, layer, x, "float32", state)
         return self._norm(post_norm, layer, self._linear(role, layer, x, "float32"), state)
 
-    def _attend(self, qkv: Expr, cache: Expr, layer: int) -> Expr:
-        attention, tokens = self.transformer.layers[layer].attention, qkv.ty.shape[0]
-        scale = attention.score_scale(layer)
-        scale *= (
-            -1 if self.design.window(self.transformer.layers[layer]) else 1
-        )  # see ops/attention
-        fused = self._reshape(
-            qkv, (tokens, attention.heads + 2 * attention.kv_heads, attention.head_dim)
-        )
-        mixed = relax.call_dps_packed(
-            "vm.builtin.attention_kv_cache_attention_with_fused_qkv",
-            [cache, relax.prim_value(layer), relax.prim_value(scale), fused],
-            relax.TensorType((tokens, attention.heads, attention.head_dim), self.dtype),
-        )
-        return self._reshape(self.builder.emit(mixed), (tokens, attention.query_width))
-
-    def _logits(self, states: Expr) -> Expr:
-        role: Role = "head" if "head" in self.transformer.parts else "embed"
-        logits = self._linear(role, None, self._norm("final_norm", None, states), "float32")
-        limit = self.transformer.logit_cap
-        return self._apply(operators.cap, logits, limit=limit) if limit else logits
-
     def _reshape(self, x: Expr, shape: tuple[Expr, ...]) -> Expr:
         return self.builder.emit(relax.op.reshape(x, shape))
 
@@ -210,17 +200,24 @@ class Layers:
         )
 
     def _norm(
-        self, role: Role, layer: int | None, x: Expr, residual: Expr = None, *, lazy: bool = False
+        self,
+        role: Role,
+        layer: int | None,
+        x: Expr,
+        residual: Expr = None,
+        *,
+        lazy: bool = False,
+        wide: bool = False,
     ) -> Expr:
-        """Norms `x`. With `lazy`, only linear layers take the result, so it may be fused."""
+        """Norms `x`, into float32 if `wide`. With `lazy`, the linear layers after it may do so."""
         weights = [*self._tensors(role, layer), *self._tensors(role, layer, "bias")]
         kind = norms.Norm(
             self.transformer.hidden,
-            centred=self.transformer.norm == "layer",
+            centred=self.transformer.norm == "layer" and role != "projector_norm",
             epsilon=self.transformer.norm_epsilon,
             weight_dtype=str(weights[0].ty.dtype),
             bias=len(weights) > 1,
-            out_dtype=self.dtype if residual is None else "float32",
+            out_dtype="float32" if wide or residual is not None else self.dtype,
             residual=residual is not None,
         )
         arguments = [x, *weights, residual] if kind.residual else [x, *weights]
@@ -257,6 +254,7 @@ class Layers:
             norm=norm,
             output_scale=self.transformer.output_scale(role, layer),
             lora_rows=lora_rows,
+            of_encoder=self.is_encoder,
         )
         if kind not in self._kernels:
             name = f"norm_linear_{role}" if norm else f"linear_{role}"

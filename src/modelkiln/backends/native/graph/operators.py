@@ -1,7 +1,10 @@
-"""The decoder's small operators, as tensor expressions. On a GPU, dlight schedules them.
+"""A model's small operators, as tensor expressions. On a GPU, dlight schedules them.
 
 All of them compute in float32, whatever they read and write. Their names are symbols in a library.
 """
+
+from functools import reduce
+from operator import add
 
 from modelkiln.backends.native.ops.activations import tanh
 from modelkiln.runtime.engine.sampling import GREEDY
@@ -34,6 +37,39 @@ def widen(x: Expr, positions: Expr = None, *, scale: float) -> Expr:
         return scaled if positions is None else scaled + _f32(positions[token, column])
 
     return te.compute(x.shape, value, name="widen")
+
+
+def cast(x: Expr, *, dtype: str, scale: float = 1.0) -> Expr:
+    return te.compute(x.shape, lambda token, i: (x[token, i] * scale).astype(dtype), name="cast")
+
+
+def mean_of_rows(x: Expr, *, group: int) -> Expr:
+    """The mean of each `group` neighbouring rows."""
+
+    def value(row: Expr, column: Expr) -> Expr:
+        return reduce(add, (x[row * group + n, column] for n in range(group))) / group
+
+    return te.compute((x.shape[0] // group, x.shape[1]), value, name="mean_of_rows")
+
+
+def places(mask: Expr, *, step: int, offset: int) -> Expr:
+    """`offset`, plus `step` for each token before it in its row, for all of a padded batch."""
+    batch, length = mask.shape
+    return te.compute(
+        (batch * length,), lambda i: (i % length * step + offset).astype("int32"), name="places"
+    )
+
+
+def padded_starts(mask: Expr) -> Expr:
+    """Where each row of a batch begins, and where its padding does. Last is the batch's end."""
+    batch, length = mask.shape
+    k = te.reduce_axis((0, length), "k")
+
+    def start(i: Expr) -> Expr:
+        real = mask[tirx.min(i // 2, batch - 1), k]
+        return te.sum((i // 2 + i % 2 * real).astype("int32"), axis=k)
+
+    return te.compute((2 * batch + 1,), start, name="padded_starts")
 
 
 def take_rows(x: Expr, rows: Expr) -> Expr:

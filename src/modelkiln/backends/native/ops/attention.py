@@ -5,7 +5,8 @@ sees a key after its own position, even where the cache holds one, as it does wh
 verified.
 
 One set of kernels serves every layer, and all that the cache tells them of a layer is the scale of
-its scores. So a layer with a sliding window gives its scale negated.
+its scores. So a layer with a sliding window gives its scale negated. In a step that is one
+image, whose tokens see each other both ways, the scale is multiplied by IMAGE.
 """
 
 from typing import Literal
@@ -16,8 +17,10 @@ from modelkiln.tir import Buffer, Expr, T, argument, size
 PAGE = 16
 NO_SCORE = -1e30
 """What stands for minus infinity. TVM has -50,000, and Pythia's real scores go below -200,000."""
-Kind = Literal["fresh", "prefill", "decode"]
-"""The new tokens attend to each other, or to the cache. In `decode`, each sequence has one."""
+IMAGE = 2.0**40
+Kind = Literal["fresh", "prefill", "decode", "packed"]
+"""The new tokens attend to each other, or to the cache. In `decode`, each sequence has one.
+`packed` is an encoder's, which has no cache."""
 
 
 class Operands:
@@ -61,3 +64,21 @@ class Operands:
         for name in ("rotates",) if kind == "decode" else ("causal", "rotates"):
             T.arg(name, T.int32())
         *_, self.scale = (T.arg(name, T.float32()) for name in ("stretch", "theta", "scale"))
+
+
+class PackedOperands(Operands):
+    """The arguments of an encoder's attention: sequences end to end, and where each begins.
+
+    The keys and values lie beside the queries, as their linear layer made them.
+    """
+
+    def __init__(self, attention: Attention, dtype: str) -> None:
+        self.attention, self.dtype, self.kind = attention, dtype, "packed"
+        self.tokens, bounds = size("tokens"), size("bounds")
+        self.pitch = attention.query_width + 2 * attention.key_width
+        self.queries = self.keys = self.values = argument("qkv", (self.tokens, self.pitch), dtype)
+        self.query_starts, self.entries = argument("starts", (bounds,), "int32"), bounds - 1
+        self.out = argument("out", (self.tokens, attention.query_width), dtype)
+        self.page_starts = self.table = self.last_lengths = self.log_weights = None
+        self.offsets = self.positions = None
+        self.scale = T.float32(attention.score_scale(0) * (-1 if attention.window else 1))

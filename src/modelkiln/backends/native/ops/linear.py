@@ -7,9 +7,10 @@ give sums in float32.
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 
 from modelkiln.backends.native.ops import lora, norms
-from modelkiln.backends.native.ops.activations import Exp2, activate
+from modelkiln.backends.native.ops.activations import Exp2, activate, polynomial_erf
 from modelkiln.families.layer import Activation
 from modelkiln.tir import Buffer, Expr, T, argument, flat, put, size, tirx, wide
 from modelkiln.weights.formats import WORDS, Format
@@ -38,6 +39,8 @@ class Linear:
     """The factor on the result, before the float32 residual is added."""
     lora_rows: tuple[int, ...] = ()
     """The rows of each stacked module, if adapters add their low-rank terms to them."""
+    of_encoder: bool = False
+    """Whether its model never decodes. Its kernels then need not be quick for one token."""
 
     @property
     def sides(self) -> int:
@@ -150,7 +153,8 @@ class Operands:
             ]
         result = totals[0]
         if layer.activation:
-            result = activate(layer.activation, T.Bind(result), exp2)
+            erf = partial(polynomial_erf, exp2=exp2) if layer.of_encoder else tirx.erf
+            result = activate(layer.activation, T.Bind(result), exp2, erf)
         if layer.gated:
             result *= totals[1]
         if layer.output_scale != 1:

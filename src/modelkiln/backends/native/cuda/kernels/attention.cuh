@@ -1,4 +1,5 @@
-// Attention over TVM's KV cache. A has the constants of `cuda/attention.py`.
+// Attention over TVM's KV cache, or over an encoder's packed sequences.
+// A has the constants of `cuda/attention.py`.
 //
 // Each kernel gives the mean of the values, and the base 2 logarithm of their weight. A block takes
 // the queries of one key head, and its rows are tokens by the query heads that share those keys.
@@ -24,8 +25,10 @@ template <class A> struct Attention {
   int entries, tiles, slices;
   float scale;
 
+  __device__ bool is_image() const { return A::image_factor && scale * scale > A::image_factor; }
+
   __device__ float score(float product) const {
-    const float scaled = product * fabsf(scale);
+    const float scaled = product * (is_image() ? fabsf(scale) / (float)A::image_factor : fabsf(scale));
     return (A::cap ? A::cap - 2 * A::cap / (expf(2 * scaled / A::cap) + 1) : scaled) * LOG2_E;
   }
 };
@@ -36,6 +39,7 @@ __device__ inline int int_at(const void* numbers, int i) { return ((const int*)n
 template <class A, int R> struct Queries {
   using T = typename A::Value;
   static constexpr int GROUP = A::heads / A::kv_heads;
+  static constexpr int FUSED = A::heads + 2 * A::kv_heads;  // the heads of a packed token
   const Attention<A>& on;
   int kv_head, entry = 0, token = 0, first = 0, count = 0, page = 0, length = 0;
 
@@ -68,10 +72,16 @@ template <class A, int R> struct Queries {
     return (size_t)(token + row / GROUP) * A::heads + kv_head * GROUP + row % GROUP;
   }
 
+  // The place of a row's query. Packed ones have keys and values between them.
+  __device__ size_t query_place(int row) const {
+    return A::packed ? place(row) / A::heads * FUSED + place(row) % A::heads : place(row);
+  }
+
   __device__ Span seen(int row) const {
     int own = (first + min(row, count - 1)) / GROUP;
     if (A::paged) own = int_at(on.positions, token + own) - int_at(on.offsets, entry);
-    const int stop = max(min(own + 1, length), 0);
+    const bool both_ways = !A::paged && (A::bidirectional || on.is_image());
+    const int stop = both_ways ? length : max(min(own + 1, length), 0);
     return {A::window && on.scale < 0 ? min(max(own + 1 - A::window, 0), stop) : 0, stop};
   }
 
@@ -83,18 +93,20 @@ template <class A, int R> struct Queries {
   }
 
   __device__ const T* key(int n) const {
+    if (A::packed) return (const T*)on.keys + ((size_t)(token + n) * FUSED + A::heads + kv_head) * A::width;
     if (!A::paged) return (const T*)on.keys + ((size_t)(token + n) * A::kv_heads + kv_head) * A::width;
     const size_t stored = int_at(on.table, page + n / PAGE);
     return (const T*)on.keys + ((stored * 2 * A::kv_heads + kv_head) * PAGE + n % PAGE) * A::width;
   }
   __device__ const T* value(int n) const {
     if (A::paged) return key(n) + A::kv_heads * PAGE * A::width;
+    if (A::packed) return key(n) + A::kv_heads * A::width;
     return (const T*)on.values + (key(n) - (const T*)on.keys);
   }
 
   __device__ void store(int row, int column, float mean, float log_weight) const {
     ((T*)on.out)[place(row) * A::width + column] = (T)mean;
-    if (column == 0) ((float*)on.log_weights)[place(row)] = log_weight;
+    if (!A::packed && column == 0) ((float*)on.log_weights)[place(row)] = log_weight;
   }
 };
 
@@ -129,7 +141,7 @@ template <class A> struct Softmax {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const int row = first_row + 8 * r + threadIdx.x / 4;
-      const uint4* query = (const uint4*)tile.on.queries + tile.place(row) * PIECES;
+      const uint4* query = (const uint4*)tile.on.queries + tile.query_place(row) * PIECES;
       seen[r] = tile.seen(row);
 #pragma unroll
       for (int c = 0; c < QUARTETS; c++) {
@@ -236,7 +248,7 @@ template <class A> __device__ inline void prefill(const Attention<A>& on) {
     for (int n = 0; n < Sums::MIXED; n++)
       if (first_piece + n < Sums::PIECES)
         out[4 * n] = pair(sums.mixed[n][2 * r] * share, sums.mixed[n][2 * r + 1] * share);
-    if (t == 0 && first_piece == 0)
+    if (!A::packed && t == 0 && first_piece == 0)
       ((float*)on.log_weights)[tile.place(row)] = mass == 0 ? NO_SCORE : sums.top[r] + log2f(mass);
   }
 }
@@ -344,7 +356,7 @@ template <class A> __device__ inline void scalar(const Attention<A>& on) {
   };
   float query[OWN], sums[OWN] = {}, top = NO_SCORE, mass = 0;
 #pragma unroll
-  for (int i = 0; i < OWN; i++) query[i] = load((const typename A::Value*)on.queries + tile.place(0) * A::width, i);
+  for (int i = 0; i < OWN; i++) query[i] = load((const typename A::Value*)on.queries + tile.query_place(0) * A::width, i);
 #pragma unroll 2
   for (int n = span.first + (warp + A::warps - span.first % A::warps) % A::warps; n < span.stop; n += A::warps) {
     float product = 0;
