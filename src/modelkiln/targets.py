@@ -86,3 +86,9 @@ def adapter_settings_file(name: str) -> str:
 def adapters_among(files: Iterable[str]) -> list[str]:
     """The names of the adapters whose weights are among these files."""
     return [found[1] for file in files if (found := re.fullmatch(rf"{ADAPTER}(.+)\.npz", file))]
+
+
+def task_in_words(task: str) -> str:
+    return {"chat": "a chat model", "embedding": "an embedder", "rerank": "a reranker"}.get(
+        task, task
+    )

@@ -9,7 +9,8 @@ import transformers
 
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.reference import texts
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG, Dialogue
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
 from support import CPU, DATA, MLC_PYTHON, reference, task, write_manifest

@@ -17,10 +17,9 @@ from modelkiln.runtime.engine.scheduler import Engine
 from modelkiln.runtime.folder import check_folder, open_model
 from modelkiln.runtime.serve import admission as admitting
 from modelkiln.runtime.serve.access import Access, parse_origin
-from modelkiln.runtime.serve.admission import Admission
+from modelkiln.runtime.serve.catalog import Offered
 from modelkiln.runtime.serve.chat_completions import ChatCompletion
 from modelkiln.runtime.serve.errors import ApiError
-from modelkiln.runtime.serve.metrics import Metrics
 from modelkiln.runtime.serve.protocol import ServedModel
 from modelkiln.runtime.serve.routes import Routes
 from modelkiln.runtime.serve.worker import Worker
@@ -42,10 +41,11 @@ async def served(folder, queue, key=None, origins=()):
     """A client of a server with a batch of one, and that server's dialogue and admission."""
     dialogue, target = Dialogue(folder), check_folder(folder, None, None).target
     model = open_model(folder, target, threads=THREADS, capacity=256)
-    admission, described = Admission(1 + queue), ServedModel("tiny", "v1", dialogue, 256, 320)
+    offered, described = Offered("tiny", 1 + queue), ServedModel("tiny", "v1", dialogue, 256, 320)
+    admission = offered.admission
     admission.worker = Worker(described, Engine(model, dialogue.stop_ids))
-    routes = Routes(admission, Metrics("tiny", admission), Access(key, origins), timeout=300)
-    routes.describe(described)
+    routes = Routes([offered], Access(key, origins), timeout=300)
+    offered.describe(described)
     admission.release()
     working = asyncio.create_task(admission.worker.run())
     async with Client(Server(routes.application(), handler_cancellation=True)) as client:

@@ -1,6 +1,6 @@
 """mlc-chat-config.json. What our families and templates lack is borrowed from mlc-llm."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from modelkiln.backends.mlc.commands import gen_config
@@ -103,6 +103,19 @@ class ChatConfig:
             return own_chat_config(self.design, self.overrides)
         active = {"active_vocab_size": active_vocab_size} if active_vocab_size else {}
         return self._borrowed("LM") | active
+
+    def for_pooling(self, tokenizer_files: list[str]) -> dict[str, Any]:
+        """The config of an embedder or a reranker."""
+        design = self.design
+        assert design
+        assert design.pooling
+        is_encoder = design.transformer.layers[0].attention.mask == "bidirectional"
+        return own_chat_config(design, {}, self.source.config) | {
+            "tokenizer_files": tokenizer_files,
+            "model_task": design.transformer.task,
+            **design.pooling.in_mlc(is_encoder=is_encoder),
+            "pooling": asdict(design.pooling),
+        }
 
     def for_serving(
         self,

@@ -71,7 +71,7 @@ def can_compile(
         compiler.require_model(config, spec.quantization, spec.effective_overrides, target)
     except InputError:
         return False
-    return compiler.in_our_engine or not spec.adapters
+    return compiler.in_our_engine or not refusals.beyond_mlc(spec, config)
 
 
 def gpu_libraries(

@@ -1,4 +1,4 @@
-"""The format of a case: a chat request, and what its answer must be."""
+"""The format of a case: a chat request or a search, and what its answer must be."""
 
 from functools import cached_property, lru_cache
 from typing import Annotated, Any
@@ -68,6 +68,8 @@ class CaseEntry(Strict):
     id: Annotated[Text, Field(max_length=200)] | None = None
     prompt: Text | None = None
     messages: Messages | None = None
+    documents: Annotated[list[Text], Field(min_length=2, max_length=1000)] | None = None
+    """For an embedder or a reranker, whose answer is the one that it ranks first for the prompt."""
     tools: Tools = None
     response_format: ResponseFormat | None = None
     max_tokens: Count | None = None
@@ -77,6 +79,10 @@ class CaseEntry(Strict):
     def _can_pass_and_fail(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give either prompt or messages")
+        if self.documents and (
+            self.messages or self.tools or self.response_format or self.max_tokens
+        ):
+            raise ValueError("documents go with a prompt, and with nothing else of a chat request")
         if self.expect == Expect():
             raise ValueError(
                 "expect is empty, so the case cannot fail. Give it contains, not_contains, "
@@ -129,7 +135,7 @@ class Case(CaseEntry):
     @property
     def request(self) -> dict[str, Any]:
         """The body of its chat completion."""
-        keys = {"tools", "response_format", "max_tokens"}
+        keys = {"tools", "response_format", "max_tokens", "documents"}
         given = self.model_dump(include=keys, by_alias=True, exclude_none=True)
         model = {"model": self.adapter} if self.adapter else {}
         return {"messages": self.conversation, **given, **model}

@@ -2,11 +2,14 @@
 
 from modelkiln.errors import CheckError, about
 from modelkiln.manifest import BuildSpec, QualityLimits
-from modelkiln.store.records import DEGRADED_KL, Adapter, Quality
+from modelkiln.store.pooling_records import DEGRADED_BELOW
+from modelkiln.store.records import DEGRADED_KL, Adapter, Checks, Quality
 
 MAX_KL = 5.0
 """The default limit: above the worst plain rounding, and below damage (see docs/quality.md)."""
 MAX_REGRESSION = 1.5
+_FLOORS = {"cosine": 0.7, "neighbours": 0.4, "order": 0.65}
+"""The default limits of embedders and rerankers: below the worst rounding, and above chance."""
 _NOISE = 0.02
 
 
@@ -20,7 +23,10 @@ def must_measure(spec: BuildSpec) -> bool:
 
 
 def allows_degraded(limits: QualityLimits) -> bool:
-    """Whether the manifest's own `max_kl` reaches past the KL at which a version is degraded."""
+    """Whether one of the manifest's own limits reaches past where a version is degraded."""
+    given = limits.of_figures()
+    if any(given.get(f"min_{key}", 1) < least for key, least in DEGRADED_BELOW.items()):
+        return True
     return limits.max_kl is not None and limits.max_kl > DEGRADED_KL
 
 
@@ -51,6 +57,21 @@ def require_quality(quality: Quality, limits: QualityLimits, published: Quality 
         remedy = "Choose" if quality.library else 'Set "calibrate": true, choose'
         raise CheckError(
             f"The quality gate stopped this build: {'; '.join(problems)}. {remedy} a finer "
+            'quantization, or change the limit under "quality" in the manifest.'
+        )
+
+
+def require_other_figures(checks: Checks, limits: QualityLimits) -> None:
+    """Hold an embedder's, a reranker's or an image tower's figures to the limits for those."""
+    problems, max_kl = [], MAX_KL if limits.max_kl is None else limits.max_kl
+    for key, value in checks.parity.figures.items() if checks.parity else ():
+        if not value >= (least := limits.of_figures().get(f"min_{key}", _FLOORS[key])):
+            problems.append(f"its {key} figure is {value:.4f}, below min_{key} {least:g}")
+    if checks.image_kl is not None and not checks.image_kl <= max_kl:
+        problems.append(f"its KL after an image is {checks.image_kl:.3f}, above max_kl {max_kl:g}")
+    if problems:
+        raise CheckError(
+            f"The quality gate stopped this build: {'; '.join(problems)}. Choose a finer "
             'quantization, or change the limit under "quality" in the manifest.'
         )
 

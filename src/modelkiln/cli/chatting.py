@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -90,6 +91,10 @@ def chat(
         str | None,
         typer.Argument(metavar="[PROMPT]", help="Without one, each line of stdin is a turn."),
     ] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A PNG, JPEG or WebP to ask about. Can be repeated."),
+    ] = None,
     adapter: AdapterOption = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[
@@ -132,6 +137,7 @@ def chat(
         only_question=prompt,
         speculation=not no_speculation,
         adapter=adapter,
+        images=image or (),
     )
     if prompt is None:
         _converse(conversation)

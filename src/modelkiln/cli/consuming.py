@@ -80,7 +80,7 @@ def list_(
                 entry.name,
                 entry.version,
                 size(entry.size),
-                (f"{quality.kl:.3f}" if (quality := entry.checks.measured) else "not measured"),
+                entry.checks.headline or "not measured",
                 f"{entry.weights.kind}, degraded" if entry.degraded else entry.weights.kind,
                 " ".join(library.target for library in entry.libraries),
                 entry.compat_hash or "",

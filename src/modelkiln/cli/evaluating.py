@@ -71,15 +71,14 @@ def evaluate(
     from modelkiln._util.statistics import wilson_interval
     from modelkiln.cases.case_set import CaseSet
     from modelkiln.runtime.answering import answer_cases
-    from modelkiln.runtime.case_prompt import require_askable
-    from modelkiln.runtime.chat.dialogue import Dialogue
+    from modelkiln.runtime.case_prompt import open_format, require_askable
     from modelkiln.runtime.folder import check_folder
     from modelkiln.store.case_records import pass_rate_in_words
 
     settings = read_settings(public_key)
     total, passed = len(cases := CaseSet(file, settings, adapter=adapter)), 0
     record, library = checked = check_folder(folder, wanted_target(target), settings.public_key)
-    dialogue = Dialogue(folder, adapters := checked.only_adapter(adapter))
+    dialogue = open_format(folder, adapters := checked.only_adapter(adapter))
     longest = require_askable(cases, dialogue, dialogue.context)
     with tempfile.TemporaryFile("w+", dir=settings.scratch) as kept:
         answers = answer_cases(folder, library, cases, longest, settings, adapters)

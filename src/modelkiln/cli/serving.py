@@ -40,10 +40,10 @@ def wanted_target(target: str | None) -> str | None:
 
 
 def serve(
-    folder: Annotated[
-        Path,
+    folders: Annotated[
+        list[Path],
         typer.Argument(
-            metavar="DIR", help="A pulled folder, or `DIR/NAME/current`, which SIGHUP reloads."
+            metavar="DIR...", help="Pulled folders, or `DIR/NAME/current`, which SIGHUP reloads."
         ),
     ],
     host: Annotated[
@@ -104,10 +104,10 @@ def serve(
     target: LibraryOption = None,
     public_key: PublicKeyOption = None,
 ) -> None:
-    """Serve a pulled folder with OpenAI's API. It prints the API's address once it answers."""
+    """Serve pulled folders with OpenAI's API. It prints the API's address once it answers."""
     from modelkiln.client.sync.slot import is_current_link
 
-    if is_current_link(folder):  # until the server listens for it, which is before it loads
+    if any(map(is_current_link, folders)):  # until the server listens for it, before it loads
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from modelkiln.runtime.serve import server
     from modelkiln.runtime.serve.access import parse_origin
@@ -138,7 +138,7 @@ def serve(
         load_timeout=settings.check_timeout,
         threads=settings.thread_count,
     )
-    server.serve(folder, options, lambda address: print(address, flush=True))
+    server.serve(folders, options, lambda address: print(address, flush=True))
 
 
 def selftest(
@@ -147,7 +147,7 @@ def selftest(
     public_key: PublicKeyOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a pulled library on this device, against the logits that its build recorded."""
+    """Run a pulled library on this device, against the results that its build recorded."""
     from modelkiln.runtime.selftest import selftest as run
 
     settings = read_settings(public_key)
@@ -156,13 +156,18 @@ def selftest(
         print_json(asdict(report))
         return
     on_gpu = "" if report.gpu_memory is None else f", and {size(report.gpu_memory)} of the GPU's"
+    error = "none in the answer, which is all that this version recorded"
+    if report.logit_error is not None:
+        error = f"{report.logit_error:.2%} of the recorded {report.against}"
+        error += "" if report.kl is None else f", and a KL of {report.kl:.4f}"
+    speeds = {
+        "prefill": report.prefill_tokens_per_second,
+        "decode": report.decode_tokens_per_second,
+    }
     rows = {
         "library": f"{report.target}, on this {report.device}",
-        "error": "none in the answer, which is all that this version recorded"
-        if report.logit_error is None
-        else f"{report.logit_error:.2%} of the recorded logits, and a KL of {report.kl:.4f}",
-        "prefill": f"{report.prefill_tokens_per_second:.1f} tokens a second",
-        "decode": f"{report.decode_tokens_per_second:.1f} tokens a second",
+        "error": error,
+        **{work: f"{speed:.1f} tokens a second" for work, speed in speeds.items() if speed},
         "memory": size(report.peak_memory) + on_gpu,
     }
     print_table(("Passed", ""), rows.items())

@@ -55,7 +55,7 @@ def self_test(settings: "Settings", folder: Path) -> float | None:
     from modelkiln.runtime.selftest import selftest
 
     try:
-        return round(selftest(folder, None, settings, None).decode_tokens_per_second, 1)
+        return round(selftest(folder, None, settings, None).tokens_per_second, 1)
     except KilnError as error:
         raise _classified(error) from None
 

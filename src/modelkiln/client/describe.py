@@ -39,6 +39,7 @@ _MEMORY = {
     "workspace": "Workspace",
     "draft": "Draft model in memory",
     "adapters": "Adapters in memory",
+    "vision": "Image tower in memory",
 }
 _PIECE = re.compile(r"\w+|\s+|.")
 _MOST_PIECES = 2000
@@ -60,10 +61,18 @@ def _read_json(store: Store, version: Version, name: str) -> dict[str, Any] | st
 
 def _template(store: Store, version: Version) -> Iterator[tuple[str, object]]:
     """The prompt format's facts, from the chat config in the version's folder."""
-    yield "Name", version.conv_template
-    yield "Tools", tools_in_words(version.tool_calls)
+    if version.task == "chat":
+        yield "Name", version.conv_template
+        yield "Tools", tools_in_words(version.tool_calls)
     if isinstance(config := _read_json(store, version, _CHAT_CONFIG), str):
         yield "Details", config
+        return
+    if pooling := config.get("pooling"):
+        yield (
+            "Pooling",
+            " and ".join(pooling["modes"]) + (", normalized" if pooling["normalize"] else ""),
+        )
+        yield from ((f"Prompt {name}", prompt) for name, prompt in pooling["prompts"].items())
         return
     for key, label in _TEMPLATE.items():
         value = config.get("conv_template", {}).get(key)
@@ -100,7 +109,14 @@ def _adapter(store: Store, version: Version, name: str) -> Iterator[tuple[str, o
 
 def _quality(version: Version) -> Iterator[tuple[str, object]]:
     quality = version.checks.measured
-    yield "KL from the source", f"{quality.kl:.3f}" if quality else "not measured"
+    if version.task == "chat":
+        yield "KL from the source", f"{quality.kl:.3f}" if quality else "not measured"
+    else:
+        yield "Against the source", version.checks.parity or "not measured"
+    if version.checks.image_kl is not None:
+        yield "KL after a photograph", f"{version.checks.image_kl:.4f}"
+    if isinstance(version, Entry) and version.drift:
+        yield "Vectors", f"It {version.drift}"
     if quality:
         yield "Perplexity", f"{quality.perplexity:.1f} (source {quality.source_perplexity:.1f})"
         yield "Same top token", f"{quality.top1:.0%}"
@@ -143,6 +159,7 @@ def describe(store: Store, version: Version) -> Facts:
     sections: dict[str, dict[str, object]] = {
         "Source": {
             "Model": source.model,
+            "Kind": version.kind,
             "Commit": source.commit,
             "Base model": source.base_model,
             "Base commit": source.base_commit,

@@ -70,7 +70,7 @@ def _sources(entry: Entry) -> Iterator[Json]:
 
 
 def _data(entry: Entry) -> Iterator[Json]:
-    quality = entry.checks.measured
+    quality = entry.checks.figures
     texts = {
         "calibration text": entry.weights.calibration_sha256,
         "evaluation text": quality.text_sha256 if quality else None,
@@ -101,6 +101,10 @@ def _metrics(entry: Entry) -> Iterator[Json]:
     def metric(kind: str, value: float, of: str) -> Json:
         return {"type": kind, "value": f"{value:.6g}", "slice": of}
 
+    for key, value in entry.checks.parity.figures.items() if entry.checks.parity else ():
+        yield metric(f"{key}, against the source", value, "evaluation text")
+    if entry.checks.image_kl is not None:
+        yield metric("KL divergence from the source", entry.checks.image_kl, "a photograph")
     if quality := entry.checks.measured:
         yield metric("KL divergence from the source", quality.kl, "evaluation text")
         yield metric("perplexity", quality.perplexity, "evaluation text")

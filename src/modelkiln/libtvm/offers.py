@@ -18,9 +18,9 @@ from modelkiln.libtvm import ffi, loading
 from modelkiln.libtvm.sources import sources_digest
 
 FFI, OLD_ABI, VM, CUDA, POINTERS = "tvm-ffi", "old-abi", "tirx-vm", "cuda", "ffi-pointers"
-ADAPTERS = "modelkiln-0.3"
+RELEASE_0_3 = "modelkiln-0.3"
 """A need that is met by knowing this word. An earlier `kiln serve` would answer with the base model
-whichever adapter it was asked for, so it must leave such a library out."""
+whichever adapter it was asked for, and knows no images or vectors, so it must leave those out."""
 MEANINGS = {
     FFI: "the tvm-ffi interface of TVM 0.22 and later",
     OLD_ABI: "the interface that TVM had before tvm-ffi",
@@ -87,7 +87,7 @@ def loaded_offers() -> set[str]:
 
 def lacking(needs: list[str], offers: Collection[str]) -> str | None:
     """The first need that is not met, in words."""
-    unmet = (need for need in needs if need not in offers and need != ADAPTERS)
+    unmet = (need for need in needs if need not in offers and need != RELEASE_0_3)
     return next((MEANINGS.get(need, need) for need in unmet), None)
 
 

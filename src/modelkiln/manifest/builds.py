@@ -67,6 +67,8 @@ class BuildSpec(BaseModel):
     force_conv_template: bool = False
     system_message: str | None = None
     thinking: bool | None = None
+    vision: bool | None = None
+    matryoshka: bool = False
     sampling: Sampling | None = None
     quantization: str
     overrides: Overrides = Overrides()
@@ -106,7 +108,9 @@ class BuildSpec(BaseModel):
     @property
     def settings(self) -> dict[str, Any]:
         """The task's keys that go into a version, and that its other records do not show."""
-        keys = {"conv_template", "force_conv_template", "system_message", "thinking"}
+        keys = {
+            *"conv_template force_conv_template system_message thinking vision matryoshka".split()
+        }
         sampling = self.sampling.given() if self.sampling else {}
         return {
             **self.model_dump(include=keys, exclude_defaults=True),
@@ -288,6 +292,8 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         force_conv_template=task.force_conv_template,
         system_message=task.system_message,
         thinking=task.thinking,
+        vision=task.vision,
+        matryoshka=task.matryoshka,
         sampling=task.sampling,
         quantization=quantization,
         overrides=overrides,

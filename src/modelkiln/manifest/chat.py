@@ -20,7 +20,22 @@ class TextPart(BaseModel):
     text: str
 
 
-_Parts = Annotated[list[TextPart] | None, Field(fail_fast=True), BeforeValidator(_as_parts)]
+class ImageUrl(BaseModel):
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
+
+
+def _as_image_url(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)]
+
+
+_Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+_Parts = Annotated[list[_Part] | None, Field(fail_fast=True), BeforeValidator(_as_parts)]
 
 
 class Message(BaseModel):
@@ -43,9 +58,11 @@ class Message(BaseModel):
 
 
 def text_of(message: dict[str, Any]) -> str:
-    """A message's content as one string, whether it came so or in parts."""
+    """A message's text as one string, whether it came so or in parts."""
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if part["type"] == "text")
 
 
 def _checked_message(value: dict[str, Any]) -> dict[str, Any]:

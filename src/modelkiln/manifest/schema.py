@@ -168,14 +168,23 @@ class QualityLimits(Strict):
     """The least share of positions at which the top token is the source model's."""
     max_regression: Limit | None = None
     """The greatest KL divergence, as a multiple of the published version's."""
+    min_cosine: Annotated[Limit, Field(le=1)] | None = None
+    """For an embedder, the least mean cosine with the source's vectors."""
+    min_neighbours: Annotated[Limit, Field(le=1)] | None = None
+    """For an embedder, the least share of nearest neighbours that are the source's."""
+    min_order: Annotated[Limit, Field(le=1)] | None = None
+    """For a reranker, the least share of pairs of documents that are in the source's order."""
+    max_drift: Limit | None = None
+    """How far an embedder's vectors may move from the served version's before it is held."""
     min_pass_rate: Annotated[Limit, Field(le=1)] | None = None
     """The least share of a task's cases that must pass."""
     significance: Annotated[Limit, Field(le=1)] | None = None
     """The p-value below which losing cases against the served version holds a new one."""
 
     def of_figures(self) -> dict[str, float]:
-        """The limits that are given for the measured figures, and not for the cases."""
-        return self.model_dump(exclude_none=True, exclude={"min_pass_rate", "significance"})
+        """The limits that are given for the figures that are measured against the source."""
+        others = {"min_pass_rate", "significance", "max_drift"}
+        return self.model_dump(exclude_none=True, exclude=others)
 
 
 Words = Annotated[
@@ -269,6 +278,10 @@ class Task(Strict):
     """For requests that have none. By default the model's own, or none."""
     thinking: bool | None = None
     """false has a reasoning model answer at once, where its chat template has that switch."""
+    vision: bool | None = None
+    """Whether the model takes images. By default SmolVLM does, and Gemma 3 does not."""
+    matryoshka: bool = False
+    """Let requests ask an embedder for fewer `dimensions`, where its config does not say so."""
     sampling: Sampling | None = None
     """The defaults of requests, over those of the model's generation_config.json."""
     quantization: Quantizations = []

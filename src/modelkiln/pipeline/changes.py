@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pydantic import BaseModel
 
 from modelkiln.cases.gate import CaseGate, hold_reason
+from modelkiln.pipeline.drift import MAX_DRIFT, measure_drift
 from modelkiln.store import Store
 from modelkiln.store.case_records import CaseCounts
+from modelkiln.store.pooling_records import Drift
 from modelkiln.store.records import Library, Version
-from modelkiln.targets import Target
+from modelkiln.targets import Target, task_in_words
 
 Compilers = Mapping[str, str]
 """A version's targets, each with the name of its library's compiler."""
@@ -31,6 +33,14 @@ class Policy(BaseModel):
     may_withdraw: bool = True
     """Whether it may lack a target that is served. Only a task's own list of targets allows it."""
     cases: CaseGate | None = None
+    max_drift: float = MAX_DRIFT
+
+    def drift(self, store: Store, built: Version | None, served: Version | None) -> Drift | None:
+        """How far a version's vectors are from those of the embedder that is served."""
+        if not (built and served and served.version != built.version):
+            return None
+        are_embedders = built.task == served.task == "embedding"
+        return measure_drift(store, built, served, self.max_drift) if are_embedders else None
 
     def counts(
         self, store: Store, built: Version | None, served: Version | None
@@ -44,10 +54,15 @@ class Policy(BaseModel):
         targets: Compilers,
         built: Version | None,
         counts: CaseCounts | None,
+        drift: Drift | None = None,
     ) -> str | None:
         """Why a version with those targets must be held, if it must. It may be yet to be built."""
         if built and built.degraded and not (self.may_be_degraded or _is_as_bad(served, built)):
             return "it is degraded"
+        if drift and drift.obstacle:
+            return f"it {drift}"
+        if built and served and built.task != served.task:
+            return f"it is {task_in_words(built.task)}, and {task_in_words(served.task)} is served"
         lacking = sorted(compilers_of(served).keys() - targets.keys())
         if lacking and not self.may_withdraw:
             return f"the builder cannot make {', '.join(lacking)}, which is served"

@@ -24,9 +24,17 @@ _TRANSFORMER = """
 _ATTENTION = "heads kv_heads head_dim scale_by_layer"
 _MLP = "intermediate activation gated"
 _EXPERTS = "count chosen renormalized"
+_TOWER = "tile patch merge merging width bidirectional"
 _ROPE = "theta dim scaling"
 _PART = "name sources bias transposed by_head plus_one wide"
-_IF_GIVEN = {"adapter", "license", "force_conv_template", "system_message", "thinking"}
+_IF_GIVEN = {
+    "adapter",
+    "license",
+    "force_conv_template",
+    "system_message",
+    "thinking",
+    "matryoshka",
+}
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -42,6 +50,8 @@ def build(
     revisions: Mapping[str, int],
     draft: str | None = None,
     adapters: Mapping[str, str] | None = None,
+    pooled: bool = False,
+    vision: object = None,
 ) -> str:
     """A version's key. `processor_template` is chat_template.json, which `commit` may leave out.
 
@@ -52,6 +62,8 @@ def build(
         "processor_template": processor_template,
         "draft": draft,
         "lora": bool(adapters),
+        "pooled": pooled,
+        "vision": vision,
     }
     base = digest(
         {
@@ -109,8 +121,21 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
         "limits": _pick(design.limits, "context prefill_chunk"),
         "active_vocab_size": design.active_vocab_size,
         **({"lora": True} if design.lora else {}),
+        **_of_other_kinds(design),
         **_if_any(revisions),
     }
+
+
+def _of_other_kinds(design: "Design") -> dict[str, object]:
+    """What only an embedder, a reranker or a model with an image tower has."""
+    found = {
+        "task": design.transformer.task != "chat" and design.transformer.task,
+        **_pick(design.transformer, "position_offset token_types"),
+        "pooling": design.pooling and _pick(design.pooling, "modes normalize"),
+        "tower": design.tower
+        and [shape_of_design(design.of_tower, {}), _pick(design.tower, _TOWER)],
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
@@ -118,6 +143,8 @@ def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
     later = {
         "window": design.window(layer),
         "cap": attention.cap,
+        "mask": attention.mask != "causal" and attention.mask,
+        "post_norm": layer.post_norm,
         "experts": experts and _pick(experts, _EXPERTS),
     }
     return {

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,22 +13,51 @@ from modelkiln.backends import memory
 from modelkiln.backends.base import Compiler, Converter
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.mlc import limitations
+from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.sampling import Sampling
 from modelkiln.pipeline.build_plan import PromptFormat
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
 from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG, ENDLESS
+from modelkiln.runtime.chat.dialogue import ENDLESS
+from modelkiln.runtime.chat.image_processor import ImageProcessor
 from modelkiln.runtime.chat.prompter import Prompter
+from modelkiln.runtime.engine.model import CPU_CHUNK
+from modelkiln.runtime.pooling.inputs import InputFormat
+from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.source import Source
 from modelkiln.source.generation import Generation, read_generation
+from modelkiln.source.image_processor import read_image_processor
+from modelkiln.source.pooling import longest_input, read_pooling, require_plain_prompts
 from modelkiln.source.prompts import Prompt, choose_prompt
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
+from modelkiln.targets import ModelTask
 from modelkiln.weights.design import Design
+
+_NO_PROMPT = Prompt("none", {})
+_UNPOOLED = (
+    "It has no modules.json, so its vectors are the mean of its tokens, as sentence-transformers "
+    "would make them. If it was trained otherwise, save it with that library."
+)
 
 
 def design_of(spec: BuildSpec, converter: Converter, active: int | None) -> Design | None:
     """What a build's libraries are compiled from, for that many active tokens or for all."""
-    design = converter.design(spec.overrides.given(), active)
-    return replace(design, lora=True) if design and spec.adapters else design
+    source, overrides = converter.source, spec.overrides.given()
+    if not (design := converter.design(overrides, active)):
+        return None
+    transformer = design.transformer
+    if transformer.task == "chat":
+        tower = families.describe_tower(source.config, spec.vision)
+        if tower and tower.tokens > min(design.limits.prefill_chunk, CPU_CHUNK):
+            raise InputError(
+                f"A tile of an image takes {tower.tokens} tokens in one step, and a step has "
+                f"{min(design.limits.prefill_chunk, CPU_CHUNK)}. Raise prefill_chunk_size."
+            )
+        return replace(design, lora=bool(spec.adapters), tower=tower)
+    pooling = read_pooling(source, transformer.task, matryoshka=spec.matryoshka)
+    context = overrides.get("context_window_size") or longest_input(source, transformer.context)
+    return replace(design, pooling=pooling, limits=transformer.limits(context))
 
 
 @dataclass(frozen=True)
@@ -41,6 +70,7 @@ class SourceModel:
     design: Design | None
     """None where the converter cannot describe the model."""
     generation: Generation
+    image_processor: ImageProcessor | None = None
 
     @classmethod
     def read(
@@ -50,10 +80,30 @@ class SourceModel:
         source = converter.source
         rows = families.embedding_rows(source.config)
         vocabulary = read_vocabulary(source, rows)
-        prompt = planned.load(vocabulary) if planned else choose_prompt(spec, vocabulary)
         design = design_of(spec, converter, vocabulary.active_size)
+        if design and design.pooling:
+            require_plain_prompts(source, design.pooling, vocabulary)
+            generation = Generation(Sampling(), [], [])
+            return cls(spec, source, converter, vocabulary, _NO_PROMPT, design, generation)
+        prompt = planned.load(vocabulary) if planned else choose_prompt(spec, vocabulary)
         generation = read_generation(source, spec.sampling, rows)
-        return cls(spec, source, converter, vocabulary, prompt, design, generation)
+        processor = None
+        if design and (tower := design.tower):
+            processor = read_image_processor(source, vocabulary, tower.tile, tower.tokens)
+            if not (prompt.chat_template and prompt.chat_template.mentions(processor.placeholder)):
+                raise InputError(
+                    f"The prompt format {prompt.name} has no place for images. Use the model's own "
+                    'chat template, with no conv_template, or set "vision": false.'
+                )
+        return cls(spec, source, converter, vocabulary, prompt, design, generation, processor)
+
+    @property
+    def pooling(self) -> Pooling | None:
+        return self.design.pooling if self.design else None
+
+    @property
+    def task(self) -> ModelTask:
+        return self.design.transformer.task if self.design else "chat"
 
     @property
     def limits(self) -> dict[str, int]:
@@ -73,17 +123,25 @@ class SourceModel:
 
     @cached_property
     def prompter(self) -> Prompter:
-        return self.prompt.prompter(self.vocabulary)
+        prompter = self.prompt.prompter(self.vocabulary)
+        prompter.image_processor = self.image_processor
+        return prompter
+
+    @property
+    def input_format(self) -> InputFormat:
+        assert self.pooling
+        return InputFormat(self.vocabulary.loaded, self.pooling, self.task, self.context)
 
     @property
     def only_our_libraries(self) -> str | None:
-        return limitations.only_ours(self.design) if self.design else None
+        return limitations.only_ours(self.design) if self.design and not self.pooling else None
 
     def warnings(self, compilers: Collection[Compiler] = ()) -> list[str]:
         """The warnings of a version whose libraries those compilers make."""
         found = (
             *self.prompt.warnings,
             self.generation.warning,
+            _UNPOOLED if self.task == "embedding" and not self.source.modules else None,
             families.warning(self.source.config),
             self.only_our_libraries,
             self._mlc_limitation if _has_mlc(compilers) else None,
@@ -93,7 +151,11 @@ class SourceModel:
     def notes(self, compilers: Collection[Compiler] = ()) -> list[str]:
         """The notes of such a version. A device may use mlc-llm, though no builder does."""
         design, found = self.design, [*self.prompt.notes, self.generation.note]
-        if design and (left_out := " and ".join(design.transformer.left_out)):
+        if self.pooling:
+            return ["Its conv_template is not used."] if self.spec.conv_template else []
+        if design and design.tower:
+            found.append("MLC's engine, and a library that mlc-llm compiles, take no images.")
+        elif design and (left_out := " and ".join(design.transformer.left_out)):
             found.append(f"It is the text model alone, without the source's {left_out}.")
         if not _has_mlc(compilers):
             found.append(self._mlc_limitation)
@@ -121,7 +183,10 @@ class SourceModel:
         maker = ChatConfig(
             self.source, spec.quantization, self.design, spec.effective_overrides, settings
         )
-        return maker.for_serving(prompt, self.generation, self.vocabulary, tokenizer_files)
+        if self.pooling:
+            return maker.for_pooling(tokenizer_files)
+        config = maker.for_serving(prompt, self.generation, self.vocabulary, tokenizer_files)
+        return config | ({"image_processor": asdict(own)} if (own := self.image_processor) else {})
 
     def write_config(self, folder: Path) -> list[str]:
         """Write a version's files that need no weight or compiler, and return their names."""

@@ -154,7 +154,8 @@ class _Publication:
     def _offer(self, index: Index, entry: Entry, policy: Policy) -> releases.Verdict:
         served, targets = index.models.get(entry.name), compilers_of(entry)
         entry.cases = policy.counts(self.store, entry, served)
-        held = policy.objection(served, targets, entry, entry.cases)
+        entry.drift = policy.drift(self.store, entry, served)
+        held = policy.objection(served, targets, entry, entry.cases, entry.drift)
         held = held or releases.hold_reason(index, entry.name, entry.version, hold=self.hold)
         verdict = releases.offer(self.store, index, entry, hold=held is not None)
         if verdict in ("published", "held") and not (served and served.version == entry.version):
@@ -272,7 +273,7 @@ def _outcome(
         detail="; ".join(filter(None, [decision.why, _NOTES.get(verdict)])),
         version=version.version,
         size=version.size,
-        quality=version.checks.measured,
+        quality=version.checks.figures,
         weights=str(version.weights) if built else decision.weights,
         degraded=version.degraded,
         cases=version.cases,

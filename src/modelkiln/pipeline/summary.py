@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from modelkiln._util.text import duration, some
 from modelkiln.pipeline.changes import Change
 from modelkiln.store.case_records import CaseCounts
+from modelkiln.store.pooling_records import Parity
 from modelkiln.store.records import Quality, Step
 
 
@@ -28,7 +29,7 @@ class Outcome(BaseModel):
     change: Change | None = None
     """What consumers get, if that is not what they had."""
     size: int | None = None
-    quality: Quality | None = None
+    quality: Quality | Parity | None = None
     weights: str | None = None
     """Plain or calibrated, in words."""
     degraded: str | None = None

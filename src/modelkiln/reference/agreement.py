@@ -86,25 +86,32 @@ def _is_rounded(ours: torch.Tensor, theirs: torch.Tensor, form: Format, param: P
     return bool(((ours - theirs).abs() <= allowed).all())
 
 
+def require_rounded(
+    param: Param, name: str, ours: torch.Tensor, theirs: torch.Tensor, quantization: str | None
+) -> None:
+    """Check that a tensor is the source's, to within a quantization's rounding or with none."""
+    excess = f" by more than {quantization} rounds" if quantization else " as it is read"
+    theirs, form = theirs.to(ours.device, torch.float32), format_of(param, quantization or "q0f32")
+    if ours.shape != theirs.shape:
+        raise disagreement(f"{name} is {tuple(ours.shape)}, not {tuple(theirs.shape)}")
+    if param.experts:
+        ours, theirs = ours.flatten(0, 1), theirs.flatten(0, 1)
+    if param.part.transposed:
+        ours, theirs = ours.t(), theirs.t()
+    blocks = zip(ours.split(_ROWS), theirs.split(_ROWS), strict=True)
+    if not all(_is_rounded(*block, form, param) for block in blocks):
+        raise disagreement(f"{name} differs{excess}")
+
+
 class WeightCheck:
     """Checks that each stored weight is the source's, to within its format's rounding."""
 
     def __init__(self, stored: Loaded, original: Original, quantization: str | None) -> None:
         """Without a quantization, `stored` is the converter's reading of the source."""
-        self.stored, self.original, self.quantization = stored, original, quantization or "q0f32"
-        self._excess = f" by more than {quantization} rounds" if quantization else " as it is read"
+        self.stored, self.original, self.quantization = stored, original, quantization
 
     def _require(self, param: Param, name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
-        theirs, form = theirs.to(ours.device, torch.float32), format_of(param, self.quantization)
-        if ours.shape != theirs.shape:
-            raise disagreement(f"{name} is {tuple(ours.shape)}, not {tuple(theirs.shape)}")
-        if param.experts:
-            ours, theirs = ours.flatten(0, 1), theirs.flatten(0, 1)
-        if param.part.transposed:
-            ours, theirs = ours.t(), theirs.t()
-        blocks = zip(ours.split(_ROWS), theirs.split(_ROWS), strict=True)
-        if not all(_is_rounded(*block, form, param) for block in blocks):
-            raise disagreement(f"{name} differs{self._excess}")
+        require_rounded(param, name, ours, theirs, self.quantization)
 
     def _theirs(self, name: str) -> Any:
         module, _, kind = bare(name).rpartition(".")

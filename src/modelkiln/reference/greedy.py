@@ -16,7 +16,7 @@ Asked = tuple[list[int], int]
 _STEP_TOKENS = 1024
 _CACHE_BYTES = 2**29
 _ARGUMENTS = inspect.signature(transformers.LlamaModel.forward).parameters
-_CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
+CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
 """The name of the KV cache's argument, which changed within transformers 5."""
 
 
@@ -42,7 +42,7 @@ def decode(
             mask = torch.cat([mask, (ids >= 0).long()], 1)
             positions = (mask.cumsum(1) - 1).clamp(0, design.limits.context - 1)
             options = {"attention_mask": mask, "position_ids": positions[:, -ids.shape[1] :]}
-            last = source.hidden_states(ids.clamp(min=0), **options, **{_CACHE: cache})[:, -1]
+            last = source.hidden_states(ids.clamp(min=0), **options, **{CACHE: cache})[:, -1]
         starts = range(0, design.transformer.vocab_size, TABLE_ROWS)
         logits = torch.cat([source.logits(last, start) for start in starts], 1)
         tokens = list(map(choose, going, logits[:, : design.active_vocab_size].cpu().numpy()))

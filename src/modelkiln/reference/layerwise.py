@@ -154,15 +154,23 @@ class Network:
         """Undo what the converter does to a tensor, and give it to the source's modules."""
         if param.part.plus_one:
             values = values - 1
-        if param.part.by_head:
-            heads = self.transformer.layers[param.layer or 0].attention.heads
-            values = values.reshape(3, heads, -1).transpose(0, 1).reshape(values.shape)
-        pieces = values.split(list(param.loaded.values()))
-        for name, module, piece in zip(param.loaded, self.modules(param), pieces, strict=True):
-            shaped = piece.unflatten(0, (param.experts, -1)) if param.experts else piece
-            module._parameters[name.rpartition(".")[2]] = torch.nn.Parameter(
-                shaped.t() if param.part.transposed else shaped, False
-            )
+        pieces = as_sources(self.transformer, param, values).items()
+        for (name, piece), module in zip(pieces, self.modules(param), strict=True):
+            module._parameters[name.rpartition(".")[2]] = torch.nn.Parameter(piece, False)
+
+
+def as_sources(
+    transformer: Transformer, param: Param, values: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """A parameter's values, laid out as the tensors that transformers loads."""
+    if param.part.by_head:
+        heads = transformer.layers[param.layer or 0].attention.heads
+        values = values.reshape(3, heads, -1).transpose(0, 1).reshape(values.shape)
+    found = {}
+    for name, piece in zip(param.loaded, values.split(list(param.loaded.values())), strict=True):
+        shaped = piece.unflatten(0, (param.experts, -1)) if param.experts else piece
+        found[name] = shaped.t() if param.part.transposed else shaped
+    return found
 
 
 @dataclass(frozen=True)

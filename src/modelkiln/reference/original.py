@@ -23,7 +23,7 @@ from modelkiln.source.tensor_names import bare
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except (MemoryError, CheckError):
@@ -37,16 +37,21 @@ def _explained() -> Iterator[None]:
 
 
 def read_config(saved: Pretrained) -> Any:
-    with _explained():
+    with explained():
         config = transformers.AutoConfig.from_pretrained(saved.model, trust_remote_code=False)
         layerwise.apply_attn_factor(config.get_text_config())
     return config
 
 
 def _load(saved: Pretrained, vocab_size: int | None) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    config, kind = read_config(saved), transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(
+        config, "vision_config"
+    ):
+        kind = transformers.AutoModelForImageTextToText
+    model, report = kind.from_pretrained(
         saved.model,
-        config=read_config(saved),
+        config=config,
         dtype=getattr(torch, str(saved.dtype)),
         attn_implementation="eager",
         trust_remote_code=False,
@@ -67,10 +72,11 @@ def _load(saved: Pretrained, vocab_size: int | None) -> Any:
 
 class Original:
     def __init__(self, saved: Pretrained, vocab_size: int | None, device: torch.device) -> None:
-        with _explained():
+        with explained():
             whole = _load(saved, vocab_size)
         self.device, self._whole = device, whole
-        self.model = getattr(whole.base_model, "language_model", whole.base_model)
+        body = whole.base_model
+        self.model = getattr(body, "language_model", None) or getattr(body, "text_model", body)
         self.layers = layerwise.layers_of(self.model)
         layerwise.prepare(self.model, device)
         self.head, embedding = whole.get_output_embeddings(), whole.get_input_embeddings()
@@ -125,6 +131,16 @@ class Original:
                 a, b = (m["default"].weight.double().cpu() for m in (module.lora_A, module.lora_B))
                 pairs[bare(f"{name}.weight")] = a.numpy(), b.numpy() * module.scaling["default"]
         return pairs
+
+    def with_tower(self) -> tuple[Any, Any]:
+        """The model that takes images, with its tower widened for good, and its projector."""
+        body = self._whole.base_model
+        tower, projector = (module for module in body.children() if module is not self.model)
+        tower.set_attn_implementation("sdpa")  # the eager form would take gigabytes
+        for module in (tower, projector):
+            layerwise.prepare(module, self.device)
+            self._kept_wide.enter_context(self.widened(module))
+        return body, projector
 
     def own_logits(self, ids: torch.Tensor) -> Any:
         """The logits of transformers' whole forward pass, which widens all the output layer."""

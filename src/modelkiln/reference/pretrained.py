@@ -9,7 +9,7 @@ from modelkiln._util import text
 from modelkiln._util.tensors import FLOATS
 from modelkiln.source import Source, checkpoint, gptq
 from modelkiln.source.adapted import AdaptedSource
-from modelkiln.source.base import ADAPTER_FILES, TEMPLATE_FILES, TOKENIZER_FILES
+from modelkiln.source.base import ADAPTER_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
 from modelkiln.source.tensor_names import unwrapped
 
 
@@ -29,6 +29,7 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
     present = [name for name in names if name in source.files]
     fetched = source.fetch(present).absolute() if present else folder
     for name in present:
+        (folder / name).parent.mkdir(exist_ok=True)
         if name.endswith((".model", ".safetensors", ".bin")):
             (folder / name).symlink_to(fetched / name)
         else:
@@ -41,7 +42,8 @@ def lay_out(source: Source, folder: Path, *, weights: bool) -> Pretrained:
 
     transformers cannot unpack GPTQ by itself, so such weights are left out.
     """
-    model = _lay(source, ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES], folder / "model")
+    names = ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES]
+    model = _lay(source, [*names, *source.sentence_files], folder / "model")
     if not weights or gptq.method(source.config):
         return Pretrained(model)
     source.make_room()

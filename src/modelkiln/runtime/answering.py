@@ -9,13 +9,13 @@ from pathlib import Path
 from modelkiln.cases.grading import Answer, Call
 from modelkiln.cases.schema import Case
 from modelkiln.errors import CheckError
-from modelkiln.runtime.case_prompt import case_prompt
-from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.case_prompt import case_prompt, open_format, ranking_inputs
 from modelkiln.runtime.chat.messages import ConversationError
 from modelkiln.runtime.engine.request import Request, RequestOutput
 from modelkiln.runtime.engine.runner import ModelRunner
 from modelkiln.runtime.engine.scheduler import Engine
-from modelkiln.runtime.folder import load_errors_explained
+from modelkiln.runtime.folder import load_errors_explained, start_encoder
+from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.runtime.serve.chat_completions import ChatCompletion
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.protocol import ServedModel
@@ -84,7 +84,10 @@ def answer_cases(
     adapters: Collection[str] = (),
 ) -> Iterator[tuple[Case, Answer]]:
     """Each case with a library's answer, in order. `longest` is the most tokens that one takes."""
-    dialogue = Dialogue(folder, adapters)
+    dialogue = open_format(folder, adapters)
+    if isinstance(dialogue, InputFormat):
+        yield from _rank(folder, target, cases, dialogue, settings)
+        return
     with load_errors_explained(target):
         runner = ModelRunner(
             folder,
@@ -100,6 +103,20 @@ def answer_cases(
         model = ServedModel("", "", dialogue, runner.max_model_len, runner.vocab_size)
         exchanges = (Exchange.begin(case, model) for case in cases)
         yield from _run(Engine(runner, dialogue.stop_ids), exchanges)
+
+
+def _rank(
+    folder: Path, target: Target, cases: Iterable[Case], form: InputFormat, settings: Settings
+) -> Iterator[tuple[Case, Answer]]:
+    """Each case with the document that an embedder or a reranker puts first."""
+    encoder = start_encoder(folder, target, form, settings.thread_count, settings.check_timeout)
+    with closing(encoder):
+        for case in cases:
+            try:
+                scores = form.scores(encoder.encode(ranking_inputs(case, form)))
+                yield case, Answer(content=(case.documents or [])[scores.argmax()])
+            except ConversationError as error:
+                yield case, Answer(error=str(error))
 
 
 def _run(engine: Engine, exchanges: Iterator[Exchange]) -> Iterator[tuple[Case, Answer]]:

@@ -1,14 +1,20 @@
 """A case as the tokens of a prompt, and whether a model can be asked it at all."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.cases.schema import Case
 from modelkiln.errors import InputError
+from modelkiln.runtime.chat.chat_config import is_pooled
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import THINKING_TAGS, ConversationError
-from modelkiln.runtime.chat.prompter import Prompter
+from modelkiln.runtime.chat.prompter import OverlongError, Prompter
 from modelkiln.runtime.chat.reasoning import ReasoningParser
 from modelkiln.runtime.engine.grammar_schema import EnforcedSchema, SchemaError
+from modelkiln.runtime.pooling.encoder import Input
+from modelkiln.runtime.pooling.inputs import InputFormat
+from modelkiln.targets import task_in_words
 
 _ANSWER_TOKENS, _WITH_THINKING = 256, 2048
 _MOST_PROBLEMS = 20
@@ -23,8 +29,29 @@ class CasePrompt(NamedTuple):
         return len(self.tokens) + self.max_tokens
 
 
-def case_prompt(case: Case, prompter: Prompter, context: int) -> CasePrompt:
+def open_format(folder: Path, adapters: Iterable[str] = ()) -> Dialogue | InputFormat:
+    """What turns cases into tokens for a folder's model, of whichever kind."""
+    return InputFormat.of_folder(folder) if is_pooled(folder) else Dialogue(folder, adapters)
+
+
+def ranking_inputs(case: Case, form: InputFormat) -> list[Input]:
+    if not (case.prompt and case.documents):
+        raise ConversationError(
+            f"This model is {task_in_words(form.task)}. Give the case a prompt and the documents "
+            "to rank, in JSONL."
+        )
+    try:
+        return form.ranking(case.prompt, case.documents)
+    except OverlongError:
+        raise ConversationError(f"A text takes over {form.context} tokens. Shorten it.") from None
+
+
+def case_prompt(case: Case, prompter: Prompter | InputFormat, context: int) -> CasePrompt:
     """Raises ConversationError for a case that the prompt format or the context has no room for."""
+    if isinstance(prompter, InputFormat):
+        return CasePrompt([n for each in ranking_inputs(case, prompter) for n in each.ids], 0)
+    if case.documents:
+        raise ConversationError("A chat model ranks no documents. Remove the case.")
     prompter = prompter.of_adapter(case.adapter)
     if case.tools and not prompter.tool_format:
         raise ConversationError(
@@ -55,7 +82,7 @@ def _require_enforceable(case: Case) -> None:
         EnforcedSchema(asked, strict=True)
 
 
-def require_askable(cases: Iterable[Case], prompter: Prompter, context: int) -> int:
+def require_askable(cases: Iterable[Case], prompter: Prompter | InputFormat, context: int) -> int:
     """Refuse the cases that a model cannot be asked. Returns the most tokens that one can take."""
     longest, problems = 0, []
     for case in cases:

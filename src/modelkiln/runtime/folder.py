@@ -14,6 +14,9 @@ from modelkiln.libtvm import offers
 from modelkiln.libtvm.ffi import TvmError
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import load_runtime
+from modelkiln.runtime.pooling.encoder import Encoder
+from modelkiln.runtime.pooling.inputs import InputFormat
+from modelkiln.runtime.pooling.runner import EncoderRunner
 from modelkiln.store.legacy import needs_of
 from modelkiln.store.records import Library, Version
 from modelkiln.targets import DRAFT, Target, adapters_among
@@ -119,3 +122,18 @@ def open_model(
             draft=draft,
             adapters=adapters,
         )
+
+
+def open_encoder(folder: Path, target: Target, form: InputFormat, threads: int) -> Encoder:
+    library, gpu = folder / target.library, bool(target.sm)
+    with load_errors_explained(target):
+        return Encoder(folder, library, pooling=form.pooling, threads=threads, gpu=gpu)
+
+
+def start_encoder(
+    folder: Path, target: Target, form: InputFormat, threads: int, timeout: float
+) -> EncoderRunner:
+    """An `Encoder` in a process of its own."""
+    options = {"pooling": form.pooling, "threads": threads, "gpu": bool(target.sm)}
+    with load_errors_explained(target):
+        return EncoderRunner(folder, folder / target.library, timeout=timeout, **options)

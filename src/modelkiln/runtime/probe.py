@@ -20,6 +20,7 @@ MAX_DIVERGENCE = 0.25
 
 Rounding in float16 gives Pythia a KL under 0.01, and the logits of another position give 5.
 """
+ADVICE = "Do not serve it here. Try another --target, and report this with the device's details."
 _MOVED = 32
 _EFFECT_ERROR = 0.2
 """The share of an adapter's effect by which a device may miss it."""
@@ -34,13 +35,23 @@ class Probe:
     tokens: list[int]
     logits: Array
 
-    def save(self, folder: Path) -> Path:
-        np.savez(folder / PROBE_FILE, tokens=self.tokens, logits=self.logits.astype(np.float32))
-        return folder / PROBE_FILE
+    def save(self, folder: Path, name: str = PROBE_FILE) -> Path:
+        np.savez(folder / name, tokens=self.tokens, logits=self.logits.astype(np.float32))
+        return folder / name
+
+    def require(self, logits: Array, what: str) -> tuple[float, float]:
+        """Hold another library's logits to these, and return their error and KL."""
+        error, kl = relative_error(logits, self.logits), divergence(logits, self.logits)
+        if not (error <= MAX_LOGIT_ERROR and kl <= MAX_DIVERGENCE):
+            raise CheckError(
+                f"{what} differ by {error:.1%} from those that the build recorded, with a KL of "
+                f"{kl:.3f}, and {MAX_LOGIT_ERROR:.0%} and {MAX_DIVERGENCE} are allowed. {ADVICE}"
+            )
+        return error, kl
 
     @classmethod
-    def load(cls, folder: Path) -> "Probe":
-        with np.load(folder / PROBE_FILE) as stored:
+    def load(cls, folder: Path, name: str = PROBE_FILE) -> "Probe":
+        with np.load(folder / name) as stored:
             return cls(stored["tokens"].tolist(), stored["logits"])
 
 

@@ -10,20 +10,21 @@ import numpy as np
 from modelkiln._util.gpu import device_name
 from modelkiln._util.isolate import isolated, peak_memory
 from modelkiln.errors import CheckError, InputError
+from modelkiln.runtime.chat.chat_config import is_pooled
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.engine.checks import require_shortcuts_agree
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import free_gpu_memory
-from modelkiln.runtime.folder import Checked, check_folder, open_model
+from modelkiln.runtime.folder import Checked, check_folder, open_encoder, open_model
+from modelkiln.runtime.image_probe import require_image_logits
+from modelkiln.runtime.pooling import probe as pooling_probe
+from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.runtime.probe import (
+    ADVICE,
     ANSWER_TOKENS,
-    MAX_DIVERGENCE,
-    MAX_LOGIT_ERROR,
     PROBE_FILE,
     AdapterProbe,
     Probe,
-    divergence,
-    relative_error,
 )
 from modelkiln.settings import Settings
 from modelkiln.store.records import Run, Version
@@ -32,7 +33,6 @@ from modelkiln.targets import Target
 CAPACITY = 512
 """The tokens of KV cache that a self-test needs."""
 _TIMED = 32
-_ADVICE = "Do not serve it here. Try another --target, and report this with the device's details."
 _TIE = 0.1
 """The gap under which two logits may come in either order on another device."""
 
@@ -42,13 +42,18 @@ class Report:
     target: str
     device: str
     against: str
-    """What the library was held to: `logits` or `answer`."""
+    """What the library was held to: `logits`, `answer`, `vectors` or `scores`."""
     logit_error: float | None
     kl: float | None
     prefill_tokens_per_second: float
-    decode_tokens_per_second: float
+    decode_tokens_per_second: float | None
+    """None for an embedder or a reranker."""
     peak_memory: int
     gpu_memory: int | None
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.decode_tokens_per_second or self.prefill_tokens_per_second
 
 
 def selftest(folder: Path, wanted: str | None, settings: Settings, key: Path | None) -> Report:
@@ -58,7 +63,25 @@ def selftest(folder: Path, wanted: str | None, settings: Settings, key: Path | N
 
 
 def _check(folder: Path, wanted: str | None, threads: int, public_key: Path | None) -> Report:
-    return _run(folder, *check_folder(folder, wanted, public_key), threads)
+    checked = check_folder(folder, wanted, public_key)
+    run = _run_pooled if is_pooled(folder) else _run
+    return run(folder, *checked, threads)
+
+
+def _run_pooled(folder: Path, _: Version, target: Target, threads: int) -> Report:
+    form, free = InputFormat.of_folder(folder), free_gpu_memory() if target.sm else 0
+    encoder = open_encoder(folder, target, form, threads)
+    return Report(
+        target=str(target),
+        device=device_name(target),
+        against="vectors" if form.task == "embedding" else "scores",
+        logit_error=pooling_probe.require_as_recorded(encoder, form, folder, target),
+        kl=None,
+        prefill_tokens_per_second=pooling_probe.speed(encoder, form),
+        decode_tokens_per_second=None,
+        peak_memory=peak_memory(),
+        gpu_memory=free - free_gpu_memory() if target.sm else None,
+    )
 
 
 def _has_logits(version: Version) -> bool:
@@ -111,13 +134,9 @@ def require_as_built(
         return None, None
     probe = Probe.load(folder)
     logits = model.logits_after(probe.tokens)
-    error, kl = relative_error(logits, probe.logits), divergence(logits, probe.logits)
-    if not (error <= MAX_LOGIT_ERROR and kl <= MAX_DIVERGENCE):
-        raise CheckError(
-            f"The {checked.target} library's logits differ by {error:.1%} from those that the "
-            f"build recorded, with a KL of {kl:.3f}, and {MAX_LOGIT_ERROR:.0%} and "
-            f"{MAX_DIVERGENCE} are allowed. {_ADVICE}"
-        )
+    error, kl = probe.require(logits, f"The {checked.target} library's logits")
+    if dialogue.image_processor:
+        require_image_logits(model, dialogue.image_processor, folder, checked.target)
     require_shortcuts_agree(model, probe.tokens)
     for name in checked.adapters:
         own = AdapterProbe.load(folder, name)
@@ -147,7 +166,7 @@ def _require_answer(model: Model, dialogue: Dialogue, run: Run) -> None:
     model.remove_sequence()
     if (answer := dialogue.detokenizer().decode(made)) != run.answer:
         raise CheckError(
-            f"The library answers {answer!r}, and the build recorded {run.answer!r}. {_ADVICE}"
+            f"The library answers {answer!r}, and the build recorded {run.answer!r}. {ADVICE}"
         )
 
 

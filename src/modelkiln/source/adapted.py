@@ -78,6 +78,7 @@ class AdaptedSource(Source):
             own = {name: there for name, (owner, there) in wanted.items() if owner is source}
             folder = source.fetch(own.values())
             for name, there in own.items():
+                (self._folder / name).parent.mkdir(exist_ok=True)
                 with suppress(FileExistsError):
                     (self._folder / name).symlink_to(folder / there)
         return self._folder

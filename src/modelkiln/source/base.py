@@ -1,5 +1,6 @@
 """A model's files at one commit, of which only those that are asked for are fetched."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 from modelkiln._util import text
 from modelkiln._util.tensors import FileTensor, Tensor
 from modelkiln.errors import InputError
+from modelkiln.manifest.names import POOLED
 from modelkiln.source import checkpoint, layout
 
 TOKENIZER_FILES = (
@@ -24,6 +26,11 @@ TOKENIZER_FILES = (
 _SETTINGS_FILES = ("config.json", "generation_config.json", "quantize_config.json")
 PROCESSOR_TEMPLATE = "chat_template.json"
 TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja", PROCESSOR_TEMPLATE)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+MODULES_FILE, WORDPIECE_FILE = "modules.json", "vocab.txt"
+SENTENCE_FILES = (MODULES_FILE, "sentence_bert_config.json", "config_sentence_transformers.json")
+POOLING_FILE = "1_Pooling/config.json"
+"""The only file in a subfolder that is used."""
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile("(pytorch_|gptq_)?model")
 LICENCE = re.compile(r"(licen[sc]e|notice|use_policy)([._-][\w-]+)?(\.(md|txt))?", re.I | re.A)
@@ -35,7 +42,7 @@ Pins = Mapping[str, Any]
 class Source(ABC):
     label: str
     files: frozenset[str]
-    """The names of its top-level files. Nothing in a subfolder is ever used."""
+    """The names of its top-level files, and POOLING_FILE if it has that."""
     is_local = False
     """Whether its files are on this machine, so that fetching costs nothing."""
     is_shared = False
@@ -87,7 +94,14 @@ class Source(ABC):
     @property
     def small_files(self) -> list[str]:
         wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES, *layout.INDEXES)
-        return [name for name in wanted if name in self.files] + self.licence_files
+        found = [name for name in (*wanted, *PROCESSOR_FILES) if name in self.files]
+        return [*found, *self.sentence_files, *self.licence_files]
+
+    @property
+    def sentence_files(self) -> list[str]:
+        """The files that only an embedder or a reranker has."""
+        vocabulary = [] if "tokenizer.json" in self.files else [WORDPIECE_FILE]
+        return [name for name in (*SENTENCE_FILES, POOLING_FILE, *vocabulary) if name in self.files]
 
     @property
     def used_files(self) -> list[str]:
@@ -98,10 +112,12 @@ class Source(ABC):
     def committed_files(self) -> list[str]:
         """The files that a digest of the content covers.
 
-        Stored weights are keyed on digests without the processor's template, so the build's key
-        covers that file.
+        Stored weights are keyed on digests without the processor's files, so the build's key
+        covers those.
         """
-        return [name for name in self.used_files if name != PROCESSOR_TEMPLATE]
+        return [
+            name for name in self.used_files if name not in (PROCESSOR_TEMPLATE, *PROCESSOR_FILES)
+        ]
 
     @property
     def has_adapter(self) -> bool:
@@ -159,7 +175,22 @@ class Source(ABC):
         config = self.read_json("config.json")
         if "quantization_config" not in config and "quantize_config.json" in self.files:
             config["quantization_config"] = self.read_json("quantize_config.json")
+        if any(kind == "Pooling" for kind, _ in self.modules):
+            config[POOLED] = True
         return config
+
+    @cached_property
+    def modules(self) -> list[tuple[str, str]]:
+        """The class and the folder of each of sentence-transformers' modules, in their order."""
+        if MODULES_FILE not in self.files:
+            return []
+        try:
+            listed = json.loads(self.read_text(MODULES_FILE))
+            return [(each["type"].rpartition(".")[2], str(each["path"])) for each in listed]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"{MODULES_FILE} of {self.label} is malformed. Fetch it again."
+            ) from None
 
     @cached_property
     def weight_files(self) -> list[str]:
@@ -195,7 +226,10 @@ class FolderSource(Source):
         self.folder = folder
         self.label = str(folder)
         try:
-            self._stamps = {path.name: _stamp(path) for path in folder.iterdir() if path.is_file()}
+            paths = {path.name: path for path in folder.iterdir()} | {
+                POOLING_FILE: folder / POOLING_FILE
+            }
+            self._stamps = {name: _stamp(path) for name, path in paths.items() if path.is_file()}
         except OSError as error:
             raise InputError(
                 f"Cannot read the model folder {folder}: {error.strerror}. Check the path, or "

@@ -23,7 +23,7 @@ from modelkiln._util.tensors import FileTensor
 from modelkiln.errors import InputError, KilnError
 from modelkiln.manifest import names
 from modelkiln.source import checkpoint
-from modelkiln.source.base import Pins, Source
+from modelkiln.source.base import POOLING_FILE, Pins, Source
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -44,6 +44,10 @@ def _has_digest(path: Path, listed: str | None) -> bool:
     return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == listed
 
 
+def _is_used(name: str) -> bool:
+    return "/" not in name or name == POOLING_FILE
+
+
 class HubSource(Source):
     is_shared = True
 
@@ -54,7 +58,7 @@ class HubSource(Source):
         ask = partial(hub.HfApi().model_info, revision=revision, files_metadata=True, timeout=60)
         info = self._request(ask)
         self._commit = str(info.sha)
-        listed = [file for file in info.siblings or [] if "/" not in file.rfilename]
+        listed = [file for file in info.siblings or [] if _is_used(file.rfilename)]
         self._sizes = {file.rfilename: file.size for file in listed}
         self._digests = {f.rfilename: f.lfs.sha256 if f.lfs else f.blob_id for f in listed}
         self.files = frozenset(self._sizes)
@@ -111,7 +115,7 @@ class HubSource(Source):
         wanted = set(names) or self._verified.keys() or {min(self.small_files or self.used_files)}
         with disable_progress_bars(), ThreadPoolExecutor(_DOWNLOADS) as pool:
             list(pool.map(self._download, wanted - self._verified.keys()))
-        return self._verified[min(wanted)].parent
+        return self._verified[name := min(wanted)].parents[name.count("/")]
 
     def size(self, name: str) -> int:
         if self._sizes[name] is None:  # some mirrors list no sizes

@@ -13,7 +13,7 @@ from modelkiln._util.tensors import FileTensor
 from modelkiln.errors import InputError, MissingObjectError
 from modelkiln.settings import Settings
 from modelkiln.source import checkpoint
-from modelkiln.source.base import Pins, Source
+from modelkiln.source.base import MODULES_FILE, POOLING_FILE, Pins, Source
 from modelkiln.store import open_store
 from modelkiln.store.s3 import S3Store
 
@@ -34,6 +34,10 @@ class S3Source(Source):
                 Bucket=store.bucket, Prefix=store.prefix, Delimiter="/"
             )
             keys = [item["Key"] for page in pages for item in page.get("Contents", [])]
+            if store.prefix + MODULES_FILE in keys:
+                nested = store.prefix + POOLING_FILE
+                page = store.client.list_objects_v2(Bucket=store.bucket, Prefix=nested)
+                keys += [item["Key"] for item in page.get("Contents", []) if item["Key"] == nested]
         self.files = frozenset(key.removeprefix(store.prefix) for key in keys) - {"", ".", ".."}
         if not self.files:
             raise InputError(f"{address} holds no files. Give the prefix that has config.json.")
@@ -75,6 +79,7 @@ class S3Source(Source):
 
     def _download(self, name: str) -> None:
         (place, version), path = self._at(name), self._folder / name
+        path.parent.mkdir(exist_ok=True)
         try:
             with self._store.explained(name):
                 self._store.client.download_file(**place, Filename=str(path), ExtraArgs=version)

@@ -151,6 +151,25 @@ def from_merges(folder: Path, settings: TokenizerSettings) -> Json:
     return dict(json.loads(tokenizer.to_str()))
 
 
+def from_wordpiece(path: Path, settings: TokenizerSettings) -> Json:
+    """The tokenizer.json of BERT's vocab.txt."""
+    from tokenizers import BertWordPieceTokenizer
+
+    if settings.kind != "Bert":
+        raise InputError(
+            "vocab.txt says how only a BertTokenizer splits text. Save the tokenizer again with "
+            "transformers, which writes a tokenizer.json."
+        )
+    lines, given = text.read_text(path).removesuffix("\n").split("\n"), settings.given
+    tokenizer = BertWordPieceTokenizer(
+        {line.removesuffix("\r"): number for number, line in enumerate(lines)},
+        lowercase=given.get("do_lower_case", True),
+        strip_accents=given.get("strip_accents"),
+        handle_chinese_chars=given.get("tokenize_chinese_chars", True),
+    )
+    return dict(json.loads(tokenizer.to_str()))
+
+
 def bos_post_processor(content: str, number: int) -> Json:
     """The post-processor that puts this token first."""
     first = {"SpecialToken": {"id": content, "type_id": 0}}

@@ -23,6 +23,7 @@ _KIND_OF_MODEL = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma"),
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2"),
     "gpt2": "GPT2",
+    "bert": "Bert",
     "gpt_neox": "GPTNeoX",
 }
 _OVERRULED = {"qwen2": "Qwen2", "phi3": "", "mistral": ""}

@@ -12,7 +12,7 @@ from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.runtime.chat.prompter import load_tokenizer, start_tokens
 from modelkiln.source import tokenizer_formats
-from modelkiln.source.base import TOKENIZER_FILES, Source
+from modelkiln.source.base import TOKENIZER_FILES, WORDPIECE_FILE, Source
 from modelkiln.source.tokenizer_settings import (
     Token,
     TokenizerSettings,
@@ -79,7 +79,12 @@ class Vocabulary:
 
 
 def has_tokenizer(source: Source) -> bool:
-    choices = ({"tokenizer.json"}, {"tokenizer.model"}, {"vocab.json", "merges.txt"})
+    choices = (
+        {"tokenizer.json"},
+        {"tokenizer.model"},
+        {"vocab.json", "merges.txt"},
+        {WORDPIECE_FILE},
+    )
     return any(needed <= source.files for needed in choices)
 
 
@@ -89,6 +94,8 @@ def _tokenizer(source: Source, settings: TokenizerSettings) -> dict[str, Any]:
         return tokenizer_formats.from_json(source.read_json("tokenizer.json"), settings)
     if "tokenizer.model" in source.files:
         return tokenizer_formats.from_sentencepiece(folder / "tokenizer.model", settings)
+    if "merges.txt" not in source.files:
+        return tokenizer_formats.from_wordpiece(folder / WORDPIECE_FILE, settings)
     return tokenizer_formats.from_merges(folder, settings)
 
 

@@ -10,8 +10,9 @@ from pydantic import Field, NonNegativeInt
 from modelkiln._util.text import file_sha256, size
 from modelkiln.store import legacy
 from modelkiln.store.case_records import CaseCounts
+from modelkiln.store.pooling_records import Drift, Parity
 from modelkiln.store.wire import Name, Prefix, Record
-from modelkiln.targets import ADAPTER, DRAFT
+from modelkiln.targets import ADAPTER, DRAFT, task_in_words
 
 PROVENANCE = "kiln-build.json"
 DEGRADED_KL = 0.5
@@ -207,6 +208,10 @@ class Quality(Record):
 class Checks(Record):
     runs: list[Run] = []
     quality: Quality | Literal["not measured"] = NOT_MEASURED
+    parity: Parity | None = None
+    """What an embedder or a reranker has in place of `quality`."""
+    image_kl: float | None = None
+    """The mean KL divergence from the source in an answer about a photograph, by a library."""
     answers: list[Sample] = []
     degraded: str | None = None
     """Why it answers much worse than its source, and the remedy."""
@@ -217,8 +222,21 @@ class Checks(Record):
     def measured(self) -> Quality | None:
         return self.quality if isinstance(self.quality, Quality) else None
 
+    @property
+    def figures(self) -> Quality | Parity | None:
+        return self.measured or self.parity
+
+    @property
+    def headline(self) -> str | None:
+        """The chief figure, for a table."""
+        if self.parity:
+            return self.parity.headline
+        return f"{self.measured.kl:.3f}" if self.measured else None
+
     def degradation(self, weights: Weights, quantization: str) -> str | None:
-        causes = []
+        causes = list(self.parity.shortfalls) if self.parity else []
+        if self.image_kl and self.image_kl > DEGRADED_KL:
+            causes.append(f"its KL after an image is {self.image_kl:.2f}, above {DEGRADED_KL}")
         if self.measured and self.measured.kl > DEGRADED_KL:
             causes.append(f"its KL from the source is {self.measured.kl:.2f}, above {DEGRADED_KL}")
         pairs = [(a.loops, a.source_loops) for a in self.answers if a.source_loops is not None]
@@ -233,7 +251,7 @@ class Checks(Record):
             "Build it in",
         ]
         finer = "q4f16_1" if quantization in ("q4f16_ft", "q3f16_1") else "q0f16"
-        rank = -1 if self.measured and self.measured.library else weights.rank
+        rank = -1 if self.parity or (self.measured and self.measured.library) else weights.rank
         remedy = f"{remedies[rank]} {finer}" if quantization[1] != "0" else "Try q0f32"
         return f"{'; '.join(causes)}. {remedy}."
 
@@ -279,6 +297,10 @@ class Version(Record):
     model_id: str
     source: Origin
     quantization: str
+    task: str = "chat"
+    """`chat`, `embedding` or `rerank`."""
+    vision: bool = False
+    """Whether it takes images."""
     conv_template: str
     tool_calls: str | None = None
     """`single` or `parallel` if `kiln serve` can call tools with it, by the calls in an answer."""
@@ -286,7 +308,8 @@ class Version(Record):
     compat_hash: str | None
     memory: dict[str, int] | None
     """Bytes of weights, KV cache and workspace to serve one sequence that fills the context.
-    A draft model's bytes are under `draft`, and those of all adapters under `adapters`."""
+    A draft model's bytes are under `draft`, those of all adapters under `adapters`, and an image
+    tower's under `vision`."""
     weights: Weights
     draft: Draft | None = None
     adapters: dict[Name, Adapter] = {}
@@ -308,6 +331,11 @@ class Version(Record):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def kind(self) -> str:
+        """What sort of model it is, for people."""
+        return task_in_words(self.task) + (" that takes images" if self.vision else "")
 
     @property
     def base_files(self) -> list[File]:
@@ -338,6 +366,8 @@ class Entry(Version):
     planned_at: datetime
     cases: CaseCounts | None = None
     """What the version made of its task's cases, when a run last offered it."""
+    drift: Drift | None = None
+    """An embedder's, from the version that was served when a run last offered it."""
 
     @property
     def turn(self) -> Turn:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln._util.text import digest
 from modelkiln.errors import OvertakenError
+from modelkiln.store.pooling_records import Drift
 
 if TYPE_CHECKING:
     from modelkiln.store.case_records import Paired
@@ -49,8 +50,11 @@ class ReleaseState:
         return self.held_version or self.rollout_version
 
     @property
-    def regression(self) -> Paired | None:
-        """The held version's significant loss of cases against the served one, if it has one."""
+    def regression(self) -> Paired | Drift | None:
+        """The held version's loss of cases against the served one, or its vectors' drift."""
+        drift = self.held.drift if self.held else None
+        if drift and drift.obstacle and drift.version == self.served_version:
+            return drift
         paired = self.held.cases.against if self.held and self.held.cases else None
         is_current = paired and paired.regressed and paired.version == self.served_version
         return paired if is_current else None

@@ -29,15 +29,16 @@ class Fit(Record):
     longest_context: int
     """The longest that would fit with the build's prefill chunk, up to the model's own."""
     ceiling_tokens_per_second: float
-    """The device's bandwidth over the weights that a token reads. One sequence is never faster."""
+    """The device's bandwidth over the weights that a token reads. One sequence is never faster.
+    0 for a model that does not decode."""
 
     def __str__(self) -> str:
         verdict = "fits" if self.fits else "does not fit"
         memory = f"{size(self.needed_bytes)} of {size(self.usable_bytes)}"
-        return (
-            f"{verdict}, with {memory}. Longest context {self.longest_context:,}. "
-            f"Ceiling {self.ceiling_tokens_per_second:,.1f} tokens a second."
-        )
+        words = f"{verdict}, with {memory}. Longest context {self.longest_context:,}."
+        if ceiling := self.ceiling_tokens_per_second:
+            words += f" Ceiling {ceiling:,.1f} tokens a second."
+        return words
 
 
 class Report(Record):

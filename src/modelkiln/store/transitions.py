@@ -54,7 +54,10 @@ def offer(state: ReleaseState, entry: Entry, *, hold: bool) -> tuple[Verdict, Re
         return "rejected", state
     waits = hold_reason(state, entry.version, hold=hold) is not None
     if state.held_version == entry.version and waits:
-        return "held", replace(state, held=_with_cases_of(state.held, entry))
+        held = _with_cases_of(state.held, entry)
+        if held and held.turn <= entry.turn:
+            held = held.model_copy(update={"drift": entry.drift})
+        return "held", replace(state, held=held)
     if is_newer(state.served) or is_newer(state.held):
         return "superseded", state
     if waits:

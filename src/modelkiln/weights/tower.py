@@ -23,7 +23,7 @@ from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import Mapped, map_params
 from modelkiln.weights.shards import ShardWriter
 
-REVISION = 1
+TOWER_REVISION = 1
 """Raised when the same source would give other files."""
 _PATCHES = "patch_embedding.weight"
 _UNUSED = "vision_tower.head."

@@ -49,6 +49,12 @@ def _kl(entry: Entry) -> Figure | None:
     return Figure(found.kl, f"{found.kl:.3f}", (found.text_sha256, found.method))
 
 
+def _parity(entry: Entry) -> Figure | None:
+    if not (found := entry.checks.parity):
+        return None
+    return Figure(next(iter(found.figures.values())), found.headline, found.text_sha256)
+
+
 def _size(entry: Entry) -> Figure:
     return Figure(entry.size, size(entry.size))
 
@@ -72,7 +78,11 @@ def trends(entries: Iterable[Entry]) -> list[Trend]:
     if len(versions) < 2:
         return []
     found = [Trend("Pass rate", 1, "100%", _points(versions, _pass_rate))]
-    for title, figure_of in (("KL from the source", _kl), ("Size", _size)):
+    for title, figure_of in (
+        ("KL from the source", _kl),
+        ("Parity with the source", _parity),
+        ("Size", _size),
+    ):
         if points := _points(versions, figure_of):
             top = max((point.figure for point in points), key=lambda figure: figure.value)
             found.append(Trend(title, top.value or 1, top.words, points))

@@ -17,7 +17,7 @@ from modelkiln.backends.mlc.externals import FASTER_TRANSFORMER
 from modelkiln.backends.mlc.refusals import HOW_TO_GET
 from modelkiln.backends.toolchain import Mlc
 from modelkiln.errors import CheckError, InputError, KilnError
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
 from modelkiln.runtime.shards import INDEX_NAMES
 from modelkiln.settings import Settings
 from modelkiln.targets import Target

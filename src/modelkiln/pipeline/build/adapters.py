@@ -9,8 +9,9 @@ from modelkiln.backends.base import Compiler
 from modelkiln.checks import adapters as checks
 from modelkiln.checks import gate, smoke
 from modelkiln.checks.scoring import Scored
-from modelkiln.errors import InputError, KilnError, about
+from modelkiln.errors import InputError, about
 from modelkiln.pipeline.build.attempt import Attempt
+from modelkiln.pipeline.build.weights import basis_of
 from modelkiln.pipeline.build_plan import BuildPlan
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.reference import texts
@@ -20,7 +21,6 @@ from modelkiln.source import open_source
 from modelkiln.source.unmerged import UnmergedAdapter
 from modelkiln.store.builds import Part
 from modelkiln.store.records import DEGRADED_KL, Adapter, Version
-from modelkiln.store.transfer import download_all
 from modelkiln.targets import ADAPTER, Target, adapter_settings_file, adapter_weights_file
 from modelkiln.weights.adapter import convert_adapter, ranks_of
 from modelkiln.weights.change_of_basis import ChangeOfBasis
@@ -56,7 +56,7 @@ def add_adapters(
         for name, record in records.items():
             gate.require_adapter_quality(name, record, plan.spec.quality)
     if new := [name for name in plan.adapters if name not in records]:
-        maker = _Maker(plan, model, model.design, attempt, _basis(version, attempt))
+        maker = _Maker(plan, model, model.design, attempt, basis_of(version.weights, attempt))
         records |= maker.make(new, libraries)
     version.adapters = dict(sorted(records.items()))
     version.warnings = [*version.warnings, *plan.adapter_warnings]
@@ -74,17 +74,6 @@ def _degradation(adapters: Mapping[str, Adapter]) -> str | None:
                 f"{DEGRADED_KL}. Merge that adapter, or choose a finer quantization."
             )
     return None
-
-
-def _basis(version: Version, attempt: Attempt) -> ChangeOfBasis:
-    if not version.weights.calibrated:
-        return ChangeOfBasis()
-    if not version.weights.basis:
-        raise KilnError(
-            "The weights' basis is gone from the store since the plan. Start a new run."
-        )
-    download_all(attempt.store, attempt.prefix, [version.weights.basis], attempt.folder)
-    return ChangeOfBasis.load(attempt.folder)
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,11 @@ from modelkiln.errors import CheckError, InputError, MissingObjectError
 from modelkiln.pipeline.build.adapters import open_adapter
 from modelkiln.pipeline.build_plan import BuildPlan, CasesPlan
 from modelkiln.pipeline.model import SourceModel
-from modelkiln.runtime.case_prompt import case_prompt, require_askable
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG, Dialogue
+from modelkiln.runtime.case_prompt import case_prompt, open_format, require_askable
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
+from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import ConversationError
+from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.runtime.shards import is_weight_file
 from modelkiln.source import Source
 from modelkiln.store import Store, builds
@@ -36,6 +38,7 @@ from modelkiln.weights.design import Design
 log = logging.getLogger(__name__)
 _EARLIER_RESULTS = 3
 """How many of each name's latest results are read for answers to reuse."""
+_Format = Dialogue | InputFormat
 _LOST = (MissingObjectError, DamagedObjectError)
 
 
@@ -88,7 +91,7 @@ class _CaseRun:
             return self._write(version.version, folder, dialogue)
 
     def _ask_source(
-        self, cases: CaseSet, design: Design, dialogue: Dialogue, folder: Path, longest: int
+        self, cases: CaseSet, design: Design, dialogue: _Format, folder: Path, longest: int
     ) -> None:
         """Add to the folder's shelf the source's answers that it lacks."""
         source, shelf = self.sources[cases.adapter], folder / "known"
@@ -118,14 +121,14 @@ class _CaseRun:
         """The cases that a version can be asked. The served one may lack an adapter."""
         return (case for case in self.cases if case.adapter in (None, *version.adapters))
 
-    def _longest(self, version: Version, dialogue: Dialogue) -> int:
+    def _longest(self, version: Version, dialogue: _Format) -> int:
         longest = 0
         for case in self._cases_of(version):
             with suppress(ConversationError):
                 longest = max(longest, case_prompt(case, dialogue, dialogue.context).length)
         return longest
 
-    def _open(self, version: Version, folder: Path) -> Dialogue:
+    def _open(self, version: Version, folder: Path) -> _Format:
         """Fetch a version's earlier answers, and its files but for weights and libraries."""
         self._recall(version, folder)
         large = {library.path for library in version.libraries}
@@ -133,7 +136,7 @@ class _CaseRun:
         small = [f for f in version.files if not (is_weight_file(f.path) or f.path in large)]
         small = [file for file in small if not file.path.startswith(DRAFT)]
         download_all(self.store, version.prefix, small, folder)
-        return Dialogue(folder, version.adapters)
+        return open_format(folder, version.adapters)
 
     def _recall(self, version: Version, folder: Path) -> None:
         """Put on the folder's shelf what the version, and any source, have answered before."""
@@ -215,7 +218,7 @@ class _CaseRun:
         download_all(self.store, version.prefix, files, folder)
         return target, compiler
 
-    def _write(self, version: str, folder: Path, source_as: Dialogue | None) -> CaseSummary:
+    def _write(self, version: str, folder: Path, source_as: _Format | None) -> CaseSummary:
         """Grade the folder's shelf into the store. `source_as` is how the source was prompted."""
         summary, path = CaseSummary(), folder / "results"
         with open_answers(folder / "known") as known, path.open("w", encoding="utf-8") as lines:

@@ -1,20 +1,26 @@
 """Takes a finished folder through the checks: its quality, its libraries and its answers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from modelkiln.backends.base import Compiler
-from modelkiln.checks import adapters, answers, by_library, gate, scoring, smoke
+from modelkiln.checks import adapters, answers, by_library, gate, images, pooled, scoring, smoke
 from modelkiln.errors import CheckError
 from modelkiln.pipeline.build.attempt import Attempt
+from modelkiln.pipeline.build.weights import basis_of
 from modelkiln.pipeline.build_plan import BuildPlan
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.quantization import Plain
 from modelkiln.reference import texts
+from modelkiln.runtime.chat.chat_config import is_pooled
 from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.image_probe import IMAGE_PROBE_FILE
 from modelkiln.runtime.probe import PROBE_FILE
 from modelkiln.store.builds import Part
+from modelkiln.store.pooling_records import POOLING_PROBE_FILE
 from modelkiln.store.records import NOT_MEASURED, Checks, Quality, Run, Weights
 from modelkiln.targets import Target
+from modelkiln.weights.change_of_basis import ChangeOfBasis
+from modelkiln.weights.design import Design
 
 
 def check_version(
@@ -26,6 +32,66 @@ def check_version(
     reused: Part | None,
 ) -> Checks:
     """Score the weights and run the libraries. `reused` has what the weights scored before."""
+    if model.design and model.pooling:
+        checks = _check_pooled(plan, model, model.design, attempt, libraries)
+    else:
+        checks = _check_chat(plan, model, weights, attempt, libraries, reused)
+    if model.design and model.design.tower:
+        checks.image_kl = _check_images(plan, model, basis_of(weights, attempt), attempt, libraries)
+    gate.require_other_figures(checks, plan.spec.quality)
+    checks.degraded = checks.degradation(weights, plan.spec.quantization)
+    return checks
+
+
+def _check_pooled(
+    plan: BuildPlan,
+    model: SourceModel,
+    design: Design,
+    attempt: Attempt,
+    libraries: Iterable[Target],
+) -> Checks:
+    folder, settings, judged = attempt.folder, model.converter.settings, None
+    if plan.measure:
+        sample = texts.evaluation(plan.spec.evaluation_text)
+        overridden = bool(plan.spec.overrides.context_window_size)
+        with attempt.step("measure quality"):
+            judged = pooled.judge(model.source, design, folder, sample, settings, overridden)
+    checks = Checks()
+    for target in sorted(libraries, key=Target.rank):  # the CPU's results are the recorded ones
+        with attempt.step(f"check {target}"):
+            ran, parity = pooled.run(folder, target, judged, settings)
+        checks.runs, checks.parity = [*checks.runs, ran], checks.parity or parity
+    attempt.send(folder / POOLING_PROBE_FILE)
+    return checks
+
+
+def _check_images(
+    plan: BuildPlan,
+    model: SourceModel,
+    basis: ChangeOfBasis,
+    attempt: Attempt,
+    libraries: Iterable[Target],
+) -> float | None:
+    """Run each library's tower. Returns the greatest KL after a photograph, if it is measured."""
+    folder, settings, judged, found = attempt.folder, model.converter.settings, None, []
+    if plan.measure and model.design:
+        with attempt.step("show the source a photograph"):
+            judged = images.judge(model.source, model.design, basis, folder, settings)
+    for target in sorted(libraries, key=Target.rank):
+        with attempt.step(f"check images with {target}"):
+            found.append(images.run(folder, target, judged, settings))
+    attempt.send(folder / IMAGE_PROBE_FILE)
+    return max(kl for kl in found if kl is not None) if judged else None
+
+
+def _check_chat(
+    plan: BuildPlan,
+    model: SourceModel,
+    weights: Weights,
+    attempt: Attempt,
+    libraries: dict[Target, Compiler],
+    reused: Part | None,
+) -> Checks:
     spec, dialogue = plan.spec, Dialogue(attempt.folder)
     design = model.design if plan.measure else None
     answers.require_room_after_system_message(dialogue, dialogue.context)
@@ -78,9 +144,7 @@ def check_version(
         ]
     if probes:  # devices are held to the CPU's logits, where there is a choice
         attempt.send(probes[min(probes, key=Target.rank)].save(attempt.folder))
-    checks = Checks(runs=runs, quality=quality or NOT_MEASURED, answers=samples)
-    checks.degraded = checks.degradation(weights, spec.quantization)
-    return checks
+    return Checks(runs=runs, quality=quality or NOT_MEASURED, answers=samples)
 
 
 def check_added(
@@ -92,10 +156,16 @@ def check_added(
     """
     runs, folder = [], attempt.folder
     for target, compiler in libraries.items():
+        if is_pooled(folder):
+            with attempt.step(f"check {target}"):
+                runs.append(pooled.run(folder, target, None, compiler.settings)[0])
+            continue
         expected = smoke.Expected.recorded(folder) if (folder / PROBE_FILE).exists() else None
         with attempt.step(f"check {target}"):
             ran, probe, *_ = smoke.run(compiler, folder, target, expected, [])
             adapters.require_as_recorded(compiler, folder, target, adapter_names)
+            if (folder / IMAGE_PROBE_FILE).exists():
+                images.run(folder, target, None, compiler.settings)
         runs.append(ran)
         if not expected:
             attempt.send(probe.save(folder))

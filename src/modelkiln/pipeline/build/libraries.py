@@ -13,7 +13,7 @@ from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build_plan import BuildPlan, LibraryPlan, Stage
 from modelkiln.pipeline.changes import must_still_run
 from modelkiln.pipeline.model import SourceModel
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
 from modelkiln.store import builds
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Library
@@ -89,8 +89,8 @@ class Libraries:
             self._compile(target, compiler)
             attempt.send(attempt.folder / target.library)
         record.needs = compiler.needs(attempt.folder / target.library, target)
-        if self._inputs.design and self._inputs.design.lora:
-            record.needs.append(offers.ADAPTERS)
+        if (design := self._inputs.design) and (design.lora or design.pooling or design.tower):
+            record.needs.append(offers.RELEASE_0_3)
 
     def _compile(self, target: Target, compiler: Compiler) -> None:
         output = self._attempt.folder / target.library

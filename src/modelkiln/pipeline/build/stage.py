@@ -28,10 +28,16 @@ from modelkiln.pipeline.build.cases import check_cases, inherit_results
 from modelkiln.pipeline.build.commit import commit
 from modelkiln.pipeline.build.draft import stored_draft, take_draft
 from modelkiln.pipeline.build.libraries import Libraries
-from modelkiln.pipeline.build.weights import make_weights, weights_of, with_basis_of
+from modelkiln.pipeline.build.weights import (
+    add_tower,
+    basis_of,
+    make_weights,
+    weights_of,
+    with_basis_of,
+)
 from modelkiln.pipeline.build_plan import BuildPlan, DraftPlan, Stage
 from modelkiln.pipeline.model import SourceModel
-from modelkiln.runtime.chat.dialogue import CHAT_CONFIG
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
 from modelkiln.settings import Settings
 from modelkiln.source import open_model
 from modelkiln.store import Store, builds, open_store
@@ -202,6 +208,8 @@ def _create(
             attempt.send(attempt.folder / name)
         with libraries.making():  # which needs only the config
             weights, reused = make_weights(plan, model, attempt)
+            if model.design and model.design.tower:
+                add_tower(model, model.design, basis_of(weights, attempt), attempt)
         results = checks.check_version(plan, model, weights, attempt, libraries.runnable, reused)
     results.source_revision = 1 if spec.gen_config_only else toolchain.source_revision
     config = text.read_json(attempt.folder / CHAT_CONFIG)
@@ -215,6 +223,8 @@ def _create(
         model_id=spec.model_id,
         source=plan.origin,
         quantization=spec.quantization,
+        task=model.task,
+        vision=bool(model.image_processor),
         conv_template=plan.prompt.name,
         tool_calls=model.prompt.tool_calls,
         limits={key: config.get(key, NEUTRAL_OVERRIDES.get(key)) for key in limits},

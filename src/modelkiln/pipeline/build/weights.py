@@ -15,7 +15,10 @@ from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Version, Weights
-from modelkiln.weights.change_of_basis import BASIS_FILE
+from modelkiln.store.transfer import download_all
+from modelkiln.weights.change_of_basis import BASIS_FILE, ChangeOfBasis
+from modelkiln.weights.design import Design
+from modelkiln.weights.tower import convert_tower
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,8 @@ def make_weights(
     """
     spec, source = plan.spec, model.source
     part = _stored(attempt.store, plan.weights.key) if plan.reuse_weights else None
-    lacks_basis = part and spec.adapters and plan.weights.calibrated and not part.basis
+    needs_basis = spec.adapters or model.image_processor
+    lacks_basis = part and needs_basis and plan.weights.calibrated and not part.basis
     if part and not lacks_basis and attempt.reuse(part, "weights"):
         weights = with_basis_of(part, plan.weights, attempt)
         if part.source_revision >= WEIGHTS_REVISION or spec.gen_config_only:
@@ -110,3 +114,24 @@ def weights_of(version: Version) -> Part:
         },
         source_revision=checks.source_revision,
     )
+
+
+def basis_of(weights: Weights, attempt: Attempt) -> ChangeOfBasis:
+    """What calibration did to the weights that an attempt has, if anything."""
+    if not weights.calibrated:
+        return ChangeOfBasis()
+    if not weights.basis:
+        raise KilnError(
+            "The weights' basis is gone from the store since the plan. Start a new run."
+        )
+    download_all(attempt.store, attempt.prefix, [weights.basis], attempt.folder)
+    return ChangeOfBasis.load(attempt.folder)
+
+
+def add_tower(model: SourceModel, design: Design, basis: ChangeOfBasis, attempt: Attempt) -> None:
+    """Put the image tower in the attempt's folder. That is only a cast, so none is reused."""
+    with attempt.step("convert the image tower") as step:
+        cache = model.converter.settings.cache
+        for path in convert_tower(design, model.source.tensors(), basis, attempt.folder, cache):
+            step.bytes += path.stat().st_size
+            attempt.send(path)

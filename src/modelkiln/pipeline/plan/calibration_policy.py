@@ -17,7 +17,7 @@ from modelkiln.errors import InputError
 from modelkiln.families import Transformer
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.names import CALIBRATED_QUANTIZATIONS
-from modelkiln.quantization import METHODS, Method
+from modelkiln.quantization import METHODS, Method, Plain
 from modelkiln.quantization.calibrated import cost
 from modelkiln.settings import Settings
 from modelkiln.store.records import Entry, Weights
@@ -130,6 +130,8 @@ def choose(
         raise InputError(
             "calibrate needs torch. Install modelkiln's `quality` extra where builds run."
         )
+    if families.task_of(converter.source.config) != "chat":
+        return Choice(Plain())
     settings, plain_because = converter.settings, None
     for method in _candidates(spec.calibration_text):
         if not method.effort and converter.offers(method):

@@ -7,6 +7,8 @@ from modelkiln.pipeline.build_plan import CasesPlan, Stage
 from modelkiln.pipeline.plan import resources
 from modelkiln.pipeline.plan.resolved import ResolvedBuild
 from modelkiln.runtime.case_prompt import require_askable
+from modelkiln.runtime.chat.prompter import Prompter
+from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.store.case_keys import handover_key
 
 _MOST_NAMES = 4
@@ -17,13 +19,7 @@ def plan_cases(build: ResolvedBuild, first: Stage) -> CasesPlan | None:
     if not (gate := build.case_gate):
         return None
     model, served = build.model, build.served
-    prompter = copy(model.prompter)
-    prompter.adapters = {
-        name: own.prompter(model.vocabulary) if (own := each.own_prompt(model)) else model.prompter
-        for name, each in build.adapters.items()
-        if each.spec.cases
-    }
-    longest = require_askable(build.cases, prompter, model.context)
+    longest = require_askable(build.cases, _format(build), model.context)
     if not model.design and (rich := next((c for c in build.cases if not c.is_plain), None)):
         raise InputError(
             f"{rich.where}: only mlc-llm runs this model, and it is asked only cases that have a "
@@ -56,3 +52,16 @@ def _names_of_the_source(build: ResolvedBuild) -> list[str]:
     entries, commit = build.context.index.entries(), build.source.commit
     others = (entry.name for entry in entries if entry.cases and entry.source.commit == commit)
     return list(dict.fromkeys([build.spec.name, *others]))[:_MOST_NAMES]
+
+
+def _format(build: ResolvedBuild) -> Prompter | InputFormat:
+    """What will turn the cases into tokens."""
+    if (model := build.model).pooling:
+        return model.input_format
+    prompter = copy(model.prompter)
+    prompter.adapters = {
+        name: own.prompter(model.vocabulary) if (own := each.own_prompt(model)) else model.prompter
+        for name, each in build.adapters.items()
+        if each.spec.cases
+    }
+    return prompter

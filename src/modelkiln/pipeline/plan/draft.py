@@ -36,6 +36,7 @@ def draft_spec(spec: BuildSpec, design: Design | None, source: Source) -> BuildS
         model=where.model,
         revision=where.revision,
         conv_template=spec.conv_template,
+        vision=False,
         force_conv_template=bool(spec.conv_template),
         quantization=DRAFT_QUANTIZATION,
         overrides=Overrides(

@@ -20,6 +20,7 @@ def fits(build: ResolvedBuild) -> tuple[list[Fit], str | None]:
         room = f"{name} has {size(usable)} for it"
         if cause := memory.misfit(design, usable, room, lean=lean, extras=extras):
             causes[usable] = cause
+        ceiling = sheet.bandwidth / memory.bytes_a_token(design)
         fit = Fit(
             device=name,
             target=sheet.target,
@@ -27,7 +28,7 @@ def fits(build: ResolvedBuild) -> tuple[list[Fit], str | None]:
             needed_bytes=memory.estimate(design, lean=lean, extras=extras).total,
             usable_bytes=usable,
             longest_context=memory.longest_context(design, usable, lean=lean, extras=extras),
-            ceiling_tokens_per_second=round(sheet.bandwidth / memory.bytes_a_token(design), 1),
+            ceiling_tokens_per_second=0 if design.pooling else round(ceiling, 1),
         )
         found.append(fit)
     return found, causes[min(causes)] if causes else None

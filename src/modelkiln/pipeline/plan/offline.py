@@ -10,7 +10,13 @@ from modelkiln import families
 from modelkiln._util import text
 from modelkiln.backends.mlc import refusals as mlc
 from modelkiln.backends.native import refusals as native
-from modelkiln.backends.refusals import cannot_merge, require_gpu_exists, require_runs_on_cpu
+from modelkiln.backends.refusals import (
+    MERGE,
+    cannot_merge,
+    compiler_for,
+    require_gpu_exists,
+    require_runs_on_cpu,
+)
 from modelkiln.cases.case_set import CaseSet
 from modelkiln.checks import gate
 from modelkiln.errors import InputError, about
@@ -19,11 +25,10 @@ from modelkiln.manifest.builds import AdapterSpec
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
-from modelkiln.targets import Target, host_cpu
+from modelkiln.targets import Target, host_cpu, task_in_words
 
 _Config = dict[str, Any] | None
 """A model's config.json, or None where only the network could give it."""
-MERGE = 'To merge an adapter, give it a task of its own, as "adapter".'
 DRAFT_QUANTIZATION = "q4f16_1"
 """Whatever the task's is. A draft model must be quick, and small ones suffer in q4f16_ft."""
 
@@ -40,6 +45,8 @@ def refusals(spec: BuildSpec, settings: Settings) -> list[str]:
             return None
 
     config = attempt(partial(_local_config, spec.model))
+    if config:
+        attempt(partial(require_keys_of_its_kind, spec, config))
     if spec.adapter:
         attempt(partial(_require_folder, spec.adapter))
     if spec.adapters:
@@ -95,11 +102,20 @@ def require_lora_base(spec: BuildSpec, config: _Config) -> None:
         )
 
 
-def mlc_takes_no_adapters(target: Target) -> InputError:
-    return InputError(
-        f"{target} has the mlc compiler, whose libraries apply no adapters. Give it the tvm "
-        f"compiler. Or else: {MERGE}"
-    )
+def require_keys_of_its_kind(spec: BuildSpec, config: dict[str, Any]) -> None:
+    """Refuse a task's keys that an embedder, a reranker or a vision model cannot honour."""
+    task, tower = families.task_of(config), families.describe_tower(config, spec.vision)
+    keys = ["matryoshka"] if task != "embedding" else []
+    if task != "chat" or tower:
+        keys += ["adapters", "gen_config_only"]
+        if not native.covers(config, spec.quantization):
+            beyond = families.beyond_ours(config, spec.quantization)
+            raise InputError(f"{beyond} is only for chat models of text. Choose another.")
+    if task != "chat":
+        keys += "adapter draft system_message thinking sampling prompts calibrate".split()
+    if given := [key for key in keys if getattr(spec, key)]:
+        kind = "a vision model" if tower else task_in_words(task)
+        raise InputError(f"This is {kind}, which cannot have {text.some(given)}. Remove that.")
 
 
 def _require_adapter(name: str, adapter: AdapterSpec, settings: Settings) -> None:
@@ -114,6 +130,8 @@ def _require_cases(file: str | None, settings: Settings) -> None:
 
 
 def require_draft_family(config: _Config) -> None:
+    if config and (task := families.task_of(config)) != "chat":
+        raise InputError(f"it is {task_in_words(task)}. Choose a chat model.")
     if not native.covers(config, DRAFT_QUANTIZATION):
         raise InputError(
             f"{families.beyond_ours(config, DRAFT_QUANTIZATION)} needs mlc-llm, and a draft model "
@@ -168,12 +186,11 @@ def _require_compiler(
     require_gpu_exists(target)
     if settings.require_run and not there.worker_image:
         require_runs_on_cpu(target, host_cpu())
-    name = choice.compiler or settings.compiler
-    if spec.adapters and name == "mlc":
-        raise mlc_takes_no_adapters(target)
-    if name == "auto" and there.worker_image:
+    asked = choice.compiler or settings.compiler
+    name = compiler_for(spec, config, asked, target)
+    if asked == "auto" and there.worker_image:
         return  # its image decides
-    claimed = not spec.adapters and mlc.claims(target, installed=bool(there.mlc_python))
+    claimed = mlc.claims(target, installed=bool(there.mlc_python))
     if name == "mlc" or (name == "auto" and claimed):
         _require_mlc(f"The mlc compiler, for {target},", there)
         mlc.require_library(config, spec.quantization, spec.effective_overrides, target)

@@ -4,6 +4,7 @@ from modelkiln.checks import gate
 from modelkiln.pipeline import changes
 from modelkiln.pipeline.changes import Change, Policy
 from modelkiln.pipeline.decisions import Decision
+from modelkiln.pipeline.drift import MAX_DRIFT
 from modelkiln.pipeline.plan import calibration_policy, download, explain, reuse, targets
 from modelkiln.pipeline.plan.fits import fits
 from modelkiln.pipeline.plan.resolved import ResolvedBuild
@@ -126,6 +127,7 @@ def _policy(build: ResolvedBuild, weights: Weights) -> Policy:
         may_be_degraded=bool(plain) or gate.allows_degraded(spec.quality),
         may_withdraw=targets.names_targets(spec, build.context.options.targets, settings),
         cases=build.case_gate,
+        max_drift=MAX_DRIFT if spec.quality.max_drift is None else spec.quality.max_drift,
     )
 
 
@@ -147,6 +149,8 @@ def _change(
         return None
     policy = _policy(build, weights)
     counts = None if checks else policy.counts(build.context.store, found, served)
-    held = policy.objection(served, compilers, found, counts)
+    held = policy.objection(
+        served, compilers, found, counts, policy.drift(build.context.store, found, served)
+    )
     held = held or releases.hold_reason(index, name, version, hold=build.settings.hold)
     return Change.of(served, version, compilers, held)

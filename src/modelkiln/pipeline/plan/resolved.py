@@ -15,6 +15,7 @@ from modelkiln.cases.gate import SIGNIFICANCE, CaseGate
 from modelkiln.checks import answers, gate
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.names import POOLED
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.decisions import Options
 from modelkiln.pipeline.model import SourceModel, design_of, is_lean
@@ -26,7 +27,7 @@ from modelkiln.quantization import Method, Plain
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
 from modelkiln.source import Source, gptq
-from modelkiln.source.base import PROCESSOR_TEMPLATE
+from modelkiln.source.base import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
 from modelkiln.store.index import is_gone
@@ -34,6 +35,7 @@ from modelkiln.store.index_records import Index
 from modelkiln.store.records import File, Version, Weights
 from modelkiln.targets import Target
 from modelkiln.weights.design import Design
+from modelkiln.weights.tower import TOWER_REVISION
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class ResolvedBuild:
         index, instead = context.index, context.options.targets
         self.served = index.models.get(spec.name)
         self.published = self.served or index.held.get(spec.name)
+        offline.require_keys_of_its_kind(spec, source.config)
+        self.tower = families.describe_tower(source.config, spec.vision)
         self.adapters = self._resolve_adapters(adapter_sources) if adapter_sources else {}
         if draft_of:
             self.assignments: list[Assignment] = draft.draft_assignments(draft_of.assignments)
@@ -131,7 +135,8 @@ class ResolvedBuild:
         if model.design and spec.gpu_memory:
             lean = is_lean(self.compilers.values())
             memory.require_fit(model.design, spec.gpu_memory, lean=lean, extras=self.extras)
-        answers.require_room_after_system_message(model.prompter, model.context)
+        if not model.pooling:
+            answers.require_room_after_system_message(model.prompter, model.context)
         if self.draft:
             with offline.about_draft(spec):
                 draft.require_match(model, self.draft.model)
@@ -204,6 +209,8 @@ class ResolvedBuild:
             revisions=revisions | ({"source": reading} if reading > 1 else {}),
             draft=self.draft.key(draft.in_our_engine(compilers)) if self.draft else None,
             adapters={name: adapter.key for name, adapter in self.adapters.items()},
+            pooled=POOLED in self.source.config,
+            vision=self.tower and [TOWER_REVISION, *map(self.source.read_json, PROCESSOR_FILES)],
         )
 
     @cached_property
@@ -224,13 +231,13 @@ class ResolvedBuild:
         return self.can_reuse(self.weights_by(method))
 
     def can_reuse(self, weights: Weights) -> bool:
-        """Whether the store has these weights, with their basis if adapters need that."""
+        """Whether the store has these weights, with their basis if the task needs that."""
         part = self.context.stored(weights.key)
         return part is not None and self.has_basis(weights, part.prefix, part.basis)
 
     def has_basis(self, weights: Weights, prefix: str, basis: File | None) -> bool:
-        """Whether the store has what the task's adapters need of weights under a prefix."""
-        if not (self.adapters and weights.calibrated):
+        """Whether weights under a prefix have the basis that adapters or an image tower need."""
+        if not ((self.adapters or self.tower) and weights.calibrated):
             return True
         return basis is not None and not is_gone(
             self.context.store, self.context.index, prefix, [basis]

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from modelkiln.backends import memory
 from modelkiln.backends.base import Compiler
-from modelkiln.families import Transformer
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.pipeline.plan.calibration_policy import Choice
 from modelkiln.quantization import Plain
 from modelkiln.store.records import Version
+from modelkiln.weights.design import Design
 
 _GIB = 2**30
 
@@ -17,13 +17,22 @@ _GIB = 2**30
 def memory_to_extend(model: SourceModel, compilers: Iterable[Compiler]) -> int:
     """The bytes for a stage that converts nothing, and runs each of `compilers` once."""
     compiling = sum(compiler.memory for compiler in compilers)
-    return _GIB + max(compiling, model.converter.weight_bytes * 5 // 4 + _GIB)
+    running = model.converter.weight_bytes * 5 // 4 + _GIB + _tower_bytes(model.design)
+    return _GIB + max(compiling, running)
 
 
-def _to_run_the_source(transformer: Transformer) -> int:
+def _tower_bytes(design: Design | None) -> int:
+    return memory.estimate(design).vision if design and design.tower else 0
+
+
+def _to_run_the_source(design: Design) -> int:
+    transformer = design.transformer
+    if design.pooling:  # sentence-transformers has the whole model in float32
+        return 6 * sum(math.prod(param.shape) for param in transformer.params()) + 2 * _GIB
+    tower = 3 * _tower_bytes(design) + 2 * _GIB if design.tower else 0
     # transformers copies experts as it loads them, and leaves other weights in their files.
     experts = sum(2 * math.prod(param.shape) for param in transformer.params() if param.experts)
-    return 16 * transformer.largest_layer + experts + 2 * _GIB
+    return 16 * transformer.largest_layer + experts + tower + 2 * _GIB
 
 
 def memory_to_convert(
@@ -37,8 +46,8 @@ def memory_to_convert(
     if model.design is None:
         return 2 * _GIB + compiling + model.source.weight_bytes * 3 // 2
     transformer = model.design.transformer
-    running = memory.estimate(model.design).weights * 5 // 4 + _GIB
-    measuring = _to_run_the_source(transformer) if measure else 0
+    running = memory.estimate(model.design).weights * 5 // 4 + _GIB + _tower_bytes(model.design)
+    measuring = _to_run_the_source(model.design) if measure else 0
     # A pod that has fitted a node so far must still fit it, so it asks for no more than that.
     on_gpu = choice.on_gpu and not model.spec.calibrate
     converting = measuring if on_gpu else choice.method.memory(transformer)
@@ -51,7 +60,8 @@ def memory_for_adapters(model: SourceModel, *, measure: bool) -> int:
 
 
 def disk(model: SourceModel, *, fetching: bool) -> int:
-    return _GIB + model.converter.weight_bytes + (model.source.weight_bytes if fetching else 0)
+    stored = model.converter.weight_bytes + _tower_bytes(model.design)
+    return _GIB + stored + (model.source.weight_bytes if fetching else 0)
 
 
 def _larger_weights(model: SourceModel, served: Version | None) -> int:
@@ -64,10 +74,10 @@ def memory_for_cases(
     """The bytes to answer cases of up to `longest` tokens, with one model loaded at a time."""
     if model.design is None:
         return 2 * _GIB + _larger_weights(model, served) * 3 // 2
-    needs, transformer = memory.estimate(model.design), model.design.transformer
+    needs = memory.estimate(model.design)
     cache = needs.kv_cache * longest // model.context
     running = max(needs.weights, _larger_weights(model, served)) * 5 // 4 + _GIB + cache
-    return _GIB + max(running, _to_run_the_source(transformer) + 2 * cache if with_source else 0)
+    return _GIB + max(running, _to_run_the_source(model.design) + 2 * cache if with_source else 0)
 
 
 def disk_for_cases(model: SourceModel, served: Version | None) -> int:

@@ -39,7 +39,9 @@ def why_outdated(
 
 def _has_figures(found: Version, spec: BuildSpec) -> bool:
     """Whether a version has the quality figures that the task's limits judge."""
-    quality = found.checks.measured
+    quality, parity = found.checks.measured, found.checks.parity
+    if parity and gate.must_measure(spec):
+        return parity.text_sha256 == texts.evaluation(spec.evaluation_text).sha256
     if not gate.must_measure(spec) or (quality and found.weights.commit != found.source.commit):
         return True
     return (
@@ -53,6 +55,7 @@ def require_limits(found: Version, spec: BuildSpec) -> None:
     """Hold a version to the task's limits, which may have been added since it was built."""
     if quality := found.checks.measured:
         gate.require_quality(quality, spec.quality, None)
+    gate.require_other_figures(found.checks, spec.quality)
     for name, adapter in found.adapters.items():
         gate.require_adapter_quality(name, adapter, spec.quality)
 

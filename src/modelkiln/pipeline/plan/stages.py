@@ -23,6 +23,7 @@ from modelkiln.pipeline.plan.targets import Assignment, assigned_compilers
 from modelkiln.source.adapted import AdaptedSource
 from modelkiln.store.records import Origin, Quality, Version
 from modelkiln.targets import Target
+from modelkiln.weights.tower import map_tower
 
 
 def plan_build(build: ResolvedBuild, found: Version | None) -> BuildPlan:
@@ -116,6 +117,8 @@ def _plan(build: ResolvedBuild, stages: list[Stage]) -> BuildPlan:
     )
     if converts:
         build.converter.require_weights()
+        if build.tower and (tensors := build.source.preview()):
+            map_tower(build.tower, tensors)
     return BuildPlan(
         spec=spec,
         store=build.context.store.address,

@@ -17,11 +17,11 @@ from modelkiln.backends.choose import (
     gpu_libraries,
     target_to_add,
 )
+from modelkiln.backends.refusals import compiler_for
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.target_choice import TargetChoice
-from modelkiln.pipeline.plan.offline import mlc_takes_no_adapters
 from modelkiln.settings import Settings
 from modelkiln.store.records import Library
 from modelkiln.targets import Target
@@ -85,9 +85,7 @@ def assign(
     for builder in (None, *sorted({c.builder for c in choices.values() if c.builder})):
         tools = _toolchain_of(builder, builders, settings) if builder else toolchain
         own = {
-            (target := Target.parse(choice.target)): _compiler(
-                spec, target, choice, tools, settings
-            )
+            Target.parse(choice.target): _compiler(spec, config, choice, tools, settings)
             for choice in choices.values()
             if choice.builder == builder
         }
@@ -100,16 +98,17 @@ def assign(
 
 
 def _compiler(
-    spec: BuildSpec, target: Target, choice: TargetChoice, toolchain: Toolchain, settings: Settings
+    spec: BuildSpec,
+    config: dict[str, Any],
+    choice: TargetChoice,
+    toolchain: Toolchain,
+    settings: Settings,
 ) -> Compiler:
-    """A target's compiler. Where nobody names one, a task with adapters gets ours."""
-    asked = choice.compiler or settings.compiler
-    if spec.adapters:
-        asked = toolchain.default_compiler if asked == "auto" else asked
-        if asked == "mlc":
-            raise mlc_takes_no_adapters(target)
-        asked = "tvm" if asked == "auto" else asked
-    return choose_compiler(target, asked, toolchain, settings)
+    target, asked = Target.parse(choice.target), choice.compiler or settings.compiler
+    name = compiler_for(
+        spec, config, toolchain.default_compiler if asked == "auto" else asked, target
+    )
+    return choose_compiler(target, name, toolchain, settings)
 
 
 def for_own_gpu(

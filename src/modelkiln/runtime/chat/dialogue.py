@@ -7,12 +7,13 @@ from typing import Any
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
+from modelkiln.runtime.chat.chat_config import CHAT_CONFIG, read_config
 from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE, ChatTemplate
 from modelkiln.runtime.chat.detokenizer import Detokenizer
+from modelkiln.runtime.chat.image_processor import ImageProcessor
 from modelkiln.runtime.chat.prompter import Prompter, load_tokenizer
-from modelkiln.targets import adapter_settings_file
+from modelkiln.targets import adapter_settings_file, task_in_words
 
-CHAT_CONFIG = "mlc-chat-config.json"
 ENDLESS = 2**31
 """The context of mlc-llm's recurrent models, and of its window that slides for ever."""
 
@@ -28,11 +29,16 @@ def _template(folder: Path, config: dict[str, Any]) -> ChatTemplate | None:
 
 class Dialogue(Prompter):
     def __init__(self, folder: Path, adapters: Iterable[str] = ()) -> None:
-        if not (folder / CHAT_CONFIG).exists():
-            raise InputError(f"{folder} has no {CHAT_CONFIG}. Give a folder from `kiln pull`.")
-        self.config = text.read_json(folder / CHAT_CONFIG)
+        self.config = read_config(folder)
+        if "pooling" in self.config:
+            raise InputError(
+                f"{folder} has {task_in_words(self.config['model_task'])}, which does not chat. "
+                "Serve it with `kiln serve`, or try it with `kiln evaluate`."
+            )
         tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
         super().__init__(self.config["conv_template"], tokenizer, _template(folder, self.config))
+        if own := self.config.get("image_processor"):
+            self.image_processor = ImageProcessor(**own)
         for name in adapters:
             self.adapters[name] = self
             if changes := text.read_json(folder / adapter_settings_file(name))["chat_config"]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _STRUCTURE = frozenset(
     """system developer user assistant tool role content type text id name function arguments
     tool_calls tool_call_id reasoning_content reasoning thinking description parameters properties
-    required""".split()
+    required image""".split()
 )
 """The keys and values by which a template finds its way in messages and tools."""
 _THINKING_TAG = re.compile(f"({'|'.join(map(re.escape, THINKING_TAGS))})")

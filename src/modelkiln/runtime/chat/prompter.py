@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 from modelkiln._util.sandbox import TemplateError
 from modelkiln.errors import InputError
 from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.conv_template import ConvTemplate
+from modelkiln.runtime.chat.image_processor import ImageProcessor, Tile
 from modelkiln.runtime.chat.markers import Markers, Mask
 from modelkiln.runtime.chat.messages import (
     ConversationError,
@@ -19,6 +21,7 @@ from modelkiln.runtime.chat.messages import (
     probe,
     probe_tool,
 )
+from modelkiln.runtime.chat.picture import image_parts, pictures_of, with_placeholders
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -63,6 +66,7 @@ class Prompter:
         self._format = chat_template or ConvTemplate(conv_template)
         self.tool_format = chat_template.tool_format if chat_template else None
         self.prefix: list[int] = list(conv_template.get("system_prefix_token_ids") or [])
+        self.image_processor: ImageProcessor | None = None
         self.adapters: dict[str, Prompter] = {}
         """The prompter of each adapter, which may have a system message of its own."""
 
@@ -119,6 +123,16 @@ class Prompter:
         tools: list[dict[str, Any]] | None = None,
     ) -> list[int]:
         """The tokens after which the model answers. `variables` and `tools` go to its template."""
+        return self.prompt_with_tiles(messages, variables, most, tools)[0]
+
+    def prompt_with_tiles(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        most: int | None = None,
+        tools: list[dict[str, Any]] | None = None,
+    ) -> tuple[list[int], list[Tile]]:
+        """The tokens of `chat_prompt`, and the tiles of the messages' images among them."""
         if not messages:
             raise ConversationError("There are no messages. Give at least one.")
         variables = variables or {}
@@ -126,6 +140,8 @@ class Prompter:
         if tools:
             variables = {**variables, "tools": tools}
         try:
+            if images := image_parts(messages):
+                return self._with_images(messages, images, variables, most)
             tokens = self._tokens(self._format.adapted(messages), variables, most)
         except TemplateError as error:
             raise ConversationError(
@@ -134,7 +150,33 @@ class Prompter:
             ) from None
         except RecursionError:
             raise ConversationError("The messages are nested too deeply. Flatten them.") from None
-        return tokens if self.chat_template else self.prefix + tokens
+        return tokens if self.chat_template else self.prefix + tokens, []
+
+    def _with_images(
+        self,
+        messages: Sequence[Message],
+        images: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        most: int | None,
+    ) -> tuple[list[int], list[Tile]]:
+        if not (processor := self.image_processor):
+            raise ConversationError("This model takes no images. Leave them out.")
+        adapted = self._format.adapted(list(map(with_placeholders, messages)))
+        self.encode(self._format.prompt(adapted, variables), most)
+        mask = Mask([token.content for token in self._markers.tokens.values()])
+        masked = mask.apply(adapted), {name: mask.apply(value) for name, value in variables.items()}
+        first, *rest = self._format.prompt(*masked).split(processor.placeholder)
+        if len(rest) != len(images):
+            raise ConversationError(
+                "The model's chat template has no place for an image there. Put each in a user's "
+                "message."
+            )
+        pictures = pictures_of(images)
+        text = first + "".join(map(add, map(processor.text, pictures), rest))
+        present = [n for n, token in self._markers.tokens.items() if token.content in text]
+        texts, meant = self._markers.split(text, present)
+        tokens = self._markers.encode(map(mask.remove, texts), meant)
+        return tokens, processor.tiles(tokens, self.encode(processor.token)[-1], pictures)
 
     def _require_read(self, variables: Mapping[str, Any]) -> None:
         for name, value in variables.items():
@@ -176,6 +218,8 @@ class Prompter:
         for role in ("system", "developer", "assistant", "tool", "user"):
             with suppress(ConversationError, TemplateError):
                 yield self._format.prompt(self._format.adapted(probe(role)), {})
+        if own := self.image_processor:
+            yield own.placeholder + own.before + own.token + own.after
         if self.tool_format:
             yield self.tool_format.texts
             question, _, result = probe("tool")

@@ -11,6 +11,7 @@ import math
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from modelkiln.runtime.chat.image_processor import Tile
 from modelkiln.runtime.engine.model import PAGE, Model
 from modelkiln.runtime.engine.request import Prefix, Request
 
@@ -20,16 +21,27 @@ _SCRATCH_SEQUENCE = -1
 
 
 def prefixes_of(
-    prompt: Sequence[int], chunk: int, turn_ends: Collection[int], adapter: str | None = None
+    prompt: Sequence[int],
+    chunk: int,
+    turn_ends: Collection[int],
+    adapter: str | None = None,
+    tiles: Sequence[Tile] = (),
 ) -> list[Prefix]:
     """Cut a prompt after each turn and each `chunk` tokens. What is left over is no prefix.
 
-    Each adapter has prefixes of its own, since it gives other keys and values.
+    Each adapter has prefixes of its own, since it gives other keys and values. So has each image,
+    and each of its tiles is a chunk.
     """
     prefixes, start, sha256 = [], 0, hashlib.sha256(f"{adapter or ''}\n".encode())
+    tile_at = {tile.start: tile for tile in tiles}
     for end, token in enumerate(prompt, 1):
-        if end - start == chunk or (end - start >= _SHORTEST_CHUNK and token in turn_ends):
-            sha256.update(array("i", prompt[start:end]))
+        if tile := tile_at.get(start):
+            is_whole = end - start == tile.length
+        else:
+            ends_turn = end - start >= _SHORTEST_CHUNK and token in turn_ends
+            is_whole = end - start == chunk or ends_turn or end in tile_at
+        if is_whole:
+            sha256.update(array("i", prompt[start:end]).tobytes() + (tile.digest if tile else b""))
             prefixes.append(Prefix(end, sha256.digest()))
             start = end
     return prefixes

@@ -1,13 +1,14 @@
 """One answer that the engine works on, and what each step adds to it."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
 from modelkiln.runtime.chat.detokenizer import Detokenizer
+from modelkiln.runtime.chat.image_processor import Tile
 from modelkiln.runtime.engine.logprobs import Logprob, logprob_of
 from modelkiln.runtime.engine.sampling import Sampler
 
@@ -45,6 +46,8 @@ class Request:
     """Where a list is given, the engine fills it for each token of the prompt but the first."""
     adapter: str | None = None
     """The name of the LoRA adapter that answers. None is the base model."""
+    tiles: Sequence[Tile] = ()
+    """The tiles of the prompt's images. Each is prefilled in a step of its own."""
     generated: list[int] = field(default_factory=list)
     aborted: bool = False
     """Whether the client has left, so that the next step frees the request's KV cache."""
@@ -71,13 +74,21 @@ class Request:
     def computed_prefixes(self) -> list[Prefix]:
         return [prefix for prefix in self.prefixes if prefix.length <= self.computed]
 
+    @property
+    def next_tile(self) -> Tile | None:
+        """The tile that the request's next tokens are, if they are one."""
+        return next((tile for tile in self.tiles if tile.start == self.computed), None)
+
     def next_tokens(self, chunk: int | None = None) -> list[int]:
         """The answer's next token. Of the prompt, a `chunk` if given, or up to its next prefix."""
         start = self.computed
         if start >= len(self.prompt):
             return [self.generated[start - len(self.prompt)]]
         ends = (prefix.length for prefix in self.prefixes if prefix.length > start)
-        return self.prompt[start : start + chunk if chunk else next(ends, None)]
+        if not chunk or self.next_tile:
+            return self.prompt[start : next(ends, None)]
+        later = (tile.start for tile in self.tiles if tile.start > start)
+        return self.prompt[start : min([start + chunk, *later])]
 
     def advance(
         self, logits: Array, stop_ids: Collection[int], max_model_len: int

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from modelkiln._util import isolate
 from modelkiln._util.tensors import Array
@@ -24,18 +24,21 @@ from modelkiln.runtime.engine.model import Model
 
 _LONGEST_CALL = 600
 """The seconds after which a loaded model that has not answered is taken to hang."""
-_PLAIN_DATA = ("gpu", "metadata", "sequences", "capacity", "max_model_len", "chunk", "has_draft")
 _BUFFER = 2**22
 
 
-class ModelRunner(Model):
-    """A `Model` whose calls to its library are made in a child process.
+class Runner:
+    """Makes a `loaded` in a child process, and calls its methods there.
 
     The child also ends with the thread that made this, so that thread must last.
     """
 
+    loaded: ClassVar[type]
+    copied: ClassVar[str]
+    """The names of the plain data that is copied from the child, once."""
+
     def __init__(self, folder: Path, library: Path, *, timeout: float, **options: Any) -> None:
-        """Load a model within `timeout` seconds. The `options` are those of `Model`."""
+        """Load a model within `timeout` seconds. The `options` are those of `loaded`."""
         self._socket, theirs = socket.socketpair()
         self._replies, self._output = self._socket.makefile("rb"), isolate.memory_file()
         with theirs:
@@ -50,7 +53,7 @@ class ModelRunner(Model):
             )
         try:
             self._socket.settimeout(timeout)
-            vars(self).update(self._call(folder, library, options))
+            vars(self).update(self._call(self.loaded, self.copied, folder, library, options))
             self._socket.settimeout(min(timeout, _LONGEST_CALL))
         except BaseException:
             self.close()
@@ -91,6 +94,13 @@ class ModelRunner(Model):
         self._process.wait()
         for file in (self._replies, self._socket, self._output):
             file.close()
+
+
+class ModelRunner(Runner, Model):
+    loaded, copied = Model, "gpu metadata sequences capacity max_model_len chunk has_draft"
+
+    def forward_tile(self, sequence: int, pixels: Array) -> None:
+        self._call("forward_tile", sequence, pixels)
 
     def forward(self, *arguments: Any) -> None:
         self._call("forward", *arguments)
@@ -133,9 +143,9 @@ def _serve(parent: socket.socket) -> None:
         message, result = pickle.load(messages), object()
         try:
             if model is None:
-                folder, library, options = message
-                model = Model(folder, library, **options)
-                result = {name: getattr(model, name) for name in _PLAIN_DATA}
+                kind, copied, folder, library, options = message
+                model = kind(folder, library, **options)
+                result = {name: getattr(model, name) for name in copied.split()}
             else:
                 name, *arguments = message
                 result = getattr(model, name)(*arguments)

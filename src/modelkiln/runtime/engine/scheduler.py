@@ -44,7 +44,9 @@ class Engine:
     def add(self, request: Request) -> None:
         require_room(request.prompt, self.model.max_model_len)
         chunk = min(self.model.chunk, _MOST_ROWS if request.scores_prompt else CPU_CHUNK)
-        request.prefixes = prefixes_of(request.prompt, chunk, self._stop_ids, request.adapter)
+        request.prefixes = prefixes_of(
+            request.prompt, chunk, self._stop_ids, request.adapter, request.tiles
+        )
         self.requests.append(request)
 
     def _remove(self, request: Request) -> None:
@@ -79,7 +81,7 @@ class Engine:
         """Tokens for each request that is answering, and at times a chunk of others' prompts."""
         self._schedule()
         due = {request: self._next_tokens(request) for request in self.running}
-        decodes = {request: tokens for request, tokens in due.items() if len(tokens) == 1}
+        decodes = {r: tokens for r, tokens in due.items() if len(tokens) == 1 and not r.next_tile}
         prefills: Batch = {}
         if decodes and self._decodes_owed:
             self._decodes_owed -= 1
@@ -95,12 +97,16 @@ class Engine:
 
     def _next_chunk(self, prompts: Batch) -> Batch:
         """The next prefill batch: least left first, but the oldest never misses two in a row."""
-        oldest, room, rows, chosen = next(iter(prompts)), self.model.chunk, _MOST_ROWS, {}
+        oldest, room, rows = next(iter(prompts)), self.model.chunk, _MOST_ROWS
+        chosen: Batch = {}
         order = sorted(
             prompts, key=lambda r: (r is not self._passed_over, len(r.prompt) - r.computed)
         )
         for request in order:
             tokens = prompts[request]
+            if request.next_tile:
+                chosen = chosen or {request: tokens}
+                break
             if len(tokens) <= room and rows_of(request, tokens) <= rows:
                 chosen[request] = tokens
                 room -= len(tokens)

@@ -33,7 +33,9 @@ class Step:
         scored = [request.id for request in batch if request.scores_prompt]
         arguments = function, tokens, scored, {request.id: request.adapter for request in batch}
         self._copied: Array | None = None
-        if model.samples:
+        if tile := (only := next(iter(batch))).next_tile:
+            model.forward_tile(only.id, tile.pixels())
+        elif model.samples:
             model.forward(*arguments)
         else:
             self._copied = model.step(*arguments)

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from typing_extensions import Self
 
 from modelkiln.manifest.chat import Messages
+from modelkiln.runtime.chat.image_processor import Tile
 from modelkiln.runtime.chat.prompter import THINKING_SWITCH
 from modelkiln.runtime.chat.reasoning import ReasoningParser
 from modelkiln.runtime.chat.tool_parser import Parsed, ToolCallParser
@@ -39,7 +40,7 @@ class ChatCompletion(ToolUse, Completion):
     def _kind(self) -> str:
         return "chat.completion.chunk" if self.stream else "chat.completion"
 
-    def _prompt(self, model: ServedModel) -> list[int]:
+    def _prompt(self, model: ServedModel) -> tuple[list[int], list[Tile]]:
         dialogue, effort, variables = model.dialogue, self.reasoning_effort, dict[str, Any]()
         if effort and "reasoning_effort" in dialogue.variables:
             variables["reasoning_effort"] = effort
@@ -50,10 +51,10 @@ class ChatCompletion(ToolUse, Completion):
             raise ApiError(400, NO_TOOLS, "unsupported_parameter", "tools")
         tools = [tool.for_template() for tool in self.tools or ()]
         prompter = dialogue.of_adapter(self._adapter)
-        return prompter.chat_prompt(self.messages, variables, model.max_model_len, tools)
+        return prompter.prompt_with_tiles(self.messages, variables, model.max_model_len, tools)
 
     def _choices(self, model: ServedModel) -> list[Choice]:
-        dialogue, prompt, choices = model.dialogue, self._prompt(model), list[Choice]()
+        dialogue, (prompt, tiles), choices = model.dialogue, self._prompt(model), list[Choice]()
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         thinking, calls, grammar = ReasoningParser(dialogue.tokenizer, prompt), None, None
         self._require_effort(dialogue.variables, always_thinks=thinking.opened_by_prompt)
@@ -71,7 +72,9 @@ class ChatCompletion(ToolUse, Completion):
             grammar = partial(Grammar, compiled, thinking, calls)
         for sampler in self._samplers(model, prompt, grammar, self._suppressed(model)):
             detokenizer = dialogue.detokenizer(self.stop or ())
-            request = Request(prompt, self._max_tokens(model), sampler, detokenizer, logprobs)
+            request = Request(
+                prompt, self._max_tokens(model), sampler, detokenizer, logprobs, tiles=tiles
+            )
             choices.append(ChatChoice(request, model, copy(thinking), copy(calls)))
         return choices
 

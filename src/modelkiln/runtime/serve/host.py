@@ -1,4 +1,4 @@
-"""The one model that a server has loaded, with the routes and the queue that outlast it."""
+"""One of a server's models: the version that is loaded, and the queue that outlasts it."""
 
 import asyncio
 import gc
@@ -7,28 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from modelkiln.client.verify import find_receipt
-from modelkiln.runtime.engine.runner import ModelRunner
+from modelkiln.runtime.engine.runner import Runner
 from modelkiln.runtime.folder import Checked, check_folder
-from modelkiln.runtime.serve.access import Access
-from modelkiln.runtime.serve.admission import Admission
+from modelkiln.runtime.serve.catalog import Offered
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.loading import load
-from modelkiln.runtime.serve.metrics import Metrics
 from modelkiln.runtime.serve.options import Options
-from modelkiln.runtime.serve.routes import Routes
 from modelkiln.runtime.serve.worker import Worker
 
 
 class ModelHost:
     def __init__(self, folder: Path, options: Options, on_crash: Callable[[], object]) -> None:
         self._options, self._on_crash = options, on_crash
-        self.admission = Admission(options.batch + options.queue)
         receipt = find_receipt(folder)  # a folder with none is refused by `check`
-        self.metrics = Metrics(receipt.name if receipt else "", self.admission)
-        access = Access(options.api_key, options.allowed_origins)
-        self.routes = Routes(self.admission, self.metrics, access, options.client_timeout)
+        self.offered = Offered(receipt.name if receipt else "", options.batch + options.queue)
+        self.admission, self.metrics = self.offered.admission, self.offered.metrics
         self._loader = ThreadPoolExecutor(1)  # a runner ends with the thread that started it
-        self._running: tuple[ModelRunner, Worker, asyncio.Task[None]] | None = None
+        self._running: tuple[Runner, Worker, asyncio.Task[None]] | None = None
 
     @property
     def is_loaded(self) -> bool:
@@ -46,7 +41,7 @@ class ModelHost:
         task = asyncio.create_task(worker.run())
         task.add_done_callback(self._hold_after_a_crash)
         self._running = loaded.runner, worker, task
-        self.routes.describe(loaded.served)
+        self.offered.describe(loaded.served)
         self.admission.release()
         return loaded.tested_speed
 
@@ -73,9 +68,7 @@ class ModelHost:
             gc.collect()  # a tokenizer can take hundreds of megabytes
 
 
-async def _end(
-    runner: ModelRunner, worker: Worker, task: "asyncio.Task[None]", error: ApiError
-) -> None:
+async def _end(runner: Runner, worker: Worker, task: "asyncio.Task[None]", error: ApiError) -> None:
     worker.fail(error)
     task.cancel()
     runner.kill()

@@ -2,12 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from modelkiln.runtime.engine.request import FinishReason, RequestOutput
+from modelkiln.runtime.engine.scheduler import Engine
 from modelkiln.runtime.serve.admission import Admission
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import Reply
@@ -80,9 +83,9 @@ class Metrics:
         return self._admission.held + max(queued, 0)
 
     def _cache_usage(self) -> float:
-        if not (worker := self._admission.worker):
+        engine = self._admission.worker and self._admission.worker.engine
+        if not isinstance(engine, Engine):
             return 0
-        engine = worker.engine
         return sum(request.computed for request in engine.running) / engine.model.capacity
 
     def set_version(self, version: str) -> None:
@@ -138,6 +141,13 @@ class Metrics:
             raise
         self._recent.append(_Answered(False, gaps, seconds))
 
+    def count_pooled(self, tokens: int, arrived: float) -> None:
+        """Count an embedder's or a reranker's request that has been answered."""
+        self._prompt.inc(tokens)
+        self._finished.labels(self._name, "stop").inc()
+        self._whole.observe(time.monotonic() - arrived)
+        self._recent.append(_Answered(failed=False))
+
     def figures(self) -> ServerFigures:
         gaps, seconds = sum(a.gaps for a in self._recent), sum(a.seconds for a in self._recent)
         return ServerFigures(
@@ -145,3 +155,17 @@ class Metrics:
             failed_requests=sum(answered.failed for answered in self._recent),
             tokens_per_second=round(gaps / seconds, 1) if seconds else None,
         )
+
+
+class Together(Collector):
+    """The metrics of several models, with each family once."""
+
+    def __init__(self, each: Iterable[Metrics]) -> None:
+        self._each = list(each)
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (own for metrics in self._each for own in metrics.registry.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return families.values()

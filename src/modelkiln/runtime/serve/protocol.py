@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -37,6 +37,7 @@ from modelkiln.runtime.serve.unsupported import refuse_unsupported
 
 MOST_CHOICES = 64
 MOST_LOGPROBS = 20
+_Body = TypeVar("_Body", bound=BaseModel)
 
 
 def unknown_model(name: object, known: list[str]) -> ApiError:
@@ -69,6 +70,24 @@ class ServedModel:
     @cached_property
     def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.dialogue, self.vocab_size)
+
+
+def parse_body(kind: type[_Body], body: bytes) -> _Body:
+    try:
+        return kind.model_validate_json(decode(body))
+    except UnicodeError:
+        raise ApiError(400, "The body is not text. Send JSON in UTF-8.") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"])) or None
+        message = f"{param or 'The body'}: {first['msg']}. Correct it, and send it again."
+        raise ApiError(400, message, "invalid_value", param) from None
+
+
+def overflow(max_model_len: int, error: Exception, param: str) -> ApiError:
+    # Clients such as LiteLLM know an overflow by OpenAI's wording.
+    message = f"This model's maximum context length is {max_model_len} tokens. {error}"
+    return ApiError(400, message, "context_length_exceeded", param)
 
 
 def _as_list(value: object) -> object:
@@ -120,15 +139,7 @@ class Completion(Sampling):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            asked = cls.model_validate_json(decode(body))
-        except UnicodeError:
-            raise ApiError(400, "The body is not text. Send JSON in UTF-8.") from None
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = ".".join(map(str, first["loc"])) or None
-            message = f"{param or 'The body'}: {first['msg']}. Correct it, and send it again."
-            raise ApiError(400, message, "invalid_value", param) from None
+        asked = parse_body(cls, body)
         refuse_unsupported(asked.model_extra or {})
         return asked
 
@@ -164,11 +175,7 @@ class Completion(Sampling):
         try:
             choices = self._choices(model)
         except (OverlongError, PromptLengthError) as error:
-            # Clients such as LiteLLM know an overflow by OpenAI's wording.
-            message = (
-                f"This model's maximum context length is {model.max_model_len} tokens. {error}"
-            )
-            raise ApiError(400, message, "context_length_exceeded", self.prompt_key) from None
+            raise overflow(model.max_model_len, error, self.prompt_key) from None
         except ConversationError as error:
             raise ApiError(400, str(error), "invalid_value", self.prompt_key) from None
         except SchemaError as error:

@@ -6,7 +6,6 @@ One model ends before the next is loaded, so memory never holds two, and request
 import asyncio
 import logging
 import os
-import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,33 +27,26 @@ def _stopping() -> ApiError:
 
 
 class Supervisor:
-    def __init__(self, path: Path, options: Options) -> None:
-        """Take over the signals, and then announce the server. It loads nothing yet."""
-        self._path, self._drain_timeout = path, options.drain_timeout
-        self._follows_link, self._folder = is_current_link(path), path
+    """Looks after one of a server's models."""
+
+    def __init__(self, path: Path, options: Options, *, alone: bool) -> None:
+        """Among other models, a reload passes over one whose link has not moved."""
+        self.path, self._drain_timeout, self._alone = path, options.drain_timeout, alone
+        self.follows_link, self._folder = is_current_link(path), path
         self._wake, self._reload_asked = asyncio.Event(), False
         self.host = ModelHost(path, options, self._wake.set)
-        self.status = StatusKeeper(path.parent if self._follows_link else None)
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self._on_stop_signal, number)
-        if self._follows_link:
-            # A loop that closes would give its own handler's signal back its power to kill.
-            signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(self._ask_to_reload))
+
+    def announce(self) -> None:
+        """Write the server's status. Whoever reads that may signal at once."""
+        self.status = StatusKeeper(self.path.parent if self.follows_link else None)
         self.status.begin("starting")
         self._ticking = asyncio.create_task(self._update_figures())
 
-    def _ask_to_reload(self) -> None:
-        self._reload_asked = True
+    def ask_to_reload(self) -> None:
+        self._reload_asked = self.follows_link
         self._wake.set()
 
-    def _on_stop_signal(self, number: int) -> None:
-        if self.status.now.stop_asked or self.status.now.state == "starting":
-            self.status.update(state="ended", stop_asked=True, failure=None)
-            os._exit(128 + number)  # the runner ends with this process
-        self._stop()
-
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if count := self.host.admission.in_flight:
             log.info("Stopping once %d requests have ended. A second signal ends them.", count)
         self.host.admission.refusal = _stopping()
@@ -67,7 +59,7 @@ class Supervisor:
             self.status.update(figures=self.host.metrics.figures())
 
     async def _load(self, folder: Path, checked: Checked) -> None:
-        speed = await self.host.load(folder, checked, test=self._follows_link)
+        speed = await self.host.load(folder, checked, test=self.follows_link)
         self._folder = folder
         self.status.update(
             folder=folder.name,
@@ -78,7 +70,7 @@ class Supervisor:
 
     async def start(self) -> None:
         """Load the first model. A link is resolved once, since `kiln sync` may move it."""
-        path = self._path
+        path = self.path
         folder = path.resolve() if path.is_symlink() and path.exists() else path
         with self.status.noting_failure(folder):
             await self._load(folder, await self.host.check(folder))
@@ -99,8 +91,6 @@ class Supervisor:
 
     async def close(self) -> None:
         """End the model, and tell every client that is left."""
-        if self._follows_link:  # systemd restarts no server that SIGHUP has ended
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         self.host.admission.refusal = _stopping()
         await self.host.unload(_stopping())
         self.host.admission.release()
@@ -110,11 +100,14 @@ class Supervisor:
     async def _reload(self) -> None:
         self._reload_asked = False
         self.status.begin("reloading")
-        if not os.path.lexists(self._path):
-            log.info("%s is gone, so there is nothing left to serve.", self._path)
-            self._stop()
+        if not os.path.lexists(self.path):
+            log.info("%s is gone, so there is nothing left to serve.", self.path)
+            self.stop()
             return
-        folder, failure = self._path.resolve(), None
+        folder, failure = self.path.resolve(), None
+        if folder == self._folder and not self._alone:
+            self.status.update(state="serving", failure=None)
+            return
         try:
             await self._replace_with(folder)
         except Exception as error:

@@ -1,20 +1,20 @@
 """Steps the engine on a thread of its own, and hands each output to the client that awaits it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 from modelkiln.errors import CheckError
-from modelkiln.runtime.engine.request import Request, RequestOutput
 from modelkiln.runtime.engine.scheduler import Engine
+from modelkiln.runtime.pooling.scheduler import PoolingEngine
 from modelkiln.runtime.serve.errors import ApiError
+from modelkiln.runtime.serve.pooling import ServedEncoder
 from modelkiln.runtime.serve.protocol import ServedModel
 
 
-async def _outputs(
-    mailbox: "asyncio.Queue[RequestOutput | ApiError]", unfinished: int
-) -> AsyncIterator[RequestOutput]:
+async def _outputs(mailbox: "asyncio.Queue[Any]", unfinished: int) -> AsyncIterator[Any]:
     while unfinished:
         output = await mailbox.get()
         if isinstance(output, ApiError):
@@ -27,20 +27,20 @@ async def _outputs(
 
 
 class Worker:
-    """Answers requests with one loaded model."""
+    """Answers requests with one loaded model. They and their outputs are of its engine's kind."""
 
-    def __init__(self, served: ServedModel, engine: Engine) -> None:
+    def __init__(self, served: ServedModel | ServedEncoder, engine: Engine | PoolingEngine) -> None:
         self.served, self.engine = served, engine
-        self._mailboxes: dict[Request, asyncio.Queue[RequestOutput | ApiError]] = {}
+        self._mailboxes: dict[object, asyncio.Queue[Any]] = {}
         self._work = asyncio.Event()
         self._stopped: ApiError | None = None
 
     @contextmanager
-    def submit(self, requests: list[Request]) -> Iterator[AsyncIterator[RequestOutput]]:
+    def submit(self, requests: Sequence[Any]) -> Iterator[AsyncIterator[Any]]:
         """Give requests to the engine, and stream their outputs. Leaving the block aborts them."""
         if self._stopped:
             raise self._stopped
-        mailbox = asyncio.Queue[RequestOutput | ApiError]()
+        mailbox = asyncio.Queue[Any]()
         for request in requests:
             self._mailboxes[request] = mailbox
             self.engine.add(request)
@@ -66,7 +66,8 @@ class Worker:
                 while await self._work.wait():
                     self._work.clear()
                     while self.engine.requests:
-                        for output in await asyncio.wrap_future(thread.submit(self.engine.step)):
+                        step: Callable[[], Sequence[Any]] = self.engine.step
+                        for output in await asyncio.wrap_future(thread.submit(step)):
                             if mailbox := self._mailboxes.get(output.request):
                                 mailbox.put_nowait(output)
             except Exception as error:

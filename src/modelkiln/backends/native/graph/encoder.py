@@ -131,6 +131,7 @@ class EncoderGraph(Layers):
             "sliding_window_size": -1,
             "tensor_parallel_shards": 1,
             "pipeline_parallel_stages": 1,
+            "hidden_size": self.transformer.hidden,
             "position_offset": self.transformer.position_offset,
             "token_types": self.transformer.token_types,
             "params": self.listed_params,
