@@ -11,6 +11,7 @@ from benchmarks import (
     fleet,
     launches,
     lora,
+    searching,
     serving,
     speculating,
     tool_use,
@@ -29,6 +30,8 @@ PARTS = {
     "gpu": decoding.on_a_gpu,
     "decode": decoding.on_the_cpu,
     "lora": lora.run,
+    "embed": searching.embedding,
+    "see": searching.seeing,
     "serve": serving.run,
     "chat": chatting.run,
     "speculate": speculating.run,
@@ -46,12 +49,14 @@ def main(names: list[str]) -> None:
         parts = {"quality": quality.run}
     elif names == ["launches"]:
         parts = {"launches": launches.run}
+    elif names == ["parity"]:
+        parts = {"parity": searching.parity}
     elif names == ["retrain"]:
         from benchmarks import retraining
 
         parts = {"retrain": retraining.run}
     elif not set(names) <= PARTS.keys():
-        sys.exit(f"Name some of {', '.join(PARTS)}; or quality, launches or retrain alone.")
+        sys.exit(f"Name some of {', '.join(PARTS)}; or quality, launches, parity or retrain alone.")
     else:
         row("Work", "modelkiln", "Baseline", "Time ratio")
         row(*["---"] * 4)

@@ -23,25 +23,28 @@ SYMBOLS = [
     *(f"quantize__{name}" for name in ("q4f16_1", "q4f16_ft")),
     *("multiply__q4f16_1__4096", "multiply__q4f16_1__192", "multiply__q4f16_ft__256"),
     "attend_page__float16__40",
+    "float_multiply__float16__520",
+    "attend_packed__float16__40__40__40",
 ]
 PROGRAM = r"""
 #include <stdio.h>
 struct {
   short x[3][4096], keys[2][16][40];
   int words[32 * 512];
-  short scales[32 * 128];
-  float queries[2][48];
+  short scales[32 * 128], halves[32][520];
+  float queries[2][48], tile[12][536];
 } in;
 struct {
   int records[128][3][17];
-  float units[3], sums[3][3][32], mixed[2][48], masses[2][16], tops[2];
+  float units[3], sums[3][3][32], mixed[2][48], masses[2][16], tops[2], products[12][32];
+  short attended[14][40];
 } out;
 #define QUANTIZE(name) for (int t = 0; t < 3; t++) \
   kiln__quantize__##name(in.x[t], out.records[0][t], out.units + t, 128L, 51L)
 #define MULTIPLY(name, n) \
   kiln__multiply__##name(out.sums[n], out.records, in.words, in.scales, 16L, 0L, 51L, 3L)
 int main(void) {
-  float cap = 4;
+  float cap = 4, factors[] = {0.2, 4};
   int spans[] = {0, 13, 3, 9};
   fread(&in, sizeof in, 1, stdin);
   QUANTIZE(q4f16_1);
@@ -50,6 +53,9 @@ int main(void) {
   MULTIPLY(q4f16_ft__256, 2);
   kiln__attend_page__float16__40(in.queries, out.mixed, out.masses, out.tops, &cap, spans,
                                  in.keys[0], in.keys[1], 40L, 0L, 13L, 2L);
+  kiln__float_multiply__float16__520(out.products, in.tile, in.halves, 16L, 1L);
+  kiln__attend_packed__float16__40__40__40(in.keys[1], in.halves, in.halves + 1, out.attended,
+                                           factors, 250L, 14L, 300L, 200L, 20L);
   fwrite(&out, sizeof out, 1, stdout);
 }
 """
@@ -78,8 +84,9 @@ def results(*command):
     words = random.integers(0, 2**32, 32 * 512, "uint32")
     words[:32] = 2**32 - 1  # with x[1], the largest sums that there can be
     x[1, :32] = 65504
-    stored, scales = (random.normal(size=n).astype("float16") for n in (2 * 16 * 40, 32 * 128))
-    arrays = [x, stored, words, scales, random.normal(0, 0.2, 2 * 48).astype("float32")]
+    sizes = (2 * 16 * 40, 32 * (128 + 520))
+    stored, halves = (random.normal(size=count).astype("float16") for count in sizes)
+    arrays = [x, stored, words, halves, random.normal(0, 0.2, 2 * 48 + 12 * 536).astype("float32")]
     return subprocess.check_output(command, input=b"".join(a.tobytes() for a in arrays))
 
 
@@ -99,7 +106,9 @@ def test_each_cpu_takes_its_fastest_set_and_gives_the_bits_of_this_one(
     assert np.count_nonzero(np.frombuffer(here, "int32")) > 0.8 * len(here) / 4
     qemu = [tool(f"qemu-{cpu}"), "-cpu", model, "-d", "in_asm", "-D", log]
     assert results(*qemu, program(cpu)) == here
-    assert set(re.findall(r"IN: (?:multiply|attend)\w+__([a-z]\w+)\n", log.read_text())) == {chosen}
+    assert set(
+        re.findall(r"IN: (?:float_multiply|multiply|attend)\w+__([a-z]\w+)\n", log.read_text())
+    ) == {chosen}
 
 
 @pytest.mark.skipif(not HAS_AVX512, reason="This CPU has no AVX-512 with VNNI.")

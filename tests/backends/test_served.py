@@ -5,18 +5,22 @@ import os
 import subprocess
 from importlib import metadata
 
+import numpy as np
 import pytest
 
 import modelkiln
 from modelkiln import families
 from modelkiln.backends.mlc import commands as mlc
+from modelkiln.runtime.folder import open_encoder
+from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
-from support import CPU, CUDA, MLC_PYTHON, ROOT, cuda_emulator, kiln, task, write_manifest
+from support import CPU, CUDA, MLC_PYTHON, ROOT, THREADS, cuda_emulator, kiln, task, write_manifest
 from support.delivery import deliver, source_model
 from support.libraries import shared_library
 from support.models import MLC_CASES, write_model, write_tokenizer
+from support.retrievers import MINILM, pulled_real
 
 QUESTION, TOKENS = "Name three colours.", 6
 
@@ -107,3 +111,25 @@ def test_on_an_emulated_gpu_the_engine_samples_as_on_the_cpu(tmp_path, folder_st
     assert penalised != greedy
     assert constrained[0][0] in "[{"
     assert len({*sampled, *greedy}) == 3
+
+
+EMBED = """
+import json, sys
+from mlc_llm.serve.embedding_engine import AsyncEmbeddingEngine
+folder, library, texts = sys.argv[1:]
+print(json.dumps(AsyncEmbeddingEngine(folder, library, "cpu").embed(json.loads(texts))[0]))
+"""
+
+
+def test_mlcs_embedding_engine_gives_our_vectors(tmp_path):
+    folder = pulled_real(tmp_path, MINILM, "embedder")
+    texts, form = (
+        ["A kiln.", "Bees dance to tell each other of flowers."],
+        InputFormat.of_folder(folder),
+    )
+    command = [MLC_PYTHON, "-c", EMBED, folder, folder / f"{CPU}.so", json.dumps(texts)]
+    theirs = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    ours = open_encoder(folder, Target.parse(CPU), form, THREADS).encode(
+        list(map(form.text, texts))
+    )
+    np.testing.assert_allclose(theirs, ours, atol=1e-3)

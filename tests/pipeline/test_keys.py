@@ -8,12 +8,17 @@ import copy
 import dataclasses
 import json
 import re
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
 from modelkiln.backends.toolchain import Toolchain
+from modelkiln.errors import InputError
 from modelkiln.families.layer import Experts
+from modelkiln.kit.models import design_of
 from modelkiln.pipeline import keys
+from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.weights.design import own_design
 from support import DATA, task, write_manifest
 from support.delivery import plan, this_toolchain
@@ -141,6 +146,13 @@ def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
         assert changed == (remade if request in rebuilt else set()), request
 
 
+OPTIONAL_PARTS = {
+    "experts": Experts(count=7, chosen=7, renormalized=True),
+    "pooling": Pooling(modes=["max"]),
+    "tower": design_of("gemma3-q0f16").tower,
+}
+
+
 def variations(value):
     """The field's name and a copy of `value`, for each field at any depth, with that changed."""
     if isinstance(value, tuple | dict):
@@ -151,7 +163,7 @@ def variations(value):
                 yield name, tuple(whole.values()) if isinstance(value, tuple) else whole
     for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
         inner = list(variations(getattr(value, field.name)))
-        changed = Experts(count=7, chosen=7, renormalized=True) if field.name == "experts" else 7
+        changed = OPTIONAL_PARTS.get(field.name, 7)
         for name, other in inner or [(f"{type(value).__name__}.{field.name}", changed)]:
             changed = copy.copy(value)
             object.__setattr__(changed, field.name, other)
@@ -168,4 +180,18 @@ def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(nam
     assert unseen == {
         "Part.fused",
         *(f"Transformer.{f}" for f in ("default_chunk", "only_ours", "left_out")),
+    }
+
+
+def test_a_librarys_key_holds_a_towers_fields_too():
+    design = design_of("idefics3-q0f16")
+    shape, varied = keys.shape_of_design(design, {}), variations(design.tower)
+    unseen = set()
+    for name, tower in varied:
+        with suppress(InputError):  # a size of 7
+            if keys.shape_of_design(replace(design, tower=tower), {}) == shape:
+                unseen.add(name)
+    assert unseen == {
+        "Part.fused",
+        *(f"Tower.{f}" for f in ("default_chunk", "only_ours", "left_out")),
     }

@@ -41,7 +41,7 @@ def plan(path, store, toolchain=None, builders=None, deployment="", **options):
 def source_model(path):
     """The model of a manifest's first build."""
     spec = load_manifest(path).builds[0]
-    source = open_source(spec.model)
+    source = open_source(spec.model, settings=load_settings())
     return SourceModel.read(spec, choose_converter(source, spec.quantization, load_settings()))
 
 

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
+from modelkiln.kit.encoders import POOLING, check_encoder, check_tower
+from modelkiln.kit.tolerance import require_close
 from modelkiln.runtime.engine.draws import EDIT, SAMPLER, Draw
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import to_numpy
@@ -23,13 +25,6 @@ PROMPTS = {1: list(range(5, 75)), 2: [9, 8, 7], 3: [400]}
 _DRAWS = 12
 _MORE = [3, 4, 5, 6, 7]
 _STEPS = ["batch_prefill"] * 3 + ["prefill"] + ["batch_decode"] * 3 + ["decode"]
-
-
-def require_close(what: str, got: Array, expected: Array, tolerance: float) -> float:
-    error = relative_error(got, expected)
-    if not error < tolerance:
-        raise CheckError(f"{what} is {error:.2%} off, and {tolerance:.1%} is allowed.")
-    return error
 
 
 def steps(model: Model) -> Array:
@@ -199,6 +194,8 @@ def check_draws(model: Model) -> None:
 
 def check_model(folder: Path, threads: int) -> float:
     """Holds cuda.so to cpu.so, and returns the greatest error of its logits."""
+    if (folder / POOLING).exists():
+        return check_encoder(folder, threads)
     adapters = adapters_among(sorted(path.name for path in folder.iterdir()))
     load = partial(Model, folder, threads=threads, sequences=4, adapters=adapters)
     cpu, gpu = load(folder / "cpu.so"), load(folder / "cuda.so", gpu=True)
@@ -210,6 +207,8 @@ def check_model(folder: Path, threads: int) -> float:
     check_batches(gpu, logits)
     if adapters:
         errors.append(check_adapters(gpu, cpu, adapters))
+    if "vision" in gpu.metadata:
+        errors.append(check_tower(gpu, cpu))
     try:
         check_logit_functions(gpu)
         check_sampler(gpu)

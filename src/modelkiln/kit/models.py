@@ -13,8 +13,11 @@ from modelkiln import families
 from modelkiln._util import text
 from modelkiln._util.tensors import Array, numpy_dtype
 from modelkiln.families import Transformer
+from modelkiln.families.siglip import CHANNELS
 from modelkiln.kit.checks import ACTIVE
+from modelkiln.manifest.names import POOLED
 from modelkiln.runtime.engine.lora import LowRank, save_adapter
+from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.targets import adapter_weights_file
 from modelkiln.weights.design import Design, own_design
 from modelkiln.weights.lora import lora_modules
@@ -93,6 +96,33 @@ _GRANITE = {
 _GPT2 = {"n_embd": 128, "n_inner": 200, "n_head": 2, "n_layer": 2, "n_positions": 512}
 _PHI = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 128}
 
+_SCORER = {"architectures": ["XLMRobertaForSequenceClassification"], "id2label": {"0": "score"}}
+_SMALL_GEMMA = _GEMMA | {"head_dim": 64, POOLED: True}
+
+
+def _siglip(hidden: int, heads: int, tile: int, patch: int) -> dict[str, int]:
+    sizes = {"hidden_size": hidden, "intermediate_size": 200, "num_attention_heads": heads}
+    return sizes | {"num_hidden_layers": 2, "image_size": tile, "patch_size": patch}
+
+
+def _encoder(model_type: str, hidden: int, inner: int, heads: int, **own: object) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_attention_heads": heads}
+    return _config(model_type, **sizes, num_hidden_layers=2, **own)
+
+
+_SMOLVLM = {
+    "model_type": "idefics3",
+    "text_config": _sized("llama", 64, 72, heads=1, layers=1),
+    "vision_config": _siglip(72, 1, tile=60, patch=14),
+    "image_token_id": 3,
+}
+_GEMMA3_VISION = {
+    "model_type": "gemma3",
+    "text_config": _sized("gemma3_text", 64, 72, heads=2, layers=2, **_GEMMA3),
+    "vision_config": _siglip(32, 2, tile=64, patch=4) | {"vision_use_head": False},
+    "mm_tokens_per_image": 64,
+    "image_token_index": 3,
+}
 MODELS = {
     f"{config['model_type']}-{quantization}": (config, quantization)
     for quantization, config in (
@@ -109,6 +139,12 @@ MODELS = {
         ("q0f16", _sized("gemma3_text", 64, 72, heads=2, layers=2, **_GEMMA3)),
         ("q4f16_1", _sized("qwen3_moe", 64, 72, heads=1, layers=1, **_MOE)),
         ("q0f16", _sized("granitemoehybrid", 64, 72, heads=1, layers=2, **_GRANITE)),
+        ("q4f16_1", _encoder("bert", 64, 128, heads=2)),
+        ("q0f16", _encoder("xlm-roberta", 72, 200, heads=3, type_vocab_size=1, **_SCORER)),
+        ("q0f16", _sized("gemma2", 64, 72, heads=2, layers=2, **_SMALL_GEMMA)),
+        ("q0f32", _sized("qwen3", 64, 72, heads=2, layers=1, head_dim=40, **{POOLED: True})),
+        ("q0f16", _SMOLVLM),
+        ("q0f16", _GEMMA3_VISION),
     )
 }
 """Each small model's config.json and quantization, by name."""
@@ -118,7 +154,11 @@ _RANKS = {"narrow": (4, 0, 16), "wide": (72, 24)}
 
 
 def design_of(name: str) -> Design:
-    return replace(own_design(*MODELS[name], LIMITS, ACTIVE), lora=name in WITH_ADAPTERS)
+    config, design = MODELS[name][0], own_design(*MODELS[name], LIMITS, ACTIVE)
+    if (task := design.transformer.task) != "chat":
+        return replace(design, pooling=Pooling(modes=["cls" if task == "rerank" else "mean"]))
+    tower = families.describe_tower(config, "vision_config" in config)
+    return replace(design, lora=name in WITH_ADAPTERS, tower=tower)
 
 
 def write_adapters(folder: Path, transformer: Transformer) -> None:
@@ -140,11 +180,15 @@ def noise(name: str, shape: tuple[int, ...], mean: float = 0.0) -> Array:
 
 def tensors_for(config: dict[str, Any]) -> dict[str, Array]:
     """Weights for any config, under the names that our description of its family gives."""
-    tensors = {}
-    for param in families.describe(config).params():
+    tensors, params = {}, families.describe(config).params()
+    if tower := families.describe_tower(config, "vision_config" in config):
+        params += tower.params()
+    for param in params:
         mean = param.kind == "weight" and param.role.endswith("norm") and not param.part.plus_one
         for name, rows in param.sources.items():
             shape = (rows, *param.shape[1:])
+            if tower and (param.role, param.kind) == ("patches", "weight"):
+                shape = (rows, CHANNELS, tower.patch, tower.patch)
             tensors[name] = noise(name, shape[::-1] if param.part.transposed else shape, mean)
     return tensors
 

@@ -13,7 +13,7 @@ import numpy as np
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.kit.attention import Heads
-from modelkiln.kit.checks import require_close
+from modelkiln.kit.tolerance import require_close
 from modelkiln.libtvm import ffi
 from modelkiln.runtime.engine.draws import SAMPLER, Draw, GpuSampler
 from modelkiln.runtime.engine.vm import Vm, to_numpy

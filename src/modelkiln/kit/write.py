@@ -19,13 +19,16 @@ from modelkiln.backends.choose import choose_compiler, local_toolchain
 from modelkiln.errors import InputError
 from modelkiln.kit import CONTENTS, models
 from modelkiln.kit.attention import Heads
+from modelkiln.kit.encoders import POOLING
 from modelkiln.kit.timing import Kernels, Layer
 from modelkiln.libtvm import loading
 from modelkiln.quantization.plain import convert
 from modelkiln.settings import Settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
+from modelkiln.weights.change_of_basis import ChangeOfBasis
 from modelkiln.weights.formats import QUANTIZATIONS
+from modelkiln.weights.tower import convert_tower
 
 log = logging.getLogger(__name__)
 
@@ -114,9 +117,13 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
         folder.mkdir(parents=True)
         source = open_source(str(models.write_source(scratch / name, config)))
         design = models.design_of(name)
+        if design.pooling:
+            text.write_json(folder / POOLING, asdict(design.pooling))
         if design.lora:
             models.write_adapters(folder, design.transformer)
         convert(design.transformer, source.tensors(), quantization, folder, settings)
+        if design.tower:
+            convert_tower(design, source.tensors(), ChangeOfBasis(), folder, settings.cache)
         inputs = CompileInput(design, folder, {})
         for file, device in libraries.items():
             jobs.append(partial(compiler.compile, inputs, device, folder / file))

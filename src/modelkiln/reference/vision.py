@@ -66,7 +66,7 @@ class SeeingSource:
             torch.from_numpy(tiles).to(source.device),
         )
         given = {"pixel_values": pixels[None]}
-        if design.tower and design.tower.bidirectional:
+        if self._body.config.model_type == "gemma3":
             is_image = ids == self._body.config.image_token_id
             given = {"pixel_values": pixels, "token_type_ids": is_image.long()}
         while True:

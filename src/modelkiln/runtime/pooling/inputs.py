@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
 _CHARACTERS_A_TOKEN = 16
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 class _Frame(NamedTuple):
@@ -103,9 +102,7 @@ class InputFormat:
         if name and name not in prompts and name not in ("query", "document"):
             known = some(sorted(prompts)) or "none"
             raise ConversationError(f"This model has no prompt {name[:100]!r}. It has {known}.")
-        names = _DOCUMENT_PROMPTS if name == "document" else [name or ""]
-        own = [prompts[each] for each in names if each in prompts] or [prompts.get(usual or "", "")]
-        return next(filter(None, own), "")
+        return prompts.get(name or usual or "", "")
 
     def text(self, text: str, prompt_name: str | None = None, truncate: int | None = None) -> Input:
         """An embedder's input. `query` and `document` name its prompts for those, if it has any."""

@@ -65,7 +65,7 @@ class Graph(DecoderLayers):
                 x = tensor("x", (1, size("tokens"), hidden), self.dtype)
                 params = [x, relax.Var("cache", relax.AnyType())]
                 self._function("prefill_image", params, prefill_image, weights=True)
-        sizes = {"patch": tower.patch, "merge": tower.merge, "bidirectional": tower.bidirectional}
+        sizes = {name: getattr(tower, name) for name in ("tile", "patch", "merge", "bidirectional")}
         return {"vision": {**sizes, "params": graph.listed_params}}
 
     def add_cache(self) -> None:
