@@ -72,6 +72,7 @@ def embedding(scratch: Path) -> None:
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path, options)
     sentences = re.split(r"(?<=[.!?])\s+", texts.calibration(None).content.strip())
+    sentences = [sentence for sentence in sentences if len(sentence) < 400]
     for quantization in ("q0f16", "q4f16_1"):
         folder = _pulled(scratch / quantization, MINILM, quantization)
         form = InputFormat.of_folder(folder)

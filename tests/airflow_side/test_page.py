@@ -240,6 +240,35 @@ def test_a_retrained_adapter_is_marked_and_the_rollouts_form_says_what_devices_f
     expect(frame.locator("#differences")).not_to_contain_text("Adapter legal")
 
 
+def test_an_embedder_shows_its_own_figures_and_why_it_would_spoil_an_index(ui):
+    parity = {
+        "text": SCRIPT,
+        "text_sha256": "a",
+        "inputs": 70,
+        "least_cosine": 0.9,
+        "neighbours": 0.8,
+    }
+
+    def embedder(cosine, **more):
+        checks = {"parity": parity | {"cosine": cosine}}
+        entry = made_up(
+            NAME, {"a": b"a"}, manifest="scheduled", task="embedding", checks=checks, **more
+        )
+        offer(ui.store, entry, hold=bool(more))
+        return entry
+
+    served = embedder(0.9876)
+    embedder(0.95, drift={"version": served.version, "obstacle": "its vectors move by 30%"})
+    frame = model_page(ui)
+    expect(frame.locator("main")).to_contain_text("an embedder")
+    expect(frame.locator("main")).to_contain_text(
+        "cosine 0.9876 (least 0.9000), same neighbours 80%"
+    )
+    expect(frame.locator("main")).to_contain_text("would spoil a vector index made with")
+    ask(frame, "Promote")
+    expect(frame.locator("#differences")).to_contain_text("its vectors move by 30%")
+
+
 @pytest.mark.parametrize("when", ["before the form", "on the form"])
 def test_a_button_acts_only_on_the_version_that_was_on_the_screen(ui, when):
     first, _ = version(ui, "English"), version(ui, "French", hold=True)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import modelkiln
+from modelkiln.client.commands import serve_commands
 from modelkiln.client.describe import describe
 from modelkiln.errors import CheckError, InputError
 from modelkiln.families import bert
@@ -82,6 +83,8 @@ def test_a_real_one_is_measured_answers_cases_and_tests_itself(
         True,
         False,
     ]
+    assert "kiln chat" not in str(serve_commands(folder, entry, entry.libraries[0]))
+    assert serve_commands(folder, entry, None) == {}
     with pytest.raises(InputError, match="does not chat"):
         Dialogue(folder)
 

@@ -16,6 +16,7 @@ import pytest
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.families.layer import Experts
+from modelkiln.families.rope import Rope
 from modelkiln.kit.models import design_of
 from modelkiln.pipeline import keys
 from modelkiln.runtime.pooling.settings import Pooling
@@ -148,6 +149,8 @@ def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
 
 OPTIONAL_PARTS = {
     "experts": Experts(count=7, chosen=7, renormalized=True),
+    "rope": Rope(7, 8, {}),
+    "fused": "a.{}",
     "pooling": Pooling(modes=["max"]),
     "tower": design_of("gemma3-q0f16").tower,
 }

@@ -32,11 +32,18 @@ def serve_commands(
     mlc += ["--model-lib", str(folder / library.path), "--device", device]
     if library.compiler != "tvm":
         return {f"Serve it with {library.runtime}:": shlex.join(mlc)}
-    if runtime and runtime.engine and not cannot_load(runtime, library):
+    chats = version.task == "chat"
+    if (
+        chats
+        and not version.vision
+        and runtime
+        and runtime.engine
+        and not cannot_load(runtime, library)
+    ):
         return {f"Serve it with {runtime.label}:": shlex.join(mlc)}
     extra = "" if runtime and runtime.packages else ", with modelkiln's `serve` extra installed"
     return {
         f"Check it on this device{extra}:": shlex.join([kiln, "selftest", str(folder)]),
-        "Talk to it:": shlex.join([kiln, "chat", str(folder)]),
+        **({"Talk to it:": shlex.join([kiln, "chat", str(folder)])} if chats else {}),
         "Serve it, with OpenAI's API:": shlex.join([kiln, "serve", str(folder)]),
     }

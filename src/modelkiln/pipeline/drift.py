@@ -12,7 +12,7 @@ from modelkiln.store.pooling_records import POOLING_PROBE_FILE, Drift, PoolingPr
 from modelkiln.store.records import Version
 
 MAX_DRIFT = 0.05
-"""The default limit. Another library moves vectors by about 0.001, and 4-bit rounding by 0.2."""
+"""The default limit. Another library moves vectors by about 0.001, and 4-bit rounding by 0.25."""
 
 
 def _probe(store: Store, version: Version) -> PoolingProbe | None:

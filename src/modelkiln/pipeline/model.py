@@ -31,6 +31,7 @@ from modelkiln.source.image_processor import read_image_processor
 from modelkiln.source.pooling import longest_input, read_pooling, require_plain_prompts
 from modelkiln.source.prompts import Prompt, choose_prompt
 from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
+from modelkiln.store.mlc_limits import ANOTHER_MODEL
 from modelkiln.targets import ModelTask
 from modelkiln.weights.design import Design
 
@@ -152,7 +153,8 @@ class SourceModel:
         """The notes of such a version. A device may use mlc-llm, though no builder does."""
         design, found = self.design, [*self.prompt.notes, self.generation.note]
         if self.pooling:
-            return ["Its conv_template is not used."] if self.spec.conv_template else []
+            unused = ["Its conv_template is not used."] if self.spec.conv_template else []
+            return [f"{ANOTHER_MODEL}: mlc-llm does not read its pooling.", *unused]
         if design and design.tower:
             found.append("MLC's engine, and a library that mlc-llm compiles, take no images.")
         elif design and (left_out := " and ".join(design.transformer.left_out)):
