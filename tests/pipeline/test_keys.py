@@ -8,13 +8,11 @@ import copy
 import dataclasses
 import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from modelkiln.backends.toolchain import Toolchain
-from modelkiln.errors import InputError
 from modelkiln.families.layer import Experts
 from modelkiln.families.rope import Rope
 from modelkiln.kit.models import design_of
@@ -106,7 +104,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.model_validate_json(BUILDER).model_copy(
-        update={"compiler_revision": 6, "revisions": {"source": 3, "calibrated": 2}}
+        update={"compiler_revision": 7, "revisions": {"source": 3, "calibrated": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
@@ -150,7 +148,6 @@ def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
 OPTIONAL_PARTS = {
     "experts": Experts(count=7, chosen=7, renormalized=True),
     "rope": Rope(7, 8, {}),
-    "fused": "a.{}",
     "pooling": Pooling(modes=["max"]),
     "tower": design_of("gemma3-q0f16").tower,
 }
@@ -186,14 +183,15 @@ def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(nam
     }
 
 
-def test_a_librarys_key_holds_a_towers_fields_too():
+def test_a_librarys_key_holds_a_towers_fields_too(monkeypatch):
     design = design_of("idefics3-q0f16")
-    shape, varied = keys.shape_of_design(design, {}), variations(design.tower)
-    unseen = set()
-    for name, tower in varied:
-        with suppress(InputError):  # a size of 7
-            if keys.shape_of_design(replace(design, tower=tower), {}) == shape:
-                unseen.add(name)
+    monkeypatch.setattr(type(design), "__post_init__", lambda _: None)  # it would refuse a 7
+    shape = keys.shape_of_design(design, {})
+    unseen = {
+        name
+        for name, tower in variations(design.tower)
+        if keys.shape_of_design(replace(design, tower=tower), {}) == shape
+    }
     assert unseen == {
         "Part.fused",
         *(f"Tower.{f}" for f in ("default_chunk", "only_ours", "left_out")),

@@ -11,7 +11,7 @@ from modelkiln.targets import CPUS
 
 CONVERTER_REVISION = 1
 """Raise it when every family's weights or chat config would change. It rebuilds them all."""
-COMPILER_REVISION = 6
+COMPILER_REVISION = 7
 """Raise it when the same design would give another library. It recompiles them all."""
 
 
