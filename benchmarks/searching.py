@@ -135,7 +135,7 @@ def parity(scratch: Path) -> None:
     tasks = [{"model_id": model.rpartition("/")[2], "model": model} for model in _MODELS]
     usual = {"default_quantization": ["q0f16", "q4f16_1"], "default_devices": "orin-nano-8gb"}
     path, store = write_manifest(scratch, *tasks, default_targets=[CPU], **usual), scratch / "store"
-    subprocess.run([*KILN, "run", path, "--store", store], stdout=sys.stderr)
+    subprocess.run([*KILN, "run", path, "--store", store], stdout=sys.stderr, check=True)
     index = read_index(open_store(store))
     for entry in index.entries():
         checks, targets = entry.checks, " and ".join(each.target for each in entry.libraries)
