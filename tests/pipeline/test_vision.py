@@ -225,6 +225,7 @@ def test_a_tower_follows_calibration_into_its_basis(tmp_path, folder_store, monk
         ),
         (None, {"conv_template": "chatml", "force_conv_template": True}, "no place for images"),
         (None, {"overrides": {"q0f16": {"prefill_chunk_size": 32}}}, "Raise prefill_chunk_size"),
+        (None, {"overrides": {"q0f16": {"context_window_size": 100}}}, "leaves no room"),
         (None, {"gen_config_only": True}, "a vision model, which cannot have gen_config_only"),
     ],
 )

@@ -14,6 +14,8 @@ from modelkiln.backends.base import Compiler, Converter
 from modelkiln.backends.chat_config import ChatConfig
 from modelkiln.backends.mlc import limitations
 from modelkiln.errors import InputError
+from modelkiln.families import Limits
+from modelkiln.families.siglip import Tower
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.pipeline.build_plan import PromptFormat
@@ -35,6 +37,7 @@ from modelkiln.store.mlc_limits import ANOTHER_MODEL
 from modelkiln.targets import ModelTask
 from modelkiln.weights.design import Design
 
+_AROUND_AN_IMAGE = 64
 _NO_PROMPT = Prompt("none", {})
 _UNPOOLED = (
     "It has no modules.json, so its vectors are the mean of its tokens, as sentence-transformers "
@@ -50,15 +53,26 @@ def design_of(spec: BuildSpec, converter: Converter, active: int | None) -> Desi
     transformer = design.transformer
     if transformer.task == "chat":
         tower = families.describe_tower(source.config, spec.vision)
-        if tower and tower.tokens > min(design.limits.prefill_chunk, CPU_CHUNK):
-            raise InputError(
-                f"A tile of an image takes {tower.tokens} tokens in one step, and a step has "
-                f"{min(design.limits.prefill_chunk, CPU_CHUNK)}. Raise prefill_chunk_size."
-            )
+        if tower:
+            _require_room_for_a_tile(tower, design.limits)
         return replace(design, lora=bool(spec.adapters), tower=tower)
     pooling = read_pooling(source, transformer.task, matryoshka=spec.matryoshka)
     context = overrides.get("context_window_size") or longest_input(source, transformer.context)
     return replace(design, pooling=pooling, limits=transformer.limits(context))
+
+
+def _require_room_for_a_tile(tower: Tower, limits: Limits) -> None:
+    step = min(limits.prefill_chunk, CPU_CHUNK)
+    if tower.tokens > step:
+        raise InputError(
+            f"A tile of an image takes {tower.tokens} tokens in one step, and a step has {step}. "
+            "Raise prefill_chunk_size."
+        )
+    if limits.context < tower.tokens + _AROUND_AN_IMAGE:
+        raise InputError(
+            f"A context of {limits.context} leaves no room for a question about an image, which "
+            f'takes {tower.tokens} tokens or more. Raise it, or set "vision": false.'
+        )
 
 
 @dataclass(frozen=True)
