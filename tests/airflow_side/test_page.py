@@ -254,6 +254,7 @@ def test_an_embedder_shows_its_own_figures_and_why_it_would_spoil_an_index(ui):
         entry = made_up(
             NAME, {"a": b"a"}, manifest="scheduled", task="embedding", checks=checks, **more
         )
+        ui.store.write(entry.prefix + "a", b"a")
         offer(ui.store, entry, hold=bool(more))
         return entry
 

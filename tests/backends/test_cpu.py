@@ -11,12 +11,13 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from modelkiln.backends import memory
 from modelkiln.backends.native import library
+from modelkiln.backends.native.graph.encoder import EncoderGraph
 from modelkiln.backends.native.graph.functions import Graph
 from modelkiln.backends.native.graph.kv_cache import cached_attention
 from modelkiln.errors import CheckError, InputError
 from modelkiln.families.layer import Mlp
 from modelkiln.kit import checks
-from modelkiln.kit.models import LIMITS
+from modelkiln.kit.models import LIMITS, design_of
 from modelkiln.quantization.plain import convert
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import shape_of
@@ -83,10 +84,10 @@ def test_layers_that_differ_are_each_converted_and_computed_as_they_are(tmp_path
         cached_attention(replace(design, transformer=replace(design.transformer, layers=layers)))
 
 
-def planned_bytes(design):
-    """What TVM's own planner sets aside for a prefill, and for the layers that it calls."""
+def planned_bytes(design, graph=Graph, functions=("batch_prefill", "layers")):
+    """What TVM's own planner sets aside for a function, and for those that it calls."""
     target = library.tvm_target(Target.parse(CPU))
-    module, passes = Graph(design, target).module(), relax.transform
+    module, passes = graph(design, target).module(), relax.transform
     for step in (
         passes.ToNonDataflow,
         passes.RemovePurityChecking,
@@ -94,7 +95,7 @@ def planned_bytes(design):
         passes.StaticPlanBlockMemory,
     ):
         module = step()(module)
-    script = module["batch_prefill"].script() + module["layers"].script()
+    script = "".join(module[name].script() for name in functions)
     sizes = re.findall(r"alloc_storage\(R\.shape\(\[(\w+)", script)
     return sum(map(int, sizes))
 
@@ -106,6 +107,12 @@ def test_the_declared_memory_covers_what_is_allocated_with_little_to_spare(tmp_p
     of_the_base = memory.scratch(replace(design, lora=False), lean=True)  # only a GPU needs more
     assert of_the_base / 2 < planned_bytes(design) <= of_the_base <= declared
     assert declared == memory.scratch(design, lean=True)
+
+
+@pytest.mark.parametrize("name", ["bert-q4f16_1", "xlm-roberta-q0f16", "gemma2-q0f16"])
+def test_an_encoders_declared_memory_covers_what_is_allocated(name):
+    declared = memory.encoder_scratch(design := design_of(name))
+    assert declared / 3 < planned_bytes(design, EncoderGraph, ["encode"]) <= declared
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("configs/*.json")), ids=lambda path: path.stem)

@@ -24,7 +24,7 @@ def foreseen(path):
     ("keys", "config", "cause"),
     [
         ({"quantization": "q4f16_2"}, {}, "q0f32. The format q4f16_2 needs mlc-llm"),
-        ({}, {"model_type": "olmo"}, "gpt2. The model_type 'olmo' needs mlc-llm"),
+        ({}, {"model_type": "olmo"}, "xlm-roberta. The model_type 'olmo' needs mlc-llm"),
         ({"targets": MLC}, {}, f"The mlc compiler, for {CUDA}, needs mlc-llm"),
         (SHARDED, {}, "cannot honour tensor_parallel_shards"),
         ({"targets": {"target": CPU, "builder": "orin"}}, {}, "has no builder 'orin'"),

@@ -212,7 +212,8 @@ def test_the_model_is_listed_and_only_health_needs_no_key(client):
         ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "temperature", "finite"),
         ("completions", iter([b" " * 10**5] * 11), 413, None, "over 1.0 MB"),
         ("completions", None, 405, None, "POST to"),
-        ("embeddings", {}, 404, None, "POST to"),
+        ("moderations", {}, 404, None, "POST to"),
+        ("embeddings", {}, 400, "model", "is a chat model"),
         ("models/other", None, 404, "model", "only tiny"),
     ],
 )

@@ -3,13 +3,18 @@
 from dataclasses import replace
 
 from modelkiln.kit.checks import ACTIVE
-from modelkiln.kit.models import LIMITS, MODELS, WITH_ADAPTERS, write_source
+from modelkiln.kit.models import LIMITS, MODELS, WITH_ADAPTERS, design_of, write_source
 from modelkiln.targets import Target
 from support import CPU
 from support.libraries import shared_library
 from support.models import case, converted
 
-SHAPES = MODELS | {
+_OF_TEXT = {
+    name: model
+    for name, model in MODELS.items()
+    if not (design_of(name).pooling or design_of(name).tower)
+}
+SHAPES = _OF_TEXT | {
     "gpt_neox-q4f16_ft": (
         case("gpt_neox")["config"] | {"use_parallel_residual": False},
         "q4f16_ft",
