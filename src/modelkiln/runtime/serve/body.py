@@ -10,6 +10,8 @@ from modelkiln._util.text import size
 from modelkiln.runtime.serve.errors import ApiError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_MOST_ARRIVING = 256 * 10**6
+"""A full queue of bodies with images would otherwise take over a gigabyte."""
 
 
 class BodyReader:
@@ -42,7 +44,9 @@ class BodyReader:
                 body += part
                 self._arriving += len(part)
                 self._require_size(len(body))
-                if self._arriving > self.limit * self._at_once:
+                if self._arriving > max(
+                    min(self.limit * self._at_once, _MOST_ARRIVING), self.limit
+                ):
                     message = "Too many large requests are arriving at once. Try again soon."
                     raise ApiError(429, message, "queue_full")
             return bytes(body)
