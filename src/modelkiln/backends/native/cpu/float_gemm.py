@@ -1,14 +1,13 @@
 """A linear layer of float weights on the CPU, for encoders, which only ever take many tokens."""
 
 from modelkiln.backends.native.cpu.dispatch import InnerLoop
+from modelkiln.backends.native.cpu.halves import HALF, task_count, task_rows
 from modelkiln.backends.native.cpu.isa import Isa
 from modelkiln.backends.native.cpu.microkernel import PANEL, TILE, Rows, multiply, pack
 from modelkiln.backends.native.cpu.simd import FLOATS, LANES, exp2
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.tir import Expr, T, c_arguments, lanes, on_stack, put, splat, wide
 
-_HALF = PANEL // 2
-"""A task has two such halves of neighbouring rows. In a gated layer, they are partners."""
 _PASS = 32 * TILE
 """The most tokens that share one packing of the weights."""
 _DEPTH = 512
@@ -16,7 +15,7 @@ _DEPTH = 512
 
 
 def covers(layer: Linear) -> bool:
-    return layer.of_encoder and not layer.form.bits and layer.outputs >= _HALF
+    return layer.of_encoder and not layer.form.bits and layer.outputs >= HALF
 
 
 def _pitch(columns: int) -> int:
@@ -33,7 +32,7 @@ def _float_multiply(isa: Isa, dtype: str, columns: int) -> None:
         put(sums, lanes(token * PANEL, PANEL), splat(0, PANEL, "float32"))
     with T.serial(wide(-(-columns // _DEPTH))) as block:
         done, depth = block * _DEPTH, T.Bind(T.min(columns - block * _DEPTH, _DEPTH))
-        pack(panel, 0, weights, lambda n: (n // _HALF * apart + n % _HALF) * columns + done, depth)
+        pack(panel, 0, weights, lambda n: (n // HALF * apart + n % HALF) * columns + done, depth)
         with T.serial(tiles) as tile:
             own = Rows(sums, tile * TILE * PANEL, PANEL), Rows(x, tile * TILE * pitch + done, pitch)
             multiply(isa, *own, Rows(panel, 0, PANEL), depth, add=True)
@@ -44,7 +43,7 @@ class FloatGemm:
 
     def __init__(self, on: Operands) -> None:
         layer = on.layer
-        self.tasks = -(-layer.outputs // (PANEL // layer.sides))
+        self.tasks = task_count(layer)
         self._pitch, padded = _pitch(layer.columns), (on.tokens + TILE - 1) // TILE * TILE
         self._x = T.alloc_buffer((padded * self._pitch,), "float32")
         with T.parallel(padded) as token, T.serial(layer.columns // LANES) as n:
@@ -52,14 +51,8 @@ class FloatGemm:
             put(self._x, lanes(token * self._pitch + n * LANES, LANES), values.astype(FLOATS))
 
     def emit(self, on: Operands, task: Expr) -> None:
-        """A half that would pass the last row begins earlier, and repeats some outputs."""
         layer, sums = on.layer, on_stack(_PASS * PANEL)
-        halves = 2 // layer.sides
-        firsts = [
-            T.Bind(wide(T.min((task * halves + half) * _HALF, layer.outputs - _HALF)))
-            for half in range(halves)
-        ]
-        apart = layer.outputs if layer.gated else firsts[1] - firsts[0]
+        firsts, apart = task_rows(layer, task)
         with T.serial((on.tokens + _PASS - 1) // _PASS) as number:
             done = T.Bind(number * _PASS)
             count = T.Bind(T.min(on.tokens - done, _PASS))
@@ -68,7 +61,7 @@ class FloatGemm:
             _float_multiply.call([layer.form.dtype, layer.columns], pointers, counts)
             with T.serial(count) as token:
                 for half, first in enumerate(firsts):
-                    with T.vectorized(_HALF) as i:
-                        at = token * PANEL + half * _HALF + i
-                        totals = [sums[at + side * _HALF] for side in range(layer.sides)]
+                    with T.vectorized(HALF) as i:
+                        at = token * PANEL + half * HALF + i
+                        totals = [sums[at + side * HALF] for side in range(layer.sides)]
                         on.finish(done + token, first + i, totals, exp2)

@@ -11,6 +11,7 @@ from functools import partial
 
 from modelkiln.backends.native.cpu import lora
 from modelkiln.backends.native.cpu.dispatch import InnerLoop
+from modelkiln.backends.native.cpu.halves import HALF, task_count, task_rows
 from modelkiln.backends.native.cpu.isa import Isa
 from modelkiln.backends.native.cpu.simd import (
     LANES,
@@ -29,9 +30,7 @@ from modelkiln.weights.formats import QUANTIZATIONS, WORDS
 
 _NAMES = {QUANTIZATIONS[name]: name for name in ("q4f16_1", "q4f16_ft")}
 _RUN = 32
-_HALF = 16
-"""A task has two such halves of neighbouring rows. In a gated layer, they are partners."""
-_ROWS = 2 * _HALF
+_ROWS = 2 * HALF
 _RECORD = 17
 """The words of a token's run: 32 high bytes, 32 low bytes, and what the codes' zero adds."""
 _LARGEST = 127 * 256
@@ -42,7 +41,7 @@ _CONFLICTING_BYTES = 2048
 
 
 def covers(layer: Linear) -> bool:
-    return layer.form in _NAMES and layer.columns % (2 * _RUN) == 0 and layer.outputs >= _HALF
+    return layer.form in _NAMES and layer.columns % (2 * _RUN) == 0 and layer.outputs >= HALF
 
 
 @InnerLoop
@@ -106,7 +105,7 @@ def _multiply(isa: Isa, quantization: str, columns: int) -> None:
     panel, factors = on_stack(block * _ROWS * WORDS, "uint32"), on_stack(block * _ROWS)
 
     def first_row(place: Expr) -> Expr:
-        return T.Bind(wide(place // _HALF) * apart + place % _HALF)
+        return T.Bind(wide(place // HALF) * apart + place % HALF)
 
     def load(place: Expr, run: Expr, length: int) -> list[list[Expr]]:
         """The words of some runs of a vector of rows, in the order that `_codes` takes them."""
@@ -165,9 +164,9 @@ def _multiply(isa: Isa, quantization: str, columns: int) -> None:
             # The CPU's own prefetcher cannot follow this many rows, so we fetch the next task's.
             for later in (ahead, apart + ahead):
                 for line in range(4):
-                    prefetch(words[later * row_words + run * _HALF * WORDS + 16 * line])
+                    prefetch(words[later * row_words + run * HALF * WORDS + 16 * line])
                 if grouped:
-                    prefetch(scales[later * (runs // 2) + run * (_HALF // 2)])
+                    prefetch(scales[later * (runs // 2) + run * (HALF // 2)])
             with T.serial(_ROWS // (isa.vectors * count)) as tile:
                 add([(tile * isa.vectors + n) * count for n in range(isa.vectors)], run, number)
 
@@ -177,7 +176,7 @@ class Gemm:
 
     def __init__(self, on: Operands) -> None:
         layer = on.layer
-        self.tasks = -(-layer.outputs // (_ROWS // layer.sides))
+        self.tasks = task_count(layer)
         self._name, self._stride = _NAMES[layer.form], on.tokens * _RECORD
         self._records = T.alloc_buffer((layer.runs * self._stride,), "int32")
         self._units = T.alloc_buffer((on.tokens,), "float32")
@@ -193,24 +192,18 @@ class Gemm:
                 quantize(token)
 
     def emit(self, on: Operands, task: Expr) -> None:
-        """A half that would pass the last row begins earlier, and repeats some outputs."""
         layer, sums = on.layer, on_stack(_PASS * _ROWS)
-        halves = 2 // layer.sides
-        firsts = [
-            T.Bind(wide(T.min((task * halves + half) * _HALF, layer.outputs - _HALF)))
-            for half in range(halves)
-        ]
-        apart = layer.outputs if layer.gated else firsts[1] - firsts[0]
+        firsts, apart = task_rows(layer, task)
         weights = on.weights[on.word_index(firsts[0], 0)], on.scales[on.scale_index(firsts[0], 0)]
         with T.serial((on.tokens + _PASS - 1) // _PASS) as number:
             done = T.Bind(number * _PASS)
             count = T.Bind(T.min(on.tokens - done, _PASS))
             pointers = sums[0], self._records[on.token(done) * _RECORD], *weights
-            counts = apart, halves * _HALF, self._stride, count
+            counts = apart, len(firsts) * HALF, self._stride, count
             _multiply.call([self._name, layer.columns], pointers, counts)
-            with T.serial(count) as token, T.serial(halves * _HALF // LANES) as vector:
-                first = tirx.Select(vector < _HALF // LANES, firsts[0], firsts[-1])
-                output = T.Bind(first + vector * LANES % _HALF)
+            with T.serial(count) as token, T.serial(len(firsts) * HALF // LANES) as vector:
+                first = tirx.Select(vector < HALF // LANES, firsts[0], firsts[-1])
+                output = T.Bind(first + vector * LANES % HALF)
                 at = token * _ROWS + vector * LANES
                 finish = partial(self._finish, on, done + token, output, sums, at)
                 lora.with_terms(on, done + token, output, finish)
@@ -222,7 +215,7 @@ class Gemm:
         # erf has no vector form.
         has_erf = layer.activation == "gelu" and not layer.of_encoder
         with (T.serial if has_erf else T.vectorized)(LANES) as i:
-            totals = [sums[at + side * _HALF + i] * unit for side in range(layer.sides)]
+            totals = [sums[at + side * HALF + i] * unit for side in range(layer.sides)]
             if layer.form.layout == "ft":
                 rows = (output + i + side * layer.outputs for side in range(layer.sides))
                 totals = [total * on.scale(row, 0) for total, row in zip(totals, rows, strict=True)]
