@@ -1,6 +1,5 @@
 """A version in the words of whoever must decide about it, alone or beside another."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -53,8 +52,7 @@ def shown_answer(answer: str) -> str:
 def _read_json(store: Store, version: Version, name: str) -> dict[str, Any] | str:
     """One of a version's files, or else why what it says is unknown."""
     found = store.find(version.prefix + name)
-    recorded = {file.sha256 for file in version.files if file.path == name}
-    if not found or hashlib.sha256(found.data).hexdigest() not in recorded:
+    if not found or not version.has_file(name, found.data):
         return f"unknown: its {name} is {'damaged' if found else 'gone'}"
     return dict(json.loads(found.data))
 

@@ -1,6 +1,5 @@
 """Measures whether an embedder's new version may share a vector index with the served one."""
 
-import hashlib
 import math
 import statistics
 from collections.abc import Iterable
@@ -17,9 +16,9 @@ MAX_DRIFT = 0.05
 
 def _probe(store: Store, version: Version) -> PoolingProbe | None:
     found = store.find(version.prefix + POOLING_PROBE_FILE)
-    recorded = {file.sha256 for file in version.files if file.path == POOLING_PROBE_FILE}
-    is_whole = found and hashlib.sha256(found.data).hexdigest() in recorded
-    return PoolingProbe.model_validate_json(found.data) if found and is_whole else None
+    if not found or not version.has_file(POOLING_PROBE_FILE, found.data):
+        return None
+    return PoolingProbe.model_validate_json(found.data)
 
 
 def _root_mean_square(pairs: Iterable[tuple[list[float], list[float]]]) -> float:

@@ -1,5 +1,6 @@
 """The wire format of a version."""
 
+import hashlib
 import secrets
 from datetime import datetime, timezone
 from pathlib import Path
@@ -341,6 +342,11 @@ class Version(Record):
     def base_files(self) -> list[File]:
         """The files that are neither an adapter's nor the version's own record."""
         return [f for f in self.files if not f.path.startswith(ADAPTER) and f.path != PROVENANCE]
+
+    def has_file(self, path: str, content: bytes) -> bool:
+        """Whether it lists a file of that name with that very content."""
+        sha256 = hashlib.sha256(content).hexdigest()
+        return any((file.path, file.sha256) == (path, sha256) for file in self.files)
 
     def files_of(self, adapter: str) -> list[File]:
         names = self.adapters[adapter].files if adapter in self.adapters else []
