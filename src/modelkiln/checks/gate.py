@@ -30,6 +30,15 @@ def allows_degraded(limits: QualityLimits) -> bool:
     return limits.max_kl is not None and limits.max_kl > DEGRADED_KL
 
 
+def _stop_for(problems: list[str], remedy: str) -> None:
+    """Stop the build if there are problems. `remedy` comes before "a finer quantization"."""
+    if problems:
+        raise CheckError(
+            f"The quality gate stopped this build: {'; '.join(problems)}. {remedy} a finer "
+            'quantization, or change the limit under "quality" in the manifest.'
+        )
+
+
 def require_quality(quality: Quality, limits: QualityLimits, published: Quality | None) -> None:
     problems = []
     max_kl = MAX_KL if limits.max_kl is None else limits.max_kl
@@ -53,12 +62,7 @@ def require_quality(quality: Quality, limits: QualityLimits, published: Quality 
             f"its KL divergence is {quality.kl:.3f} against the published version's "
             f"{published.kl:.3f}, beyond max_regression {factor:g}"
         )
-    if problems:
-        remedy = "Choose" if quality.library else 'Set "calibrate": true, choose'
-        raise CheckError(
-            f"The quality gate stopped this build: {'; '.join(problems)}. {remedy} a finer "
-            'quantization, or change the limit under "quality" in the manifest.'
-        )
+    _stop_for(problems, "Choose" if quality.library else 'Set "calibrate": true, choose')
 
 
 def require_other_figures(checks: Checks, limits: QualityLimits) -> None:
@@ -69,11 +73,7 @@ def require_other_figures(checks: Checks, limits: QualityLimits) -> None:
             problems.append(f"its {key} figure is {value:.4f}, below min_{key} {least:g}")
     if checks.image_kl is not None and not checks.image_kl <= max_kl:
         problems.append(f"its KL after an image is {checks.image_kl:.3f}, above max_kl {max_kl:g}")
-    if problems:
-        raise CheckError(
-            f"The quality gate stopped this build: {'; '.join(problems)}. Choose a finer "
-            'quantization, or change the limit under "quality" in the manifest.'
-        )
+    _stop_for(problems, "Choose")
 
 
 def require_adapter_quality(name: str, adapter: Adapter, limits: QualityLimits) -> None:
