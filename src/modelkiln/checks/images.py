@@ -14,6 +14,7 @@ from modelkiln.errors import CheckError
 from modelkiln.reference.pretrained import Pretrained, lay_out
 from modelkiln.reference.process import with_torch
 from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.image_processor import pixel_values
 from modelkiln.runtime.chat.messages import Message
 from modelkiln.runtime.chat.picture import data_url, with_placeholders
 from modelkiln.runtime.engine.model import require_finite
@@ -86,8 +87,7 @@ def _ask_source(saved: Pretrained, design: Design, folder: Path, settings: Setti
         tokens, pixels = vision.processed(saved, bare, image, template.switches, may_split=splits)
     if tokens != prompt:
         raise agreement.disagreement("its prompt with an image has other tokens")
-    ours = np.array([tile.pixels() for tile in tiles]).transpose(0, 3, 1, 2)
-    if not relative_error(ours, pixels) <= _PIXEL_ERROR:
+    if not relative_error(pixel_values(tiles), pixels) <= _PIXEL_ERROR:
         raise agreement.disagreement("its tiles of an image have other pixels")
     source, logits = vision.SeeingSource(saved, design, device), list[Array]()
 

@@ -6,8 +6,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from modelkiln._util.machine import scratch_folder
 from modelkiln._util.tensors import Array, Tensor
 from modelkiln._util.text import digest
@@ -22,6 +20,7 @@ from modelkiln.reference.process import with_torch
 from modelkiln.runtime.answering import Exchange
 from modelkiln.runtime.case_prompt import case_prompt
 from modelkiln.runtime.chat.dialogue import Dialogue
+from modelkiln.runtime.chat.image_processor import pixel_values
 from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.runtime.serve.protocol import ServedModel
 from modelkiln.settings import Settings
@@ -86,7 +85,7 @@ class _Call:
                     known[key] = Answer(content=best)
 
     def _answer_with_images(self, exchange: Exchange, model: ServedModel) -> None:
-        tiles = np.array([tile.pixels() for tile in exchange.request.tiles]).transpose(0, 3, 1, 2)
+        tiles = pixel_values(exchange.request.tiles)
         choose = partial(_next_token, [exchange], model, 0)
         self._seeing.decode(exchange.request.prompt, tiles, choose)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -132,3 +132,8 @@ class Tile(NamedTuple):
     def pixels(self) -> Array:
         """Its normalized pixels, by row, column and channel."""
         return self.image.pixels(self.number)
+
+
+def pixel_values(tiles: Iterable[Tile]) -> Array:
+    """The tiles as transformers takes them: by tile, channel, row and column."""
+    return np.array([tile.pixels() for tile in tiles]).transpose(0, 3, 1, 2)
