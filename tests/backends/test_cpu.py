@@ -13,8 +13,7 @@ from modelkiln.backends import memory
 from modelkiln.backends.native import library
 from modelkiln.backends.native.graph.encoder import EncoderGraph
 from modelkiln.backends.native.graph.functions import Graph
-from modelkiln.backends.native.graph.kv_cache import cached_attention
-from modelkiln.errors import CheckError, InputError
+from modelkiln.errors import CheckError
 from modelkiln.families.layer import Mlp
 from modelkiln.kit import checks
 from modelkiln.kit.models import LIMITS, design_of
@@ -73,15 +72,11 @@ def test_layers_that_differ_are_each_converted_and_computed_as_they_are(tmp_path
     design = own_design(opened.config, "q0f32", LIMITS, None)
     first, second = design.transformer.layers
     attention, mlp = replace(second.attention, scale=0.3), Mlp(intermediate=72, activation="gelu")
-    layers = (first, replace(second, attention=attention, mlp=mlp))
+    layers = (first, replace(second, mixer=attention, mlp=mlp))
     design = replace(design, transformer=replace(design.transformer, layers=layers))
     convert(design.transformer, opened.tensors(), "q0f32", tmp_path, load_settings())
     shared_library(design, Target.parse(CPU), tmp_path / "cpu.so")
     assert error(load(tmp_path), expected) < TOLERANCE["float32"]
-
-    layers = (first, replace(second, attention=replace(attention, cap=9.0)))
-    with pytest.raises(InputError, match="one cap for all layers"):
-        cached_attention(replace(design, transformer=replace(design.transformer, layers=layers)))
 
 
 def planned_bytes(design, graph=Graph, functions=("batch_prefill", "layers")):
@@ -95,7 +90,9 @@ def planned_bytes(design, graph=Graph, functions=("batch_prefill", "layers")):
         passes.StaticPlanBlockMemory,
     ):
         module = step()(module)
-    script = "".join(module[name].script() for name in functions)
+    names = [own.name_hint for own in module.functions]
+    called = (f"{name}_with_state" if f"{name}_with_state" in names else name for name in functions)
+    script = "".join(module[name].script() for name in called)
     sizes = re.findall(r"alloc_storage\(R\.shape\(\[(\w+)", script)
     return sum(map(int, sizes))
 

@@ -32,18 +32,18 @@ def in_layers(change):
 @in_layers
 def rotary_base(layer):
     rope = replace(layer.attention.rope, theta=layer.attention.rope.theta * 100)
-    return replace(layer, attention=replace(layer.attention, rope=rope))
+    return replace(layer, mixer=replace(layer.attention, rope=rope))
 
 
 @in_layers
 def attention_scale(layer):
     scale = 1.5 * layer.attention.score_scale(0)
-    return replace(layer, attention=replace(layer.attention, scale=scale))
+    return replace(layer, mixer=replace(layer.attention, scale=scale))
 
 
 @in_layers
 def window(layer):
-    return replace(layer, attention=replace(layer.attention, window=250))
+    return replace(layer, mixer=replace(layer.attention, window=250))
 
 
 def norm_epsilon(transformer):

@@ -49,7 +49,7 @@ def dequantized_model(source, output, design):
             if param.role == "head":
                 model.get_output_embeddings().weight = torch.nn.Parameter(piece)
             else:
-                target = body.get_parameter(bare(name))
+                target = body.get_parameter_or_buffer(bare(name))
                 turned = piece.t().contiguous() if param.part.transposed else piece
                 target.data = turned.view_as(target)
     return model

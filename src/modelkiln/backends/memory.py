@@ -1,7 +1,7 @@
 """How much device memory a model takes to serve."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,10 +11,12 @@ from modelkiln._util.tensors import width
 from modelkiln._util.text import size
 from modelkiln.errors import InputError
 from modelkiln.families import Limits, Transformer
-from modelkiln.families.layer import Layer
+from modelkiln.families.layer import TABLES, Attention, GatedDelta, Layer, Mixer
 from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.manifest.devices import GPU_SHARE
+from modelkiln.runtime.engine.cache_sizes import CHECKPOINTS, PAGE, pool_pages
 from modelkiln.targets import MAX_RANK
+from modelkiln.weights.cache_layout import CacheLayout, by_layer, in_mlc
 from modelkiln.weights.design import Design
 from modelkiln.weights.formats import format_of, main_format, stored_tensors
 
@@ -53,10 +55,18 @@ class Extras(NamedTuple):
 _NO_EXTRAS = Extras()
 
 
+def _mixer_values(mixer: Mixer) -> int:
+    """One token's values between a mixer's input and its output."""
+    if isinstance(mixer, Attention):
+        gates = mixer.query_width if mixer.gate == "columns" else 0
+        return mixer.query_width + 2 * mixer.key_width + gates
+    # A GPU has the delta rule's output in float32 first, and its gate.
+    return mixer.inputs + (3 * mixer.width if isinstance(mixer, GatedDelta) else 0)
+
+
 def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
     """The bytes of one token's activations in a layer."""
-    attention, mlp = layer.attention, layer.mlp
-    heads = 2 * (attention.query_width + attention.key_width)
+    mlp, heads = layer.mlp, _mixer_values(layer.mixer) + layer.mixer.width
     inner = (2 + mlp.gated) * mlp.intermediate * mlp.copies
     routed = mlp.copies * hidden * (narrow + 4) if mlp.experts else 0
     return (max(heads, inner) + 2 * hidden) * narrow + 4 * 4 * hidden + routed
@@ -64,13 +74,36 @@ def _layer_bytes(layer: Layer, hidden: int, narrow: int) -> int:
 
 def _lean_layer_bytes(layer: Layer, transformer: Transformer) -> int:
     """One token's activations in a dense float16 layer whose linear kernels fuse activation."""
-    attention, hidden = layer.attention, transformer.hidden
-    heads = attention.query_width + 2 * attention.key_width
-    narrow = max(hidden, attention.query_width) + max(heads, layer.mlp.intermediate)
-    if not transformer.has_fused_rope:
-        narrow += heads + attention.key_width
+    mixer, hidden, heads = layer.mixer, transformer.hidden, _mixer_values(layer.mixer)
+    narrow = max(hidden, mixer.width) + max(heads, layer.mlp.intermediate)
+    if isinstance(mixer, Attention) and not transformer.has_fused_rope:
+        narrow += heads + mixer.key_width
     states = 2 + ("mlp_post_norm" in layer.parts) + layer.parallel_residual
     return 2 * narrow + 4 * states * hidden
+
+
+def _beside_layers(design: Design) -> int:
+    """One token's values that the layers read beside the stream, or that a pool needs."""
+    attentions, transformer = design.transformer.attentions, design.transformer
+    owners = {own.keys_from for own in attentions.values()} - {None}
+    shared = sum(_mixer_values(own) for number, own in attentions.items() if number in owners)
+    pooled = max((attentions[n].query_width for n in by_layer(design).pooled), default=0)
+    return shared + 2 * pooled + 4 * (transformer.input_width - transformer.hidden)
+
+
+def _cache_bytes(design: Design, layout: CacheLayout) -> int:
+    """The keys, values and states of one sequence that fills the context, with its checkpoints."""
+    attentions, context = design.transformer.attentions, design.limits.context
+    item, chunk = width(main_format(design.quantization).dtype), design.limits.prefill_chunk
+
+    def token(layers: Iterable[int]) -> int:
+        return 2 * item * sum(attentions[number].key_width for number in layers)
+
+    pools = (
+        token(own) * PAGE * pool_pages(w, 1, context, chunk) for w, own in layout.pools.items()
+    )
+    paged = math.ceil((token(layout.paged) + _PAGE_TABLE) * context)
+    return paged + sum(pools) + (1 + CHECKPOINTS) * layout.state_bytes
 
 
 def scratch(design: Design, *, lean: bool) -> int:
@@ -83,6 +116,7 @@ def scratch(design: Design, *, lean: bool) -> int:
         token = max(_lean_layer_bytes(layer, transformer) for layer in transformer.layers)
     else:
         token = max(_layer_bytes(layer, transformer.hidden, narrow) for layer in transformer.layers)
+    token += narrow * _beside_layers(design)
     if design.lora:  # the results of A, for three modules and for the one before them
         token += 4 * 4 * MAX_RANK
     logits = 4 * transformer.vocab_size * (1 if lean and not transformer.logit_cap else 2)
@@ -110,7 +144,7 @@ def _weights(design: Design) -> int:
 def _engine_buffers(design: Design) -> int:
     """What MLC's engine sets aside for one sequence, as `EstimateMemoryUsageOnMode` adds it up."""
     transformer, chunk = design.transformer, design.limits.prefill_chunk
-    attention = max((layer.attention for layer in transformer.layers), key=lambda a: a.query_width)
+    attention = max(transformer.attentions.values(), key=lambda a: a.query_width)
     narrow = width(main_format(design.quantization).dtype)
     heads = 8 * (attention.heads + 1) + 2 * narrow * (attention.query_width + attention.key_width)
     cache = _CACHE_BUFFERS + 2 * 88 + chunk * heads
@@ -122,15 +156,14 @@ def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS)
     """The sum that MLC's engine makes in `interactive` mode, which doubles a library's scratch.
 
     The engine takes every cache and buffer for float16, and this counts float32 ones in full.
+    `lean` is for our own libraries, whose cache is counted as `kiln serve` lays it out.
     """
     if design.pooling:
         return _of_encoder(design)
-    transformer, quantization, limits = design.transformer, design.quantization, design.limits
-    dtype = main_format(quantization).dtype
-    token = 2 * sum(layer.attention.key_width for layer in transformer.layers) * width(dtype)
+    layout, limits = (not lean and in_mlc(design)) or by_layer(design), design.limits
     return Memory(
         weights=_weights(design),
-        kv_cache=math.ceil((token + _PAGE_TABLE) * limits.context),
+        kv_cache=_cache_bytes(design, layout),
         workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
         draft=_of_draft(extras.draft, limits.context) if extras.draft else 0,
         adapters=extras.adapter_bytes,
@@ -225,7 +258,7 @@ def require_fit(
 def bytes_a_token(design: Design) -> int:
     """The bytes of weights that decoding one token must read. It only looks a row up in a table."""
     transformer, total = design.transformer, 0
-    looked_up = ("embed", "positions") if "head" in transformer.parts else ("positions",)
+    looked_up = [role for role in TABLES if role != "embed" or "head" in transformer.parts]
     for param in transformer.params():
         if param.role not in looked_up:
             whole = sum(t.loaded_bytes for t in format_of(param, design.quantization).stored(param))

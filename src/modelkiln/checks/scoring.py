@@ -30,7 +30,7 @@ class Scored:
 
 def method(design: Design) -> Measuring:
     context = design.limits.context
-    ropes = [layer.attention.rope for layer in design.transformer.layers]
+    ropes = [attention.rope for attention in design.transformer.attentions.values()]
     return Measuring(
         revision=REVISION,
         sequence=min(texts.SEQUENCE, context),

@@ -36,8 +36,20 @@ Count = Annotated[int, Field(gt=0, le=1024)]
 """A number of layers or heads."""
 HeadWidth = Annotated[int, Field(gt=0, le=4096)]
 Width = Annotated[int, Field(gt=0, le=2**19)]
+Taps = Annotated[int, Field(gt=0, le=32)]
+"""The tokens that a short convolution reads."""
 Share = Annotated[float, Field(gt=0, le=1)]
 Positions = Annotated[int, Field(gt=0, lt=2**31)]
+
+
+def text_config(raw: Mapping[str, Any], *, tied: bool) -> dict[str, Any]:
+    """The `text_config` of a model with towers. `tied` holds where neither part says."""
+    if not isinstance(inner := raw.get("text_config"), dict):
+        raise InputError(
+            f"config.json is a {raw['model_type']}'s, and has no text_config. Check it."
+        )
+    tied = raw.get("tie_word_embeddings", inner.get("tie_word_embeddings", tied))
+    return inner | {"tie_word_embeddings": tied}
 
 
 class Config(BaseModel):
@@ -56,6 +68,19 @@ class Config(BaseModel):
     def text_part(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
         """The text model's part of config.json: all of it, unless the model also takes images."""
         return raw
+
+    @classmethod
+    def read_by_layer_type(
+        cls, raw: Mapping[str, Any], ropes: Mapping[str, Any]
+    ) -> dict[str, Self]:
+        """The config that each layer type sees, where each has its rope. `ropes` is the default."""
+        given = raw.get("rope_parameters") or ropes
+        if not isinstance(given, dict) or given.keys() != ropes.keys():
+            raise InputError(
+                f"This family's rope_parameters must be under {' and '.join(ropes)}. Check "
+                "config.json."
+            )
+        return {kind: cls.read({**raw, "rope_parameters": rope}) for kind, rope in given.items()}
 
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
@@ -121,6 +146,9 @@ class RotaryConfig(Config):
     def _derive(self) -> Self:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.rope_scaling.get("rope_type") == "proportional":
+            self.rope_scaling = self.rope_scaling | {"share": self.partial_rotary_factor}
+            self.partial_rotary_factor = 1.0
         if self.partial_rotary_factor != 1 and not self.TURNS_PART:
             raise ValueError("this family turns whole heads, so partial_rotary_factor must be 1")
         if not self.head_dim:

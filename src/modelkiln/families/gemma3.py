@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 
 from modelkiln.errors import InputError
 from modelkiln.families import gemma2, llama, siglip
-from modelkiln.families.config import Count, Positions
+from modelkiln.families.config import Count, Positions, text_config
 from modelkiln.families.config_keys import QK_NORM
 from modelkiln.families.layer import SPLIT, Layer, Mlp, Part, Role
 from modelkiln.families.transformer import Transformer
@@ -35,10 +35,7 @@ class Gemma3Config(gemma2.Gemma2Config):
     def text_part(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
         if raw["model_type"] == "gemma3_text":
             return raw
-        if not isinstance(inner := raw.get("text_config"), dict):
-            raise InputError("config.json is a gemma3's, and has no text_config. Check it.")
-        tied = raw.get("tie_word_embeddings", inner.get("tie_word_embeddings", True))
-        return inner | {"model_type": "gemma3_text", "tie_word_embeddings": tied}
+        return text_config(raw, tied=True) | {"model_type": "gemma3_text"}
 
 
 CONFIG = Gemma3Config

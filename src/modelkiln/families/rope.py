@@ -35,6 +35,10 @@ class Rope:
             return base, 1.0
         if self.kind == "linear":
             return [angle / self.scaling["factor"] for angle in base], 1.0
+        if self.kind == "proportional":  # the whole head's angles, of which the last ones are 0
+            turned = int(self.scaling["share"] * self.dim // 2)
+            factor = self.scaling.get("factor", 1)
+            return [angle / factor * (i < turned) for i, angle in enumerate(base)], 1.0
         trained = self.scaling["original_max_position_embeddings"]
         if self.kind == "longrope":
             factors = self.scaling["long_factor" if context > trained else "short_factor"]

@@ -15,6 +15,7 @@ _APPLIED = {
     "linear": "factor",
     "llama3": "factor low_freq_factor high_freq_factor",
     "longrope": "factor attention_factor short_factor long_factor",
+    "proportional": "factor",
     "yarn": "factor attention_factor beta_fast beta_slow truncate",
 }
 _WITHOUT_EFFECT = {

@@ -38,7 +38,7 @@ class Tower(Transformer):
         """The values of a patch, filled up with zeros to the multiple of 8 that kernels need."""
         return -(-CHANNELS * self.patch**2 // 8) * 8
 
-    def _outer_shapes(self) -> dict[Role, tuple[int, int]]:
+    def _outer_shapes(self) -> dict[Role, tuple[int, ...]]:
         merged = self.hidden * (self.merge**2 if self.merging == "pixel shuffle" else 1)
         return {
             "patches": (self.hidden, self.patch_values),

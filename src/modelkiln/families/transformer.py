@@ -7,11 +7,13 @@ from typing import Any, Literal, Protocol
 
 from modelkiln.errors import InputError
 from modelkiln.families.config import Config
-from modelkiln.families.layer import Layer, Part, Role
+from modelkiln.families.layer import TABLES, Attention, Layer, Part, Recurrent, Role, Shapes
 from modelkiln.targets import ModelTask
 
 MAX_BATCH = 128
-_BEFORE_LAYERS = ("embed", "patches", "positions", "token_types", "embed_norm")
+_BEFORE_LAYERS = (*TABLES, "patches", "embed_norm", "per_layer_projection", "per_layer_norm")
+PER_LAYER_HEADROOM = 16
+"""A library divides what a layer's own embedding meets by this, so that it fits float16."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Param:
 
     @property
     def name(self) -> str:
-        return f"{self.module}.{self.kind}"
+        return self.module if self.part.is_tensor else f"{self.module}.{self.kind}"
 
     @property
     def fused(self) -> str | None:
@@ -74,6 +76,8 @@ class Transformer:
     norm: Literal["rms", "layer"] = "rms"
     norm_epsilon: float
     embedding_scale: float = 1.0
+    per_layer_width: int = 0
+    """The width of the further embedding that each layer gets of a token, as in Gemma 4."""
     logit_scale: float = 1.0
     """The factor on the logits, before any cap."""
     logit_cap: float | None = None
@@ -87,6 +91,25 @@ class Transformer:
     """What the model has that mlc-llm's model of its type lacks, if anything."""
     left_out: tuple[str, ...] = ()
     """The modules of the checkpoint that this model does not use."""
+
+    def __post_init__(self) -> None:
+        if not self.attentions:
+            raise InputError("config.json gives no layer attention. Check its layer_types.")
+
+    @property
+    def attentions(self) -> dict[int, Attention]:
+        """The mixers that attend, by their layers' numbers."""
+        return {n: m for n, own in enumerate(self.layers) if isinstance(m := own.mixer, Attention)}
+
+    @property
+    def recurrents(self) -> dict[int, Recurrent]:
+        """The mixers that keep a state, by their layers' numbers."""
+        return {n: m for n, own in enumerate(self.layers) if isinstance(m := own.mixer, Recurrent)}
+
+    @property
+    def input_width(self) -> int:
+        """The columns of a token's embeddings: the first layer's input, and then each layer's."""
+        return self.hidden + len(self.layers) * self.per_layer_width
 
     def limits(self, context: int | None = None, prefill_chunk: int | None = None) -> Limits:
         if context == -1 and "sliding_window_size" in self.mlc_config:
@@ -121,7 +144,11 @@ class Transformer:
         return math.prod(param.shape) // (param.experts or 1) * copies
 
     def output_scale(self, role: Role, layer: int | None) -> float:
-        """A library's factor on a matrix's result. Outside the layers, that is the logits'."""
+        """A library's factor on a matrix's result."""
+        if role == "per_layer_projection":  # which reads the embeddings before they are scaled
+            return self.embedding_scale / math.sqrt(self.hidden)
+        if role in ("per_layer_gate", "per_layer_out"):
+            return PER_LAYER_HEADROOM
         if layer is None:
             return self.logit_scale
         residual, headroom = self.layers[layer].residual_scale, self.layers[layer].mlp.headroom
@@ -134,12 +161,13 @@ class Transformer:
     @property
     def has_fused_rope(self) -> bool:
         """Whether one matrix makes each layer's heads, with no norm and the same rope for all."""
-        rope = self.layers[0].attention.rope
+        rope, parts = next(iter(self.attentions.values())).rope, [own.parts for own in self.layers]
         return all(
-            layer.attention.rope == rope
-            and "qkv" in layer.parts
-            and "query_norm" not in layer.parts
-            for layer in self.layers
+            attention.rope == rope
+            and not attention.query_growth
+            and "qkv" in parts[number]
+            and "query_norm" not in parts[number]
+            for number, attention in self.attentions.items()
         )
 
     @property
@@ -150,17 +178,23 @@ class Transformer:
             for number, layer in enumerate(self.layers)
         )
 
-    def _outer_shapes(self) -> dict[Role, tuple[int, int]]:
-        """The rows and columns of each matrix that may lie outside the layers."""
+    def _outer_shapes(self) -> dict[Role, tuple[int, ...]]:
+        """The shape of each part that may lie outside the layers, but the stream's norms."""
+        every_layers = self.input_width - self.hidden
         rows: dict[Role, int] = {
             "embed": self.vocab_size,
             "positions": self.position_offset + self.context,
             "token_types": self.token_types,
+            "per_layer_projection": every_layers,
             "head": self.vocab_size,
             "pooler": self.hidden,
             "classifier": 1,
         }
-        return {role: (count, self.hidden) for role, count in rows.items()}
+        return {
+            **{role: (count, self.hidden) for role, count in rows.items()},
+            "per_layer_embed": (self.vocab_size, every_layers),
+            "per_layer_norm": (self.per_layer_width,),
+        }
 
     def _outer(self, role: Role) -> Iterator[Param]:
         rows, *columns = self._outer_shapes().get(role, (self.hidden,))
@@ -168,17 +202,14 @@ class Transformer:
 
     def _inner(self, role: Role, number: int) -> Iterator[Param]:
         layer = self.layers[number]
-        attention, mlp = layer.attention, layer.mlp
-        experts = mlp.experts.count if mlp.experts else 0
-        matrices: dict[str, tuple[Any, ...]] = {
-            "qkv": ([attention.query_width, *[attention.key_width] * 2], self.hidden),
-            "query": ([attention.query_width], self.hidden),
-            "key": ([attention.key_width], self.hidden),
-            "value": ([attention.key_width], self.hidden),
-            "query_norm": ([attention.head_dim],),
-            "key_norm": ([attention.head_dim],),
+        mlp, experts = layer.mlp, layer.mlp.experts.count if layer.mlp.experts else 0
+        matrices: Shapes = {
+            **layer.mixer.shapes(self.hidden),
             "router": ([experts], self.hidden),
-            "out": ([self.hidden], attention.query_width),
+            "out": ([self.hidden], layer.mixer.width),
+            "per_layer_gate": ([self.per_layer_width], self.hidden),
+            "per_layer_out": ([self.hidden], self.per_layer_width),
+            "layer_scale": ([1],),
             "up": ([mlp.intermediate] * (1 + mlp.gated), self.hidden),
             "down": ([self.hidden], mlp.intermediate),
         }
@@ -195,7 +226,8 @@ def _params(
     counts = (rows if len(names) > 1 else [sum(rows)]) * copies
 
     def sources(kind: str) -> dict[str, int]:
-        return {f"{name}.{kind}": n for name, n in zip(modules, counts, strict=True)}
+        ending = "" if part.is_tensor else f".{kind}"
+        return {name + ending: n for name, n in zip(modules, counts, strict=True)}
 
     name, shape = part.name.format(layer), (sum(counts), *columns)
     weight = Param(name, "weight", role, layer, shape, sources("weight"), part, experts)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.runtime.engine.model import PAGE
+from modelkiln.runtime.engine.cache_sizes import PAGE
 
 SCALE = 0.3
 

@@ -13,6 +13,7 @@ from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.kit.encoders import POOLING, check_encoder, check_tower
 from modelkiln.kit.tolerance import require_close
+from modelkiln.runtime.engine.checks import require_mlc_functions_agree
 from modelkiln.runtime.engine.draws import EDIT, SAMPLER, Draw
 from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.vm import to_numpy
@@ -23,6 +24,7 @@ ACTIVE = 500
 """The tokens of the small models that are not padding."""
 PROMPTS = {1: list(range(5, 75)), 2: [9, 8, 7], 3: [400]}
 _DRAWS = 12
+_FORK = 66
 _MORE = [3, 4, 5, 6, 7]
 _STEPS = ["batch_prefill"] * 3 + ["prefill"] + ["batch_decode"] * 3 + ["decode"]
 
@@ -40,15 +42,18 @@ def steps(model: Model) -> Array:
 
 def check_batches(model: Model, batched: Array) -> None:
     """Checks that single and forked sequences give the logits that `steps` gave in batches."""
-    alone = [model.prefill(prompt, sequence) for sequence, prompt in PROMPTS.items()]
+    model.prefill(PROMPTS[1][:_FORK], 1)
+    model.checkpoint(1, "fork")
+    rests = PROMPTS | {1: PROMPTS[1][_FORK:]}
+    alone = [model.prefill(prompt, sequence) for sequence, prompt in rests.items()]
     alone += [model.prefill(_MORE, 1), *(model.decode(s, s) for s in PROMPTS), model.decode(11, 2)]
-    _check_verifying(model)
     # The engine forks sequences that share a prefix, which copies a page.
-    model.fork(1, 4, 66)
-    require_close("A forked sequence", model.prefill(PROMPTS[1][66:], 4), alone[0], 0.005)
+    model.fork(1, 4, _FORK, "fork")
+    require_close("A forked sequence", model.prefill(rests[1], 4), alone[0], 0.005)
     model.prefill(_MORE, 4)
     child, *_ = model.step("batch_decode", {4: [1], 1: [12], 2: [12]})
     require_close("A forked sequence, beside its parent,", child, alone[4], 0.005)
+    _check_verifying(model)
     for sequence in (4, *PROMPTS):
         model.remove_sequence(sequence)
     for name, got, expected in zip(_STEPS, batched, alone, strict=True):
@@ -56,14 +61,15 @@ def check_batches(model: Model, batched: Array) -> None:
 
 
 def _check_verifying(model: Model) -> None:
-    """Checks a draft that crosses into another page, beside a sequence that has none."""
-    drafts = {2: [20], 1: [21, 22, 23, 24, 25]}
-    verified = model.step("verify", drafts)
+    """Checks a draft that crosses into another page, beside a sequence that has none.
+
+    Most of it is then rejected, and decoded after all.
+    """
+    drafts, kept = {2: [20], 1: [21, 22, 23, 24, 25]}, {2: 0, 1: 2}
+    verified = model.step("verify", drafts)[[0, 3, 4, 5]]
     for sequence, tokens in drafts.items():
-        model.pop_tokens(sequence, len(tokens))
-    decoded = [model.decode(token, sequence) for sequence in drafts for token in drafts[sequence]]
-    for sequence, tokens in drafts.items():
-        model.pop_tokens(sequence, len(tokens))
+        model.pop_tokens(sequence, len(tokens) - kept[sequence])
+    decoded = [model.decode(token, s) for s in drafts for token in drafts[s][kept[s] :]]
     if not np.array_equal(verified, decoded):
         error = relative_error(verified, np.array(decoded))
         raise CheckError(f"A verified draft lacks the bits of decoding it, and is {error:.2g} off.")
@@ -205,6 +211,7 @@ def check_model(folder: Path, threads: int) -> float:
         for name, got, expected in zip(_STEPS, logits, steps(cpu), strict=True)
     ]
     check_batches(gpu, logits)
+    require_mlc_functions_agree(gpu, PROMPTS[1])
     if adapters:
         errors.append(check_adapters(gpu, cpu, adapters))
     if "vision" in gpu.metadata:

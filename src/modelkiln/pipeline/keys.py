@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from modelkiln._util.text import digest
+from modelkiln.families.layer import GatedDelta, Layer, Mixer, Part, ShortConv
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.builds import AdapterSpec
 from modelkiln.reference import texts
 from modelkiln.targets import Target
 
 if TYPE_CHECKING:  # the Models page needs only `request`
-    from modelkiln.families.layer import Layer
     from modelkiln.weights.design import Design
 
 _TRANSFORMER = """
@@ -22,6 +22,9 @@ _TRANSFORMER = """
     mlc_config
 """
 _ATTENTION = "heads kv_heads head_dim scale_by_layer"
+_LATER_ATTENTION = "cap gate value_norm keys_from query_growth"
+_SHORT_CONV = "width taps"
+_GATED_DELTA = "key_heads heads key_dim value_dim taps"
 _MLP = "intermediate activation gated"
 _EXPERTS = "count chosen renormalized"
 _TOWER = "tile patch merge merging width bidirectional"
@@ -127,10 +130,10 @@ def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
 
 
 def _of_other_kinds(design: "Design") -> dict[str, object]:
-    """What only an embedder, a reranker or a model with an image tower has."""
+    """What only some kinds of model have."""
     found = {
         "task": design.transformer.task != "chat" and design.transformer.task,
-        **_pick(design.transformer, "position_offset token_types"),
+        **_pick(design.transformer, "position_offset token_types per_layer_width"),
         "pooling": design.pooling and _pick(design.pooling, "modes normalize"),
         "tower": design.tower
         and [shape_of_design(design.of_tower, {}), _pick(design.tower, _TOWER)],
@@ -138,25 +141,41 @@ def _of_other_kinds(design: "Design") -> dict[str, object]:
     return {name: value for name, value in found.items() if value}
 
 
-def _layer(layer: "Layer", design: "Design") -> dict[str, object]:
-    attention, experts, outer = layer.attention, layer.mlp.experts, design.transformer.parts
+def _mixer(mixer: Mixer, design: "Design") -> dict[str, object]:
+    if isinstance(mixer, ShortConv):
+        return {"short_conv": _pick(mixer, _SHORT_CONV)}
+    if isinstance(mixer, GatedDelta):
+        return {"gated_delta": _pick(mixer, _GATED_DELTA)}
     later = {
-        "window": design.window(layer),
-        "cap": attention.cap,
-        "mask": attention.mask != "causal" and attention.mask,
-        "post_norm": layer.post_norm,
-        "experts": experts and _pick(experts, _EXPERTS),
+        "window": design.window(mixer),
+        "mask": mixer.mask != "causal" and mixer.mask,
+        **_pick(mixer, _LATER_ATTENTION),
     }
     return {
+        **{
+            name: value for name, value in later.items() if value is not None and value is not False
+        },
+        **_pick(mixer, _ATTENTION),
+        "attention_scale": mixer.scale,
+        "rope": mixer.rope and _pick(mixer.rope, _ROPE),
+    }
+
+
+def _part(part: Part) -> dict[str, object]:
+    return _pick(part, _PART) | (_pick(part, "is_tensor") if part.is_tensor else {})
+
+
+def _layer(layer: Layer, design: "Design") -> dict[str, object]:
+    experts, outer = layer.mlp.experts, design.transformer.parts
+    later = {"post_norm": layer.post_norm, "experts": experts and _pick(experts, _EXPERTS)}
+    return {
         **{name: value for name, value in later.items() if value},
-        **_pick(attention, _ATTENTION),
-        "attention_scale": attention.scale,
-        "rope": attention.rope and _pick(attention.rope, _ROPE),
+        **_mixer(layer.mixer, design),
         **_pick(layer.mlp, _MLP),
         "parallel_residual": layer.parallel_residual,
         **_unless_1(layer, "residual_scale"),
         **_unless_1(layer.mlp, "headroom"),
-        "parts": {role: _pick(part, _PART) for role, part in {**outer, **layer.parts}.items()},
+        "parts": {role: _part(part) for role, part in {**outer, **layer.parts}.items()},
     }
 
 

@@ -53,13 +53,17 @@ def require_settings(network: Network, context: int) -> None:
             raise disagreement(
                 f"its norms' epsilon is {transformer.norm_epsilon:g}, not {epsilon:g}"
             )
-    for number in range(len(transformer.layers)):
+    for number in transformer.attentions:
         _require_attention(network, number, context)
 
 
 def _require_attention(network: Network, number: int, context: int) -> None:
     ours, config = network.transformer.layers[number].attention, network.model.config
     kinds = getattr(config, "layer_types", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    growth = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
+    if ours.query_growth not in (None, growth):
+        raise disagreement(f"its queries grow by {ours.query_growth}, not by {growth}")
     kind = kinds[number] if kinds else "sliding_attention"
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
     if min(ours.window or context, context) != min(window or context, context):

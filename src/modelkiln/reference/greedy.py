@@ -9,6 +9,7 @@ import transformers
 from modelkiln._util.tensors import Array
 from modelkiln.reference.layerwise import TABLE_ROWS, Loaded
 from modelkiln.reference.original import Original
+from modelkiln.weights.cache_layout import by_layer
 from modelkiln.weights.design import Design
 
 Asked = tuple[list[int], int]
@@ -22,8 +23,9 @@ CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
 
 def batch_size(design: Design, longest: int) -> int:
     """How many sequences of up to `longest` tokens are decoded together."""
-    token_bytes = 2 * 4 * sum(layer.attention.key_width for layer in design.transformer.layers)
-    return min(max(_CACHE_BYTES // token_bytes // longest, 1), 64)
+    token_bytes = 2 * 4 * sum(own.key_width for own in design.transformer.attentions.values())
+    each = token_bytes * longest + by_layer(design).state_bytes
+    return min(max(_CACHE_BYTES // each, 1), 64)
 
 
 def decode(
@@ -36,7 +38,8 @@ def decode(
     """Continue a batch. `choose` takes a prompt's number and logits, and gives a token or ends."""
     width, going = max(map(len, prompts)), list(range(len(prompts)))
     padded = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=device)
-    mask, cache = padded[:, :0], transformers.DynamicCache()
+    model = source.network.model if isinstance(source, Loaded) else source.model
+    mask, cache = padded[:, :0], transformers.DynamicCache(config=model.config)
     while True:
         for ids in padded.split(max(_STEP_TOKENS // len(going), 1), dim=1):
             mask = torch.cat([mask, (ids >= 0).long()], 1)
@@ -49,7 +52,7 @@ def decode(
         if not (kept := [row for row, token in enumerate(tokens) if token is not None]):
             return
         if len(kept) < len(going):
-            cache.batch_select_indices(torch.tensor(kept, device=device))
+            cache.reorder_cache(torch.tensor(kept, device=device))
             mask, going = mask[kept], [going[row] for row in kept]
         padded = torch.tensor([[tokens[row]] for row in kept], device=device)
 

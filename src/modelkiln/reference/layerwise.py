@@ -22,6 +22,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from modelkiln._util.gpu import find_gpu
 from modelkiln._util.tensors import Array, FileTensor, Tensor
 from modelkiln.families import Param, Transformer
+from modelkiln.families.layer import TABLES
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.kernels import Kernels
@@ -102,14 +103,20 @@ def final_logits(products: torch.Tensor, config: Any) -> torch.Tensor:
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
-def apply_attn_factor(config: Any) -> None:
-    """Have transformers scale YaRN by `attn_factor` as vLLM does, where it would pass over it."""
+def apply_rope_settings(config: Any) -> None:
+    """Have transformers apply two settings of rope that it would pass over.
+
+    vLLM scales YaRN by `attn_factor`. And LFM3's published config.json gives `default` rope a
+    `partial_rotary_factor`, for which transformers' own default config has `proportional`.
+    """
     ropes = getattr(config, "rope_parameters", None) or {}
     by_layer_type = {kind: rope for kind, rope in ropes.items() if isinstance(rope, dict)}
     for kind, rope in (by_layer_type or {None: ropes}).items():
         if rope.get("rope_type") == "yarn" and rope.get("attn_factor"):
             _, gain = ROPE_INIT_FUNCTIONS["yarn"](config, layer_type=kind)
             rope["attention_factor"] = rope.get("attention_factor") or gain * rope["attn_factor"]
+        if config.model_type == "lfm3" and rope.get("rope_type") == "default":
+            rope["rope_type"] = "proportional"
 
 
 class Network:
@@ -129,7 +136,7 @@ class Network:
         settings = transformers.AutoConfig.for_model(
             **{k: deepcopy(v) for k, v in config.items() if k not in dropped}
         ).get_text_config()
-        apply_attn_factor(settings)
+        apply_rope_settings(settings)
         scaling = getattr(settings, "rope_parameters", None) or {}
         trained = scaling.get("original_max_position_embeddings", 0)
         if "long_factor" in scaling and (context or 0) > trained:
@@ -156,7 +163,9 @@ class Network:
             values = values - 1
         pieces = as_sources(self.transformer, param, values).items()
         for (name, piece), module in zip(pieces, self.modules(param), strict=True):
-            module._parameters[name.rpartition(".")[2]] = torch.nn.Parameter(piece, False)
+            kind = name.rpartition(".")[2]
+            held = module._buffers if kind in module._buffers else module._parameters
+            held[kind] = torch.nn.Parameter(piece, False)
 
 
 def as_sources(
@@ -202,9 +211,9 @@ class Loaded:
         """The output layer's input, for a batch of sequences. `past` goes to transformers."""
         network = self.network
         for param in network.params:
-            if param.role in ("embed", "positions"):
+            if param.role in TABLES:
                 network.modules(param)[0].forward = partial(self._look_up, param)
-            elif param.role == "final_norm":
+            elif param.layer is None and param.role != "head":
                 network.assign(param, self.read(param))
         with ExitStack() as hooks:
             for n, layer in enumerate(network.layers):

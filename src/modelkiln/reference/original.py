@@ -39,7 +39,7 @@ def explained() -> Iterator[None]:
 def read_config(saved: Pretrained) -> Any:
     with explained():
         config = transformers.AutoConfig.from_pretrained(saved.model, trust_remote_code=False)
-        layerwise.apply_attn_factor(config.get_text_config())
+        layerwise.apply_rope_settings(config.get_text_config())
     return config
 
 
@@ -84,12 +84,16 @@ class Original:
             # If it is tied, it must still be widened by itself.
             inner.weight = torch.nn.Parameter(inner.weight.data, False)
         self._kept_wide = ExitStack()
+        embeddings = [
+            embedding,
+            *filter(None, [getattr(self.model, "embed_tokens_per_layer", None)]),
+        ]
         for module in (*self.model.children(), self.head):
-            is_plain_table = module in (embedding, self.head) and not any(module.children())
+            is_plain_table = module in (*embeddings, self.head) and not any(module.children())
             if not is_plain_table and module is not self.layers:
                 self._kept_wide.enter_context(self.widened(module))
-        if not any(embedding.children()):
-            embedding.padding_idx, embedding.forward = None, partial(self._look_up, embedding)
+        for table in (own for own in embeddings if not any(own.children())):
+            table.padding_idx, table.forward = None, partial(self._look_up, table)
         for layer in self.layers:
             layer.forward = partial(self._run_layer, layer)
 

@@ -6,13 +6,15 @@ from typing import Any
 from modelkiln import families
 from modelkiln.errors import InputError
 from modelkiln.families import Limits, Transformer
-from modelkiln.families.layer import Layer
+from modelkiln.families.layer import Attention, GatedDelta
 from modelkiln.families.siglip import Tower
 from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.weights.formats import stored_tensors
 
 _POOLED_STEP = 2048
+_WIDEST_DELTA_KEY = 128
+"""With wider keys, the delta rule would outgrow a GPU's shared memory."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,22 @@ class Design:
         stored_tensors(self.transformer, self.quantization)
         sizes = [("hidden", self.transformer.hidden)]
         sizes += [("intermediate", layer.mlp.intermediate) for layer in self.transformer.layers]
-        sizes += [("head_dim", layer.attention.head_dim) for layer in self.transformer.layers]
+        sizes += [("head_dim", own.head_dim) for own in self.transformer.attentions.values()]
+        sizes += [("hidden_size_per_layer_input", self.transformer.per_layer_width)]
         for name, value in sizes:
             if value % 8:
                 raise InputError(
                     f"The tvm compiler needs sizes that are multiples of 8, and this model's "
                     f"{name} is {value}. Use the mlc compiler."
+                )
+        for mixer in self.transformer.recurrents.values():
+            if isinstance(mixer, GatedDelta) and (
+                mixer.key_dim % 16 or mixer.value_dim % 16 or mixer.key_dim > _WIDEST_DELTA_KEY
+            ):
+                raise InputError(
+                    "The tvm compiler needs linear heads in multiples of 16, with keys of at most "
+                    f"{_WIDEST_DELTA_KEY}, and this model's have keys of {mixer.key_dim} and "
+                    f"values of {mixer.value_dim}. Use another model."
                 )
 
     @property
@@ -53,9 +65,14 @@ class Design:
         """The most tokens that a library takes in a step."""
         return max(self.limits.prefill_chunk, _POOLED_STEP if self.pooling else MAX_BATCH)
 
-    def window(self, layer: Layer) -> int | None:
+    @property
+    def pools_windows(self) -> bool:
+        """Whether the engine keeps only a window of some layer's keys."""
+        return not self.pooling and any(map(self.window, self.transformer.attentions.values()))
+
+    def window(self, attention: Attention) -> int | None:
         """A layer's sliding window, unless the context ends inside it."""
-        window = layer.attention.window
+        window = attention.window
         return window if window and window < self.limits.context else None
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from modelkiln._util.tensors import width
 from modelkiln.errors import InputError
 from modelkiln.families import Param, Transformer
+from modelkiln.families.layer import BY_HEAD, TABLES
 
 WORDS = 4
 """Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
@@ -123,10 +124,11 @@ def main_format(quantization: str) -> Format:
 
 def format_of(param: Param, quantization: str) -> Format:
     main = main_format(quantization)
-    if len(param.shape) == 1 or param.role in ("router", "pooler", "classifier"):
+    if len(param.shape) != 2 or param.role in ("router", "pooler", "classifier"):
         return Format("float32" if param.part.wide else main.dtype)
-    always_rows = param.role in ("embed", "positions", "token_types") or param.experts
-    if always_rows or (main.layout == "ft" and (param.role == "head" or param.part.wide)):
+    always_rows = param.role in TABLES or param.experts
+    not_in_ft = param.role in ("head", *BY_HEAD) or param.part.wide
+    if always_rows or (main.layout == "ft" and not_in_ft):
         return Format(main.dtype, main.bits)
     if main.layout == "ft" and any(size % 64 for size in param.shape):
         raise InputError(

@@ -51,7 +51,9 @@ class Mapped:
 
     def _cast(self, kernels: Kernels, piece: Piece, raw: Array, dtype: str) -> Array:
         source_dtype = piece.tensor.dtype
-        if self.param.part.plus_one:
+        if self.param.part.adds_exactly:
+            raw, source_dtype = kernels.cast(raw, source_dtype, "float32")[0] + 1, "float32"
+        elif self.param.part.plus_one:
             one = np.ones(1, numpy_dtype(source_dtype))
             raw = raw.view(one.dtype) + one  # rounded to the source's dtype, as in mlc-llm
         values, finite = kernels.cast(raw, source_dtype, dtype)
@@ -83,10 +85,11 @@ def _account(
     transformer: Transformer, tensors: Mapping[str, Tensor], mapped: list[Mapped], *, values: bool
 ) -> bool:
     used = {piece.name for item in mapped for piece in item.pieces}
+    left_out = tuple(f"{module}." for module in transformer.left_out)
     spare = {
         name: tensor
         for name, tensor in tensors.items()
-        if name not in used and bare(name).partition(".")[0] not in transformer.left_out
+        if name not in used and not bare(name).startswith(left_out)
     }
     tables = {item.param.role: item.pieces[0] for item in mapped if item.param.layer is None}
     embedding = tables["embed"]

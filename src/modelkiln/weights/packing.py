@@ -42,7 +42,9 @@ def read_rows(
     shards: Mapping[str, FileTensor], param: Param, form: Format, start: int, stop: int
 ) -> Array:
     """Some rows of a parameter in float32, as a library computes them from the stored bytes."""
-    stored = [shards[tensor.name].as_matrix() for tensor in form.stored(param)]
+    stored = [shards[tensor.name] for tensor in form.stored(param)]
+    if param.experts:
+        stored = [tensor.as_matrix() for tensor in stored]
     if not form.bits:
         return stored[0].rows(start, stop).astype(np.float32)
     rows, columns = param.shape

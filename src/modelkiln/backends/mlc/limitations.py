@@ -13,6 +13,8 @@ _LACKS = {
     "gemma2": ("Gemma 2", "q4f16_ft"),
     "gemma3": ("Gemma 3", "q4f16_ft"),
     "gemma3_text": ("Gemma 3", "q4f16_ft"),
+    "qwen3_5": ("Qwen3.5", "q4f16_ft"),
+    "qwen3_5_text": ("Qwen3.5", "q4f16_ft"),
     "qwen3_moe": ("Qwen3-MoE", "q4f16_ft", "q4f16_0", "q3f16_0"),
 }
 """A family's name, and then the formats that no stock mlc-llm has for it."""
@@ -42,7 +44,7 @@ def uncompilable(transformer: Transformer, quantization: str) -> str | None:
 def of_rope(transformer: Transformer) -> str | None:
     """How mlc-llm would get the model's rotary embeddings wrong, if it would."""
     model_type = transformer.model_type
-    ropes = [layer.attention.rope for layer in transformer.layers if layer.attention.rope]
+    ropes = [own.rope for own in transformer.attentions.values() if own.rope]
     if any(rope != ropes[0] for rope in ropes):
         return f"mlc-llm gives all of {model_type}'s layers one rope, and this model has two"
     if lacking := {rope.kind for rope in ropes} - {"default", _ROPES.get(model_type)}:
@@ -52,7 +54,7 @@ def of_rope(transformer: Transformer) -> str | None:
 
 def unapplied_window(transformer: Transformer, overrides: dict[str, int]) -> int | None:
     """The sliding window that mlc-llm ignores. Its library is exact only inside that."""
-    windows = filter(None, (layer.attention.window for layer in transformer.layers))
+    windows = filter(None, (own.window for own in transformer.attentions.values()))
     return None if overrides.get("sliding_window_size", -1) > 0 else min(windows, default=None)
 
 
@@ -74,7 +76,7 @@ def of_library(design: "Design", overrides: dict[str, int]) -> str | None:
         return f"{ANOTHER_MODEL}: {rope}."
     if not (lower := limits(design, overrides)):
         return None
-    capped = any(layer.attention.cap for layer in transformer.layers)
+    capped = any(own.cap for own in transformer.attentions.values())
     words = (
         f"A library from mlc-llm is this model{', less its attention cap,' if capped else ''} for "
         f"{lower['context_window_size']} tokens, its sliding window, and the mlc compiler ends it "

@@ -13,7 +13,7 @@ from modelkiln.backends.base import CompileInput, Compiler, Trial, targets_of
 from modelkiln.backends.native import refusals
 from modelkiln.libtvm import offers
 from modelkiln.runtime.chat.dialogue import Dialogue
-from modelkiln.runtime.engine.checks import require_shortcuts_agree
+from modelkiln.runtime.engine.checks import require_mlc_functions_agree, require_shortcuts_agree
 from modelkiln.runtime.engine.model import Model
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
@@ -94,6 +94,7 @@ def _run(folder: Path, target: Target, trial: Trial, threads: int) -> tuple[list
     stops = dialogue.stop_ids
     said = [list(model.generate(model.fitted(p, n), n, stops, adapter)) for p, n in asked]
     require_shortcuts_agree(model, trial.steps[0], adapter)
+    require_mlc_functions_agree(model, trial.steps[0])
     logits = [
         model.prefill(step, 0, adapter) if step[1:] else model.decode(step[0], 0, adapter)
         for step in trial.steps

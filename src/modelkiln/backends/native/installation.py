@@ -13,12 +13,14 @@ CONVERTER_REVISION = 1
 """Raise it when every family's weights or chat config would change. It rebuilds them all."""
 COMPILER_REVISION = 7
 """Raise it when the same design would give another library. It recompiles them all."""
+WINDOWS_REVISION = 2
+"""The same, where only the libraries of models with sliding windows would change."""
 
 
 def describe(_settings: Settings) -> dict[str, object]:
     revisions = {name: family.REVISION for name, family in FAMILIES.items()}
     revisions |= {method.name: method.revision for method in METHODS}
-    revisions["source"] = source.REVISION
+    revisions |= {"source": source.REVISION, "windows": WINDOWS_REVISION}
     return {
         "converter_revision": CONVERTER_REVISION,
         "compiler_revision": COMPILER_REVISION,

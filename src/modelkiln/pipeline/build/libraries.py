@@ -18,6 +18,7 @@ from modelkiln.store import builds
 from modelkiln.store.index import read_index
 from modelkiln.store.records import Library
 from modelkiln.targets import Target
+from modelkiln.weights.cache_layout import in_mlc
 
 
 class Libraries:
@@ -89,8 +90,12 @@ class Libraries:
             self._compile(target, compiler)
             attempt.send(attempt.folder / target.library)
         record.needs = compiler.needs(attempt.folder / target.library, target)
-        if (design := self._inputs.design) and (design.lora or design.pooling or design.tower):
+        if not (design := self._inputs.design) or not compiler.in_our_engine:
+            return
+        if design.lora or design.pooling or design.tower or design.transformer.recurrents:
             record.needs.append(offers.RELEASE_0_3)
+        if not (design.pooling or in_mlc(design)):
+            record.needs.append(offers.OUR_ENGINE)
 
     def _compile(self, target: Target, compiler: Compiler) -> None:
         output = self._attempt.folder / target.library

@@ -205,13 +205,19 @@ class ResolvedBuild:
             config_revision=self.toolchain.converter_revision,
             template_from=template_lender(self.spec.conv_template, self.toolchain),
             processor_template=self.source.read_json(PROCESSOR_TEMPLATE) if reading > 2 else {},
-            compilers={target: c.identity(target) for target, c in compilers.items()},
+            compilers={target: self._identity(c, target) for target, c in compilers.items()},
             revisions=revisions | ({"source": reading} if reading > 1 else {}),
             draft=self.draft.key(draft.in_our_engine(compilers)) if self.draft else None,
             adapters={name: adapter.key for name, adapter in self.adapters.items()},
             pooled=POOLED in self.source.config,
             vision=self.tower and [TOWER_REVISION, *map(self.source.read_json, PROCESSOR_FILES)],
         )
+
+    def _identity(self, compiler: Compiler, target: Target) -> list[object]:
+        """A compiler's identity. Ours has a revision of its own for models with windows."""
+        design, revisions = self.model.design, self.toolchain.revisions_of("windows")
+        counts = revisions and compiler.in_our_engine and design and design.pools_windows
+        return [*compiler.identity(target), *([revisions] if counts else [])]
 
     @cached_property
     def _shape(self) -> object:
@@ -222,7 +228,7 @@ class ResolvedBuild:
 
     def library_key(self, target: Target, compiler: Compiler) -> str:
         overrides = self.spec.effective_overrides
-        return keys.library(compiler.identity(target), target, self._shape, overrides)
+        return keys.library(self._identity(compiler, target), target, self._shape, overrides)
 
     def find(self, key: str) -> Version | None:
         return builds.find_build(self.context.store, self.spec.name, key)

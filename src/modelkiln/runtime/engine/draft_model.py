@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from modelkiln._util.tensors import Array
+from modelkiln.runtime.engine.cache_sizes import REVOCABLE
 from modelkiln.runtime.engine.draws import Draw, Drawn
 
 if TYPE_CHECKING:
     from modelkiln.runtime.engine.model import Model
 
-LONGEST_DRAFT = 7
+LONGEST_DRAFT = REVOCABLE - 1
 CONFIDENCES = (0.2, 0.35, 0.5, 0.7, 0.9)
 """The bounds between the classes of a drafted token's probability."""
 _READ_A_TOKEN = 32
@@ -117,8 +118,12 @@ class DraftModel:
     def _catch_up(self, sequence: _Sequence, wish: Wish) -> str:
         """Forget rejected tokens, and return those still to read, if that is worth it."""
         kept = sequence.shared(wish.text[:-1])
-        if kept < len(sequence.text):
-            self._model.pop_tokens(sequence.number, len(sequence.text) - kept)
+        if wrong := len(sequence.text) - kept:
+            if self._model.can_pop(sequence.number, wrong):
+                self._model.pop_tokens(sequence.number, wrong)
+            else:  # a state that cannot go so far back begins again
+                self._model.remove_sequence(sequence.number)
+                kept = 0
             sequence.text = sequence.text[:kept]
         return wish.text[kept:] if len(wish.text) - kept <= _READ_A_TOKEN * wish.generated else ""
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,21 @@ import numpy as np
 from modelkiln._util.tensors import Array
 from modelkiln.errors import CheckError
 from modelkiln.libtvm import ffi
+from modelkiln.runtime.engine.cache_sizes import PAGE
 from modelkiln.runtime.engine.draft_model import LONGEST_DRAFT, DraftModel, Wish
 from modelkiln.runtime.engine.draws import Draw, Drawn, GpuSampler
+from modelkiln.runtime.engine.layer_cache import LayerCache
 from modelkiln.runtime.engine.lora import Adapters
 from modelkiln.runtime.engine.tower import ImageTower
 from modelkiln.runtime.engine.vm import Vm, builtin, shape_of, to_numpy, view
 from modelkiln.runtime.engine.weights import load_weights
 from modelkiln.targets import DRAFT
 
-PAGE = 16
-"""The tokens in a page of the KV cache."""
 FEW_TOKENS = 32
 """On a GPU too, a step of up to this many tokens gives each the bits that it would get alone."""
 CPU_CHUNK = 256
 """The most tokens in a CPU's step. More would be no faster, and other requests wait meanwhile."""
+_SCRATCH_SEQUENCE = -1
 
 
 def require_finite(logits: Array) -> None:
@@ -72,7 +73,13 @@ class Model:
         self._tower = ImageTower(self.vm, vision, folder) if vision else None
         widest = max(self.chunk, sequences)
         sizes = (sequences, self.capacity + PAGE * sequences, widest, PAGE, 0)
-        self.cache = self.vm["create_tir_paged_kv_cache"](*((n,) for n in sizes))
+        creator = "create_kv_cache_with_state" if self.has_state else "create_tir_paged_kv_cache"
+        self.cache = self.vm[creator](*((n,) for n in sizes))
+        self._layer_cache = None
+        if self.has_state:
+            layout = self.metadata["state"]
+            self._layer_cache = LayerCache(self.vm, layout, sequences, self.capacity, widest)
+        self._decodes_drafts = prefix == DRAFT
         self._ids, self._rows = (self.vm.empty([widest], "int32") for _ in range(2))
         self._started: set[int] = set()
         self._logits: Any = None
@@ -95,6 +102,11 @@ class Model:
     def vocab_size(self) -> int:
         """How many tokens the tokenizer has. The logits may be padded beyond that."""
         return int(self.metadata["active_vocab_size"])
+
+    @property
+    def has_state(self) -> bool:
+        """Whether some layers keep only a window or a state, so that a fork needs a checkpoint."""
+        return "state" in self.metadata
 
     @property
     def verifies(self) -> bool:
@@ -121,13 +133,14 @@ class Model:
         """
         self._start(tokens)
         lengths, verifying = tuple(map(len, tokens.values())), function == "verify"
+        tentative = verifying or (self._decodes_drafts and function.endswith("decode"))
         if verifying:
             function, scored = "batch_prefill", tokens
         names = []
         if adapters and any(adapters.values()):
             names = [adapters.get(sequence) for sequence in tokens for _ in tokens[sequence]]
-        if any(names) and function != "decode":
-            function = "batch_prefill"  # it can take any step, so the others need no LoRA twin
+        if (any(names) or self.has_state) and function != "decode":
+            function = "batch_prefill"  # it can take any step, so the others need no twins
         ids = [token for part in tokens.values() for token in part]
         embedded = self.vm["embed"](self.vm.tensor(ids, "int32", self._ids), self.params)
         count, hidden = shape_of(embedded)
@@ -138,7 +151,8 @@ class Model:
             wanted[np.cumsum(lengths) - 1] = True
             rows = np.flatnonzero(wanted).tolist()
             arguments.append(self.vm.tensor(rows, "int32", self._rows))
-        arguments += [self.cache, self.params]
+        arguments += self._past(dict(zip(tokens, lengths, strict=True)), tentative=tentative)
+        function += "_with_state" if self.has_state else ""
         if any(names):
             assert self._adapters
             function = f"{function}_with_lora"
@@ -156,7 +170,14 @@ class Model:
         function = self.vm["prefill_image" if self._tower.bidirectional else "prefill"]
         with self._stepping((sequence,), (count,)):
             x = builtin("reshape")(embedded, (1, count, hidden))
-            self._keep(function(x, self.cache, self.params)[0])
+            self._keep(function(x, *self._past({sequence: count}))[0])
+
+    def _past(self, lengths: Mapping[int, int], *, tentative: bool = False) -> list[Any]:
+        """A step's arguments from the cache to the weights."""
+        if not self._layer_cache:
+            return [self.cache, self.params]
+        state = self._layer_cache.step(lengths, tentative=tentative)
+        return [self.cache, ffi.array(state), self.params]
 
     def tile_embeddings(self, pixels: Array) -> Array:
         assert self._tower
@@ -245,11 +266,39 @@ class Model:
         self.remove_sequence()
         return logits
 
-    def fork(self, sequence: int, child: int, length: int) -> None:
+    def checkpoint(self, sequence: int, key: Hashable, lasting: bool = True) -> None:
+        """Save what a fork at a sequence's present length will need, for as long as it has room."""
+        if self._layer_cache:
+            self._layer_cache.save(sequence, key, lasting=lasting)
+
+    def checkpoints(self) -> set[Hashable]:
+        return self._layer_cache.checkpoints if self._layer_cache else set()
+
+    def fork(self, sequence: int, child: int, length: int, checkpoint: Hashable = None) -> None:
+        """Begin `child` with a sequence's first tokens. A state needs their `checkpoint`."""
         builtin("kv_state_fork_sequence")(self.cache, sequence, child, length)
         self._started.add(child)
+        if self._layer_cache:
+            self._layer_cache.restore(child, checkpoint)
+
+    def split_first_page(self, sequence: int) -> None:
+        """Make a sequence's first page a block of TVM's cache, as a fork there would."""
+        builtin("kv_state_fork_sequence")(self.cache, sequence, _SCRATCH_SEQUENCE, PAGE)
+        builtin("kv_state_remove_sequence")(self.cache, _SCRATCH_SEQUENCE)
+
+    def can_pop(self, sequence: int, count: int) -> bool:
+        """Whether a sequence's last tokens can be taken back. Those of a draft always can."""
+        return not self._layer_cache or self._layer_cache.can_pop(sequence, count)
 
     def pop_tokens(self, sequence: int, count: int) -> None:
+        if self._layer_cache:
+            self._layer_cache.pop(sequence, count)
+        builtin("kv_state_popn")(self.cache, sequence, count)
+
+    def retire(self, sequence: int, count: int) -> None:
+        """Take back any number of tokens, of a sequence that will only be forked from now on."""
+        if self._layer_cache:
+            self._layer_cache.remove(sequence)
         builtin("kv_state_popn")(self.cache, sequence, count)
 
     def free_pages(self) -> int:
@@ -259,6 +308,8 @@ class Model:
         if sequence in self._started:
             builtin("kv_state_remove_sequence")(self.cache, sequence)
             self._started.remove(sequence)
+        if self._layer_cache:
+            self._layer_cache.remove(sequence)
 
     def top(self, logits: Array) -> int:
         """The likeliest token by the library's own softmax, which is how MLC's engine finds it."""

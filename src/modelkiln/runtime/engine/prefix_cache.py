@@ -4,20 +4,23 @@ Reuse changes no bit of an answer on the CPU, for two reasons. A token's keys an
 where its chunk began, so only whole chunks of prompts are reused, and where a chunk ends depends on
 nothing after it. And TVM attends to a sequence's first block of pages apart from all the others, so
 every sequence's first block is one page, whether or not it is shared.
+
+Layers that keep only a window or a state also need a checkpoint at the prefix's end. One is made
+after each chunk, but few have room. Those last that are likely to be asked for: at the end of the
+first turn, at the prompt's last prefix, and where the prompt parted from an earlier one.
 """
 
 import hashlib
-import math
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from modelkiln.runtime.chat.image_processor import Tile
-from modelkiln.runtime.engine.model import PAGE, Model
+from modelkiln.runtime.engine.cache_sizes import PAGE, pages_of
+from modelkiln.runtime.engine.model import Model
 from modelkiln.runtime.engine.request import Prefix, Request
 
 _SHORTEST_CHUNK = 32
 """A turn that is shorter shares a chunk with the next, since each chunk reads all the weights."""
-_SCRATCH_SEQUENCE = -1
 
 
 def prefixes_of(
@@ -56,10 +59,6 @@ def _shared_length(ours: list[Prefix], theirs: list[Prefix]) -> int:
     return length
 
 
-def _pages(tokens: int) -> int:
-    return math.ceil(tokens / PAGE)
-
-
 class PrefixCache:
     """The sequences of ended requests. They take only pages that no running request needs."""
 
@@ -71,6 +70,13 @@ class PrefixCache:
     def _takes_part(self, request: Request) -> bool:
         """Whether a request shares its prompt. One that scores it needs every token's logits."""
         return self._enabled and not request.scores_prompt
+
+    def choose_checkpoints(self, request: Request, turn_ends: Collection[int]) -> None:
+        """Have a new request stop where later ones are likely to begin."""
+        if self._model.has_state and self._takes_part(request):
+            ends = [p.length for p in request.prefixes if p.length < len(request.prompt)]
+            turns = [end for end in ends if request.prompt[end - 1] in turn_ends]
+            request.checkpoints = {*turns[:1], *ends[-1:]}
 
     def reuse(self, request: Request, running: Iterable[Request]) -> None:
         """Move a request on to the longest prefix that a kept or a running sequence has."""
@@ -85,27 +91,37 @@ class PrefixCache:
         parent = max(lengths, key=lengths.__getitem__, default=None)
         if parent is None or lengths[parent] <= request.computed:
             return
+        usable = [p for p in wanted if request.computed < p.length <= lengths[parent]]
+        if self._model.has_state:
+            request.checkpoints.add(lengths[parent])
+            saved = self._model.checkpoints()
+            if not (usable := [prefix for prefix in usable if prefix in saved]):
+                return
         self._touch(parent)
         self._evict_for(1)  # a fork copies the page in which it falls
         if parent in self._kept or parent in held:
+            prefix = usable[-1]
             self._model.remove_sequence(request.id)
-            self._model.fork(parent, request.id, lengths[parent])
+            self._model.fork(parent, request.id, prefix.length, prefix)
             if not request.generated:
-                request.cached_tokens += lengths[parent] - request.computed
-            request.computed = lengths[parent]
+                request.cached_tokens += prefix.length - request.computed
+            request.computed = prefix.length
 
     def make_room(self, batch: Mapping[Request, Sequence[int]]) -> None:
         """Free the pages that these requests need for these tokens."""
         self._evict_for(
-            sum(_pages(r.computed + len(new)) - _pages(r.computed) for r, new in batch.items())
+            sum(pages_of(r.computed + len(new)) - pages_of(r.computed) for r, new in batch.items())
         )
 
     def advance(self, request: Request, count: int) -> None:
         """Count tokens as computed. On the CPU, a first page that they fill becomes a block."""
         if request.computed < PAGE <= request.computed + count and not self._model.gpu:
-            self._model.fork(request.id, _SCRATCH_SEQUENCE, PAGE)
-            self._model.remove_sequence(_SCRATCH_SEQUENCE)
+            self._model.split_first_page(request.id)
         request.computed += count
+        if self._model.has_state and self._takes_part(request):
+            for prefix in request.computed_prefixes[-1:]:
+                if prefix.length == request.computed:
+                    self._model.checkpoint(request.id, prefix, prefix.length in request.checkpoints)
 
     def release(self, request: Request) -> None:
         """Keep what others could reuse of an ended request's sequence, and free the rest."""
@@ -116,7 +132,7 @@ class PrefixCache:
         for sequence, kept in list(self._kept.items()):
             if prefixes[: len(kept)] == kept:
                 self._drop(sequence)
-        self._model.pop_tokens(request.id, request.computed - prefixes[-1].length)
+        self._model.retire(request.id, request.computed - prefixes[-1].length)
         self._kept[request.id] = prefixes
 
     def _touch(self, sequence: int) -> None:

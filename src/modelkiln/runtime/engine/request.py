@@ -54,6 +54,8 @@ class Request:
     id: int = field(default_factory=itertools.count().__next__)
     prefixes: list[Prefix] = field(default_factory=list)
     """Where the engine may reuse the prompt up to, and where a CPU cuts it into chunks."""
+    checkpoints: set[int] = field(default_factory=set)
+    """The lengths at which a model's state is worth saving, so that a GPU ends a step there too."""
     computed: int = 0
     """How many of its tokens are in the KV cache."""
     cached_tokens: int = 0
@@ -87,8 +89,8 @@ class Request:
         ends = (prefix.length for prefix in self.prefixes if prefix.length > start)
         if not chunk or self.next_tile:
             return self.prompt[start : next(ends, None)]
-        later = (tile.start for tile in self.tiles if tile.start > start)
-        return self.prompt[start : min([start + chunk, *later])]
+        stops = (start + chunk, *self.checkpoints, *(tile.start for tile in self.tiles))
+        return self.prompt[start : min(stop for stop in stops if stop > start)]
 
     def advance(
         self, logits: Array, stop_ids: Collection[int], max_model_len: int

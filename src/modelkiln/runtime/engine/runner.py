@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -119,8 +119,20 @@ class ModelRunner(Runner, Model):
     def step(self, *arguments: Any) -> Array:
         return cast(Array, self._call("step", *arguments))
 
-    def fork(self, sequence: int, child: int, length: int) -> None:
-        self._call("fork", sequence, child, length)
+    def checkpoint(self, sequence: int, key: Hashable, lasting: bool = True) -> None:
+        self._call("checkpoint", sequence, key, lasting)
+
+    def checkpoints(self) -> set[Hashable]:
+        return set(self._call("checkpoints"))
+
+    def fork(self, sequence: int, child: int, length: int, checkpoint: Hashable = None) -> None:
+        self._call("fork", sequence, child, length, checkpoint)
+
+    def split_first_page(self, sequence: int) -> None:
+        self._call("split_first_page", sequence)
+
+    def retire(self, sequence: int, count: int) -> None:
+        self._call("retire", sequence, count)
 
     def pop_tokens(self, sequence: int, count: int) -> None:
         self._call("pop_tokens", sequence, count)

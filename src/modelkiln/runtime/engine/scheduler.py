@@ -47,6 +47,7 @@ class Engine:
         request.prefixes = prefixes_of(
             request.prompt, chunk, self._stop_ids, request.adapter, request.tiles
         )
+        self._cache.choose_checkpoints(request, self._stop_ids)
         self.requests.append(request)
 
     def _remove(self, request: Request) -> None:

@@ -16,6 +16,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+from modelkiln.runtime.engine.cache_sizes import PAGE
 from modelkiln.runtime.engine.draft_model import (
     CONFIDENCES,
     LONGEST_DRAFT,
@@ -23,7 +24,7 @@ from modelkiln.runtime.engine.draft_model import (
     as_text,
     confidence,
 )
-from modelkiln.runtime.engine.model import FEW_TOKENS, PAGE, Model
+from modelkiln.runtime.engine.model import FEW_TOKENS, Model
 from modelkiln.runtime.engine.request import Request
 
 _NGRAMS = (1, 2, 3, 5, 8, 16)

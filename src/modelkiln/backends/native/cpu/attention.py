@@ -20,9 +20,10 @@ from modelkiln.backends.native.cpu.simd import (
     prefetch,
     reduce_lanes,
 )
-from modelkiln.backends.native.ops.attention import IMAGE, NO_SCORE, PAGE, Kind, Operands
+from modelkiln.backends.native.ops.attention import IMAGE, NO_SCORE, Kind, Operands
 from modelkiln.backends.native.ops.threads import register
 from modelkiln.families.layer import Attention
+from modelkiln.runtime.engine.cache_sizes import PAGE
 from modelkiln.tir import (
     Buffer,
     Expr,
@@ -185,7 +186,8 @@ class _Task:
             after = register(on.positions[token] + 1 - on.offsets[entry], on_stack)
             pages = on.page_starts[entry + 1] - on.page_starts[entry]
             length = tirx.Select(pages > 0, (pages - 1) * PAGE + on.last_lengths[entry], 0)
-            stop = register(T.min(after, length), on_stack)
+            both_ways = on.attention.mask == "bidirectional"
+            stop = register(length if both_ways else T.min(after, length), on_stack)
         if window is None:
             return T.int32(0), stop
         return tirx.Select(on.scale < 0, T.max(after - window, 0), 0), stop

@@ -83,7 +83,7 @@ def _launch(
         "width": attention.head_dim,
         "window": attention.window or 0,
         "cap": float(attention.cap or 0),
-        "paged": on.kind in ("prefill", "decode"),
+        "paged": on.kind in ("prefill", "decode", "pooled"),
         "packed": on.kind == "packed",
         "bidirectional": attention.mask == "bidirectional",
         "image_factor": IMAGE if attention.mask == "bidirectional in images" else 0.0,

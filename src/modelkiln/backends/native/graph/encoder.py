@@ -1,7 +1,6 @@
 """The Relax functions of what keeps no cache: embedders, rerankers and image towers."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from modelkiln.backends import memory
 from modelkiln.backends.native.cpu import packed_attention
 from modelkiln.backends.native.cuda import attention as cuda_attention
 from modelkiln.backends.native.graph import operators
-from modelkiln.backends.native.graph.layers import Layers
+from modelkiln.backends.native.graph.attention import AttentionLayers
 from modelkiln.backends.native.graph.signatures import add_metadata, tensor
 from modelkiln.families.layer import Attention
 from modelkiln.families.siglip import Tower
@@ -20,7 +19,7 @@ def _attention_kernel(kind: tuple[Attention, str], *, gpu: bool) -> Any:
     return (cuda_attention.packed_kernel if gpu else packed_attention.kernel)(*kind)
 
 
-class EncoderGraph(Layers):
+class EncoderGraph(AttentionLayers):
     """Sequences lie end to end, with no padding. `starts` has where each begins, and their end."""
 
     is_encoder = True
@@ -48,7 +47,7 @@ class EncoderGraph(Layers):
         def encode_image(patches: Expr, positions: Expr, starts: Expr) -> Expr:
             learned = self._apply(operators.widen, self._lookup("positions", positions), scale=1.0)
             state = self._linear("patches", None, patches, "float32", learned)
-            state = self._blocks(state, positions, partial(self._attend, starts))
+            state = self._blocks(state, self._attending(positions, partial(self._attend, starts)))
             group = tower.merge**2
             if tower.merging == "average":
                 state = self._norm("final_norm", None, state, wide=True)
@@ -96,7 +95,7 @@ class EncoderGraph(Layers):
                 operators.widen, state, self._lookup("token_types", types), scale=1.0
             )
             state = self._norm("embed_norm", None, state, wide=True)
-        state = self._blocks(state, positions, partial(self._attend, starts))
+        state = self._blocks(state, self._attending(positions, partial(self._attend, starts)))
         return state if self._is_bert else self._norm("final_norm", None, state, wide=True)
 
     def _encode_padded(self, inputs: Expr, mask: Expr) -> Expr:
@@ -111,9 +110,7 @@ class EncoderGraph(Layers):
         return self._reshape(narrow, (batch, length, self.transformer.hidden))
 
     def _attend(self, starts: Expr, qkv: Expr, number: int) -> Expr:
-        layer = self.transformer.layers[number]
-        own = {"scale": layer.attention.score_scale(number), "scale_by_layer": False, "rope": None}
-        attention = replace(layer.attention, window=self.design.window(layer), **own)  # type: ignore[arg-type]
+        attention = self._scoring(number)
         result = ((qkv.ty.shape[0], attention.query_width), self.dtype)
         kind = attention, self.dtype
         return self._call("attention_packed", _attention_kernel, kind, [qkv, starts], result)[0]

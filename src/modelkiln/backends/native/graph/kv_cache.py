@@ -4,6 +4,7 @@ TIRPagedKVCache would also compile kernels for sliding windows, token trees and 
 which these libraries never call, and its rotary kernel cannot do every model's scaling.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,37 +12,28 @@ import numpy as np
 
 from modelkiln.backends.native.cpu import attention as cpu_attention
 from modelkiln.backends.native.cuda import attention as cuda_attention
-from modelkiln.backends.native.ops.attention import PAGE, Kind
+from modelkiln.backends.native.ops.attention import Kind
 from modelkiln.backends.native.ops.qk_norm_rope import rope_factors
 from modelkiln.backends.native.ops.threads import WARP, barrier, each, launch, strided
-from modelkiln.errors import InputError
 from modelkiln.families.layer import Attention
+from modelkiln.runtime.engine.cache_sizes import PAGE
 from modelkiln.tir import Expr, Kernel, T, argument, lanes, on_stack, put, relax, size, tirx, when
+from modelkiln.weights.cache_layout import by_layer, in_mlc
 from modelkiln.weights.design import Design
+from modelkiln.weights.formats import main_format
 
 _SIZES = ("sequences", "capacity", "chunk", "page", "sliding")
 
 
 def cached_attention(design: Design) -> Attention:
-    """The attention that the KV cache's kernels are built for. Refuses layers that differ."""
-    layers = design.transformer.layers
-    first, *others = (layer.attention for layer in layers)
-    windows = {design.window(layer) for layer in layers} - {None}
-    unlike = [
-        name
-        for name in ("heads", "kv_heads", "head_dim", "cap")
-        if any(getattr(other, name) != getattr(first, name) for other in others)
-    ]
-    if len(windows) > 1:
-        unlike.append("window")
-    if unlike:
-        raise InputError(
-            f"The tvm compiler needs one {unlike[0]} for all layers. Use another model."
-        )
+    """The attention that the kernels of TVM's cache are built for, in either engine."""
+    attentions = design.transformer.attentions
+    held = [attentions[number] for number in (in_mlc(design) or by_layer(design)).paged]
+    first, *_ = held or attentions.values()
     rope = first.rope if design.transformer.has_fused_rope else None
     if design.tower and design.tower.bidirectional:
         first = replace(first, mask="bidirectional in images")
-    return replace(first, rope=rope, window=min(filter(None, windows), default=None))
+    return replace(first, rope=rope, window=next(filter(None, map(design.window, held)), None))
 
 
 def _split_and_rotate(attention: Attention, dtype: str, pairs: int, gain: float, gpu: bool) -> Any:
@@ -129,11 +121,14 @@ def _merge_states(attention: Attention, dtype: str, gpu: bool) -> Any:
     return kernel.function
 
 
-def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> None:
+def add_cache_creators(
+    builder: Any, design: Design, counts: Mapping[str, int], target: Any
+) -> None:
+    """Adds functions that each make a cache of so many layers. One of none still counts tokens."""
     from tvm.relax.frontend.nn.llm import kv_cache as stock
 
     gpu = target.kind.name == "cuda"
-    attention, layers = cached_attention(design), len(design.transformer.layers)
+    attention, dtype = cached_attention(design), main_format(design.quantization).dtype
     heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     angles, gain = attention.rope.table(design.limits.context) if attention.rope else ([], 1.0)
 
@@ -147,34 +142,36 @@ def add_cache_creator(builder: Any, design: Design, dtype: str, target: Any) -> 
         return relax.Tuple([relax.StringImm("tirx"), builder.add_func(kernel, f"attention_{kind}")])
 
     rotate = _split_and_rotate(attention, dtype, len(angles), gain, gpu)
-    sizes, unused = [size(name) for name in _SIZES], relax.Tuple([])
-    params = [relax.Var(f"{s.name}_", relax.ShapeType([s])) for s in sizes]
-    with builder.function("create_tir_paged_kv_cache", params):
-        cache = relax.call_pure_packed(
-            "vm.builtin.paged_attention_kv_cache_create",
-            relax.ShapeExpr(sizes),
-            relax.ShapeExpr([0, layers]),
-            *map(relax.prim_value, (heads, kv_heads, width, width)),
-            relax.ShapeExpr([int(stock.AttnKind.MHA)] * layers),
-            relax.prim_value(False),  # no transfer between machines
-            relax.prim_value(int(stock.RopeMode.NORMAL)),
-            relax.prim_value(1.0),  # the rope's scale and base: the table of angles replaces both
-            relax.prim_value(1.0),
-            relax.const(np.array(angles or [0], "float32")),
-            relax.const(np.zeros((), dtype)),
-            builder.add_func(stock._kv_cache_transpose_append(kv_heads, width, dtype), "append"),
-            unused,
-            attending("fresh"),
-            attending("prefill"),
-            attending("decode"),
-            *[unused] * 5,
-            relax.Tuple([builder.add_func(_merge_states(attention, dtype, gpu), "merge")]),
-            builder.add_func(rotate, "split_and_rotate"),
-            stock_kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
-            builder.add_func(
-                stock._kv_cache_debug_get_kv(layers, kv_heads, width, dtype), "get_kv"
-            ),
-            stock_kernel("_compact_kv_copy", kv_heads, width, dtype),
-            ty_args=relax.AnyType(),
-        )
-        builder.emit_func_output(cache)
+    unused, most = relax.Tuple([]), max(*counts.values(), 1)
+    kernels = [
+        builder.add_func(stock._kv_cache_transpose_append(kv_heads, width, dtype), "append"),
+        unused,
+        attending("fresh"),
+        attending("prefill"),
+        attending("decode"),
+        *[unused] * 5,
+        relax.Tuple([builder.add_func(_merge_states(attention, dtype, gpu), "merge")]),
+        builder.add_func(rotate, "split_and_rotate"),
+        stock_kernel("_copy_single_page", kv_heads, PAGE, width, dtype),
+        builder.add_func(stock._kv_cache_debug_get_kv(most, kv_heads, width, dtype), "get_kv"),
+        stock_kernel("_compact_kv_copy", kv_heads, width, dtype),
+    ]
+    for name, layers in counts.items():
+        sizes = [size(each) for each in _SIZES]
+        with builder.function(name, [relax.Var(f"{s.name}_", relax.ShapeType([s])) for s in sizes]):
+            cache = relax.call_pure_packed(
+                "vm.builtin.paged_attention_kv_cache_create",
+                relax.ShapeExpr(sizes),
+                relax.ShapeExpr([0, layers]),
+                *map(relax.prim_value, (heads, kv_heads, width, width)),
+                relax.ShapeExpr([int(stock.AttnKind.MHA)] * most),
+                relax.prim_value(False),  # no transfer between machines
+                relax.prim_value(int(stock.RopeMode.NORMAL)),
+                relax.prim_value(1.0),  # the rope's scale and base, which the angles replace
+                relax.prim_value(1.0),
+                relax.const(np.array(angles or [0], "float32")),
+                relax.const(np.zeros((), dtype)),
+                *kernels,
+                ty_args=relax.AnyType(),
+            )
+            builder.emit_func_output(cache)

@@ -11,10 +11,10 @@ from modelkiln.backends.native.cpu import linear as cpu_linear
 from modelkiln.backends.native.cuda import linear as cuda_linear
 from modelkiln.backends.native.cuda import lora as cuda_lora
 from modelkiln.backends.native.graph import operators
-from modelkiln.backends.native.ops import experts, norms, qk_norm_rope
+from modelkiln.backends.native.ops import experts, norms
 from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.families import Param
-from modelkiln.families.layer import SPLIT, Experts, Mlp, Role
+from modelkiln.families.layer import Experts, Mlp, Role
 from modelkiln.targets import MAX_RANK
 from modelkiln.tir import Expr, relax
 from modelkiln.weights.design import Design
@@ -23,8 +23,8 @@ from modelkiln.weights.lora import lora_modules
 
 _SHARED_BYTES = 2**15
 """The most that a normed token may take of a block's shared memory."""
-Attend = Callable[[Expr, int], Expr]
-"""Gives a layer's attention from its fused queries, keys and values."""
+OfLayer = Callable[[Expr, int], Expr]
+"""A step that takes a tensor and a layer's number."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,14 @@ class Layers:
     def linear_kernel(self, layer: Linear) -> Any:
         return (cuda_linear if self.gpu else cpu_linear).kernel(layer)
 
-    def _blocks(self, state: Expr, positions: Expr, attend: Attend) -> Expr:
-        """Takes the residual stream through every layer."""
+    def _blocks(self, state: Expr, mix: OfLayer, finish: OfLayer = lambda x, _: x) -> Expr:
+        """Takes the residual stream through every layer, whose last step is `finish`."""
         for number, layer in enumerate(self.transformer.layers):
             if layer.post_norm:
-                state = self._post_norm_block(number, state, positions, attend)
+                state = self._post_norm_block(number, state, mix)
                 continue
             normed = self._norm("attention_norm", number, state, lazy=True)
-            mixed = attend(self._heads(number, normed, positions), number)
+            mixed = mix(normed, number)
             attended = self._add(state, "out", "attention_post_norm", number, mixed)
             source = state if layer.parallel_residual else attended
             normed = self._norm("mlp_norm", number, source, lazy=not layer.mlp.experts)
@@ -84,41 +84,17 @@ class Layers:
                 state = self._experts(number, layer.mlp.experts, attended, normed)
                 continue
             inner = self._inner(number, normed)
-            state = self._add(attended, "down", "mlp_post_norm", number, inner)
+            state = finish(self._add(attended, "down", "mlp_post_norm", number, inner), number)
         return state
 
-    def _post_norm_block(self, layer: int, state: Expr, positions: Expr, attend: Attend) -> Expr:
+    def _post_norm_block(self, layer: int, state: Expr, mix: OfLayer) -> Expr:
         x = self._apply(operators.cast, state, dtype=self.dtype)
-        mixed = attend(self._heads(layer, x, positions), layer)
+        mixed = mix(x, layer)
         added = self._linear("out", layer, mixed, "float32", state)
         state = self._norm("attention_norm", layer, added, wide=True)
         inner = self._inner(layer, self._apply(operators.cast, state, dtype=self.dtype))
         added = self._linear("down", layer, inner, "float32", state)
         return self._norm("mlp_norm", layer, added, wide=True)
-
-    def _heads(self, layer: int, x: Expr, positions: Expr) -> Expr:
-        """Queries, keys and values in one tensor, as the cache takes them."""
-        shape = self.transformer.layers[layer]
-        roles: tuple[Role, ...] = ("qkv",) if "qkv" in shape.parts else SPLIT
-        parts = [self._linear(role, layer, x) for role in roles]
-        if self.transformer.has_fused_rope and not (self.is_encoder and shape.attention.rope):
-            return parts[0]  # any RoPE is applied by the cache
-        attention, context = shape.attention, self.design.limits.context
-        angles, gain = attention.rope.table(context) if attention.rope else ([], 1.0)
-        gains = [*self._tensors("query_norm", layer), *self._tensors("key_norm", layer)]
-        kind = qk_norm_rope.QkNormRope(
-            (attention.heads, attention.kv_heads, attention.kv_heads),
-            attention.head_dim,
-            self.dtype,
-            fused=len(parts) == 1,
-            epsilon=self.transformer.norm_epsilon if gains else None,
-            pairs=len(angles),
-            gain=gain,
-        )
-        arguments = [*parts, *gains, positions, relax.const(np.array(angles or [0], "float32"))]
-        fused = (parts[0].ty.shape[0], attention.query_width + 2 * attention.key_width)
-        result = (fused, self.dtype)
-        return self._call("heads_kernel", qk_norm_rope.kernel, kind, arguments, result)[0]
 
     def _experts(self, layer: int, kind: Experts, state: Expr, x: Expr) -> Expr:
         """`state` plus the output of each token's experts."""
@@ -190,14 +166,9 @@ class Layers:
         )
 
     def _lookup(self, role: Role, ids: Expr) -> Expr:
-        form = format_of(self._params[role, None, "weight"], self.design.quantization)
-        return self._apply(
-            operators.lookup,
-            ids,
-            *self._tensors(role, None),
-            form=form,
-            width=self.transformer.hidden,
-        )
+        param = self._params[role, None, "weight"]
+        options = {"form": format_of(param, self.design.quantization), "width": param.shape[1]}
+        return self._apply(operators.lookup, ids, *self._tensors(role, None), **options)
 
     def _norm(
         self,
@@ -270,6 +241,8 @@ class Layers:
     ) -> tuple[tuple[int, ...], list[Expr]]:
         """The rows of the modules that a parameter stacks, and its kernel's further arguments."""
         own = {n: m.rows for n, m in enumerate(self.lora_modules) if m.param.name == param.name}
+        if not own:
+            return (), []
         rows, adapters = tuple(own.values()), self._adapters[1 if param.layer is None else 0]
         chosen = [adapters, relax.const(np.array([min(own)], "int32"))]
         if not self.gpu:

@@ -3,10 +3,13 @@
 All of them compute in float32, whatever they read and write. Their names are symbols in a library.
 """
 
+import math
 from functools import reduce
 from operator import add
 
-from modelkiln.backends.native.ops.activations import tanh
+from modelkiln.backends.native.ops.activations import activate, tanh
+from modelkiln.families.layer import Activation
+from modelkiln.families.transformer import PER_LAYER_HEADROOM
 from modelkiln.runtime.engine.sampling import GREEDY
 from modelkiln.tir import Expr, te, tirx
 from modelkiln.weights.formats import Format
@@ -41,6 +44,69 @@ def widen(x: Expr, positions: Expr = None, *, scale: float) -> Expr:
 
 def cast(x: Expr, *, dtype: str, scale: float = 1.0) -> Expr:
     return te.compute(x.shape, lambda token, i: (x[token, i] * scale).astype(dtype), name="cast")
+
+
+def join(left: Expr, right: Expr) -> Expr:
+    """Two matrices side by side."""
+    count = left.shape[1]
+
+    def value(token: Expr, i: Expr) -> Expr:
+        return tirx.if_then_else(i < count, left[token, i], right[token, i - count])
+
+    return te.compute((left.shape[0], count + right.shape[1]), value, name="join")
+
+
+def first_columns(x: Expr, *, count: int) -> Expr:
+    return te.compute((x.shape[0], count), lambda token, i: x[token, i], name="first_columns")
+
+
+def rescale(x: Expr, factor: Expr) -> Expr:
+    return te.compute(x.shape, lambda token, i: x[token, i] * _f32(factor[0]), name="rescale")
+
+
+def gate_heads(mixed: Expr, gates: Expr, *, width: int, by_column: bool) -> Expr:
+    """Attention's output times a sigmoid: of its head's gate, or of those after its queries."""
+
+    def value(token: Expr, i: Expr) -> Expr:
+        gate = gates[token, i + (i // width + 1) * width if by_column else i // width]
+        return (_f32(mixed[token, i]) / (1 + tirx.exp(-_f32(gate)))).astype(mixed.dtype)
+
+    return te.compute(mixed.shape, value, name="gate_heads")
+
+
+def group_squares(x: Expr, *, width: int) -> Expr:
+    """The sum of the squares of each `width` neighbouring columns."""
+    k = te.reduce_axis((0, width), "k")
+
+    def total(token: Expr, group: Expr) -> Expr:
+        return te.sum(x[token, group * width + k] * x[token, group * width + k], axis=k)
+
+    return te.compute((x.shape[0], x.shape[1] // width), total, name="group_squares")
+
+
+def per_layer_inputs(
+    projected: Expr, squares: Expr, gains: Expr, embeddings: Expr, *, epsilon: float
+) -> Expr:
+    """Each layer's normed projection of a token, mixed with that layer's embedding of it."""
+    width, first = int(gains.shape[0]), embeddings.shape[1] - projected.shape[1]
+
+    def value(token: Expr, i: Expr) -> Expr:
+        spread = tirx.rsqrt(squares[token, i // width] / width + epsilon)
+        normed = projected[token, i] * spread * _f32(gains[i % width])
+        looked_up = _f32(embeddings[token, first + i]) * math.sqrt(width)
+        return ((normed + looked_up) * math.sqrt(0.5)).astype(embeddings.dtype)
+
+    return te.compute(projected.shape, value, name="per_layer_inputs")
+
+
+def gate_layer_input(gates: Expr, inputs: Expr, layer: Expr, *, activation: Activation) -> Expr:
+    """One layer's part of `per_layer_inputs`, times its activated gates."""
+
+    def value(token: Expr, i: Expr) -> Expr:
+        own = _f32(inputs[token, layer[0] * gates.shape[1] + i]) / PER_LAYER_HEADROOM
+        return (activate(activation, gates[token, i]) * own).astype(inputs.dtype)
+
+    return te.compute(gates.shape, value, name="gate_layer_input")
 
 
 def mean_of_rows(x: Expr, *, group: int) -> Expr:

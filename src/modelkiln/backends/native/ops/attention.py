@@ -12,15 +12,21 @@ image, whose tokens see each other both ways, the scale is multiplied by IMAGE.
 from typing import Literal
 
 from modelkiln.families.layer import Attention
+from modelkiln.runtime.engine.cache_sizes import PAGE
 from modelkiln.tir import Buffer, Expr, T, argument, size
 
-PAGE = 16
 NO_SCORE = -1e30
 """What stands for minus infinity. TVM has -50,000, and Pythia's real scores go below -200,000."""
 IMAGE = 2.0**40
-Kind = Literal["fresh", "prefill", "decode", "packed"]
+Kind = Literal["fresh", "prefill", "decode", "pooled", "packed"]
 """The new tokens attend to each other, or to the cache. In `decode`, each sequence has one.
+`pooled` is `prefill` on one of the engine's own pools, which already has the new tokens' keys.
 `packed` is an encoder's, which has no cache."""
+
+
+def _own_scale(attention: Attention) -> Expr:
+    """The scale of a kernel that serves only one kind of layer."""
+    return T.float32(attention.score_scale(0) * (-1 if attention.window else 1))
 
 
 class Operands:
@@ -61,6 +67,9 @@ class Operands:
             self.positions = numbers("positions", self.tokens)
         self.out = argument("out", (self.tokens, heads, width), dtype)
         self.log_weights = argument("log_weights", (self.tokens, heads), "float32")
+        if kind == "pooled":
+            self.scale = _own_scale(attention)
+            return
         for name in ("rotates",) if kind == "decode" else ("causal", "rotates"):
             T.arg(name, T.int32())
         *_, self.scale = (T.arg(name, T.float32()) for name in ("stretch", "theta", "scale"))
@@ -81,4 +90,4 @@ class PackedOperands(Operands):
         self.out = argument("out", (self.tokens, attention.query_width), dtype)
         self.page_starts = self.table = self.last_lengths = self.log_weights = None
         self.offsets = self.positions = None
-        self.scale = T.float32(attention.score_scale(0) * (-1 if attention.window else 1))
+        self.scale = _own_scale(attention)

@@ -80,7 +80,7 @@ template <class A, int R> struct Queries {
   __device__ Span seen(int row) const {
     int own = (first + min(row, count - 1)) / GROUP;
     if (A::paged) own = int_at(on.positions, token + own) - int_at(on.offsets, entry);
-    const bool both_ways = !A::paged && (A::bidirectional || on.is_image());
+    const bool both_ways = A::bidirectional || (!A::paged && on.is_image());
     const int stop = both_ways ? length : max(min(own + 1, length), 0);
     return {A::window && on.scale < 0 ? min(max(own + 1 - A::window, 0), stop) : 0, stop};
   }
