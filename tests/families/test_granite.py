@@ -10,6 +10,7 @@ from modelkiln.errors import InputError
 from modelkiln.kit.checks import ACTIVE
 from modelkiln.kit.models import LIMITS, write_source
 from modelkiln.pipeline import keys
+from modelkiln.quantization.calibrated.mixers import Batch
 from modelkiln.quantization.calibrated.model import Calibration, CalibrationSet
 from modelkiln.reference import agreement
 from modelkiln.runtime.engine.model import Model
@@ -43,7 +44,7 @@ def test_without_rope_the_logits_are_those_of_transformers(tmp_path, kind):
     table = forward.rows(forward.head, 0, 512)
     x = forward.embed({"embed": table}, torch.tensor([ids]))
     for number in range(2):
-        x = forward.steps(number, forward.read(number), x)[-1]
+        x = forward.steps(number, forward.read(number), x, Batch())[-1]
     ours = forward.final_logits(forward.norm(forward.read(None), "final_norm", x[0]) @ table.T)
     theirs = reference.logits(reference.source_model(source), ids)
     np.testing.assert_allclose(ours, theirs, atol=1e-4)

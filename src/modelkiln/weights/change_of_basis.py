@@ -11,11 +11,12 @@ import numpy as np
 
 from modelkiln._util.tensors import Array
 from modelkiln.families import Transformer
-from modelkiln.families.layer import SPLIT
+from modelkiln.families.layer import BY_HEAD, SPLIT
 from modelkiln.runtime.engine.lora import LowRank
 from modelkiln.weights.lora import Module
 
 BASIS_FILE = "kiln-basis.npz"
+_MIXER_INPUTS = (*SPLIT, *BY_HEAD, "conv_in", "gate")
 
 
 @dataclass
@@ -46,23 +47,31 @@ class ChangeOfBasis:
             return own
         if (layer := module.param.layer) is None:
             return LowRank(self._rotated(own.a * self.arrays.get("head", 1)), own.b, own.bias)
-        role = "qkv" if module.param.role in SPLIT else module.param.role
+        role = "qkv" if module.param.role in _MIXER_INPUTS else module.param.role
+        if role not in ("qkv", "out", "up", "down"):
+            return own
         a, b, bias, get = own.a, own.b.T, own.bias, self.arrays.get
-        attention = transformer.layers[layer].attention
-        turn = self.arrays[f"values.{attention.head_dim}"]
+        attention = transformer.attentions.get(layer)
+
+        def turned(heads: Array) -> Array:
+            if not (attention and attention.passes_rotation):
+                return heads
+            turn = self.arrays[f"values.{attention.head_dim}"]
+            return (heads.reshape(len(heads), -1, len(turn)) @ turn.T).reshape(heads.shape)
+
         if role in ("qkv", "up"):
             if (shift := get(f"{layer}.{role}.bias")) is not None:
                 bias = bias + a @ shift
             a = self._rotated(a * get(f"{layer}.{role}.gains", 1))
         else:
-            a = _by_head(a, turn) if role == "out" else a
+            a = turned(a) if role == "out" else a
             b = self._rotated(b * get(f"{layer}.{role}.stretch", 1))
         # The values are the last rows of their matrix, and so are those that a gate multiplies.
         is_last, b = module.first_row + module.rows == module.param.shape[0], b.copy()
-        if is_last and module.param.role in ("qkv", "value"):
+        if attention and is_last and module.param.role in ("qkv", "value"):
             shape = (attention.kv_heads, -1, attention.head_dim)
             factors = self.arrays[f"{layer}.out.smoothing"].reshape(shape)[:, 0].ravel()
-            b[:, -len(factors) :] = _by_head(b[:, -len(factors) :], turn) * factors
+            b[:, -len(factors) :] = turned(b[:, -len(factors) :]) * factors
         elif is_last and role == "up":
             factors = self.arrays[f"{layer}.down.smoothing"]
             b[:, -len(factors) :] *= factors
@@ -74,7 +83,3 @@ class ChangeOfBasis:
 
     def _rotated(self, states: Array) -> Array:
         return states @ self.arrays["stream"].T if "stream" in self.arrays else states
-
-
-def _by_head(values: Array, turn: Array) -> Array:
-    return (values.reshape(len(values), -1, len(turn)) @ turn.T).reshape(values.shape)

@@ -3,6 +3,7 @@
 import math
 
 from modelkiln.families import Param, Transformer
+from modelkiln.weights.cache_layout import matrix_bytes
 
 WRITTEN_LENGTH = 128
 CORE_SPEED = 20e9
@@ -46,7 +47,9 @@ def work(transformer: Transformer, given: int, written: int) -> dict[str, float]
 
 
 def _cache_bytes(transformer: Transformer) -> int:
-    return sum(8 * WRITTEN_LENGTH * layer.attention.key_width for layer in transformer.layers)
+    """What the layers keep of one sequence that is being written."""
+    keys = sum(8 * WRITTEN_LENGTH * own.key_width for own in transformer.attentions.values())
+    return keys + sum(map(matrix_bytes, transformer.recurrents.values()))
 
 
 def writing_batch(transformer: Transformer) -> int:
@@ -57,6 +60,7 @@ def memory(transformer: Transformer, given: int, written: int) -> int:
     """Calibration's peak bytes: for a layer with its Hessian, or for the whole model in 8 bits."""
     widest = max(layer.mlp.intermediate for layer in transformer.layers)
     states = 4 * (given + written) * (9 * transformer.hidden + widest)
+    states += 2 * (given + written) * (transformer.input_width - transformer.hidden)
     rounding = 24 * transformer.largest_layer + 24 * widest**2 + states
     whole = sum(math.prod(param.shape) for param in _matrices(transformer)) + 2 * _tables(
         transformer

@@ -3,26 +3,36 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch.nn import functional
 
 from modelkiln.families import Param, Transformer
-from modelkiln.families.layer import SPLIT, Attention
+from modelkiln.families.layer import BY_HEAD, SPLIT
+from modelkiln.quantization.calibrated import mixers
+from modelkiln.quantization.calibrated.mixers import Batch, Tensors
 from modelkiln.reference.layerwise import times
 
-Tensors = dict[str, Any]
-"""The tensors of a layer, or those outside the layers, by `key`."""
 MATRICES = ("qkv", "out", "up", "down")
+STACKED = ("qkv", *SPLIT, "gate")
+"""The matrices that calibration takes as one, `qkv`, in this order. So it does `conv_in`."""
 TABLES = ("embed", "positions", "head")
+ROUNDED_PLAINLY = (
+    "per_layer_embed",
+    "per_layer_projection",
+    "per_layer_norm",
+    "per_layer_gate",
+    "per_layer_out",
+)
 POST_NORMS = {"out": "attention_post_norm", "down": "mlp_post_norm"}
 _CACHED = 2**20
 """Values that stay in a CPU's cache between two operations."""
 
 
 def key(param: Param) -> str:
-    return param.role if param.kind == "weight" else f"{param.role}.bias"
+    role = "qkv" if param.role == "conv_in" else param.role
+    return role if param.kind == "weight" else f"{role}.bias"
 
 
 def blocks(matrix: torch.Tensor, values: int = _CACHED) -> tuple[torch.Tensor, ...]:
@@ -52,27 +62,6 @@ class Int8Matrix:
         return torch.cat([times(x, rows.float()) for rows in blocks(self.codes)], -1) * self.scales
 
 
-@dataclass(frozen=True)
-class KvCache:
-    """One layer's keys and values, and the position of the single token that is being added."""
-
-    keys_and_values: torch.Tensor
-    position: int
-
-
-def _eager_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, of: Attention, scale: float, *, causal: bool
-) -> torch.Tensor:
-    """Attention with a window or a cap. Unless it is `causal`, each query is the last token's."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores, positions = q @ k.mT * scale, torch.arange(k.shape[2], device=k.device)
-    if of.cap:
-        scores = torch.tanh(scores / of.cap) * of.cap
-    ages = (positions[:, None] if causal else positions[-1]) - positions
-    hidden = (ages < 0) | (ages >= (of.window or len(positions)))
-    return scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ v
-
-
 class Forward:
     def __init__(
         self,
@@ -91,11 +80,12 @@ class Forward:
         return torch.cat([piece.to(self.device) for piece in pieces])
 
     def read(self, layer: int | None) -> Tensors:
-        """The source's tensors, less the tables. Queries, keys and values are one matrix."""
-        params = (p for p in self.params if p.layer == layer and p.role not in TABLES)
+        """The source's tensors, less the tables. What is `STACKED` is one matrix."""
+        apart = (*TABLES, *ROUNDED_PLAINLY) if layer is None else ()
+        params = (p for p in self.params if p.layer == layer and p.role not in apart)
         tensors = {key(param): self.rows(param, 0, param.shape[0]) for param in params}
-        if SPLIT[0] in tensors:
-            tensors["qkv"] = torch.cat([tensors.pop(role) for role in SPLIT])
+        if stacked := [tensors.pop(role) for role in STACKED if role in tensors]:
+            tensors["qkv"] = torch.cat(stacked) if stacked[1:] else stacked[0]
         return tensors
 
     def embed(self, tables: Tensors, ids: torch.Tensor, start: int = 0) -> torch.Tensor:
@@ -126,42 +116,49 @@ class Forward:
         logits, cap = products * self.transformer.logit_scale, self.transformer.logit_cap
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _rope(self, number: int, heads: torch.Tensor, start: int) -> torch.Tensor:
-        rope = self.transformer.layers[number].attention.rope
-        if rope is None:
-            return heads
-        steps, gain = rope.table(1)
-        positions = torch.arange(start, start + heads.shape[2], device=heads.device)
-        angles = positions[:, None] * heads.new_tensor(steps)
-        cos, sin, half = angles.cos() * gain, angles.sin() * gain, len(steps)
-        a, b, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+    def mix(self, number: int, tensors: Tensors, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """A layer's mixer up to its output projection: the input of `out`."""
+        normed = self.norm(tensors, "attention_norm", x)
+        inputs: Tensors = {
+            r: self.linear(tensors, r, normed) for r in ("qkv", *BY_HEAD) if r in tensors
+        }
+        return mixers.mix(self.transformer, number, tensors, inputs, batch)
 
-    def attend(
-        self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
-    ) -> torch.Tensor:
-        """Attention up to its output projection: the input of `out`."""
-        shape = self.transformer.layers[number].attention
-        qkv = self.linear(tensors, "qkv", self.norm(tensors, "attention_norm", x))
-        heads = qkv.unflatten(-1, (-1, shape.head_dim)).transpose(1, 2)
-        turned = heads[:, : -shape.kv_heads]
-        if "query_norm" in tensors:
-            both = zip(("query_norm", "key_norm"), turned.split(shape.heads, 1), strict=True)
-            turned = torch.cat([self.norm(tensors, role, part) for role, part in both], 1)
-        turned = self._rope(number, turned, cache.position if cache else 0)
-        q, k, v = turned[:, : shape.heads], turned[:, shape.heads :], heads[:, -shape.kv_heads :]
-        if cache:
-            cache.keys_and_values[:, :, :, cache.position] = torch.stack([k, v])[:, :, :, 0]
-            k, v = cache.keys_and_values[:, :, :, : cache.position + 1]
-            q = q.reshape(len(q), shape.kv_heads, -1, shape.head_dim)
-        scale = shape.score_scale(number)
-        if shape.cap or (shape.window or math.inf) < k.shape[2]:
-            mixed = _eager_attention(q, k, v, shape, scale, causal=not cache)
-        else:
-            mixed = functional.scaled_dot_product_attention(
-                q, k, v, is_causal=not cache, scale=scale, enable_gqa=True
-            )
-        return mixed.reshape(len(x), 1, -1) if cache else mixed.transpose(1, 2).flatten(2)
+    def batch(self, ids: torch.Tensor) -> Batch:
+        """What the layers read of some sequences, beside the residual stream."""
+        transformer, width = self.transformer, self.transformer.per_layer_width
+        if not width:
+            return Batch()
+        wanted, places = ids.unique(return_inverse=True)
+        first, own = (self.look_up(role, wanted) for role in ("embed", "per_layer_embed"))
+        projected = times(first, self._per_layer["per_layer_projection"])
+        projected *= transformer.output_scale("per_layer_projection", None)
+        normed = self.norm(self._per_layer, "per_layer_norm", projected.unflatten(1, (-1, width)))
+        mixed = (normed + own.view_as(normed) * math.sqrt(width)) * math.sqrt(0.5)
+        return Batch(mixed.half()[places])
+
+    @cached_property
+    def _per_layer(self) -> Tensors:
+        params = (p for p in self.params if p.role in ("per_layer_projection", "per_layer_norm"))
+        return {param.role: self.rows(param, 0, param.shape[0]) for param in params}
+
+    def look_up(self, role: str, ids: torch.Tensor) -> torch.Tensor:
+        """Some rows of one of the source's tables."""
+        table = next(param for param in self.params if param.role == role)
+        return torch.cat([self.rows(table, row, row + 1) for row in ids.tolist()])
+
+    def finish(self, number: int, tensors: Tensors, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Adds a layer's own embedding to the stream and scales it, in the models that do."""
+        if batch.layer_inputs is not None:
+            gates = self._activation(number, self.linear(tensors, "per_layer_gate", x))
+            own = self.linear(tensors, "per_layer_out", gates * batch.layer_inputs[:, :, number])
+            x = x + self.norm(tensors, "per_layer_post_norm", own)
+        return x * tensors["layer_scale"] if "layer_scale" in tensors else x
+
+    def _activation(self, number: int, x: torch.Tensor) -> torch.Tensor:
+        if (kind := self.transformer.layers[number].mlp.activation) == "silu":
+            return functional.silu(x)
+        return functional.gelu(x, approximate="none" if kind == "gelu" else "tanh")
 
     def mlp_input(self, number: int, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
         """Which state the MLP reads: that before attention was added, or after."""
@@ -171,11 +168,7 @@ class Forward:
         """The input of `down`, from that of `up`."""
         mlp = self.transformer.layers[number].mlp
         y = self.linear(tensors, "up", x)
-        gate = y[..., : mlp.intermediate]
-        if mlp.activation == "silu":
-            gate = functional.silu(gate)
-        else:
-            gate = functional.gelu(gate, approximate="none" if mlp.activation == "gelu" else "tanh")
+        gate = self._activation(number, y[..., : mlp.intermediate])
         return gate.mul_(y[..., mlp.intermediate :]) if mlp.gated else gate
 
     def routes(
@@ -213,10 +206,13 @@ class Forward:
         return mixed.view_as(x)
 
     def steps(
-        self, number: int, tensors: Tensors, x: torch.Tensor, cache: KvCache | None = None
+        self, number: int, tensors: Tensors, x: torch.Tensor, batch: Batch
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """Run a layer. Returns the outputs of `out` and `down`, each with the state after it."""
-        out = self.linear(tensors, "out", self.attend(number, tensors, x, cache))
+        out = self.linear(tensors, "out", self.mix(number, tensors, x, batch))
         middle = x + self.added(number, tensors, "out", out)
         down = self.mlp(number, tensors, self.mlp_input(number, x, middle))
-        return out, middle, down, middle + self.added(number, tensors, "down", down)
+        end = self.finish(
+            number, tensors, middle + self.added(number, tensors, "down", down), batch
+        )
+        return out, middle, down, end

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import torch
 
-from modelkiln.quantization.calibrated.forward import POST_NORMS, Forward, Tensors
+from modelkiln.families.layer import BY_HEAD, Attention, GatedDelta, ShortConv
+from modelkiln.quantization.calibrated.forward import POST_NORMS, Forward
 from modelkiln.quantization.calibrated.gptq import Gptq, QuantizedMatrix
 from modelkiln.quantization.calibrated.hessian import Hessian
+from modelkiln.quantization.calibrated.mixers import Batch, Tensors
 from modelkiln.quantization.calibrated.smoothing import smoothing_scales
 from modelkiln.reference.layerwise import times
 from modelkiln.weights.formats import Format
@@ -21,11 +23,15 @@ States = list[torch.Tensor]
 """Hidden states, as batches of sequences."""
 Both = tuple[States, States]
 """The states of the exact model, and those of the quantized one."""
+Batches = tuple[list[Batch], list[Batch]]
+"""What else the layers read of each batch, in each of the two models."""
 _DAMPING = 0.5
 """The damping, times sqrt(columns / tokens). GPTQ's usual 0.01 overfits a few thousand tokens."""
 _CORRECTION = 0.5
 """How far a matrix moves towards cancelling the errors before it. All the way overfits."""
 _NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}
+_GIVERS = {Attention: "qkv", ShortConv: "conv", GatedDelta: "gate_norm"}
+"""The part of each mixer whose last rows are factors of its output's columns."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +55,22 @@ class LayerQuantizer:
         self.matrices: dict[str, QuantizedMatrix] = {}
         self.factors: dict[str, torch.Tensor] = {}
 
-    def run(self, exact: States, rough: States) -> QuantizedLayer:
+    def run(self, exact: States, rough: States, batches: Batches) -> QuantizedLayer:
         forward, number, tensors = self.forward, self.number, self.tensors
-        steps = [forward.steps(number, tensors, x) for x in exact]
-        outs, middles, downs, ends = (list(batches) for batches in zip(*steps, strict=True))
+        steps = [
+            forward.steps(number, tensors, *own) for own in zip(exact, batches[0], strict=True)
+        ]
+        outs, middles, downs, ends = (list(each) for each in zip(*steps, strict=True))
         # The next norm divides each token by its size, so its errors count relative to that.
         sizes = [x.norm(dim=2, keepdim=True).clamp(min=1e-6) for x in ends]
 
         self._quantize_input("qkv", exact, rough)
-        inputs = [forward.attend(number, tensors, x) for x in rough]
+        inputs = [forward.mix(number, tensors, *own) for own in zip(rough, batches[1], strict=True)]
         after = self._quantize_output("out", inputs, outs, exact, rough, sizes)
         after = self._mlp(middles, after, (exact, rough), downs, sizes)
+        after = [
+            forward.finish(number, tensors, *own) for own in zip(after, batches[1], strict=True)
+        ]
         self._fold_scales()
         vectors = {name: tensor for name, tensor in tensors.items() if name not in self.matrices}
         return QuantizedLayer(vectors, self.matrices, self.factors, ends, after)
@@ -100,13 +111,24 @@ class LayerQuantizer:
         outputs = (forward.added(self.number, tensors, role, y) for y in products)
         return [state + output for state, output in zip(rough, outputs, strict=True)]
 
-    def _by_value_head(self, columns: torch.Tensor) -> torch.Tensor:
-        return columns.view(self.shape.attention.kv_heads, -1, self.shape.attention.head_dim)
+    def _by_giver(self, columns: torch.Tensor) -> torch.Tensor:
+        """The columns of `out`, with those that have one factor along the middle axis."""
+        if isinstance(mixer := self.shape.mixer, Attention):
+            return columns.view(mixer.kv_heads, -1, mixer.head_dim)
+        return columns.view(
+            1, -1, mixer.value_dim if isinstance(mixer, GatedDelta) else mixer.width
+        )
 
     def _shared(self, columns: torch.Tensor) -> torch.Tensor:
-        """Average the columns of the query heads that share a value head, and so its scales."""
-        heads = self._by_value_head(columns)
+        """Average the columns of heads that share their values or their norm, and so a scale."""
+        heads = self._by_giver(columns)
         return heads.mean(1, keepdim=True).expand_as(heads).flatten()
+
+    def _can_smooth(self, role: str) -> bool:
+        """No factor passes through an activation, or through a norm without gains."""
+        if role == "out":
+            return not (isinstance(self.shape.mixer, Attention) and self.shape.mixer.value_norm)
+        return role != "down" or self.shape.mlp.gated
 
     def _round(self, role: str, hessian: Hessian, products: torch.Tensor) -> None:
         rounded, factors = self._rounded(role, self.tensors[role], hessian, products)
@@ -122,18 +144,22 @@ class LayerQuantizer:
         damping = _DAMPING * math.sqrt(len(damped) / max(hessian.count, 1))
         energies += damping * (energies + energies.median()) + 1e-6 * energies.mean() + 1e-20
         factors = torch.ones_like(energies)
-        if role != "down" or self.shape.mlp.gated:  # no factor passes through an activation
+        if self._can_smooth(role):
             shared = self._shared if role == "out" else torch.clone
             factors = smoothing_scales(weights, energies, hessian.peaks, form, shared)
         gptq = Gptq(damped.mul_(factors).mul_(factors[:, None]))
         del damped, energies
+        for side in self.tensors.keys() & BY_HEAD if role == "qkv" else ():  # which read the same
+            self.matrices[side] = gptq.round(self.tensors[side] / factors, self.forms[side])
+            self.tensors[side] = self.matrices[side].values().mul_(factors)
         aim = gptq.solve(products * factors).mul_(_CORRECTION).addcdiv_(weights, factors)
         return gptq.round(aim, form), factors
 
     def _fold_scales(self) -> None:
         """Multiply whatever gives a matrix its inputs by what its columns were divided by."""
         givers = {_NORMS[role]: self.factors[role] for role in _NORMS}
-        givers["qkv"] = self._by_value_head(self.factors["out"])[:, 0].flatten()
+        giver = _GIVERS[type(self.shape.mixer)]
+        givers[giver] = self._by_giver(self.factors["out"])[:, 0].flatten()
         givers["up"] = self.factors["down"]
         for role, factors in givers.items():
             if role in self.matrices:
@@ -141,6 +167,6 @@ class LayerQuantizer:
                 scales = self.matrices[role].scales.unflatten(0, (*factors.shape[:-1], -1))
                 scales[..., -factors.shape[-1] :, :] *= factors[..., None]
             else:
-                self.tensors[role] *= factors
+                self.tensors[role] *= factors.view(-1, *[1] * (self.tensors[role].ndim - 1))
             if f"{role}.bias" in self.tensors:
                 self.tensors[f"{role}.bias"][-len(factors) :] *= factors

@@ -12,16 +12,23 @@ from modelkiln._util.tensors import Tensor
 from modelkiln._util.text import size
 from modelkiln.errors import KilnError
 from modelkiln.families import Param, Transformer
-from modelkiln.families.layer import SPLIT
+from modelkiln.families.layer import BY_HEAD
 from modelkiln.quantization.calibrated import cost, self_generation
 from modelkiln.quantization.calibrated.experts import ExpertQuantizer
-from modelkiln.quantization.calibrated.forward import MATRICES, Forward, Tensors, key
+from modelkiln.quantization.calibrated.forward import (
+    MATRICES,
+    ROUNDED_PLAINLY,
+    STACKED,
+    Forward,
+    key,
+)
 from modelkiln.quantization.calibrated.gptq import Gptq, QuantizedMatrix
-from modelkiln.quantization.calibrated.layers import LayerQuantizer, States
+from modelkiln.quantization.calibrated.layers import Batches, LayerQuantizer, States
+from modelkiln.quantization.calibrated.mixers import Batch, Tensors
 from modelkiln.quantization.calibrated.progress import Progress
 from modelkiln.quantization.calibrated.rotation import Rotation, can_rotate
 from modelkiln.quantization.calibrated.tied_embedding import survey
-from modelkiln.quantization.plain import write_rows
+from modelkiln.quantization.plain import write_rounded, write_rows
 from modelkiln.reference.layerwise import TABLE_ROWS, start_torch, stored_reader, times
 from modelkiln.settings import Settings
 from modelkiln.weights.change_of_basis import ChangeOfBasis
@@ -64,6 +71,7 @@ class Calibration:
         self.transformer, self.quantization, self.folder = transformer, quantization, folder
         self.kernels = Kernels(settings.cache)
         mapped = {item.param.name: item for item in map_checkpoint(transformer, tensors)}
+        self._mapped, self._settings = mapped, settings
         device = start_torch(settings.thread_count)
         self.forward = Forward(
             transformer, lambda p, *rows: self._read(mapped[p.name], *rows), device
@@ -96,9 +104,12 @@ class Calibration:
 
         rotation, last = self._choose_rotation(texts, label, progress)
         self._write_vectors(None, rotation.final)
+        self._write_plainly()
         exact, rough = self._first_states(rotation, batches, last, progress)
+        beside = [forward.batch(ids) for ids in batches]
+        both = beside, [Batch(batch.layer_inputs) for batch in beside]
         for number in range(len(transformer.layers)):
-            exact, rough = self._layer(number, rotation, exact, rough)
+            exact, rough = self._layer(number, rotation, exact, rough, both)
             progress.advance("layers", 1 / len(transformer.layers))
         if head := forward.tables.get("head"):
             last = torch.cat([x.flatten(0, 1) for x in rough])
@@ -107,6 +118,11 @@ class Calibration:
         if not transformer.has_experts:
             changes = {key: tensor.cpu().numpy() for key, tensor in rotation.changes.items()}
             ChangeOfBasis(changes).save(self.folder)
+
+    def _write_plainly(self) -> None:
+        """Write the parts that give each layer its own embedding, which no basis changes."""
+        own = [item for item in self._mapped.values() if item.param.role in ROUNDED_PLAINLY]
+        write_rounded(self.writer, own, self.quantization, self._settings)
 
     def _choose_rotation(
         self, texts: list[torch.Tensor], label: str, progress: Progress
@@ -174,16 +190,15 @@ class Calibration:
         return torch.cat(kept, 1)
 
     def _layer(
-        self, number: int, rotation: Rotation, exact: States, rough: States
+        self, number: int, rotation: Rotation, exact: States, rough: States, batches: Batches
     ) -> tuple[States, States]:
         params = {key(p): p for p in self.forward.params if p.layer == number}
-        stored = {
-            role: [params[r] for r in ((role,) if role in params else SPLIT)] for role in MATRICES
-        }
+        stored = {role: [params[role]] for role in (*MATRICES, *BY_HEAD) if role in params}
+        stored["qkv"] = [params[role] for role in STACKED if role in params]
         forms = {role: format_of(parts[0], self.quantization) for role, parts in stored.items()}
         tensors = rotation.layer(number, self.forward.read(number))
         quantizer = ExpertQuantizer if "router" in tensors else LayerQuantizer
-        done = quantizer(self.forward, number, tensors, forms).run(exact, rough)
+        done = quantizer(self.forward, number, tensors, forms).run(exact, rough, batches)
         rotation.changes |= {f"{number}.{role}.smoothing": f for role, f in done.smoothing.items()}
         self._write_vectors(number, done.vectors)
         for role, rounded in done.matrices.items():
@@ -195,7 +210,7 @@ class Calibration:
 
     def _write_vectors(self, layer: int | None, vectors: Tensors) -> None:
         for param in self.forward.params:
-            if param.layer == layer and key(param) in vectors:
+            if param.layer == layer and key(param) in vectors and param.role not in ROUNDED_PLAINLY:
                 form, values = format_of(param, self.quantization), vectors[key(param)].cpu()
                 arrays = (values.to(getattr(torch, form.dtype)).numpy(),)
                 write_rows(self.writer, param, form, 0, arrays)

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 import torch
 
 from modelkiln.families import Transformer
-from modelkiln.quantization.calibrated.forward import POST_NORMS, Tensors
+from modelkiln.families.layer import BY_HEAD
+from modelkiln.quantization.calibrated.forward import POST_NORMS
+from modelkiln.quantization.calibrated.mixers import Tensors
 from modelkiln.reference.layerwise import times
 
 _READERS = {"attention_norm": "qkv", "mlp_norm": "up"}
@@ -106,9 +108,8 @@ class Rotation:
                 self.changes[f"{number}.{role}.bias"] = tensors[f"{norm}.bias"].clone()
                 tensors[f"{role}.bias"] += tensors[role] @ tensors[f"{norm}.bias"]
                 tensors[f"{norm}.bias"].zero_()
-            tensors[role] = self.states(tensors[role] * tensors[norm])
-            if role == "up" and "router" in tensors:
-                tensors["router"] = self.states(tensors["router"] * tensors[norm])
+            for reader in tensors.keys() & {role, *(BY_HEAD if role == "qkv" else ["router"])}:
+                tensors[reader] = self.states(tensors[reader] * tensors[norm])
             tensors[norm].fill_(1)
         for role in POST_NORMS:
             each = tensors[role].split(self._transformer.hidden)  # one, or one for each expert
@@ -118,7 +119,9 @@ class Rotation:
         return tensors
 
     def _rotate_values(self, number: int, tensors: Tensors) -> None:
-        shape = self._transformer.layers[number].attention
+        shape = self._transformer.attentions.get(number)
+        if not (shape and shape.passes_rotation):
+            return
         turn = random_rotation(shape.head_dim, tensors["out"].device)
         self.changes[f"values.{shape.head_dim}"] = turn
         for name in tensors.keys() & {"qkv", "qkv.bias"}:

@@ -1,5 +1,7 @@
 """Has the source model write text of its own, from seeded first tokens."""
 
+from dataclasses import replace
+
 import torch
 
 from modelkiln.families import Param
@@ -8,9 +10,8 @@ from modelkiln.quantization.calibrated.forward import (
     MATRICES,
     Forward,
     Int8Matrix,
-    KvCache,
-    Tensors,
 )
+from modelkiln.quantization.calibrated.mixers import Tensors
 from modelkiln.quantization.calibrated.progress import Progress
 from modelkiln.reference.layerwise import TABLE_ROWS
 
@@ -41,12 +42,13 @@ def write(
     ids, draws = ids.to(device), torch.rand(ids.shape, generator=random).to(device)
     size = writing_batch(transformer)
     for batch, chances in zip(ids.split(size), draws.split(size), strict=True):
-        shapes = (layer.attention for layer in transformer.layers)
-        caches = [draws.new_empty(2, len(batch), a.kv_heads, length, a.head_dim) for a in shapes]
+        past: Tensors = {}
         for at in range(length - 1):
-            x = forward.embed(outer, batch[:, at : at + 1], at)
+            new = batch[:, at : at + 1]
+            x = forward.embed(outer, new, at)
+            beside = replace(forward.batch(new), past=past, position=at, length=length)
             for number, tensors in enumerate(layers):
-                x = forward.steps(number, tensors, x, KvCache(caches[number], at))[-1]
+                x = forward.steps(number, tensors, x, beside)[-1]
             if at >= len(prefix):
                 last = forward.norm(outer, "final_norm", x[:, 0])
                 logits = forward.final_logits(forward.linear(outer, forward.head.role, last))

@@ -49,21 +49,24 @@ def _stretches(factors: torch.Tensor, first: torch.Tensor, middle: torch.Tensor)
 
 
 def survey(forward: Forward, ids: torch.Tensor, progress: Progress) -> Survey:
-    table, final = forward.head, forward.read(None)
+    final = forward.read(None)
     factors = final["final_norm"] / final["final_norm"].abs().median()
     wanted, places = ids.unique(return_inverse=True)
-    rows = torch.cat([forward.rows(table, row, row + 1) for row in wanted.tolist()])
-    states = forward.embed({"embed": rows}, places)
-    middle = forward.mlp_input(0, states, forward.steps(0, forward.read(0), states)[1])
+    states = forward.embed({"embed": forward.look_up("embed", wanted)}, places)
+    first = forward.steps(0, forward.read(0), states, forward.batch(ids))
+    middle = forward.mlp_input(0, states, first[1])
+    batches = [forward.batch(own) for own in ids.split(4)]
     stretches = _stretches(factors, states, middle)
     trials = [states[_TRIAL] * factors] * len(stretches)
+    tried = [forward.batch(ids[_TRIAL]) for _ in stretches]
     for number in range(len(forward.transformer.layers)):
         tensors = forward.read(number)
         trials = [
-            forward.steps(number, tensors if number else stretch.first_layer(tensors), x)[-1]
-            for stretch, x in zip(stretches, trials, strict=True)
+            forward.steps(number, tensors if number else stretch.first_layer(tensors), x, batch)[-1]
+            for stretch, x, batch in zip(stretches, trials, tried, strict=True)
         ]
-        states = torch.cat([forward.steps(number, tensors, x)[-1] for x in states.split(4)])
+        pairs = zip(states.split(4), batches, strict=True)
+        states = torch.cat([forward.steps(number, tensors, *own)[-1] for own in pairs])
         progress.advance("survey", 1 / len(forward.transformer.layers))
     exact = _log_probabilities(forward, states[_TRIAL])
     gaps = ((exact.exp() * (exact - _log_probabilities(forward, x))).sum(-1) for x in trials)
