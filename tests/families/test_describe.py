@@ -186,7 +186,8 @@ def test_configs_of_transformers_4_and_5_describe_the_same_model():
         (NEOX | {"attention_bias": False}, "attention_bias"),
         ({"rope_scaling": {"type": "llama3"}}, "incomplete llama3"),
         ({"attention_bias": True}, "biases"),
-        ({"model_type": "mamba"}, "KILN_MLC_PYTHON"),
+        ({"model_type": "mixtral"}, "KILN_MLC_PYTHON"),
+        ({"model_type": "mamba"}, "which neither modelkiln nor mlc-llm builds"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(change, cause):

@@ -21,7 +21,7 @@ from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.weights.design import own_design
 from support import DATA, task, write_manifest
 from support.delivery import plan, this_toolchain
-from support.models import case, edit_json, write_model
+from support.models import NEWEST, case, edit_json, write_model
 
 PINNED = json.loads((DATA / "keys.json").read_text())
 BUILDER = (DATA / "toolchain.json").read_text()
@@ -104,7 +104,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.model_validate_json(BUILDER).model_copy(
-        update={"compiler_revision": 7, "revisions": {"source": 3, "calibrated": 2}}
+        update={"compiler_revision": 7, "revisions": {"source": 3, "calibrated": 2, "windows": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
@@ -127,6 +127,7 @@ def test_an_upgrade_recompiles_our_libraries_and_keeps_plain_weights(keys_of):
         ("families.gemma2.REVISION", {"gemma2"}, {"build", "weights", "libraries"}),
         ("families.llama.REVISION", {"llama3", "calibrated"}, {"build", "weights", "libraries"}),
         ("quantization.calibrated.Calibrated.revision", {"calibrated"}, {"build", "weights"}),
+        ("backends.native.installation.WINDOWS_REVISION", {"gemma2"}, {"build", "libraries"}),
         ("source.REVISION", set(FOUR), {"build"}),
         ("quantization.plain.Plain.revision", {"gemma2", "llama3"}, {"build", "weights"}),
     ],
@@ -136,6 +137,7 @@ def test_a_revision_rebuilds_its_own_family_or_method_and_no_other(
 ):
     monkeypatch.setattr("modelkiln.source.REVISION", 1)
     monkeypatch.setattr("modelkiln.quantization.Calibrated.revision", 1)
+    monkeypatch.setattr("modelkiln.backends.native.installation.WINDOWS_REVISION", 1)
     monkeypatch.setattr(f"modelkiln.{mended}", 100)
     released = Toolchain.model_validate_json(BUILDER)
     builder = released.model_copy(update={"revisions": this_toolchain().revisions})
@@ -170,15 +172,16 @@ def variations(value):
             yield name, changed
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "lfm2", "qwen3_5_text"])
 def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(name):
     """A new field fails here until it is in the key, or is named as one that may stay out."""
-    design = own_design(case(name)["config"], "q4f16_1", {}, None)
+    design = own_design(NEWEST.get(name) or case(name)["config"], "q4f16_1", {}, None)
     shape, varied = keys.shape_of_design(design, {}), list(variations(design))
     assert {"Rope.theta", "Part.wide", "Mlp.gated", "Limits.context"} < dict(varied).keys()
     unseen = {name for name, other in varied if keys.shape_of_design(other, {}) == shape}
     assert unseen == {
         "Part.fused",
+        "Part.adds_exactly",
         *(f"Transformer.{f}" for f in ("default_chunk", "only_ours", "left_out")),
     }
 
@@ -194,5 +197,6 @@ def test_a_librarys_key_holds_a_towers_fields_too(monkeypatch):
     }
     assert unseen == {
         "Part.fused",
+        "Part.adds_exactly",
         *(f"Tower.{f}" for f in ("default_chunk", "only_ours", "left_out")),
     }

@@ -25,6 +25,7 @@ def foreseen(path):
     [
         ({"quantization": "q4f16_2"}, {}, "q0f32. The format q4f16_2 needs mlc-llm"),
         ({}, {"model_type": "olmo"}, "xlm-roberta. The model_type 'olmo' needs mlc-llm"),
+        ({}, {"model_type": "qwen4"}, "'qwen4', which neither modelkiln nor mlc-llm builds. Use a"),
         ({"targets": MLC}, {}, f"The mlc compiler, for {CUDA}, needs mlc-llm"),
         (SHARDED, {}, "cannot honour tensor_parallel_shards"),
         ({"targets": {"target": CPU, "builder": "orin"}}, {}, "has no builder 'orin'"),

@@ -16,10 +16,11 @@ from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.weights.formats import QUANTIZATIONS
 from support import kiln
-from support.models import CASES, converted, edit_tensors, shard_bytes, write_model
-from support.reference import SEQUENCES, logits, measure, source_model
+from support.models import CASES, NEWEST, converted, edit_tensors, shard_bytes, write_model
+from support.reference import logits, measure, source_model
 
 SAMPLE = np.random.default_rng(1).integers(0, 512, (8, 120)).tolist()
+FAMILIES = [*CASES, *NEWEST]
 
 
 def calibration(source, output, quantization="q4f16_ft"):
@@ -31,7 +32,7 @@ def calibration(source, output, quantization="q4f16_ft"):
 
 # A family decides the walk through the layers, and a format the rounding, each without the other.
 @pytest.mark.parametrize(
-    ("name", "quantization"), list(zip(CASES, itertools.cycle(Calibrated.quantizations)))
+    ("name", "quantization"), list(zip(FAMILIES, itertools.cycle(Calibrated.quantizations)))
 )
 def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, quantization):
     source, plain, better = write_model(tmp_path / "source", name), tmp_path / "a", tmp_path / "b"
@@ -39,26 +40,27 @@ def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, 
     calibration(source, better, quantization).run(CalibrationSet(SAMPLE, 256, (1,), 500))
     assert (better / "tensor-cache.json").read_bytes() == (plain / "tensor-cache.json").read_bytes()
     share = measure(source, design, better)["kl"] / measure(source, design, plain)["kl"]
-    assert share < (0.8 if name == "qwen3" else 0.75)
+    assert share < {"qwen3": 0.8, "qwen3_5_text": 0.9}.get(name, 0.75)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_change_of_basis_leaves_the_logits_of_transformers(tmp_path, name):
     """A tied table is taken twice here, so that nothing is stretched."""
     source = write_model(tmp_path / "source", name)
     forward = calibration(source, tmp_path / "out").forward
     final = forward.read(None)
     rotate = can_rotate(forward.transformer, final)
-    assert rotate == ("gemma" not in name)
+    assert rotate == ("gemma" not in name and name != "lfm3")
     rotation = Rotation(forward.transformer, final, rotate=rotate)
     tables = {role: forward.rows(param, 0, 10**6) for role, param in forward.tables.items()}
     inputs = {role: rotation.table(rows, is_head=False) for role, rows in tables.items()}
-    x = forward.embed(inputs, torch.tensor(SEQUENCES[:1]))
+    ids = torch.tensor([SAMPLE[0]])
+    x, batch = forward.embed(inputs, ids), forward.batch(ids)
     for number in range(len(forward.transformer.layers)):
-        x = forward.steps(number, rotation.layer(number, forward.read(number)), x)[-1]
+        x = forward.steps(number, rotation.layer(number, forward.read(number)), x, batch)[-1]
     head = rotation.table(tables[forward.head.role], is_head=True)
     ours = forward.final_logits(forward.norm(rotation.final, "final_norm", x[0]) @ head.T)
-    theirs = logits(source_model(source), SEQUENCES[0])
+    theirs = logits(source_model(source), SAMPLE[0])
     assert np.abs(ours.numpy() - theirs).max() < 1e-3
 
 
@@ -84,7 +86,7 @@ def test_a_stretch_that_costs_too_much_is_not_made(tmp_path, monkeypatch, caplog
     assert "so it is not" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gpt2", "granite"])
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "granite", *NEWEST])
 def test_the_model_writes_what_it_finds_likely(tmp_path, name):
     source = write_model(tmp_path / "source", name)
     forward = calibration(source, tmp_path / "out").forward

@@ -8,7 +8,7 @@ import sentencepiece
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from modelkiln.kit.models import noise, tensors_for
+from modelkiln.kit.models import MODELS, noise, tensors_for
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization.plain import convert
 from modelkiln.reference import texts
@@ -21,6 +21,17 @@ from support import DATA, open_store
 
 CASES = sorted(path.stem for path in DATA.glob("conformance/[a-z]*.json"))
 SMOLLM = "HF://HuggingFaceTB/SmolLM2-135M-Instruct"
+_SIZES = {"hidden_size": 64, "intermediate_size": 128, "block_auto_adjust_ff_dim": False}
+NEWEST = {
+    "qwen3_5_text": MODELS["qwen3_5_text-q0f16"][0]
+    | {"intermediate_size": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 64},
+    "lfm2": MODELS["lfm2-q0f16"][0] | _SIZES | {"num_attention_heads": 1},
+    "lfm3": MODELS["lfm3-q0f16"][0] | {"intermediate_size": 128, "head_dim": 64},
+    "ministral3": MODELS["ministral3-q0f16"][0] | {"intermediate_size": 128},
+    "gemma4_text": MODELS["gemma4_text-q0f16"][0]
+    | {"intermediate_size": 128, "head_dim": 64, "hidden_size_per_layer_input": 64},
+}
+"""The families without a conformance case: the kit's models, in sizes that every format takes."""
 
 
 def case(name):
@@ -48,9 +59,9 @@ def write_tokenizer(folder, special=("<unk>", "<s>", "</s>", "<|im_start|>", "<|
 def write_model(folder, name="llama3", *, tokenizer=True, **changes):
     """A conformance case or, given changes to its config, a model like it."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = case(name)["config"] | changes
+    config = (NEWEST.get(name) or case(name)["config"]) | changes
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = tensors_for(config) if changes else case_tensors(name)
+    tensors = tensors_for(config) if changes or name in NEWEST else case_tensors(name)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     if tokenizer:
         write_tokenizer(folder)

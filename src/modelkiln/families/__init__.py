@@ -11,15 +11,20 @@ from modelkiln.families import (
     config_keys,
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
     gpt_neox,
     granite,
     idefics3,
+    lfm2,
+    lfm3,
     llama,
+    ministral3,
     mistral,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -39,6 +44,8 @@ __all__ = [
     "describe",
     "describe_tower",
     "embedding_rows",
+    "lacking_towers",
+    "require_known",
     "task_of",
     "warning",
 ]
@@ -46,13 +53,21 @@ __all__ = [
 FAMILIES: dict[str, Family] = {
     "llama": llama,
     "mistral": mistral,
+    "ministral3": ministral3,
+    "mistral3": ministral3,
     "smollm3": smollm3,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_text": qwen3_5,
     "gemma2": gemma2,
     "gemma3": gemma3,
     "gemma3_text": gemma3,
+    "gemma4": gemma4,
+    "gemma4_text": gemma4,
+    "lfm2": lfm2,
+    "lfm3": lfm3,
     "phi3": phi3,
     "granite": granite,
     "granitemoehybrid": granite,
@@ -70,10 +85,26 @@ _TOWERS = {
     "gemma3": gemma3.describe_tower,
 }
 _TEXT_UNLESS_ASKED = ("gemma3",)
+_INPUTS = {"vision_config": "images", "audio_config": "audio"}
+_IN_MLC = """
+    baichuan chatglm cohere deepseek deepseek_v2 deepseek_v3 eagle gemma gpt_bigcode gptj internlm
+    internlm2 llama4 llava medusa minicpm mixtral nemotron olmo olmo2 orion phi phi3_v qwen
+    qwen2_moe rwkv5 rwkv6 stablelm starcoder2
+"""
+"""The other model types that mlc-llm has, at its commit 79d603f0."""
 
 
 def covers(config: Mapping[str, Any]) -> bool:
     return str(config.get("model_type")) in FAMILIES
+
+
+def require_known(config: Mapping[str, Any] | None) -> None:
+    """Refuse a model_type for which installing mlc-llm would be no help."""
+    if config and not covers(config) and config.get("model_type") not in _IN_MLC.split():
+        raise InputError(
+            f"config.json has the model_type {config.get('model_type')!r}, which neither modelkiln "
+            f"nor mlc-llm builds. Use a model of one of these types: {', '.join(FAMILIES)}."
+        )
 
 
 def beyond_ours(config: Mapping[str, Any] | None, quantization: str) -> str:
@@ -85,6 +116,7 @@ def beyond_ours(config: Mapping[str, Any] | None, quantization: str) -> str:
 
 
 def describe(config: Mapping[str, Any]) -> Transformer:
+    require_known(config)
     if not covers(config):
         raise InputError(
             f"config.json has the model_type {config.get('model_type')!r}, and modelkiln's own "
@@ -97,6 +129,11 @@ def describe(config: Mapping[str, Any]) -> Transformer:
 
 def _as_embedder(decoder: Transformer) -> Transformer:
     """A decoder whose last states are pooled, so that it needs no output layer."""
+    if decoder.recurrents or decoder.per_layer_width:
+        raise InputError(
+            f"modules.json makes this {decoder.model_type} an embedder, and modelkiln builds that "
+            "family only to chat. Use an embedder of another family."
+        )
     parts = dict(decoder.parts)
     parts.pop("head", None)
     return replace(decoder, task="embedding", parts=parts, left_out=(*decoder.left_out, "lm_head"))
@@ -118,6 +155,17 @@ def describe_tower(config: Mapping[str, Any], vision: bool | None) -> Tower | No
         )
     wanted = model_type not in _TEXT_UNLESS_ASKED if vision is None else vision
     return _TOWERS[model_type](config) if has_tower and wanted else None
+
+
+def lacking_towers(config: Mapping[str, Any]) -> str | None:
+    """A warning that a checkpoint's towers, which modelkiln does not build, are left out."""
+    takes = [name for key, name in _INPUTS.items() if config.get(key)]
+    if not takes or not covers(config) or config["model_type"] in _TOWERS:
+        return None
+    return (
+        f"The source also takes {' and '.join(takes)}, and modelkiln has no tower for a "
+        f"{config['model_type']}. This is its text model alone."
+    )
 
 
 def warning(config: Mapping[str, Any]) -> str | None:

@@ -93,6 +93,39 @@ _GRANITE = {
     "residual_multiplier": 0.263,
     "logits_scaling": 4,
 }
+_MINISTRAL = {
+    "head_dim": 64,
+    "rope_parameters": _YARN
+    | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5},
+}
+_LFM2 = {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 24, "norm_eps": 1e-6}
+_LFM3 = {
+    "layer_types": ["sliding_attention", "conv", "full_attention"],
+    "sliding_window": WINDOW,
+    "head_dim": 32,
+    "norm_eps": 1e-6,
+}
+_QWEN3_5 = {
+    "head_dim": 64,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+}
+_GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 512,
+    "final_logit_softcapping": 30.0,
+}
 _GPT2 = {"n_embd": 128, "n_inner": 200, "n_head": 2, "n_layer": 2, "n_positions": 512}
 _PHI = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 128}
 
@@ -139,6 +172,11 @@ MODELS = {
         ("q0f16", _sized("gemma3_text", 64, 72, heads=2, layers=2, **_GEMMA3)),
         ("q4f16_1", _sized("qwen3_moe", 64, 72, heads=1, layers=1, **_MOE)),
         ("q0f16", _sized("granitemoehybrid", 64, 72, heads=1, layers=2, **_GRANITE)),
+        ("q0f16", _sized("ministral3", 64, 72, heads=2, layers=1, **_MINISTRAL)),
+        ("q0f16", _sized("lfm2", 72, 100, heads=3, layers=3, **_LFM2)),
+        ("q0f16", _sized("lfm3", 64, 72, heads=2, layers=3, **_LFM3)),
+        ("q0f16", _sized("qwen3_5_text", 64, 72, heads=2, layers=3, **_QWEN3_5)),
+        ("q0f16", _sized("gemma4_text", 64, 72, heads=2, layers=4, **_GEMMA4)),
         ("q4f16_1", _encoder("bert", 64, 128, heads=2)),
         ("q0f16", _encoder("xlm-roberta", 72, 200, heads=3, type_vocab_size=1, **_SCORER)),
         ("q0f16", _sized("gemma2", 64, 72, heads=2, layers=2, **_SMALL_GEMMA)),
@@ -151,6 +189,10 @@ MODELS = {
 WITH_ADAPTERS = ("qwen2-q4f16_ft", "gpt_neox-q4f32_1")
 _RANKS = {"narrow": (4, 0, 16), "wide": (72, 24)}
 """Each adapter's ranks, which the modules take in turn."""
+
+
+_MEANS = {"decay_rate": -3.0, "conv": 0.4}
+"""Those of the random weights with which a state lasts for some tens of tokens, and counts."""
 
 
 def design_of(name: str) -> Design:
@@ -180,11 +222,18 @@ def noise(name: str, shape: tuple[int, ...], mean: float = 0.0) -> Array:
 
 def tensors_for(config: dict[str, Any]) -> dict[str, Array]:
     """Weights for any config, under the names that our description of its family gives."""
-    tensors, params = {}, families.describe(config).params()
-    if tower := families.describe_tower(config, "vision_config" in config):
+    transformer = families.describe(config)
+    tensors, params = {}, transformer.params()
+    if tower := families.describe_tower(config, bool(config.get("vision_config"))):
         params += tower.params()
     for param in params:
-        mean = param.kind == "weight" and param.role.endswith("norm") and not param.part.plus_one
+        is_gain = param.kind == "weight" and param.role.endswith(("norm", "scale"))
+        mean = _MEANS.get(param.role, is_gain and not param.part.plus_one)
+        if (
+            param.role == "key_norm"
+            and (layer := transformer.attentions[param.layer or 0]).scale == 1
+        ):
+            mean = layer.head_dim**-0.5  # Gemma 4 has the scores' scale in these gains
         for name, rows in param.sources.items():
             shape = (rows, *param.shape[1:])
             if tower and (param.role, param.kind) == ("patches", "weight"):

@@ -23,6 +23,8 @@ class MlcConverter(Converter):
         return str(self.source.config.get("model_type"))
 
     def _installed(self, found: Mlc | None) -> Mlc:
+        if found is None:
+            families.require_known(self.source.config)
         return refusals.require_installed(
             found, families.beyond_ours(self.source.config, self.quantization)
         )

@@ -54,6 +54,7 @@ def require_library(
     config: dict[str, Any] | None, quantization: str, overrides: dict[str, int], target: Target
 ) -> None:
     """Refuse a library that our compiler would fail at, or whose overrides it would leave out."""
+    families.require_known(config)
     if not covers(config, quantization):
         raise InputError(
             f"{families.beyond_ours(config, quantization)} needs the mlc compiler, and {target} "

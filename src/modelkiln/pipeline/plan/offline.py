@@ -159,9 +159,13 @@ def require_measuring(spec: BuildSpec, settings: Settings) -> None:
         )
 
 
+def _may_have_mlc(settings: Settings) -> bool:
+    return bool(settings.mlc_python or settings.worker_image)
+
+
 def _require_mlc(what: str, settings: Settings) -> None:
     """Refuse what needs mlc-llm where no builder can have it. An image may."""
-    if not (settings.mlc_python or settings.worker_image):
+    if not _may_have_mlc(settings):
         raise InputError(f"{what} needs mlc-llm. Set KILN_MLC_PYTHON, or KILN_WORKER_IMAGE.")
 
 
@@ -170,6 +174,8 @@ def _require_converter(spec: BuildSpec, config: _Config, settings: Settings) -> 
     if not native.covers(config, spec.quantization):
         if spec.adapter:
             raise cannot_merge(spec.quantization)
+        if not _may_have_mlc(settings):  # one that is there may be newer, and is asked
+            families.require_known(config)
         _require_mlc(families.beyond_ours(config, spec.quantization), settings)
         mlc.require_convertible(spec, (config or {}).get("model_type", spec.model_id))
     elif config:
