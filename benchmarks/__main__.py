@@ -29,6 +29,7 @@ PARTS = {
     "cases": cases.run,
     "gpu": decoding.on_a_gpu,
     "decode": decoding.on_the_cpu,
+    "hybrids": decoding.hybrids,
     "lora": lora.run,
     "embed": searching.embedding,
     "see": searching.seeing,

@@ -10,15 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.llama_cpp import PEER, q4_0
+from benchmarks.llama_cpp import PEER, any_q4_0, q4_0
 from benchmarks.measure import downloaded, row
 from modelkiln._util.gpu import find_gpu
 from modelkiln.backends.native.compiler import compile_library
 from modelkiln.kit import timing
+from modelkiln.kit.models import write_source
 from modelkiln.runtime.engine.model import Model
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target, host_cpu, target_for
 from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
+from support import DATA
 from support.models import converted
 
 THREADS = load_settings().thread_count
@@ -29,9 +31,9 @@ _REST = 0.5
 """Seconds, in which the threads of the one that ran before stop spinning."""
 
 
-def _load(size: str, quantization: str, target: Target, folder: Path) -> tuple[Model, int]:
+def _load(source: Path, quantization: str, target: Target, folder: Path) -> tuple[Model, int]:
     """Also the bytes of the weights."""
-    design = converted(downloaded(size), quantization, folder)
+    design = converted(source, quantization, folder)
     compile_library(design, target, folder / "library.so", THREADS)
     model = Model(folder, folder / "library.so", threads=THREADS, gpu=bool(target.sm))
     return model, sum(t.loaded_bytes for t in stored_tensors(design.transformer, quantization))
@@ -78,21 +80,33 @@ def in_turns(turns: list[Turn], rounds: int = _ROUNDS) -> np.ndarray:
     return np.array([list(map(rested, turns)) for _ in range(rounds)])
 
 
-def on_the_cpu(scratch: Path) -> None:
+def _compare(name: str, source: Path, gguf: Path, scratch: Path) -> None:
     formats = ("q4f16_1", "q4f16_ft")
+    models = [_load(source, q, Target(host_cpu()), scratch / name / q)[0] for q in formats]
+    with peer(gguf) as llama_cpp:
+        seconds = in_turns([llama_cpp, *(partial(seconds_of, m) for m in models)])
+    theirs, *ours = np.median(seconds, axis=0)
+    for n, (work, tokens) in enumerate([("Prefill", PREFILLED), ("Decode", DECODED)]):
+        for quantization, seconds in zip(formats, ours, strict=True):
+            row(
+                f"{work} {name} on the CPU, {quantization}",
+                f"{tokens / seconds[n]:.1f} tokens a second",
+                f"llama.cpp, Q4_0: {tokens / theirs[n]:.1f}",
+                f"{seconds[n] / theirs[n]:.3g}",
+            )
+
+
+def on_the_cpu(scratch: Path) -> None:
     for size in ("360M", "1.7B"):
-        models = [_load(size, q, Target(host_cpu()), scratch / size / q)[0] for q in formats]
-        with peer(q4_0(size, scratch)) as llama_cpp:
-            seconds = in_turns([llama_cpp, *(partial(seconds_of, m) for m in models)])
-        theirs, *ours = np.median(seconds, axis=0)
-        for n, (work, tokens) in enumerate([("Prefill", PREFILLED), ("Decode", DECODED)]):
-            for quantization, seconds in zip(formats, ours, strict=True):
-                row(
-                    f"{work} {size} on the CPU, {quantization}",
-                    f"{tokens / seconds[n]:.1f} tokens a second",
-                    f"llama.cpp, Q4_0: {tokens / theirs[n]:.1f}",
-                    f"{seconds[n] / theirs[n]:.3g}",
-                )
+        _compare(size, downloaded(size), q4_0(size, scratch), scratch)
+
+
+def hybrids(scratch: Path) -> None:
+    """Models of these shapes, with random weights."""
+    for name, options in {"LFM2-350M": [], "Qwen3.5-0.8B": ["--no-mtp"]}.items():
+        config = json.loads((DATA / "configs" / f"{name}.json").read_text())["config"]
+        source = write_source(scratch / "source", config | {"vision_config": None})
+        _compare(name, source, any_q4_0(source, scratch, *options), scratch)
 
 
 def on_a_gpu(scratch: Path) -> None:
@@ -100,7 +114,9 @@ def on_a_gpu(scratch: Path) -> None:
         row("Decode 1.7B on a GPU", "not run: there is no GPU", "", "")
         return
     for quantization in QUANTIZATIONS:
-        model, weights = _load("1.7B", quantization, target_for(gpu.sm), scratch / quantization)
+        model, weights = _load(
+            downloaded("1.7B"), quantization, target_for(gpu.sm), scratch / quantization
+        )
         seconds = min(seconds_of(model)[1] for _ in range(3)) / DECODED
         limit = weights / timing.bandwidth(scratch / quantization / "library.so")
         row(

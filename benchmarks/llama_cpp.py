@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -128,8 +129,19 @@ def read_gguf(path: Path, folder: Path, output: Path) -> int:
 
 def q4_0(size: str, scratch: Path) -> Path:
     """A SmolLM2 with every matrix in Q4_0, which has the 4.5 bits a weight of q4f16_1."""
-    source, weights = scratch / "f16.gguf", scratch / f"{size}.gguf"
-    write_gguf(downloaded(size), source)
+    write_gguf(downloaded(size), scratch / "f16.gguf")
+    return _to_q4_0(scratch / "f16.gguf", scratch / f"{size}.gguf")
+
+
+def any_q4_0(folder: Path, scratch: Path, *options: str) -> Path:
+    """The same of any model that llama.cpp's converter knows, with no tokenizer."""
+    script, floats = Path(__file__).with_name("convert_without_tokenizer.py"), scratch / "f16.gguf"
+    command = [sys.executable, "-I", script, _HOME / "llama.cpp", folder, *options]
+    process(*command, "--outtype", "f16", "--outfile", floats)
+    return _to_q4_0(floats, scratch / "q4_0.gguf")
+
+
+def _to_q4_0(source: Path, weights: Path) -> Path:
     process(PROGRAMS / "llama-quantize", "--pure", source, weights, "Q4_0")
     source.unlink()
     return weights
