@@ -15,7 +15,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq
+from modelkiln.source import Source, packed
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 from modelkiln.weights import unexpected_keys
@@ -56,7 +56,7 @@ class Converter(ABC):
         """Refuse a checkpoint that is not the model. False if only fetching it would show that."""
         source = self.source
         tensors = source.preview()
-        if gptq.method(source.config) not in (None, "gptq"):
+        if packed.method(source.config) not in (None, "gptq"):
             return True  # only mlc-llm reads it
         if not families.covers(source.config):
             unexpected_keys.refuse_other_formats(tensors or {})

@@ -19,7 +19,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.manifest.target_choice import TargetChoice
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq
+from modelkiln.source import Source, packed
 from modelkiln.source.adapted import AdaptedSource
 from modelkiln.targets import Target, default_targets, host_cpu
 
@@ -137,7 +137,7 @@ def choose_converter(source: Source, quantization: str, settings: Settings) -> C
     chosen = claiming_converter(source, quantization, settings)
     if isinstance(source, AdaptedSource) and not chosen.merges:
         raise refusals.cannot_merge(quantization)
-    if (earlier := gptq.method(source.config)) and not chosen.reads(earlier):
+    if (earlier := packed.method(source.config)) and not chosen.reads(earlier):
         other = f", or the quantization {READS[earlier]} with mlc-llm" if earlier in READS else ""
         raise InputError(
             f"{source.label} is already quantized with {earlier}, which cannot be turned into "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelkiln._util import text
 from modelkiln._util.tensors import FLOATS
-from modelkiln.source import Source, checkpoint, gptq
+from modelkiln.source import Source, checkpoint, packed
 from modelkiln.source.adapted import AdaptedSource
 from modelkiln.source.base import ADAPTER_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
 from modelkiln.source.tensor_names import unwrapped
@@ -44,7 +44,7 @@ def lay_out(source: Source, folder: Path, *, weights: bool) -> Pretrained:
     """
     names = ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES]
     model = _lay(source, [*names, *source.sentence_files], folder / "model")
-    if not weights or gptq.method(source.config):
+    if not weights or packed.method(source.config):
         return Pretrained(model)
     source.make_room()
     _lay(source, source.weight_files, model)

@@ -10,7 +10,8 @@ from typing import IO, Any
 from modelkiln._util import text
 from modelkiln._util.tensors import FileTensor, Tensor, truncated, width
 from modelkiln.errors import InputError
-from modelkiln.source import gptq
+from modelkiln.source import packed
+from modelkiln.source.packed import gptq
 from modelkiln.source.torch_file import read_torch_file
 
 _MAX_HEADER = 100_000_000
@@ -83,4 +84,4 @@ def as_weights(
                 "are not of one checkpoint. Save it again into an empty folder."
             )
         stored |= tensors
-    return gptq.unpacked(stored, config) if gptq.method(config) == "gptq" else dict(stored)
+    return gptq.unpacked(stored, config) if packed.method(config) == "gptq" else dict(stored)

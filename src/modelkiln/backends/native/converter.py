@@ -11,7 +11,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.families import Transformer
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
-from modelkiln.source import gptq
+from modelkiln.source.packed import gptq
 from modelkiln.weights.design import Design, own_design
 from modelkiln.weights.formats import stored_tensors
 

@@ -26,7 +26,7 @@ from modelkiln.pipeline.plan.targets import Assignment, Builders, assigned_compi
 from modelkiln.quantization import Method, Plain
 from modelkiln.reference import texts
 from modelkiln.settings import Settings
-from modelkiln.source import Source, gptq
+from modelkiln.source import Source, packed
 from modelkiln.source.base import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
@@ -190,7 +190,7 @@ class ResolvedBuild:
             calibrated=bool(method.effort),
             effort=method.effort,
             plain_because=plain_because,
-            quantized_twice=gptq.method(self.source.config) == "gptq",
+            quantized_twice=packed.method(self.source.config) == "gptq",
             calibration_sha256=method.text_sha256(),
         )
 
@@ -280,7 +280,7 @@ class ResolvedBuild:
     def measures(self) -> bool:
         """Whether quality is measured. Without a design, transformers must read the source."""
         offline.require_measuring(self.spec, self.settings)
-        readable = self.model.design or not gptq.method(self.source.config)
+        readable = self.model.design or not packed.method(self.source.config)
         measure = bool(self.settings.quality and self.toolchain.quality and readable)
         if gate.must_measure(self.spec) and not measure:
             raise InputError(

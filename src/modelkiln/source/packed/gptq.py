@@ -10,18 +10,6 @@ from modelkiln._util.tensors import Array, FileTensor, Tensor
 from modelkiln.errors import InputError
 
 
-def method(config: Mapping[str, Any]) -> str | None:
-    """The method by which a checkpoint is already quantized, if it is."""
-    if isinstance(config.get("quantization"), dict):
-        return "MLX"
-    settings = config.get("quantization_config")
-    if not isinstance(settings, dict):
-        return None
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return "bitsandbytes"
-    return str(settings.get("quant_method", "gptq")).lower()
-
-
 def read_settings(config: Mapping[str, Any]) -> tuple[int, int, int]:
     """The bits, the group size, and what to add to a stored zero point."""
     settings = config["quantization_config"]
