@@ -98,7 +98,7 @@ def test_a_gptq_model_with_dummy_tokens_builds_and_never_samples_them(tmp_path, 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"quant_method": "awq"}, {"load_in_4bit": True}, {"quant_method": "gptq", "bits": 3}],
+    [{"quant_method": "hqq"}, {"load_in_4bit": True}, {"quant_method": "gptq", "bits": 3}],
 )
 def test_other_quantized_sources_are_refused_at_planning(tmp_path, folder_store, settings):
     edit_json(write_model(tmp_path / "source") / "config.json", quantization_config=settings)

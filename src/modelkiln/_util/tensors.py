@@ -18,15 +18,17 @@ _BLOCK_ROWS = 256
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name != "bfloat16" and not name.startswith("float8"):
         return np.dtype(name)
     import ml_dtypes  # this takes most of a second, so converting works on bare bits instead
 
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+    narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return narrow
 
 
 def width(dtype: str) -> int:
+    if dtype.startswith("float8"):
+        return 1
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 

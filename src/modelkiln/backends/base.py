@@ -15,7 +15,7 @@ from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.settings import Settings
-from modelkiln.source import Source, packed
+from modelkiln.source import Source
 from modelkiln.store.records import Runtime
 from modelkiln.targets import Target
 from modelkiln.weights import unexpected_keys
@@ -41,6 +41,11 @@ class Converter(ABC):
     def reads(self, quantized_with: str) -> bool:
         """Whether the converter can start from a source that is quantized, as with gptq."""
 
+    @property
+    def quantizes_twice(self) -> bool:
+        """Whether the weights are made from ones that the source has quantized already."""
+        return False
+
     @abstractmethod
     def offers(self, method: Method) -> bool: ...
 
@@ -56,8 +61,6 @@ class Converter(ABC):
         """Refuse a checkpoint that is not the model. False if only fetching it would show that."""
         source = self.source
         tensors = source.preview()
-        if packed.method(source.config) not in (None, "gptq"):
-            return True  # only mlc-llm reads it
         if not families.covers(source.config):
             unexpected_keys.refuse_other_formats(tensors or {})
             return True  # only mlc-llm knows which tensors it will want

@@ -13,7 +13,7 @@ from modelkiln._util import text
 from modelkiln._util.tensors import FileTensor, Tensor
 from modelkiln.errors import InputError
 from modelkiln.manifest.names import POOLED
-from modelkiln.source import checkpoint, layout
+from modelkiln.source import checkpoint, layout, packed
 
 TOKENIZER_FILES = (
     "tokenizer.model",
@@ -200,17 +200,22 @@ class Source(ABC):
     def weight_bytes(self) -> int:
         return sum(map(self.size, self.weight_files))
 
-    def preview(self) -> dict[str, Tensor] | None:
-        """The tensors' shapes and dtypes, without their values."""
+    def headers(self) -> dict[str, FileTensor] | None:
+        """The tensors as they are stored, or None if only downloading them would tell."""
         headers = {name: self.header(name) for name in self.weight_files}
         known = {name: header for name, header in headers.items() if header is not None}
-        return checkpoint.as_weights(known, self.config) if known == headers else None
+        return checkpoint.joined(known) if known == headers else None
+
+    def preview(self) -> dict[str, Tensor] | None:
+        """The tensors' shapes and dtypes, without their values."""
+        stored = self.headers()
+        return None if stored is None else packed.unpacked(stored, self.config)
 
     def tensors(self) -> dict[str, Tensor]:
         self.make_room()
         folder = self.fetch(self.weight_files)
         files = {name: checkpoint.read_file(folder / name) for name in self.weight_files}
-        return checkpoint.as_weights(files, self.config)
+        return packed.unpacked(checkpoint.joined(files), self.config)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from modelkiln._util import text
-from modelkiln._util.tensors import FileTensor, Tensor, truncated, width
+from modelkiln._util.tensors import FileTensor, truncated, width
 from modelkiln.errors import InputError
-from modelkiln.source import packed
-from modelkiln.source.packed import gptq
 from modelkiln.source.torch_file import read_torch_file
 
 _MAX_HEADER = 100_000_000
@@ -22,6 +20,9 @@ _DTYPES = {
     "F64": "float64",
     "I64": "int64",
     "I32": "int32",
+    "I8": "int8",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
 }
 
 
@@ -72,10 +73,8 @@ def read_file(path: Path) -> dict[str, FileTensor]:
         return read_header(file, path, path.stat().st_size)
 
 
-def as_weights(
-    files: Mapping[str, Mapping[str, FileTensor]], config: Mapping[str, Any]
-) -> dict[str, Tensor]:
-    """The tensors of all the files, with any GPTQ layers seen as float matrices."""
+def joined(files: Mapping[str, Mapping[str, FileTensor]]) -> dict[str, FileTensor]:
+    """The tensors of all of a checkpoint's files."""
     stored: dict[str, FileTensor] = {}
     for file, tensors in files.items():
         if twice := sorted(stored.keys() & tensors.keys()):
@@ -84,4 +83,4 @@ def as_weights(
                 "are not of one checkpoint. Save it again into an empty folder."
             )
         stored |= tensors
-    return gptq.unpacked(stored, config) if packed.method(config) == "gptq" else dict(stored)
+    return stored

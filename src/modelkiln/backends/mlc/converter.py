@@ -10,6 +10,7 @@ from modelkiln.backends.toolchain import Mlc, Toolchain
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
 from modelkiln.quantization.plain import Plain
+from modelkiln.source import packed
 
 READS = {"awq": "q4f16_autoawq", "fp8": "fp8_e4m3fn_bf16_block_scale"}
 """How a source may be quantized already, and how the quantizations that keep it so begin."""
@@ -47,6 +48,12 @@ class MlcConverter(Converter):
 
     def require_here(self, output: Path) -> None:
         self._require_model(installation.find(self.settings))
+
+    def require_weights(self, *, fetch: bool = False) -> bool:
+        if not packed.method(self.source.config):
+            return super().require_weights(fetch=fetch)
+        self.source.headers()  # refuses damaged files; mlc-llm keeps the packing, and judges it
+        return True
 
     def identity(self, toolchain: Toolchain, method: Method) -> str:
         return f"{self.name} {self._installed(toolchain.mlc_llm).identity}"

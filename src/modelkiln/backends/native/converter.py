@@ -11,7 +11,7 @@ from modelkiln.backends.toolchain import Toolchain
 from modelkiln.families import Transformer
 from modelkiln.manifest import BuildSpec
 from modelkiln.quantization import Finished, Method
-from modelkiln.source.packed import gptq
+from modelkiln.source import packed
 from modelkiln.weights.design import Design, own_design
 from modelkiln.weights.formats import stored_tensors
 
@@ -28,10 +28,13 @@ class NativeConverter(Converter):
         return refusals.covers(self.source.config, self.quantization)
 
     def reads(self, quantized_with: str) -> bool:
-        if quantized_with != "gptq":
-            return False
-        gptq.read_settings(self.source.config)  # refuses, by name, a kind that it cannot unpack
-        return True
+        if form := packed.FORMATS.get(quantized_with):
+            form.read_settings(self.source.config)  # refuses, by name, a kind that it cannot unpack
+        return form is not None
+
+    @property
+    def quantizes_twice(self) -> bool:
+        return packed.has_quantized_weights(self.source.config)
 
     def offers(self, method: Method) -> bool:
         return self.quantization in method.quantizations

@@ -190,7 +190,7 @@ class ResolvedBuild:
             calibrated=bool(method.effort),
             effort=method.effort,
             plain_because=plain_because,
-            quantized_twice=packed.method(self.source.config) == "gptq",
+            quantized_twice=self.converter.quantizes_twice,
             calibration_sha256=method.text_sha256(),
         )
 
