@@ -24,6 +24,7 @@ from modelkiln.targets import Target, host_cpu
 from support import CPU, DATA, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
 from support.delivery import deliver, plan, refusal, source_model, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
+from support.packed import write_awq
 from support.shapes import prepare
 
 # What mlc-llm 79d603f0 said of itself, beside CUDA 13.0.
@@ -115,6 +116,17 @@ def test_the_default_targets_plan_all_13_tasks(
 )
 def test_what_mlc_llm_would_fail_at_or_drop_is_refused(tmp_path, folder_store, changes, cause):
     assert cause in refusal(write_manifest(tmp_path, task(**changes)), folder_store)
+
+
+@pytest.mark.usefixtures("image")
+def test_a_packed_source_goes_to_mlc_llm_only_to_keep_its_packing(tmp_path, folder_store):
+    def conversion(quantization):
+        wanted = task(write_awq(tmp_path / "source"), quantization=quantization, targets=SM80)
+        (decision,) = plan(write_manifest(tmp_path, wanted), folder_store).decisions
+        return decision.job.converter, decision.job.conversions[0].weights.quantized_twice
+
+    assert conversion("q4f16_autoawq") == ("mlc-llm", False)
+    assert conversion("q4f16_1") == ("modelkiln", True)
 
 
 @pytest.mark.usefixtures("image")

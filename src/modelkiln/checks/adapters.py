@@ -42,7 +42,7 @@ def score(
 
         def saved(source: Source, place: str) -> Saved:
             (scratch / place).mkdir()
-            pretrained = lay_out(source, scratch / place, weights=True)
+            pretrained = lay_out(source, scratch / place, weights=True, floats=scratch / ".floats")
             return Saved(pretrained, None if pretrained.dtype else source.tensors())
 
         own = saved(base, ".base")

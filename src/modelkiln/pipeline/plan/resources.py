@@ -8,6 +8,7 @@ from modelkiln.backends.base import Compiler
 from modelkiln.pipeline.model import SourceModel
 from modelkiln.pipeline.plan.calibration_policy import Choice
 from modelkiln.quantization import Plain
+from modelkiln.reference.pretrained import is_dequantized
 from modelkiln.store.records import Version
 from modelkiln.weights.design import Design
 
@@ -59,9 +60,19 @@ def memory_for_adapters(model: SourceModel, *, measure: bool) -> int:
     return memory_to_convert(model, Choice(Plain()), [], measure=measure)
 
 
+def _source_bytes(model: SourceModel) -> int:
+    """The source's files and, if they are packed, the copy in floats that the checks read."""
+    config, design = model.source.config, model.design
+    if not (design and is_dequantized(config)):
+        return model.source.weight_bytes
+    width = 4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2
+    floats = width * sum(math.prod(param.shape) for param in design.transformer.params())
+    return model.source.weight_bytes + floats + _GIB  # an image tower is copied too
+
+
 def disk(model: SourceModel, *, fetching: bool) -> int:
     stored = model.converter.weight_bytes + _tower_bytes(model.design)
-    return _GIB + stored + (model.source.weight_bytes if fetching else 0)
+    return _GIB + stored + (_source_bytes(model) if fetching else 0)
 
 
 def _larger_weights(model: SourceModel, served: Version | None) -> int:
@@ -81,4 +92,4 @@ def memory_for_cases(
 
 
 def disk_for_cases(model: SourceModel, served: Version | None) -> int:
-    return _GIB + _larger_weights(model, served) + model.source.weight_bytes
+    return _GIB + _larger_weights(model, served) + _source_bytes(model)
