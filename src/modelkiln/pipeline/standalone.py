@@ -28,7 +28,7 @@ from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
 from modelkiln.runtime.shards import weight_files
 from modelkiln.settings import Settings
 from modelkiln.source import Source
-from modelkiln.source.vocabulary import has_tokenizer, read_vocabulary
+from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.targets import Target
 from modelkiln.weights.change_of_basis import BASIS_FILE, ChangeOfBasis
 from modelkiln.weights.tower import convert_tower
@@ -107,7 +107,7 @@ def compile_library(
     compiler = choose_compiler(target, name, toolchain, settings)
     compiler.require_model(config, quantization, overrides, target)
     rows = families.embedding_rows(config)
-    active = read_vocabulary(source, rows).active_size if has_tokenizer(source) else None
+    active = read_vocabulary(source, rows).active_size if source.has_tokenizer else None
     design = design_of(spec, converter, active or rows)
     chat_config = ChatConfig(source, quantization, design, overrides, settings)
     with _scratch_in(output.parent) as folder:

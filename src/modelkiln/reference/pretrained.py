@@ -12,9 +12,15 @@ from modelkiln._util.machine import require_disk
 from modelkiln._util.tensors import FLOATS, width
 from modelkiln.errors import CheckError
 from modelkiln.reference.process import with_torch
-from modelkiln.source import Source, checkpoint, packed
+from modelkiln.source import Source, checkpoint, packed, tekken
 from modelkiln.source.adapted import AdaptedSource
-from modelkiln.source.base import ADAPTER_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
+from modelkiln.source.base import (
+    ADAPTER_FILES,
+    PROCESSOR_FILES,
+    TEKKEN_FILE,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+)
 from modelkiln.source.packed.layer import model_dtype
 from modelkiln.source.tensor_names import unwrapped
 
@@ -41,6 +47,14 @@ def _lay(source: Source, names: list[str], folder: Path) -> Path:
         else:
             (folder / name).write_bytes(source.read_text(name).encode())
     return folder
+
+
+def _lay_tekken(source: Source, folder: Path) -> None:
+    """Put tekken.json into a folder, with what transformers would need mistral-common to know."""
+    content, name = source.read_json(TEKKEN_FILE), "tokenizer_config.json"
+    listed = {"special_tokens": tekken.special_tokens(content)}
+    text.write_json(folder / TEKKEN_FILE, content | listed)
+    text.write_json(folder / name, tekken.SETTINGS | source.read_json(name))
 
 
 def is_dequantized(config: dict[str, Any]) -> bool:
@@ -97,6 +111,8 @@ def lay_out(
     """
     names = ["config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES]
     model = _lay(source, [*names, *source.sentence_files], folder / "model")
+    if source.uses_tekken:
+        _lay_tekken(source, model)
     if not weights or packed.method(source.config) == "gptq":
         return Pretrained(model)
     source.make_room()

@@ -19,7 +19,6 @@ from modelkiln.source.base import (
     Pins,
     Source,
 )
-from modelkiln.source.vocabulary import has_tokenizer
 
 _TIED_BY_DEFAULT = ("gpt2", "gemma2", "gemma3", "gemma3_text", "smollm3")
 
@@ -41,7 +40,7 @@ class AdaptedSource(Source):
         self.adapter_file = next(name for name in ADAPTER_FILES[1:] if name in adapter.files)
         # Training may have added tokens or a chat template, and saves them beside the adapter.
         words = {*TOKENIZER_FILES, *TEMPLATE_FILES}
-        dropped = words if has_tokenizer(adapter) else set()
+        dropped = words if adapter.has_hf_tokenizer else set()
         if "tokenizer_config.json" in adapter.files:
             dropped = dropped | {"chat_template.jinja", PROCESSOR_TEMPLATE}
         self._owners = {name: (base, name) for name in base.files - dropped - {*ADAPTER_FILES}}

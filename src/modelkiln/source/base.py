@@ -28,6 +28,13 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 TEMPLATE_FILES = ("special_tokens_map.json", "chat_template.jinja", PROCESSOR_TEMPLATE)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MODULES_FILE, WORDPIECE_FILE = "modules.json", "vocab.txt"
+TEKKEN_FILE = "tekken.json"
+_TOKENIZERS = (
+    {"tokenizer.json"},
+    {"tokenizer.model"},
+    {"vocab.json", "merges.txt"},
+    {WORDPIECE_FILE},
+)
 SENTENCE_FILES = (MODULES_FILE, "sentence_bert_config.json", "config_sentence_transformers.json")
 POOLING_FILE = "1_Pooling/config.json"
 """The only file in a subfolder that is used."""
@@ -95,7 +102,22 @@ class Source(ABC):
     def small_files(self) -> list[str]:
         wanted = (*_SETTINGS_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES, *layout.INDEXES)
         found = [name for name in (*wanted, *PROCESSOR_FILES) if name in self.files]
-        return [*found, *self.sentence_files, *self.licence_files]
+        tekken = [TEKKEN_FILE] if self.uses_tekken else []
+        return [*found, *tekken, *self.sentence_files, *self.licence_files]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has_hf_tokenizer or self.uses_tekken
+
+    @property
+    def has_hf_tokenizer(self) -> bool:
+        """Whether it has a tokenizer in one of Hugging Face's formats."""
+        return any(needed <= self.files for needed in _TOKENIZERS)
+
+    @property
+    def uses_tekken(self) -> bool:
+        """Whether it is a model whose only tokenizer is Mistral's."""
+        return TEKKEN_FILE in self.files and not (self.has_hf_tokenizer or self.is_adapter)
 
     @property
     def sentence_files(self) -> list[str]:

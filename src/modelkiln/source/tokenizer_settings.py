@@ -6,6 +6,7 @@ from typing import Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
+from modelkiln.source import tekken
 from modelkiln.source.base import PROCESSOR_TEMPLATE, Source
 
 Token = dict[str, Any]
@@ -74,6 +75,8 @@ class TokenizerSettings:
 
 def read_settings(source: Source) -> TokenizerSettings:
     given = source.read_json("tokenizer_config.json")
+    if source.uses_tekken:
+        given = tekken.SETTINGS | given
     older = source.read_json("special_tokens_map.json")
     model_type = str(source.config.get("model_type"))
     declared = given.get("tokenizer_class") or source.config.get("tokenizer_class") or ""

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.runtime.chat.prompter import load_tokenizer, start_tokens
-from modelkiln.source import tokenizer_formats
-from modelkiln.source.base import TOKENIZER_FILES, WORDPIECE_FILE, Source
+from modelkiln.source import tekken, tokenizer_formats
+from modelkiln.source.base import TEKKEN_FILE, TOKENIZER_FILES, WORDPIECE_FILE, Source
 from modelkiln.source.tokenizer_settings import (
     Token,
     TokenizerSettings,
@@ -78,32 +78,24 @@ class Vocabulary:
         return names
 
 
-def has_tokenizer(source: Source) -> bool:
-    choices = (
-        {"tokenizer.json"},
-        {"tokenizer.model"},
-        {"vocab.json", "merges.txt"},
-        {WORDPIECE_FILE},
-    )
-    return any(needed <= source.files for needed in choices)
-
-
 def _tokenizer(source: Source, settings: TokenizerSettings) -> dict[str, Any]:
     folder = source.fetch(source.small_files)
     if "tokenizer.json" in source.files:
         return tokenizer_formats.from_json(source.read_json("tokenizer.json"), settings)
     if "tokenizer.model" in source.files:
         return tokenizer_formats.from_sentencepiece(folder / "tokenizer.model", settings)
+    if source.uses_tekken:
+        return tekken.from_tekken(source.read_json(TEKKEN_FILE))
     if "merges.txt" not in source.files:
         return tokenizer_formats.from_wordpiece(folder / WORDPIECE_FILE, settings)
     return tokenizer_formats.from_merges(folder, settings)
 
 
 def read_vocabulary(source: Source, rows: int) -> Vocabulary:
-    if not has_tokenizer(source):
+    if not source.has_tokenizer:
         raise InputError(
-            f"{source.label} has no tokenizer. Add tokenizer.json, tokenizer.model, or vocab.json "
-            "and merges.txt."
+            f"{source.label} has no tokenizer. Add tokenizer.json, tokenizer.model, tekken.json, "
+            "or vocab.json and merges.txt."
         )
     try:
         vocabulary = _read(source, rows)
