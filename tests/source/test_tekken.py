@@ -98,6 +98,7 @@ def test_it_is_part_of_a_source_only_where_it_is_the_only_tokenizer(tmp_path):
     [
         ({"special_tokens": None}, "v13 has no special_tokens"),
         ({"special_tokens": [{"rank": 1, "token_str": "<s>"}]}, "ranks of special_tokens"),
+        ({"config": {"default_num_special_tokens": None, "default_vocab_size": 9}}, "None special"),
         ({"vocab": []}, "ranks of vocab"),
         ({"special_tokens": [{"rank": n, "token_str": "<s>"} for n in (0, 1)]}, "a token twice"),
     ],

@@ -44,6 +44,8 @@ def from_tekken(tekken: Mapping[str, Any]) -> dict[str, Any]:
 
     config, listed = tekken["config"], special_tokens(tekken)
     first, size = config["default_num_special_tokens"], config["default_vocab_size"]
+    if not (type(first) is type(size) is int and 0 < first < size <= 2**22):
+        raise ValueError(f"tekken.json gives {first!r} special tokens among {size!r}")
     ordinary = tekken["vocab"][: size - first]  # the file has more tokens than the model uses
     _require_ranks(listed, min(len(listed), first), "special_tokens")
     _require_ranks(ordinary, size - first, "vocab")
