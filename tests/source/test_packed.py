@@ -79,6 +79,7 @@ def test_fp8_converts_to_the_bytes_of_the_model_that_transformers_loads(tmp_path
     for folder in (source, floats):
         converted(folder, "q0f16", folder / "output")
     assert shard_bytes(source / "output") == shard_bytes(floats / "output")
+    assert_reads(source, projections(floats_of_the_checks(source)))
 
 
 @pytest.mark.parametrize(
