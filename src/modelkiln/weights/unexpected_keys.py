@@ -27,8 +27,8 @@ _TELLTALES = {
     r"\.biases$": "is packed by MLX ({}). " + _PACKED,
     r"\.(qweight|qzeros|g_idx)$": "is packed by GPTQ or AWQ ({}), and config.json does not "
     "describe that. Put its quantization_config back. Or: " + _PACKED,
-    r"\.(weight_packed|weight_scale\w*)$": "is packed as FP8 or by compressed-tensors ({}). "
-    + _PACKED,
+    r"\.(weight_packed|weight_scale\w*)$": "is packed as FP8 or by compressed-tensors ({}), and "
+    "config.json does not describe that. Put its quantization_config back. Or: " + _PACKED,
 }
 
 
