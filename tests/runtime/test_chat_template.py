@@ -175,7 +175,7 @@ def test_real_templates_get_tools_as_in_transformers_and_their_calls_are_read(re
         call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     assert tokens == own_tokens(for_transformers(messages, kind), tools=tools)
     after_tools = ours.tokenizer.decode(tokens, False).partition("Hi")[2]
-    parser = ToolCallParser(ours.tool_format, ["add"], json_answer=False)
+    parser = ToolCallParser(ours.tool_format, {"add": {}}, json_answer=False)
     calls = [(0, "add", '{"a": "1"}'), (1, "add", '{"a": "2"}')]
     assert parser.add(after_tools, last=True).calls == calls
 

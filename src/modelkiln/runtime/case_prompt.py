@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from modelkiln.cases.schema import Case
 from modelkiln.errors import InputError
+from modelkiln.runtime.chat.arguments.schema import SchemaError
 from modelkiln.runtime.chat.chat_config import is_pooled
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import THINKING_TAGS, ConversationError
 from modelkiln.runtime.chat.prompter import OverlongError, Prompter
 from modelkiln.runtime.chat.reasoning import ReasoningParser
-from modelkiln.runtime.engine.grammar_schema import EnforcedSchema, SchemaError
+from modelkiln.runtime.engine.grammar_schema import EnforcedSchema
 from modelkiln.runtime.pooling.encoder import Input
 from modelkiln.runtime.pooling.inputs import InputFormat
 from modelkiln.targets import task_in_words

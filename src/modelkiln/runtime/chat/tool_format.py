@@ -1,10 +1,12 @@
 """How a model is told of tools and writes its calls. `plan` works it out from the chat template."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
+
+from modelkiln.runtime.chat.arguments import JSON, SYNTAXES
+from modelkiln.runtime.chat.arguments.syntax import Syntax
 
 ID = "{id}"
 """The place of a call's id in a format's texts."""
@@ -35,6 +37,11 @@ class ToolFormat(BaseModel, frozen=True):
     """Whether the template refuses an id that is not nine letters and digits."""
 
     @property
+    def arguments(self) -> Syntax:
+        """The syntax of a call's arguments."""
+        return SYNTAXES[JSON]
+
+    @property
     def trigger(self) -> str:
         """The text after which only calls can come, if the format has one."""
         return self.marker or self.optional_marker
@@ -50,6 +57,6 @@ class ToolFormat(BaseModel, frozen=True):
         for call in calls:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
+                arguments = self.arguments.write(arguments)
             written.append(name + self.after_name + arguments)
         return self.marker + self.start + (self.between or "").join(written) + self.end

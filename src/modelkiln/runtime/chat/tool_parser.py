@@ -4,10 +4,12 @@ A grammar holds the model to the format once calls have begun, so they need no c
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from modelkiln.manifest.chat import NAME_PATTERN
+from modelkiln.runtime.chat.arguments.schema import Schema
+from modelkiln.runtime.chat.arguments.syntax import Reader
 from modelkiln.runtime.chat.tool_format import ID, ID_PATTERN, ToolFormat
 
 _TYPED = '{"type":"function",'
@@ -44,18 +46,18 @@ def _after(text: str, count: int) -> str:
 class ToolCallParser:
     """Calls begin at the format's marker, or with an answer that starts as a call's JSON does.
 
-    `copy.copy` gives a parser that goes on by itself.
+    Until calls have begun, `copy.copy` gives a parser that goes on by itself.
     """
 
-    def __init__(self, form: ToolFormat, names: Collection[str], *, json_answer: bool) -> None:
+    def __init__(self, form: ToolFormat, tools: Mapping[str, Schema], *, json_answer: bool) -> None:
         """With `json_answer`, the other text is JSON too, so a call must be the whole answer."""
-        self._form, self._json_answer = form, json_answer
-        self._openings = self._bare_openings(names)
+        self._form, self._tools, self._json_answer = form, tools, json_answer
+        self._openings = self._bare_openings(tools)
         self._held, self._at_start = "", True
         self.opening: str | None = None
         """Once calls have begun: what followed their marker, in the text that began them."""
         self.count = 0
-        self._depth, self._in_string, self._escaped = 0, False, False
+        self._reader: Reader | None = None
 
     def _bare_openings(self, names: Collection[str]) -> dict[str, str]:
         """Each start of an answer that is a call with no marker, and the format's text for it."""
@@ -106,12 +108,18 @@ class ToolCallParser:
         deltas = []
         while self._held:
             name = None
-            if not self._depth:
+            if not self._reader or self._reader.done:
                 if not (head := self._head()):
                     break
                 name, self._held = head[1], self._held[head.end() :]
+                # A grammar is about to refuse the token that ended an unknown name.
+                self._reader = self._form.arguments.reader(self._tools.get(name, {}))
                 self.count += 1
-            deltas.append(CallDelta(self.count - 1, name, self._arguments()))
+            arguments, self._held = self._reader.read(self._held)
+            if name or arguments:
+                deltas.append(CallDelta(self.count - 1, name, arguments))
+            if not self._reader.done:
+                break
         return deltas
 
     def _head(self) -> re.Match[str] | None:
@@ -119,23 +127,6 @@ class ToolCallParser:
         form = self._form
         if (before := form.between if self.count else form.start) is None:
             return None
-        parts = [_pattern(before), f"({NAME_PATTERN}?)", _pattern(form.after_name), r"(?=\{)"]
+        opening = f"(?={re.escape(form.arguments.opening)})"
+        parts = [_pattern(before), f"({NAME_PATTERN}?)", _pattern(form.after_name), opening]
         return re.match(r"\s*" + r"\s*".join(filter(None, parts)), self._held)
-
-    def _arguments(self) -> str:
-        """Take the held text, as far as it belongs to the JSON object of arguments."""
-        length = 0
-        for character in self._held:
-            length += 1
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped, self._in_string = character == "\\", character != '"'
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-            if not self._depth:
-                break
-        arguments, self._held = self._held[:length], self._held[length:]
-        return arguments

@@ -1,17 +1,17 @@
 """Compiles JSON schemas and a model's format of tool calls to llguidance's matchers."""
 
-import json
-import re
 from collections.abc import Mapping
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from modelkiln.runtime.chat.arguments.lark import Lark, quoted
+from modelkiln.runtime.chat.arguments.schema import Schema, SchemaError
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import THINKING_TAGS
 from modelkiln.runtime.chat.token_bytes import TokenBytes
 from modelkiln.runtime.chat.tool_format import ID, ID_PATTERN
 from modelkiln.runtime.engine.grammar import CompiledGrammar
-from modelkiln.runtime.engine.grammar_schema import LIMITS, Schema, SchemaError
+from modelkiln.runtime.engine.grammar_schema import LIMITS
 
 _GAP = r"/[ \n]{1,2}/?"
 """The white space that may come before an answer."""
@@ -80,8 +80,9 @@ class GrammarCompiler:
         calls = self._calls(tools, parallel=parallel, chosen=not must_call) if tools else None
         answers = [calls] if calls and (must_call or answer is not None) else []
         if answer is not None and not must_call:
-            answers.append(self._matcher(f"start: {_GAP} @answer", {"answer": answer}))
-        trigger = self._form.trigger if self._form else ""
+            lark = Lark(self._tags)
+            answers.append(self._matcher(lark, lark.json(answer)))
+        trigger = Lark(self._tags).pieces(self._form.trigger if self._form else "")
         return CompiledGrammar(
             self._token_bytes,
             self._tokenizer.tokenize_bytes,
@@ -89,12 +90,12 @@ class GrammarCompiler:
             answers,
             self._thinking() if answers and may_think else None,
             calls,
-            [token for piece in self._pieces(trigger) for token in self._tokens_of(piece)],
+            [token for piece in trigger for token in self._tokens_of(piece)],
         )
 
-    def _matcher(self, lark: str, schemas: Mapping[str, Schema]) -> LLMatcher:
-        named = [{"name": name, "json_schema": schema} for name, schema in schemas.items()]
-        grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
+    def _matcher(self, lark: Lark, answer: str) -> LLMatcher:
+        """The matcher of answers that are this expression of a grammar."""
+        grammar = LLMatcher.grammar_from_lark(lark.source(f"{_GAP} {answer}"))
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # which finds a grammar that no token can begin
@@ -103,45 +104,35 @@ class GrammarCompiler:
             raise SchemaError(f"The grammar cannot be compiled: {cause}. Simplify the schemas.")
         return matcher
 
-    def _pieces(self, text: str) -> list[str]:
-        """A format's text, cut around its ids and the markers that are tokens."""
-        tags = sorted((tag for tag in self._tags if tag in text), key=len, reverse=True)
-        return list(filter(None, re.split(f"({'|'.join(map(re.escape, [ID, *tags]))})", text)))
-
     def _tokens_of(self, piece: str) -> list[int]:
         return [self._tags[piece]] if piece in self._tags else self._tokenizer.tokenize_str(piece)
-
-    def _lark(self, text: str) -> str:
-        """The Lark expression for exactly this text."""
-        known = {ID: f"/{ID_PATTERN}/"} | {tag: f"<[{n}]>" for tag, n in self._tags.items()}
-        return " ".join(known.get(piece) or _quoted(piece) for piece in self._pieces(text))
 
     def _thinking(self) -> LLMatcher | None:
         """The opening tags that the model knows: as a token, or as its template spells them."""
         openings = [f"<[{self._tags[tag]}]>" for tag in THINKING_TAGS[::2] if tag in self._tags]
-        openings += [_quoted(tag) for tag in THINKING_TAGS[::2] if self._dialogue.mentions(tag)]
+        openings += [quoted(tag) for tag in THINKING_TAGS[::2] if self._dialogue.mentions(tag)]
         if not openings:
             return None
-        return self._matcher(f"start: {_GAP} ({' | '.join(openings)}) /(?s:.+)/", {})
+        return self._matcher(Lark(self._tags), f"({' | '.join(openings)}) /(?s:.+)/")
 
     def _calls(self, tools: Mapping[str, Schema], *, parallel: bool, chosen: bool) -> LLMatcher:
         """The calls' grammar. A model that has `chosen` to call may spell the marker in pieces."""
-        form = self._form
+        form, lark = self._form, Lark(self._tags)
         assert form
-        marker = self._lark(form.trigger)
+
+        def exactly(text: str) -> str:
+            return f" /{ID_PATTERN}/ ".join(map(lark.literal, text.split(ID)))
+
+        marker = exactly(form.trigger)
         if marker and chosen:
-            marker += f" | {_quoted(form.trigger)}"
+            marker += f" | {quoted(form.trigger)}"
         if marker:
             marker = f"({marker})" if form.marker else f"({marker})?"
-        more = f"({self._lark(form.between)} call)*" if parallel and form.between else ""
-        heads = [self._lark(name + form.after_name) for name in tools]
-        lark = [
-            f"start: {_GAP} {marker} {self._lark(form.start)} call {more} {self._lark(form.end)}",
-            "call: " + " | ".join(f"{head} @tool{n}" for n, head in enumerate(heads)),
+        each = [
+            f"{exactly(name + form.after_name)} {form.arguments.grammar(schema, lark)}"
+            for name, schema in tools.items()
         ]
-        schemas = {f"tool{n}": schema for n, schema in enumerate(tools.values())}
-        return self._matcher("\n".join(lark), schemas)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        call = lark.rule(" | ".join(each))
+        more = f"({exactly(form.between)} {call})*" if parallel and form.between else ""
+        calls = f"{marker} {exactly(form.start)} {call} {more} {exactly(form.end)}"
+        return self._matcher(lark, calls)

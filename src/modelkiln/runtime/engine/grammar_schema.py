@@ -10,9 +10,8 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
-from modelkiln.errors import InputError
+from modelkiln.runtime.chat.arguments.schema import Schema, SchemaError
 
-Schema = dict[str, Any]
 MOST_BYTES, MOST_DEPTH, MOST_SUBSCHEMAS, MOST_ITEMS = 100_000, 32, 2_000, 10_000
 LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -46,10 +45,6 @@ _IN_PART = {
     "patternProperties": "patternPropert",
 }
 """The keywords that it takes only in some schemas, and how its errors name each."""
-
-
-class SchemaError(InputError):
-    """A JSON schema is faulty, too large, or cannot be enforced."""
 
 
 def _fault(schema: Schema) -> str:

@@ -21,13 +21,13 @@ from typing_extensions import Self
 from modelkiln._util.text import decode, some
 from modelkiln.manifest.chat import NoneIfEmpty, ResponseFormat
 from modelkiln.manifest.sampling import Sampling
+from modelkiln.runtime.chat.arguments.schema import Schema, SchemaError
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import ConversationError
 from modelkiln.runtime.chat.prompter import OverlongError
 from modelkiln.runtime.chat.token_bytes import TokenBytes
 from modelkiln.runtime.engine.grammar import Grammar
 from modelkiln.runtime.engine.grammar_compiler import GrammarCompiler
-from modelkiln.runtime.engine.grammar_schema import Schema, SchemaError
 from modelkiln.runtime.engine.request import PromptLengthError, require_room
 from modelkiln.runtime.engine.sampling import Sampler
 from modelkiln.runtime.serve.errors import ApiError

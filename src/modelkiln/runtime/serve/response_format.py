@@ -1,7 +1,8 @@
 """The schemas of a request, as an answer is held to them."""
 
 from modelkiln.manifest.chat import ResponseFormat
-from modelkiln.runtime.engine.grammar_schema import EnforcedSchema, Schema, SchemaError
+from modelkiln.runtime.chat.arguments.schema import Schema, SchemaError
+from modelkiln.runtime.engine.grammar_schema import EnforcedSchema
 from modelkiln.runtime.serve.errors import ApiError
 
 

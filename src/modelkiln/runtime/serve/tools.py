@@ -9,8 +9,8 @@ from typing_extensions import Self
 
 from modelkiln._util.text import some
 from modelkiln.manifest.chat import NoneIfEmpty, Tool, Tools
+from modelkiln.runtime.chat.arguments.schema import Schema
 from modelkiln.runtime.chat.tool_parser import CallDelta
-from modelkiln.runtime.engine.grammar_schema import Schema
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import Json
 from modelkiln.runtime.serve.response_format import enforced

@@ -159,7 +159,7 @@ def _unwritten_format(
 
 
 def _read(form: ToolFormat, text: str) -> Iterator[tuple[str | None, object]]:
-    parser = ToolCallParser(form, dict(_PROOFS), json_answer=False)
+    parser = ToolCallParser(form, {name: {} for name, _ in _PROOFS}, json_answer=False)
     content, calls = parser.add(text, last=True)
     for call in calls if not content else ():
         with suppress(ValueError):

@@ -1,0 +1,8 @@
+"""The syntaxes in which models write a tool call's arguments, with a file for each."""
+
+from modelkiln.runtime.chat.arguments import json_object
+from modelkiln.runtime.chat.arguments.syntax import Syntax
+
+JSON = "json"
+SYNTAXES: dict[str, Syntax] = {JSON: json_object.SYNTAX}
+"""Each syntax, by the name that a version stores."""
