@@ -12,6 +12,7 @@ from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import THINKING_TAGS, ConversationError
 from modelkiln.runtime.chat.prompter import OverlongError, Prompter
 from modelkiln.runtime.chat.reasoning import ReasoningParser
+from modelkiln.runtime.chat.tool_format import ToolFormat
 from modelkiln.runtime.engine.grammar_schema import EnforcedSchema
 from modelkiln.runtime.pooling.encoder import Input
 from modelkiln.runtime.pooling.inputs import InputFormat
@@ -73,12 +74,12 @@ def case_prompt(case: Case, prompter: Prompter | InputFormat, context: int) -> C
     return CasePrompt(tokens, case.max_tokens or min(usual, context - len(tokens)))
 
 
-def _require_enforceable(case: Case) -> None:
+def _require_enforceable(case: Case, calls: ToolFormat | None) -> None:
     """Raises SchemaError for a tool or a format that the server would refuse."""
     for function in (tool.function for tool in case.tools or ()):
         if (schema := function.arguments_schema())["type"] != "object":
             raise SchemaError(f'The parameters of {function.name} need the type "object".')
-        EnforcedSchema(schema, strict=bool(function.strict))
+        EnforcedSchema(schema, strict=bool(function.strict), calls=calls)
     if case.response_format and (asked := case.response_format.asked_schema) is not None:
         EnforcedSchema(asked, strict=True)
 
@@ -86,10 +87,11 @@ def _require_enforceable(case: Case) -> None:
 def require_askable(cases: Iterable[Case], prompter: Prompter | InputFormat, context: int) -> int:
     """Refuse the cases that a model cannot be asked. Returns the most tokens that one can take."""
     longest, problems = 0, []
+    calls = prompter.tool_format if isinstance(prompter, Prompter) else None
     for case in cases:
         try:
             longest = max(longest, case_prompt(case, prompter, context).length)
-            _require_enforceable(case)
+            _require_enforceable(case, calls)
         except (ConversationError, SchemaError) as error:
             problems.append(f"{case.where}: {error}")
         if len(problems) == _MOST_PROBLEMS:

@@ -9,15 +9,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from modelkiln._util import sandbox
 from modelkiln.manifest.chat import text_of
 from modelkiln.runtime.chat import tool_messages
+from modelkiln.runtime.chat.arguments import JSON, SYNTAXES
 from modelkiln.runtime.chat.messages import PROBE, Message, calling, probe
 from modelkiln.runtime.chat.tool_format import ToolFormat
 
 TEMPLATE_FILE = "chat_template.jinja"
+_SETTINGS, _TOOL_FORMAT = "chat_template", "tool_format"
+"""Keys of mlc-chat-config.json. A release that knows only JSON calls takes any format among the
+settings for JSON. So another syntax has its own key, and that release refuses tools."""
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _OURS = {"messages", "tools", "documents", "add_generation_prompt", "strftime_now"}
 
@@ -41,7 +46,7 @@ class ChatTemplate:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """`chat_template` in mlc-chat-config.json: every field but the source."""
+        """Every field but the source."""
         return {
             "special_tokens": self.special_tokens,
             "switches": self.switches,
@@ -49,9 +54,28 @@ class ChatTemplate:
             **({"tool_calls": self.tool_calls} if self.tool_calls else {}),
         }
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its keys in mlc-chat-config.json."""
+        settings = self.settings
+        if not self.tool_format or self.tool_format.syntax == JSON:
+            return {_SETTINGS: settings}
+        return {_TOOL_FORMAT: settings.pop("tool_calls"), _SETTINGS: settings}
+
+    @classmethod
+    def of_config(cls, config: dict[str, Any], folder: Path) -> "ChatTemplate | None":
+        """The template of a version with this mlc-chat-config.json, if it has its model's own."""
+        if not (settings := config.get(_SETTINGS)):
+            return None
+        source = (folder / TEMPLATE_FILE).read_bytes().decode()
+        return cls(source, **{"tool_calls": config.get(_TOOL_FORMAT)} | settings)
+
     @cached_property
     def tool_format(self) -> ToolFormat | None:
-        return ToolFormat(**self.tool_calls) if self.tool_calls else None
+        """The format of its calls, unless it has none, or one that only a later release knows."""
+        if not self.tool_calls or self.tool_calls.get("syntax", JSON) not in SYNTAXES:
+            return None
+        return ToolFormat(**self.tool_calls)
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -116,6 +140,8 @@ class ChatTemplate:
     @cached_property
     def _wants_parsed_arguments(self) -> bool:
         """Whether it reads a tool call's arguments, and would quote or refuse the API's string."""
+        if self.tool_format and self.tool_format.syntax != JSON:
+            return True
         messages = probe("tool")
         messages[1]["tool_calls"] = calling([("f", {PROBE: 1})])["tool_calls"]
         return "tool_calls" in self.source and json.dumps({PROBE: 1}) not in self._tried(messages)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from modelkiln._util import text
 from modelkiln.errors import InputError
 from modelkiln.manifest.sampling import Sampling
 from modelkiln.runtime.chat.chat_config import CHAT_CONFIG, read_config
-from modelkiln.runtime.chat.chat_template import TEMPLATE_FILE, ChatTemplate
+from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.detokenizer import Detokenizer
 from modelkiln.runtime.chat.image_processor import ImageProcessor
 from modelkiln.runtime.chat.prompter import Prompter, load_tokenizer
@@ -16,15 +15,6 @@ from modelkiln.targets import adapter_settings_file, task_in_words
 
 ENDLESS = 2**31
 """The context of mlc-llm's recurrent models, and of its window that slides for ever."""
-
-
-def _template(folder: Path, config: dict[str, Any]) -> ChatTemplate | None:
-    settings = config.get("chat_template")
-    return (
-        ChatTemplate((folder / TEMPLATE_FILE).read_bytes().decode(), **settings)
-        if settings
-        else None
-    )
 
 
 class Dialogue(Prompter):
@@ -36,7 +26,8 @@ class Dialogue(Prompter):
                 "Serve it with `kiln serve`, or try it with `kiln evaluate`."
             )
         tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        super().__init__(self.config["conv_template"], tokenizer, _template(folder, self.config))
+        template = ChatTemplate.of_config(self.config, folder)
+        super().__init__(self.config["conv_template"], tokenizer, template)
         if own := self.config.get("image_processor"):
             self.image_processor = ImageProcessor(**own)
         for name in adapters:
@@ -44,7 +35,7 @@ class Dialogue(Prompter):
             if changes := text.read_json(folder / adapter_settings_file(name))["chat_config"]:
                 own = self.config | changes
                 self.adapters[name] = Prompter(
-                    own["conv_template"], tokenizer, _template(folder, own)
+                    own["conv_template"], tokenizer, ChatTemplate.of_config(own, folder)
                 )
         context: int = self.config["context_window_size"]
         self.context = ENDLESS if context == -1 else context

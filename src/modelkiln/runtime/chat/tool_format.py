@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from modelkiln.runtime.chat.arguments import JSON, SYNTAXES
-from modelkiln.runtime.chat.arguments.syntax import Syntax
+from modelkiln.runtime.chat.arguments.syntax import Syntax, to_json
 
 ID = "{id}"
 """The place of a call's id in a format's texts."""
@@ -15,7 +15,7 @@ ToolsIn = Literal["tools", "xml_tools", "system"]
 
 
 class ToolFormat(BaseModel, frozen=True):
-    """An answer's calls, as the texts around each name and each JSON object of arguments:
+    """An answer's calls, as the texts around each name and each call's arguments:
 
     `marker` `start` NAME `after_name` ARGUMENTS (`between` NAME `after_name` ARGUMENTS)... `end`
     """
@@ -35,11 +35,18 @@ class ToolFormat(BaseModel, frozen=True):
     """Whether the template leaves `tool_calls` out, so that they must be a message's text."""
     short_ids: bool = False
     """Whether the template refuses an id that is not nine letters and digits."""
+    syntax: str = JSON
+    """The name of the syntax in which arguments are written."""
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """The fields as a version has them, where JSON goes without saying."""
+        return self.model_dump(exclude={"syntax"} if self.syntax == JSON else None)
 
     @property
     def arguments(self) -> Syntax:
         """The syntax of a call's arguments."""
-        return SYNTAXES[JSON]
+        return SYNTAXES[self.syntax]
 
     @property
     def trigger(self) -> str:
@@ -49,14 +56,19 @@ class ToolFormat(BaseModel, frozen=True):
     @property
     def texts(self) -> str:
         """All of the format's own text, in which its tokens can be looked for."""
-        return "\n".join([self.trigger, self.start, self.after_name, self.between or "", self.end])
+        around = [self.trigger, self.start, self.after_name, self.between or "", self.end]
+        return "\n".join(filter(None, [*around, self.arguments.texts]))
 
     def write(self, calls: Sequence[dict[str, Any]]) -> str:
         """Calls in OpenAI's form as the model writes them, for a format that has no ids."""
         written = []
         for call in calls:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            if not isinstance(arguments, str):
+            if isinstance(arguments, dict):
                 arguments = self.arguments.write(arguments)
+            elif self.syntax != JSON:
+                raise TypeError("The arguments are no object.")
+            elif not isinstance(arguments, str):
+                arguments = to_json(arguments)
             written.append(name + self.after_name + arguments)
         return self.marker + self.start + (self.between or "").join(written) + self.end

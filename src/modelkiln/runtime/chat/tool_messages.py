@@ -49,7 +49,8 @@ def with_calls_in_content(message: Message, form: ToolFormat) -> Message:
         written = form.write(calls)
     except (KeyError, TypeError):
         raise ConversationError(
-            "A tool call lacks the `name` or the `arguments` of its `function`. Give both."
+            "A tool call lacks the `name` or the `arguments` of its `function`. Give both, the "
+            "arguments as a JSON object."
         ) from None
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [text_of(message), written]))}

@@ -10,7 +10,9 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
+from modelkiln.runtime.chat.arguments.lark import Lark
 from modelkiln.runtime.chat.arguments.schema import Schema, SchemaError
+from modelkiln.runtime.chat.tool_format import ToolFormat
 
 MOST_BYTES, MOST_DEPTH, MOST_SUBSCHEMAS, MOST_ITEMS = 100_000, 32, 2_000, 10_000
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -100,8 +102,11 @@ def _requires(schema: Schema, name: str) -> bool:
 class EnforcedSchema:
     """A schema for llguidance, and the keywords of the client's that it leaves `unenforced`."""
 
-    def __init__(self, given: Schema, *, strict: bool) -> None:
-        """With `strict`, a keyword that cannot be enforced is refused."""
+    def __init__(self, given: Schema, *, strict: bool, calls: ToolFormat | None = None) -> None:
+        """With `strict`, a keyword that cannot be enforced is refused.
+
+        A tool's schema comes with the format of the `calls`, whose syntax may enforce less.
+        """
         _require_size(given)
         self._strict, self._nodes = strict, list[Schema]()
         self.unenforced: list[str] = []
@@ -114,6 +119,10 @@ class EnforcedSchema:
         if not composed and not any("oneOf" in node for node in self._nodes):
             self._close_objects()
         self.schema["x-guidance"] = _OPTIONS
+        if calls:
+            calls.arguments.grammar(self.schema, lark := Lark({}))
+            for keyword in sorted(lark.unenforced):
+                self._give_up(keyword, " in this model's format of calls")
 
     def _give_up(self, keyword: str, detail: str = "") -> None:
         if self._strict:

@@ -58,7 +58,8 @@ class ChatCompletion(ToolUse, Completion):
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         thinking, calls, grammar = ReasoningParser(dialogue.tokenizer, prompt), None, None
         self._require_effort(dialogue.variables, always_thinks=thinking.opened_by_prompt)
-        answer, (tools, self._warnings) = self._answer_schema(), self.callable_tools()
+        answer = self._answer_schema()
+        tools, self._warnings = self.callable_tools(dialogue.tool_format)
         if tools and dialogue.tool_format:
             calls = ToolCallParser(dialogue.tool_format, tools, json_answer=answer is not None)
         if tools or answer is not None:

@@ -2,14 +2,17 @@
 
 from modelkiln.manifest.chat import ResponseFormat
 from modelkiln.runtime.chat.arguments.schema import Schema, SchemaError
+from modelkiln.runtime.chat.tool_format import ToolFormat
 from modelkiln.runtime.engine.grammar_schema import EnforcedSchema
 from modelkiln.runtime.serve.errors import ApiError
 
 
-def enforced(schema: Schema, param: str, *, strict: bool) -> EnforcedSchema:
+def enforced(
+    schema: Schema, param: str, *, strict: bool, calls: ToolFormat | None = None
+) -> EnforcedSchema:
     """The schema of a request's parameter, as it is enforced. A faulty one is that one's 400."""
     try:
-        return EnforcedSchema(schema, strict=strict)
+        return EnforcedSchema(schema, strict=strict, calls=calls)
     except SchemaError as error:
         raise ApiError(400, f"{param}: {error}", "invalid_json_schema", param) from None
 

@@ -10,6 +10,7 @@ from typing_extensions import Self
 from modelkiln._util.text import some
 from modelkiln.manifest.chat import NoneIfEmpty, Tool, Tools
 from modelkiln.runtime.chat.arguments.schema import Schema
+from modelkiln.runtime.chat.tool_format import ToolFormat
 from modelkiln.runtime.chat.tool_parser import CallDelta
 from modelkiln.runtime.serve.errors import ApiError
 from modelkiln.runtime.serve.replies import Json
@@ -56,7 +57,7 @@ class ToolUse(BaseModel):
     def may_call_several(self) -> bool:
         return self.parallel_tool_calls is not False and not isinstance(self.tool_choice, Tool)
 
-    def callable_tools(self) -> tuple[dict[str, Schema], list[str]]:
+    def callable_tools(self, calls: ToolFormat | None) -> tuple[dict[str, Schema], list[str]]:
         """The schema of each tool that may be called, and a warning of what they leave out."""
         schemas, unenforced = {}, []
         for number, tool in enumerate(self.tools or ()):
@@ -67,7 +68,7 @@ class ToolUse(BaseModel):
             if schema["type"] != "object":
                 message = f'{param}: arguments are an object. Give the type "object".'
                 raise ApiError(400, message, "invalid_json_schema", param)
-            found = enforced(schema, param, strict=bool(function.strict))
+            found = enforced(schema, param, strict=bool(function.strict), calls=calls)
             schemas[function.name] = found.schema
             unenforced += [f"`{keyword}` in {function.name}" for keyword in found.unenforced]
         warning = f"The model is told of these, and not held to them: {some(unenforced)}."

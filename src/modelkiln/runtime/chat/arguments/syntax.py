@@ -44,3 +44,15 @@ class Syntax(NamedTuple):
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def in_json(text: str) -> str:
+    """A text as a part of a JSON string."""
+    return to_json(text)[1:-1]
+
+
+def before_mark(text: str, mark: str) -> str:
+    """The text before a mark, or before an end that may yet become the mark."""
+    before, found, _ = text.partition(mark)
+    begun = 0 if found else max(n for n in range(len(mark)) if text.endswith(mark[:n]))
+    return before[: len(before) - begun]
