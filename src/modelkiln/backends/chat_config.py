@@ -131,7 +131,7 @@ class ChatConfig:
             config |= own_chat_config(self.design, self.overrides, ids, self.source.config)
         template = prompt.template or prompt.from_mlc(config["conv_template"], vocabulary)
         stops = list(dict.fromkeys([*template["stop_str"], *generation.stop_strings]))
-        own = {"chat_template": prompt.chat_template.settings} if prompt.chat_template else {}
+        own = prompt.chat_template.config if prompt.chat_template else {}
         return config | {
             **generation.config,
             "active_vocab_size": vocabulary.active_size,
