@@ -1,6 +1,7 @@
 """Tool calls in each family's format: from planning to the reply, and back into the prompt."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -73,7 +74,7 @@ def test_an_answer_with_no_call_is_left_as_it_is(models, name):
 @each_family
 def test_a_call_that_has_begun_or_is_required_is_valid_whatever_the_model_wants(models, name):
     model, text = models(name), FAMILIES[name].calls
-    wishes = [text.replace("weather", "whether"), text.replace("3}", "30}")]
+    wishes = [text.replace("weather", "whether"), text.replace("3", "30")]
     more = {"max_tokens": 3000}
     if "hermes" in name:
         more["chat_template_kwargs"] = {"closed": True}
@@ -181,10 +182,10 @@ def test_calls_come_back_into_the_prompt_as_the_model_wrote_them(models, name):
     if "mistral" in name:
         for number, result in enumerate(seen.split("[RESULT]")[1:], 1):
             text = text.replace(f"abcdefgh{number}", result.strip()[:9])
-    assert (prompt[: len(asked)], seen.partition("</s>")[0]) == (asked, text)
+    assert (prompt[: len(asked)], re.split(r"</s>|<\|tool_response>", seen)[0]) == (asked, text)
     assert seen.count("Sunny") == len(results)
     markers = model.dialogue.markers
-    written = [token for token in model.generated if token in markers]
+    written = [token for token in model.generated[:-1] if token in markers]
     assert [token for token in prompt[len(asked) :] if token in markers][: len(written)] == written
 
 
@@ -201,7 +202,7 @@ def test_no_tool_argument_or_result_forges_a_marker(models, name):
             {"role": "tool", "tool_call_id": "1", "content": text},
         ]
         tools = [tool("weather", record(**{text: {"enum": [text]}}), description=text)]
-        tokens = model.prepare(messages=messages, tools=tools).requests[0].prompt
+        tokens = model.dialogue.chat_prompt(messages, tools=tools)
         assert model.dialogue.tokenizer.decode(tokens, False).count(text) == 8
         return [tag for tag in map(model.dialogue.tokenizer.id_to_token, tokens) if tag in tags]
 
@@ -251,9 +252,9 @@ def test_a_faulty_request_is_refused_with_the_cause(models, asked, cause):
     ("old", "new", "note"),
     [
         ("{{ tools | tojson }}", "", None),
-        ("c.function.arguments | tojson", "c.function.arguments | items | list", "a JSON object"),
+        ("c.function.arguments | tojson", "c.function.arguments | items | list", "in a syntax"),
         ("{{ c.function.name }}", "{{ c.function.name | replace('_', '') }}", "read back"),
-        ("{{ c.function.arguments | tojson }}", "{ {{ c.function.arguments }} }", "a JSON object"),
+        ("{{ c.function.arguments | tojson }}", "{ {{ c.function.arguments }} }", "in a syntax"),
         ("}}}\n</tool_call>", "}}}\n</tool_call></s>", "ends an answer"),
         ("m.content }}", "(m.content if m.role != 'tool' else '') }}", "a call's result"),
         ("in m.tool_calls", "in []", "neither writes calls nor shows one"),

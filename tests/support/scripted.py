@@ -15,6 +15,8 @@ from support.models import edit_json, pieces, write_model
 
 _STRADDLING = [">\n", ">X", ">{", '>\n{"', '{"', '": "', '"}', "}}", "}\n", "\n\n", ".<", "name"]
 """Tokens that reach from one part of an answer into the next."""
+_QUOTE = b'<|"|>'
+"""Gemma's end of a string. A model writes it as one token, since its pieces would be text."""
 
 
 def write_source(folder, family, *, spm=False):
@@ -62,6 +64,8 @@ class Scripted:
             logits = random.normal(size=len(self._spelled)).astype(np.float32)
             if rest:
                 logits[[n for n, data in enumerate(self._spelled) if rest.startswith(data)]] += 50
+                if rest.startswith(_QUOTE):
+                    logits[self._spelled.index(_QUOTE)] += 20
             else:
                 logits[self.dialogue.stop_ids] += 50
                 logits[[n for n, data in enumerate(self._spelled) if data in b'",]}']] += 3

@@ -1,5 +1,6 @@
 """Chat templates in the formats in which well-known models call tools."""
 
+import json
 from typing import NamedTuple
 
 
@@ -111,4 +112,84 @@ FAMILIES = {
         f"<|tool_call|>[{{{_FIRST}}}, {{{_SECOND}}}]<|/tool_call|>",
     ),
     "smollm3": Family(_SMOL, ["<|turn|>"], _TAGS, _HERMES_CALLS),
+}
+
+_ARGUMENTS = "{% for key, value in c.function.arguments | items %}"
+_XML = (
+    "{% if tools %}<|turn|>system\n{{ tools | tojson }}</s>{% endif %}"
+    + _EACH
+    + "<|turn|>{{ m.role + '\n' + m.content }}"
+    + _CALLS
+    + "{{ '\n' if m.content or not loop.first else '' }}"
+    + "<tool_call>\n<function={{ c.function.name }}>\n"
+    + _ARGUMENTS
+    + "<parameter={{ key }}>\n"
+    + "{{ value | tojson if value is iterable and value is not string else value }}"
+    + "\n</parameter>\n{% endfor %}</function>\n</tool_call>{% endfor %}</s>{% endfor %}"
+    + "{% if add_generation_prompt %}<|turn|>{{ 'assistant\n' }}{% endif %}"
+)
+_TOOL_LIST = "{% if tools %}<|turn|>system:{{ tools | tojson }}</s>{% endif %}" + _EACH
+_REPLY = "</s>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+_PYTHONIC = (
+    _TOOL_LIST
+    + "<|turn|>{{ m.role }}:{{ m.content }}{% if m.tool_calls %}<|tool_call_start|>["
+    + _CALLS
+    + "{{ c.function.name }}("
+    + _ARGUMENTS
+    + "{{ key }}={% if value is string %}'{{ value }}'"
+    + "{% else %}{{ value | tojson if value is mapping else value }}{% endif %}"
+    + "{{ '' if loop.last else ', ' }}{% endfor %}){{ '' if loop.last else ', ' }}{% endfor %}"
+    + "]<|tool_call_end|>{% endif %}"
+    + _REPLY
+)
+_PYTHONIC_TOKENS = ["<|turn|>", "<|tool_call_start|>", "<|tool_call_end|>"]
+_PYTHONIC_CALLS = "<|tool_call_start|>[weather(city={}, days=3), weather_now()]<|tool_call_end|>"
+_GEMMA = (
+    '{% macro shown(v) %}{% if v is string %}<|"|>{{ v }}<|"|>'
+    + "{% elif v is mapping %}{{ '{' }}{% for key, each in v | dictsort %}"
+    + "{{ key }}:{{ shown(each) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    + "{% elif v is iterable %}[{% for each in v %}{{ shown(each) }}{{ '' if loop.last else ',' }}"
+    + "{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    + "{% if enable_thinking %}<|think|>{% endif %}"
+    + "{% for tool in tools or [] %}<|tool>{{ shown(tool.function) }}{% endfor %}"
+    + _EACH
+    + "{% if m.role == 'tool' %}{{ shown(m.content) }}<tool_response|>"
+    + "{% else %}<|turn>{{ m.role }}:"
+    + _CALLS
+    + "<|tool_call>call:{{ c.function.name }}{{ shown(c.function.arguments) }}<tool_call|>"
+    + "{% endfor %}{% if m.tool_calls %}<|tool_response>"
+    + "{% elif m.role == 'assistant' %}{{ m.content.split('<channel|>')[-1] }}</s>"
+    + "{% else %}{{ m.content }}</s>{% endif %}{% endif %}{% endfor %}"
+    + "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>assistant:"
+    + "{% if closed %}<|channel>thought\n<channel|>{% endif %}"
+    + "{% elif add_generation_prompt and enable_thinking %}<|channel>thought\n{% endif %}"
+)
+_GEMMA_TOKENS = """
+    <|turn> <|think|> <|channel> <channel|> <|tool> <|tool_call> <tool_call|> <|tool_response>
+    <tool_response|> <|"|>
+""".split()
+_CITY = json.loads(ONE)["city"]
+FAMILIES |= {
+    "xml": Family(
+        _XML,
+        ["<|turn|>"],
+        _TAGS,
+        f"<tool_call>\n<function=weather>\n<parameter=city>\n{_CITY}\n</parameter>\n"
+        "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=weather_now>\n</function>\n</tool_call>",
+    ),
+    "pythonic": Family(_PYTHONIC, _PYTHONIC_TOKENS, [], _PYTHONIC_CALLS.format(f"'{_CITY}'")),
+    "pythonic, unwritten": Family(
+        _TOOL_LIST + "<|turn|>{{ m.role }}:{{ m.content }}" + _REPLY,
+        _PYTHONIC_TOKENS,
+        [],
+        _PYTHONIC_CALLS.format(json.dumps(_CITY, ensure_ascii=False)),
+    ),
+    "gemma": Family(
+        _GEMMA,
+        _GEMMA_TOKENS,
+        [],
+        f'<|tool_call>call:weather{{city:<|"|>{_CITY}<|"|>,days:3}}<tool_call|>'
+        "<|tool_call>call:weather_now{}<tool_call|>",
+    ),
 }

@@ -64,7 +64,10 @@ def choose_prompt(spec: BuildSpec, vocabulary: Vocabulary) -> Prompt:
         )
     if not prompt.chat_template:
         return prompt
-    own, notes = tools.with_tools(prompt.chat_template, vocabulary)
+    own, notes, stop = tools.with_tools(prompt.chat_template, vocabulary)
+    if stop and prompt.template:
+        stops = sorted({*prompt.template["stop_token_ids"], vocabulary.ids[stop]})
+        prompt = replace(prompt, template=prompt.template | {"stop_token_ids": stops})
     return replace(prompt, chat_template=own, notes=[*prompt.notes, *notes])
 
 
