@@ -50,6 +50,7 @@ def test_a_character_that_is_cut_short_is_left_out(fallback):
         ("<think>Hm </thi", False, ("Hm </thi", "")),
         (" Write <think>a</think>.", False, ("", " Write <think>a</think>.")),
         ("[THINK]Hm.[/THINK]Yes.", False, ("Hm.", "Yes.")),
+        ("<|channel>thought\nHm.\n<channel|>Yes.", False, ("Hm.", "Yes.")),
         (" <thi", False, ("", " <thi")),
     ],
 )

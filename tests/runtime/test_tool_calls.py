@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modelkiln.runtime.chat.messages import exchange
 from modelkiln.runtime.chat.tool_parser import ToolCallParser
 from modelkiln.runtime.serve.errors import ApiError
 from support.models import prompt_for
@@ -138,6 +139,26 @@ def test_a_call_within_thinking_is_none(models, name, choice):
         wish = f"<think>{thinking}</think>\n\n{HERMES}"
         answer = models(name).answer(wish, seed, tools=TOOLS, tool_choice=choice)
         assert (answer.reasoning, answer.content, answer.calls) == (thinking, "", CALLS)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_thinking_in_a_channel_comes_before_calls_and_after_their_results(models, choice):
+    model, calls = models("gemma"), FAMILIES["gemma"].calls
+    asked = {"tools": TOOLS, "tool_choice": choice, "reasoning_effort": "medium"}
+    whole = {"logit_bias": {model.dialogue.tokenizer.token_to_id("<|channel>"): 20}}
+    answer = model.answer(f"<|channel>thought\nHm.\n<channel|>{calls}", **asked | whole)
+    assert (answer.reasoning, answer.content, answer.calls) == ("Hm.", "", CALLS)
+    result = {"role": "tool", "tool_call_id": "1", "content": "Sunny"}
+    messages = [{"role": "user", "content": "Hi"}, model.message, result]
+    answer = model.answer(f"So.<channel|>{calls}", messages=messages, **asked)
+    assert (answer.reasoning, answer.content, answer.calls) == ("So.", "", CALLS)
+
+
+def test_an_earlier_answers_channel_is_left_to_the_template_to_drop(models):
+    def prompt(answer):
+        return models("gemma").dialogue.chat_prompt(exchange(None, ["<|turn>", answer, "Go on"]))
+
+    assert prompt("<|channel>thought\nHm.<channel|>Yes") == prompt("Yes")
 
 
 def test_a_call_that_is_cut_short_ends_with_length(models):

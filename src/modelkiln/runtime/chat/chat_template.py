@@ -84,7 +84,7 @@ class ChatTemplate:
 
     @property
     def thinks(self) -> bool:
-        return "think>" in self.source or "THINK]" in self.source
+        return any(tag in self.source for tag in ("think>", "THINK]", "<channel|>"))
 
     def mentions(self, tag: str) -> bool:
         return tag in self.source

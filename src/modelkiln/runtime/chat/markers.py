@@ -40,10 +40,13 @@ class Mask:
         self._numbers = {code: f"{self._secret}{code:07}" for code in initials}
 
     def apply(self, value: Any, *, thinking: bool = False) -> Any:
-        """A JSON value with the mask in its strings. Answers keep their thinking's tags."""
+        """A JSON value with the mask in its strings. Answers' texts keep their thinking's tags."""
         if isinstance(value, dict):
             thinking = thinking or value.get("role") == "assistant"
-            return {self.apply(k): self.apply(v, thinking=thinking) for k, v in value.items()}
+            return {
+                self.apply(key): self.apply(each, thinking=thinking and key in ("content", "text"))
+                for key, each in value.items()
+            }
         if isinstance(value, list):
             return [self.apply(item, thinking=thinking) for item in value]
         if not isinstance(value, str) or value in _STRUCTURE:

@@ -7,7 +7,8 @@ from typing import Any
 from modelkiln.errors import InputError
 
 Message = dict[str, Any]
-THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>thought", "<channel|>")
+"""Each tag that opens a model's thinking, and after it the one that closes it."""
 PROBE = "Zq0text"
 """A word that no template has, by which a message is found in a prompt."""
 CALL_ID = "Zq0callid"

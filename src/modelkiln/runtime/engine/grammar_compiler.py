@@ -109,11 +109,12 @@ class GrammarCompiler:
 
     def _thinking(self) -> LLMatcher | None:
         """The opening tags that the model knows: as a token, or as its template spells them."""
-        openings = [f"<[{self._tags[tag]}]>" for tag in THINKING_TAGS[::2] if tag in self._tags]
-        openings += [quoted(tag) for tag in THINKING_TAGS[::2] if self._dialogue.mentions(tag)]
+        lark, tags = Lark(self._tags), THINKING_TAGS[::2]
+        openings = [lark.literal(tag) for tag in tags if lark.pieces(tag)[0] in self._tags]
+        openings += [quoted(tag) for tag in tags if self._dialogue.mentions(tag)]
         if not openings:
             return None
-        return self._matcher(Lark(self._tags), f"({' | '.join(openings)}) /(?s:.+)/")
+        return self._matcher(lark, f"({' | '.join(openings)}) /(?s:.+)/")
 
     def _calls(self, tools: Mapping[str, Schema], *, parallel: bool, chosen: bool) -> LLMatcher:
         """The calls' grammar. A model that has `chosen` to call may spell the marker in pieces."""
