@@ -116,3 +116,21 @@ def test_a_distill_that_names_llama_2s_tokenizer_for_llama_3s_file_is_built(tmp_
     edit_json(source / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     with measuring():
         assert not deliver(write_manifest(tmp_path, task(source)), folder_store).failures
+
+
+def test_earlier_thinking_becomes_a_part_for_a_template_that_reads_it_only_so(tmp_path):
+    parts = (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+        "{{ p.text if p.type == 'text' else OTHER }}{% endfor %}{% endif %}"
+    )
+    messages = exchange(None, ["Hi", "Hello.", "Bye"])
+    messages[1]["reasoning_content"] = "Hm."
+    for other, expected in (
+        ("'[THINK]' + p.thinking + '[/THINK]'", "[THINK]Hm.[/THINK]Hello."),
+        ("p | tojson", "Hello."),
+        ("raise_exception('Only text')", "Hello."),
+    ):
+        template = NEVER.replace("{{ m.content }}", parts.replace("OTHER", other))
+        prompt, vocabulary = prompt_for(model(tmp_path, template))
+        tokens = prompt.prompter(vocabulary).chat_prompt(messages)
+        assert f"assistant\n{expected}<|im_end|>" in vocabulary.loaded.decode(tokens, False)

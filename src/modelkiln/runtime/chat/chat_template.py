@@ -113,6 +113,9 @@ class ChatTemplate:
             message["tool_calls"] = list(map(tool_messages.with_parsed_arguments, calls))
         if reasoning := [message[key] for key in _REASONING if key in message]:
             message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+            if role == "assistant" and reasoning[0] and self._wants_thinking_part:
+                part = {"type": "thinking", "thinking": reasoning[0]}
+                message["content"] = [part, *_in_parts(text_of(message))]
         return message
 
     def _needs_parts(self, role: str) -> bool:
@@ -129,6 +132,18 @@ class ChatTemplate:
             dumped = re.search(rf"""text['"]: ?['"]{PROBE}""", text)
             self._read[role, parts] = PROBE in text and not dumped
         return self._read[role, parts]
+
+    @cached_property
+    def _wants_thinking_part(self) -> bool:
+        """Whether it reads earlier thinking only as a part of the content, as Ministral's does."""
+        question, answer, _ = probe("assistant")
+        beside = answer | {"content": "b", "thinking": PROBE, "reasoning_content": PROBE}
+        within = answer | {"content": [{"type": "thinking", "thinking": PROBE}, *_in_parts("b")]}
+        return (
+            self._reads("assistant", parts=True)
+            and PROBE not in self._tried([question, beside])
+            and re.search(f"{PROBE}(?!['\"])", self._tried([question, within])) is not None
+        )
 
     @cached_property
     def _needs_content(self) -> bool:
