@@ -17,6 +17,8 @@ from modelkiln.source.prompts import named
 from support import DATA, task, write_manifest
 from support.delivery import plan, refusal, source_model
 from support.models import SMOLLM, edit_json, pieces, prompt_for, write_model, write_tokenizer
+from support.scripted import write_source
+from support.tool_templates import FAMILIES
 
 SPECIAL = """<s> </s> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|>
 <|user|> <|assistant|> <|end|> <start_of_turn> <end_of_turn> <|prompter|> <think>""".split()
@@ -301,6 +303,20 @@ def test_a_template_in_chat_template_json_is_used_and_changing_it_keeps_the_weig
     theirs.chat_template = theirs.chat_template.replace(
         "{{ m.role }}", "{{ m.role }}{{ m.tool_call_id }}"
     )
+    with pytest.raises(InputError, match="its prompt gives"):
+        tokenization.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "xml", "pythonic, unwritten", "gemma"])
+def test_a_builds_check_of_prompts_passes_calls_in_any_format_and_sees_a_wrong_one(tmp_path, name):
+    source = write_source(tmp_path / "source", FAMILIES[name])
+    edit_json(source / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    planned = source_model(write_manifest(tmp_path, task(source, conv_template=None)))
+    planned.write_config(tmp_path)
+    view, dialogue = lay_out(planned.source, tmp_path, weights=False), Dialogue(tmp_path)
+    theirs = tokenization.matching_tokenizer(view, dialogue, "Hi")
+    tokenization.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
+    theirs.chat_template += "{{ messages[-1].tool_call_id }}"
     with pytest.raises(InputError, match="its prompt gives"):
         tokenization.require_prompts(view, theirs, dialogue, planned.prompt.chat_template)
 

@@ -12,6 +12,7 @@ from modelkiln.reference.pretrained import Pretrained
 from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.dialogue import Dialogue
 from modelkiln.runtime.chat.messages import CALL_ID, ConversationError, Message, exchange
+from modelkiln.runtime.chat.tool_messages import with_calls_in_content
 from modelkiln.source.base import PROCESSOR_TEMPLATE
 from modelkiln.source.prompts.derive import shared_length
 from modelkiln.source.prompts.proof import CONVERSATIONS
@@ -81,6 +82,8 @@ def require_prompts(
 
     def own_tokens(messages: list[Message]) -> list[int] | None:
         given = planned.with_system_message(planned.adapted(messages))
+        if (form := planned.tool_format) and form.calls_in_content:
+            given = [with_calls_in_content(message, form) for message in given]
         with suppress(Exception):  # a template can raise anything
             return list(
                 tokenizer.apply_chat_template(
