@@ -13,6 +13,7 @@ from modelkiln.runtime.chat.chat_config import read_config
 from modelkiln.runtime.chat.chat_template import ChatTemplate
 from modelkiln.runtime.chat.messages import calling
 from modelkiln.runtime.chat.tool_parser import ToolCallParser
+from modelkiln.runtime.engine.grammar import Grammar
 from modelkiln.runtime.serve.errors import ApiError
 from support.schemas import FLAG, SCHEMAS, TEXT, WHOLE, record
 from support.scripted import Scripted, write_source
@@ -114,6 +115,9 @@ _OPEN = {"type": "object", "properties": {"a": WHOLE}, "additionalProperties": F
 FITS = [
     (TEXT | {"minLength": 2, "maxLength": 3}, ["ab", "é\n😀"], ["a", "abcd"]),
     (TEXT | {"pattern": r"^\d+/[^$]$"}, ["12/x"], ["a12/x", "12/xy"]),
+    (TEXT | {"maxLength": 5000}, ["<</p <|\"| it's </parameter"], []),
+    ({"anyOf": [TEXT | {"maxLength": 5000}, {"type": "array"}]}, ["a", ["b"]], []),
+    ({"anyOf": [TEXT | {"minLength": 2, "maxLength": 1}, NULL]}, [None], ["a"]),
     (TEXT | {"pattern": "b+"}, ["abba"], ["aa"]),
     (TEXT | {"format": "date-time"}, ["2024-02-29T23:59:59.5Z"], ["2023-02-29T00:00:00Z", "now"]),
     ({"enum": ["a", "", "it's", 2, None, [1], {"b": True}]}, ["", "it's", 2, None, [1]], ["b", 3]),
@@ -152,13 +156,23 @@ def test_the_grammar_allows_what_fits_the_schema_and_no_more(models, name, schem
     assert [value for value in unfit if allows(model, schema, rendered(model, {"v": value}))] == []
 
 
+@each_syntax
+def test_an_enum_may_have_more_values_than_a_parser_has_items(models, name):
+    model, schema = models[name], record(v={"enum": [f"w{n}" for n in range(2500)]})
+    grammar = Grammar(model.served.grammars.compile(None, {"f": schema}, must_call=True))
+    for token in model.dialogue.encode(rendered(model, {"v": "w2499"})):
+        assert grammar.allowed()[token]
+        grammar.accept(token)
+
+
 def rave(model, schema, seed):
     """The answer of a model that writes any allowed token, and mostly those that end something."""
     grammar = model.prepare(**offer(schema), parallel_tool_calls=False).requests[0].sampler.grammar
     spelled = [model.served.token_bytes[token] for token in range(model.served.vocab_size)]
     weights = np.array([40.0 if data[:1] in b"\"',)]}<" else 1.0 for data in spelled])
-    weights[[b"think>" in data for data in spelled]] = 0
-    closing, random, written = b"\n</parameter>", np.random.default_rng(seed), b""
+    closing, random = b"\n</parameter>", np.random.default_rng(seed)
+    written = model.dialogue.tool_format.marker.encode()
+    assert grammar.accept(spelled.index(written))
     while len(written) < 2000:
         begun = max(n for n in range(len(closing)) if written.endswith(closing[:n]))
         chances = weights * grammar.allowed()

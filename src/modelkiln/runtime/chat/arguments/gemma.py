@@ -6,7 +6,7 @@ Keys are bare and sorted. A string lies between two of one token, and has no esc
 import re
 from collections.abc import Iterable, Sequence
 
-from modelkiln.runtime.chat.arguments.grammar import ArgumentsGrammar, unwritable
+from modelkiln.runtime.chat.arguments.grammar import ArgumentsGrammar
 from modelkiln.runtime.chat.arguments.lark import other_than, quoted
 from modelkiln.runtime.chat.arguments.nested import NestedReader
 from modelkiln.runtime.chat.arguments.raw_text import raw_text
@@ -51,15 +51,13 @@ class _Grammar(ArgumentsGrammar):
         return sorted(names, key=str.lower)
 
     def string(self, option: Schema) -> str:
-        if _QUOTE in option.get("const", ""):
-            raise unwritable(option["const"])
         text = raw_text(option, _QUOTE, self.flat.unenforced)
         return f"{self.lark.literal(_QUOTE)} {self.lark.ended(text, _QUOTE)}"
 
     def key(self, name: str) -> str:
         if re.fullmatch(_BARE_KEY, name):
             return quoted(f"{name}:")
-        return f'{self.string({"const": name})} ":"'
+        return f'{self.string({"enum": [name]})} ":"'
 
     def other_key(self, listed: Sequence[str]) -> str:
         return self.lark.ended(other_than(f"/{_BARE_KEY}/", listed), ":")

@@ -31,9 +31,9 @@ def unwritable(text: str) -> SchemaError:
 
 
 def scalars(option: Schema, *, python: bool) -> str:
-    """The expression for a constant that is no string, a boolean or null, also as `python`'s."""
+    """A terminal's expression for booleans, null or listed numbers, also in `python`'s words."""
     values = [True, False] if option["type"] == "boolean" else [None]
-    words = list(map(json.dumps, [option["const"]] if "const" in option else values))
+    words = list(map(json.dumps, option.get("enum", values)))
     words += [_PYTHON_WORDS[word] for word in words if python and word in _PYTHON_WORDS]
     return either(map(quoted, words))
 
@@ -105,8 +105,8 @@ class ArgumentsGrammar(ABC):
                 padding,
             )
             return f'"{{" {padding} {members} "}}"'
-        if "const" in option or kind in ("boolean", "null"):
-            return scalars(option, python=self.python_words)
+        if "enum" in option or kind in ("boolean", "null"):
+            return self.lark.terminal(scalars(option, python=self.python_words))
         return self.json(option)
 
     def json(self, option: Schema) -> str:

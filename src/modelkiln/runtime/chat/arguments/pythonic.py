@@ -12,12 +12,14 @@ from typing import Any
 from modelkiln.runtime.chat.arguments.grammar import ArgumentsGrammar, unwritable
 from modelkiln.runtime.chat.arguments.lark import either, other_than, quoted
 from modelkiln.runtime.chat.arguments.nested import NestedReader
-from modelkiln.runtime.chat.arguments.raw_text import ANY, raw_text
+from modelkiln.runtime.chat.arguments.raw_text import raw_text
 from modelkiln.runtime.chat.arguments.schema import Schema
 from modelkiln.runtime.chat.arguments.syntax import Step, Syntax, in_json, to_json
 
 _AFTER_STRING = r",:)\]}"
 _STRING = rf"""/(?s)"([^"\\]|\\.)*"|'('*([^'\\{_AFTER_STRING}]|\\.)|[{_AFTER_STRING}])*'+/"""
+_UNENDED = rf"/('*[^'{_AFTER_STRING}]|[{_AFTER_STRING}])*'*/"
+"""The texts in which no single quote ends the string."""
 _OTHER_KEY = r"""/"[^"\\\n]*"|'[^'\\\n]*'/"""
 _KEYWORD = r"""[^\s\x1c-\x1f='")}][^=)\n]*"""
 _COLON, _APOSTROPHE = "/: ?/", quoted("'")
@@ -88,19 +90,20 @@ class _Grammar(ArgumentsGrammar):
         return self.lark.ended(other_than("/[A-Za-z_][A-Za-z0-9_]*/", listed), "=")
 
     def string(self, option: Schema) -> str:
-        if "const" in option:
-            return either(map(quoted, _spellings(option["const"])))
+        if "enum" in option:
+            spellings = (each for text in option["enum"] for each in _spellings(text))
+            return self.lark.terminal(either(map(quoted, spellings)))
         if option.keys() == {"type"}:
             return self.lark.terminal(_STRING)
         # Keywords apply to what escapes stand for, so only JSON's quotes may have those here.
         text = raw_text(option, "\\", unenforced := set[str]())
         if unenforced:
             return self.json(option)
-        plain = f"{_APOSTROPHE} ({text} & ~({ANY} /'[{_AFTER_STRING}]/ {ANY})) {_APOSTROPHE}"
+        plain = f"{_APOSTROPHE} ({text} & {_UNENDED}) {_APOSTROPHE}"
         return either([self.json(option), self.lark.terminal(plain)])
 
     def key(self, name: str) -> str:
-        return f"{self.string({'const': name})} {_COLON}"
+        return f"{self.string({'enum': [name]})} {_COLON}"
 
     def other_key(self, listed: Sequence[str]) -> str:
         taken = [quote + name + quote for name in listed for quote in _Reader.quotes]

@@ -2,10 +2,11 @@
 
 import re
 
-from modelkiln.runtime.chat.arguments.lark import quoted
+from modelkiln.runtime.chat.arguments.grammar import unwritable
+from modelkiln.runtime.chat.arguments.lark import either, quoted
 from modelkiln.runtime.chat.arguments.schema import Schema
 
-ANY = "/(?s:.*)/"
+_ANY = "/(?s:.*)/"
 _LEAP = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = f"([1-9][0-9]{{3}}-{_DAY}|{_LEAP}-02-29)"
@@ -28,8 +29,10 @@ def raw_text(option: Schema, end: str, unenforced: set[str]) -> str:
 
     The keywords that it does not enforce are added to `unenforced`.
     """
-    if "const" in option:
-        return quoted(option["const"]) if option["const"] else "/(?:)/"
+    if "enum" in option:
+        if unfit := [text for text in option["enum"] if end in text]:
+            raise unwritable(unfit[0])
+        return either(quoted(text) if text else "/(?:)/" for text in option["enum"])
     most = int(option["maxLength"]) if "maxLength" in option else ""
     parts = [f"/(?s:.{{{int(option.get('minLength', 0))},{most}}})/"]
     if "pattern" in option:
@@ -38,7 +41,20 @@ def raw_text(option: Schema, end: str, unenforced: set[str]) -> str:
         parts.append(f"/{_FORMATS[option['format']]}/")
     elif "format" in option:
         unenforced.add("format")
-    return " & ".join([*parts, f"~({ANY} {quoted(end)} {ANY})"])
+    return " & ".join([*parts, _without(end)])
+
+
+def _without(mark: str) -> str:
+    """The texts that lack a mark, whose first character it has only once.
+
+    A negation would be shorter, but beside a `maxLength` it exhausts llguidance's lexer.
+    """
+    first, *rest = (f"\\x{ord(character):02x}" for character in mark)
+    after = ""
+    for code in reversed(rest):
+        further = f"|{code}{after}" if after else ""
+        after = f"([^{first}{code}][^{first}]*{further})?"
+    return f"/[^{first}]*({first}{after})*/" if rest else f"/[^{first}]*/"
 
 
 def _searched(pattern: str) -> str:
@@ -46,6 +62,6 @@ def _searched(pattern: str) -> str:
     from llguidance import regex_to_lark  # planning imports this module, and needs none
 
     marks = _MARKS.findall(pattern)
-    before = "" if {"^", r"\A"} & set(marks) else ANY
-    after = "" if {"$", r"\z"} & set(marks) else ANY
+    before = "" if {"^", r"\A"} & set(marks) else _ANY
+    after = "" if {"$", r"\z"} & set(marks) else _ANY
     return f"({before} /(?:{regex_to_lark(pattern, 'dw')})/ {after})"

@@ -1,7 +1,7 @@
 """Takes a JSON schema apart, for the syntaxes whose grammar llguidance does not make.
 
 A subschema becomes a list of options, of which a value must fit one. An option has one `type`, and
-only keywords of that type: no `$ref`, `allOf`, `anyOf`, `oneOf` or `enum`.
+either an `enum` of scalars or keywords of that type: no `$ref`, `allOf`, `anyOf` or `oneOf`.
 """
 
 import json
@@ -16,6 +16,7 @@ Schema = dict[str, Any]
 Subschema = Schema | bool
 _LOWER = {"minimum", "exclusiveMinimum", "minLength", "minItems"}
 _UPPER = {"maximum", "exclusiveMaximum", "maxLength", "maxItems"}
+_RANGES = [("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems")]
 _OF_NUMBERS = {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"}
 _OF_ITEMS = {"prefixItems", "items", "additionalItems"}
 _KEYWORDS = {
@@ -62,19 +63,39 @@ def _only(value: object) -> Schema:
     if isinstance(value, list):
         items = [{"const": each} for each in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
-    return {"type": _TYPES[type(value)], "const": value}
+    return {"type": _TYPES[type(value)], "enum": [value]}
+
+
+def _enumerated(values: list[Any]) -> list[Schema]:
+    """The options that have these values: one for each array or object, and each type of scalar."""
+    options, scalars = [], dict[str, list[Any]]()
+    for option in map(_only, values):
+        if "enum" in option:
+            scalars.setdefault(option["type"], []).extend(option["enum"])
+        else:
+            options.append(option)
+    return options + [{"type": kind, "enum": each} for kind, each in scalars.items()]
+
+
+def _is_empty(option: Schema) -> bool:
+    """Whether an option's bounds leave no value between them."""
+    return any(option[low] > option[high] for low, high in _RANGES if {low, high} <= option.keys())
 
 
 class FlatSchema:
     def __init__(self, root: Schema) -> None:
         """`root` is a schema that llguidance can compile."""
         self._root, self._effort = root, 0
+        self._options: dict[str, list[Schema]] = {}
         self.unenforced = set[str]()
         """The keywords that the options so far leave out."""
 
     def options(self, node: Subschema) -> list[Schema]:
         """The options of one of the root's subschemas. With none, no value fits."""
-        return [option for each in self._branches(node, ()) for option in self._by_type(each)]
+        if (text := json.dumps(node)) not in self._options:
+            branches = self._branches(node, ())
+            self._options[text] = [option for each in branches for option in self._by_type(each)]
+        return self._options[text]
 
     def _spend(self, *nodes: Subschema) -> None:
         self._effort += 50 + len(json.dumps(nodes))
@@ -148,15 +169,16 @@ class FlatSchema:
     def _by_type(self, branch: Schema) -> list[Schema]:
         types = _types(branch)
         if "enum" in branch:
-            options = [only for only in map(_only, branch["enum"]) if only["type"] in types]
+            options = [each for each in _enumerated(branch["enum"]) if each["type"] in types]
             for option in options:
                 self.unenforced.update(branch.keys() & _KEYWORDS[option["type"]])
             return options
-        return [
+        options = [
             {"type": kind} | {key: value for key, value in branch.items() if key in _KEYWORDS[kind]}
             for kind in types
             if kind != "integer" or "number" not in types
         ]
+        return [option for option in options if not _is_empty(option)]
 
 
 def _all_of(a: Schema, b: Schema, name: str) -> Subschema:

@@ -42,6 +42,8 @@ _LOOKS = {
     "object": r"\{(?s:.*)",
 }
 """The texts that may be a value of each type but "string"."""
+_UNLIKE = {"array": r"/([^\[](?s:.*))?/", "object": r"/([^{](?s:.*))?/"}
+"""The other texts, with no negation, which beside a `maxLength` exhausts llguidance's lexer."""
 _SPACE = r"/ |\n[ \t]{0,20}/?"
 
 
@@ -112,7 +114,7 @@ class _Grammar(ArgumentsGrammar):
     comma, padding = f'"," {_SPACE}', _SPACE
 
     def string(self, option: Schema) -> str:
-        return quoted(to_json(option["const"])) if "const" in option else self.json(option)
+        return self.json(option)
 
     def key(self, name: str) -> str:
         return f"{quoted(to_json(name))} /: ?/"
@@ -154,7 +156,7 @@ class _Grammar(ArgumentsGrammar):
             kind = option["type"]
             if kind == "string":
                 texts.append(self._text(option, options, types))
-            elif "const" in option or kind in ("boolean", "null"):
+            elif "enum" in option or kind in ("boolean", "null"):
                 texts.append(scalars(option, python=True))
             elif kind in ("integer", "number") and "string" in types:
                 texts.append(f"/{_LOOKS[kind]}/")
@@ -165,11 +167,9 @@ class _Grammar(ArgumentsGrammar):
 
     def _text(self, string: Schema, options: list[Schema], types: set[str]) -> str:
         """A string's text, less what would be read as another type that it may not fit."""
-        if _CLOSE in string.get("const", ""):
-            raise unwritable(string["const"])
         is_free = string == {"type": "string"}
         unfit = [
-            f"~/{look}/"
+            _UNLIKE.get(kind, f"~/{look}/")
             for kind, look in _LOOKS.items()
             if kind in types and not (is_free and {"type": kind} in options)
         ]
