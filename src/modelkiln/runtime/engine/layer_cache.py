@@ -169,7 +169,7 @@ class LayerCache:
     def save(self, sequence: int, key: Hashable, *, lasting: bool) -> None:
         """Make a checkpoint. When room is short, those that are not `lasting` go first."""
         own = self._saved.pop(key, None) or self._shared(self._live[sequence])
-        own.lasting |= lasting
+        own.lasting = lasting
         self._saved[key] = own
 
     @property
@@ -177,10 +177,8 @@ class LayerCache:
         return set(self._saved)
 
     def restore(self, sequence: int, key: Hashable) -> None:
-        """Begin a sequence from a checkpoint, which has then shown that it is worth keeping."""
+        """Begin a sequence from a checkpoint."""
         self._live[sequence] = self._shared(self._saved[key])
-        self._live[sequence].lasting = False
-        self.save(sequence, key, lasting=True)
 
     def can_pop(self, sequence: int, count: int) -> bool:
         own = self._live[sequence]

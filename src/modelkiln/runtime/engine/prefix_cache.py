@@ -93,7 +93,8 @@ class PrefixCache:
             return
         usable = [p for p in wanted if request.computed < p.length <= lengths[parent]]
         if self._model.has_state:
-            request.checkpoints.add(lengths[parent])
+            if lengths[parent] < (self._kept | held)[parent][-1].length:
+                request.checkpoints.add(lengths[parent])
             saved = self._model.checkpoints()
             if not (usable := [prefix for prefix in usable if prefix in saved]):
                 return
@@ -106,6 +107,7 @@ class PrefixCache:
             if not request.generated:
                 request.cached_tokens += prefix.length - request.computed
             request.computed = prefix.length
+            self._checkpoint(request)  # a chat's earlier one stops lasting
 
     def make_room(self, batch: Mapping[Request, Sequence[int]]) -> None:
         """Free the pages that these requests need for these tokens."""
@@ -118,6 +120,9 @@ class PrefixCache:
         if request.computed < PAGE <= request.computed + count and not self._model.gpu:
             self._model.split_first_page(request.id)
         request.computed += count
+        self._checkpoint(request)
+
+    def _checkpoint(self, request: Request) -> None:
         if self._model.has_state and self._takes_part(request):
             for prefix in request.computed_prefixes[-1:]:
                 if prefix.length == request.computed:
