@@ -19,7 +19,7 @@ from modelkiln.targets import Target
 from support import CPU, CUDA, MLC_PYTHON, ROOT, THREADS, cuda_emulator, kiln, task, write_manifest
 from support.delivery import deliver, source_model
 from support.libraries import shared_library
-from support.models import MLC_CASES, write_model, write_tokenizer
+from support.models import MLC_CASES, NEWEST, write_model, write_tokenizer
 from support.retrievers import MINILM, pulled_real
 
 QUESTION, TOKENS = "Name three colours.", 6
@@ -70,7 +70,7 @@ def visible(answer):
     return "".join(letter for letter in answer if "!" <= letter <= "~")
 
 
-@pytest.mark.parametrize("name", MLC_CASES)
+@pytest.mark.parametrize("name", [*MLC_CASES, *(n for n in NEWEST if n != "gemma4_text")])
 def test_the_engine_answers_as_kiln_chat_does(tmp_path, folder_store, name):
     source, folder = write_model(tmp_path / "source", name), tmp_path / "pulled"
     write_tokenizer(source, size=families.embedding_rows(open_source(str(source)).config) - 8)

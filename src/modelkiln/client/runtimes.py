@@ -83,7 +83,8 @@ def cannot_load(runtime: ServingRuntime, library: Library) -> str | None:
     if library.compiler != "tvm" and (runtime.packages is None or offers.FFI not in runtime.offers):
         # One that was only named, or is older than tvm-ffi, has not listed its functions.
         needs = [need for need in needs if need in offers.MEANINGS]
-    if lack := offers.lacking(needs, runtime.offers):
+    own_engine = frozenset() if runtime.engine else offers.OF_OUR_ENGINE
+    if lack := offers.lacking(needs, runtime.offers | own_engine):
         return f"it needs {lack}, which is not in {runtime.label}"
     if library.compiler == "tvm":
         return None

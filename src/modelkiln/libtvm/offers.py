@@ -21,10 +21,13 @@ FFI, OLD_ABI, VM, CUDA, POINTERS = "tvm-ffi", "old-abi", "tirx-vm", "cuda", "ffi
 RELEASE_0_3 = "modelkiln-0.3"
 """A need that is met by knowing this word. An earlier `kiln serve` would answer with the base model
 whichever adapter it was asked for, and knows no images or vectors, so it must leave those out."""
-OUR_ENGINE = "modelkiln-engine"
-"""The need of a library that has no functions for MLC's engine."""
+OUR_ENGINE, STATE_CHECKPOINTS = "modelkiln-engine", "state-checkpoints"
+OF_OUR_ENGINE = frozenset({OUR_ENGINE, STATE_CHECKPOINTS})
+"""The needs of a library without functions for MLC's engine, and of one with recurrent layers.
+MLC's prefix cache would fork those with the state at the parent's end, and answer wrongly."""
 MEANINGS = {
     OUR_ENGINE: "modelkiln's own engine, `kiln serve`",
+    STATE_CHECKPOINTS: "a prefix cache that restores a recurrent state, as `kiln serve`'s does",
     FFI: "the tvm-ffi interface of TVM 0.22 and later",
     OLD_ABI: "the interface that TVM had before tvm-ffi",
     VM: "the KV cache and virtual machine of TVM from May 2026 to 0.27",

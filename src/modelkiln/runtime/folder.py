@@ -67,7 +67,8 @@ def _obstacle(target: Target, library: Library | None, gpu: Gpu | None) -> str |
     if target == Target("x86_64") and not re.search(r"\bavx2\b", Path("/proc/cpuinfo").read_text()):
         return "it needs a CPU with AVX2"
     load_runtime(gpu=bool(target.sm))
-    lack = offers.lacking(needs_of(library), offers.loaded_offers()) if library else None
+    offered = offers.loaded_offers() | offers.OF_OUR_ENGINE
+    lack = offers.lacking(needs_of(library), offered) if library else None
     return lack and f"it needs {lack}"
 
 

@@ -184,12 +184,11 @@ def answer(request: dict[str, Any]) -> list[str]:
     engine = MLCEngine(
         request["folder"], request["device"], model_lib=request["library"], mode="local"
     )
-    replies = [
-        engine.chat.completions.create(
-            messages=[{"role": "user", "content": question}], max_tokens=tokens, temperature=0
-        )
-        for question, tokens in request["questions"]
-    ]
+    replies = []
+    for question, tokens in request["questions"]:
+        asked = {"messages": [{"role": "user", "content": question}], "max_tokens": tokens}
+        replies.append(engine.chat.completions.create(**asked, temperature=0))
+        engine.reset()  # its prefix cache would give the next one a wrong recurrent state
     engine.terminate()
     return [str(reply.choices[0].message.content) for reply in replies]
 

@@ -74,6 +74,11 @@ def of_library(design: "Design", overrides: dict[str, int]) -> str | None:
         return None
     if rope := of_rope(transformer):
         return f"{ANOTHER_MODEL}: {rope}."
+    if transformer.recurrents:
+        return (
+            "MLC's engine answers with this model rightly only under the prefix_cache_mode "
+            "`disable`, since its prefix cache does not restore a recurrent state."
+        )
     if not (lower := limits(design, overrides)):
         return None
     capped = any(own.cap for own in transformer.attentions.values())

@@ -92,10 +92,12 @@ class Libraries:
         record.needs = compiler.needs(attempt.folder / target.library, target)
         if not (design := self._inputs.design) or not compiler.in_our_engine:
             return
-        if design.lora or design.pooling or design.tower or design.transformer.recurrents:
+        if design.lora or design.pooling or design.tower:
             record.needs.append(offers.RELEASE_0_3)
         if not (design.pooling or in_mlc(design)):
             record.needs.append(offers.OUR_ENGINE)
+        elif design.transformer.recurrents:
+            record.needs.append(offers.STATE_CHECKPOINTS)
 
     def _compile(self, target: Target, compiler: Compiler) -> None:
         output = self._attempt.folder / target.library
