@@ -22,6 +22,7 @@ from modelkiln.settings import load_settings
 from modelkiln.store.index import read_index
 from modelkiln.targets import Target, host_cpu
 from support import CPU, DATA, DELIVERY, MLC_PYTHON, kiln, reference, task, write_manifest
+from support.checkpoints import saved_by_transformers
 from support.delivery import deliver, plan, refusal, source_model, this_toolchain
 from support.models import converted, edit_json, edit_tensors, write_model
 from support.packed import write_awq
@@ -349,6 +350,25 @@ def test_mlc_llms_library_runs_on_our_weights_and_config(tmp_path):
         KILN_COMPILER="mlc",
     )
     assert_logits_of_each_step(load_settings(), source, tmp_path, library, design)
+
+
+@pytest.mark.usefixtures("real")
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q0f16"])
+def test_qwen3_5_has_mlc_llms_bytes_and_runs_in_its_library(tmp_path, quantization):
+    source, ours = saved_by_transformers(tmp_path / "source", "qwen3_5_text"), tmp_path / "ours"
+    edit_json(source / "config.json", full_attention_interval=3)  # which transformers left out
+    design = converted(source, quantization, ours)
+    try:
+        mlc.convert_weight(load_settings(), source, ["model.safetensors"], quantization, tmp_path)
+    except InputError as error:
+        if "not well-formed" not in str(error):
+            raise
+        pytest.skip("this mlc-llm's TVM refuses its own RNN state")
+    stored = ({n: t.whole().tobytes() for n, t in read_shards(f).items()} for f in (ours, tmp_path))
+    assert next(stored) == next(stored)
+    options = f"--quantization={quantization}", f"--target={CPU}", f"--output={ours / 'mlc.so'}"
+    kiln("compile", source, *options, KILN_COMPILER="mlc")
+    assert_logits_of_each_step(load_settings(), source, ours, ours / "mlc.so", design)
 
 
 def assert_logits_of_each_step(settings, source, folder, library, design):

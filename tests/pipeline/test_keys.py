@@ -182,7 +182,7 @@ def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(nam
     assert unseen == {
         "Part.fused",
         "Part.adds_exactly",
-        *(f"Transformer.{f}" for f in ("default_chunk", "only_ours", "left_out")),
+        *(f"Transformer.{f}" for f in ("default_chunk", "only_ours", "left_out", "unused")),
     }
 
 
@@ -198,5 +198,5 @@ def test_a_librarys_key_holds_a_towers_fields_too(monkeypatch):
     assert unseen == {
         "Part.fused",
         "Part.adds_exactly",
-        *(f"Tower.{f}" for f in ("default_chunk", "only_ours", "left_out")),
+        *(f"Tower.{f}" for f in ("default_chunk", "only_ours", "left_out", "unused")),
     }

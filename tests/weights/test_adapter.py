@@ -8,6 +8,7 @@ import torch
 
 from modelkiln import families
 from modelkiln.quantization.calibrated import gptq, model
+from modelkiln.quantization.calibrated.forward import ROUNDED_PLAINLY
 from modelkiln.reference import compare
 from modelkiln.reference.adapted import Adapted
 from modelkiln.runtime.engine.lora import read_adapter
@@ -20,11 +21,11 @@ from modelkiln.weights.change_of_basis import ChangeOfBasis
 from modelkiln.weights.formats import QUANTIZATIONS
 from modelkiln.weights.lora import lora_modules
 from support.adapters import every_linear_layer, train_lora
-from support.models import CASES, converted, write_model
+from support.models import CASES, NEWEST, converted, write_model
 from support.reference import SEQUENCES, logits, stored
 
 SAMPLE = np.random.default_rng(1).integers(0, 512, (4, 60)).tolist()
-DENSE = [name for name in CASES if name != "qwen3_moe"]
+DENSE = [name for name in (*CASES, *NEWEST) if name != "qwen3_moe"]
 
 
 def calibrated_without_rounding(source, output):
@@ -59,6 +60,9 @@ def calibrated_without_rounding(source, output):
             transformer, opened.tensors(), "q0f16", output, load_settings()
         )
         calibration.run(model.CalibrationSet(SAMPLE))
+    for param in transformer.params():
+        if param.role in ROUNDED_PLAINLY:
+            kept[param.name] = calibration.forward.rows(param, 0, param.shape[0]).numpy()
     return kept
 
 

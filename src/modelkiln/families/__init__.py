@@ -44,7 +44,6 @@ __all__ = [
     "describe",
     "describe_tower",
     "embedding_rows",
-    "lacking_towers",
     "require_known",
     "task_of",
     "warning",
@@ -85,7 +84,6 @@ _TOWERS = {
     "gemma3": gemma3.describe_tower,
 }
 _TEXT_UNLESS_ASKED = ("gemma3",)
-_INPUTS = {"vision_config": "images", "audio_config": "audio"}
 _IN_MLC = """
     baichuan chatglm cohere deepseek deepseek_v2 deepseek_v3 eagle gemma gpt_bigcode gptj internlm
     internlm2 llama4 llava medusa minicpm mixtral nemotron olmo olmo2 orion phi phi3_v qwen
@@ -155,17 +153,6 @@ def describe_tower(config: Mapping[str, Any], vision: bool | None) -> Tower | No
         )
     wanted = model_type not in _TEXT_UNLESS_ASKED if vision is None else vision
     return _TOWERS[model_type](config) if has_tower and wanted else None
-
-
-def lacking_towers(config: Mapping[str, Any]) -> str | None:
-    """A warning that a checkpoint's towers, which modelkiln does not build, are left out."""
-    takes = [name for key, name in _INPUTS.items() if config.get(key)]
-    if not takes or not covers(config) or config["model_type"] in _TOWERS:
-        return None
-    return (
-        f"The source also takes {' and '.join(takes)}, and modelkiln has no tower for a "
-        f"{config['model_type']}. This is its text model alone."
-    )
 
 
 def warning(config: Mapping[str, Any]) -> str | None:

@@ -42,7 +42,7 @@ _PER_LAYER_INPUTS: dict[Role, Part] = {
     "per_layer_projection": Part("model.per_layer_model_projection"),
     "per_layer_norm": Part("model.per_layer_projection_norm"),
 }
-_TOWERS = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
+_OF_TOWERS = ("embed_vision", "embed_audio")
 _OF_KEYS = ("k_proj", "v_proj", "k_norm")
 """The modules that published checkpoints still have in the layers that share their keys."""
 
@@ -155,5 +155,6 @@ def describe(raw: Mapping[str, Any]) -> Transformer:
         mlc_config=config.mlc_config("rms_norm_eps num_key_value_heads tie_word_embeddings"),
         default_chunk=2048,
         only_ours="Gemma 4",
-        left_out=(*_TOWERS, *(f"layers.{n}.self_attn.{m}" for n in sharing for m in _OF_KEYS)),
+        left_out=("vision_tower", "audio_tower") if raw["model_type"] == "gemma4" else (),
+        unused=(*_OF_TOWERS, *(f"layers.{n}.self_attn.{m}" for n in sharing for m in _OF_KEYS)),
     )

@@ -70,5 +70,5 @@ def describe(raw: Mapping[str, Any]) -> Transformer:
         default_chunk=2048,
         # mlc-llm's multiplies all scores by the square of YaRN's gain, and no query by its own.
         only_ours="Ministral 3 with the scores that transformers gives it",
-        left_out=("vision_tower", "multi_modal_projector"),
+        left_out=("vision_tower", "multi_modal_projector") if "text_config" in raw else (),
     )

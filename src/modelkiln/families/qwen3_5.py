@@ -107,9 +107,11 @@ CONFIG = Qwen35Config
 
 def describe(raw: Mapping[str, Any]) -> Transformer:
     config = CONFIG.read(CONFIG.text_part(raw))
+    if "full_attention" in (kinds := config.layer_types or []):  # transformers saves only those
+        config.full_attention_interval = kinds.index("full_attention") + 1
     every = config.full_attention_interval
     regular = [(n + 1) % every == 0 for n in range(config.num_hidden_layers)]
-    attends = [kind == "full_attention" for kind in config.layer_types or ()] or regular
+    attends = [kind == "full_attention" for kind in kinds] or regular
     attention, delta = config.attention_layer(), config.delta_layer()
     return Transformer(
         model_type=raw["model_type"],
@@ -123,5 +125,6 @@ def describe(raw: Mapping[str, Any]) -> Transformer:
         ),
         default_chunk=2048,
         only_ours=None if attends == regular else "Qwen3.5 with these layer_types",
-        left_out=("visual", "mtp"),
+        left_out=("visual",) if raw["model_type"] == "qwen3_5" else (),
+        unused=("mtp",),
     )

@@ -90,7 +90,9 @@ class Transformer:
     only_ours: str | None = None
     """What the model has that mlc-llm's model of its type lacks, if anything."""
     left_out: tuple[str, ...] = ()
-    """The modules of the checkpoint that this model does not use."""
+    """The towers and heads of the checkpoint that this model goes without."""
+    unused: tuple[str, ...] = ()
+    """Further modules that a checkpoint may have, and that give its text nothing."""
 
     def __post_init__(self) -> None:
         if not self.attentions:

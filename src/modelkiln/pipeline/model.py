@@ -158,7 +158,6 @@ class SourceModel:
             self.generation.warning,
             _UNPOOLED if self.task == "embedding" and not self.source.modules else None,
             families.warning(self.source.config),
-            families.lacking_towers(self.source.config),
             self.only_our_libraries,
             self._mlc_limitation if _has_mlc(compilers) else None,
         )

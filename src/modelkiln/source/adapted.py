@@ -20,7 +20,7 @@ from modelkiln.source.base import (
     Source,
 )
 
-_TIED_BY_DEFAULT = ("gpt2", "gemma2", "gemma3", "gemma3_text", "smollm3")
+_TIED_BY_DEFAULT = "gpt2 gemma2 gemma3 gemma3_text gemma4 gemma4_text lfm2 lfm3 smollm3".split()
 
 
 def read_adapter(adapter: Source) -> lora.LoraConfig:
@@ -109,14 +109,16 @@ class AdaptedSource(Source):
 
     @property
     def _base_is_tied(self) -> bool:
-        config = self.base.config
-        return bool(config.get("tie_word_embeddings", config.get("model_type") in _TIED_BY_DEFAULT))
+        config = (self.base.config.get("text_config") or {}) | self.base.config
+        said = (config[key] for key in ("tie_embedding", "tie_word_embeddings") if key in config)
+        return bool(next(said, config.get("model_type") in _TIED_BY_DEFAULT))
 
     @cached_property
     def config(self) -> dict[str, Any]:
         config = dict(self.base.config)
         if self._base_is_tied and self.lora_config.unties(self.adapter_shapes):
             config["tie_word_embeddings"] = False
+            config.pop("tie_embedding", None)  # LFM2's name for it
         for name, tensor in self.adapter_shapes.items():
             if lora.embedding_name([name]) and tensor.shape:
                 config["vocab_size"] = tensor.shape[0]

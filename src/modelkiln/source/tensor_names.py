@@ -17,6 +17,7 @@ _OTHER_NAMES = {
     r"^embed_out\.": "lm_head.",
     r"^vision_tower\.vision_model\.": "vision_tower.",
     r"mm_input_projection_weight$": "mm_input_projection.weight",
+    r"\.self_attn\.gate_proj\.": ".self_attn.g_proj.",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
     r"LayerNorm\.beta$": "LayerNorm.bias",
 }

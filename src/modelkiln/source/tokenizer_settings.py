@@ -18,16 +18,19 @@ _DEFAULT_TOKENS = {
     "Gemma": {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
     "GPT2": {"bos": _END, "eos": _END, "unk": _END},
     "GPTNeoX": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
-    "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
+    **{kind: {"eos": _END, "unk": _END, "pad": _END} for kind in ("Qwen2", "Qwen3_5")},
 }
 _KIND_OF_MODEL = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma"),
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2"),
+    "qwen3_5_text": "Qwen3_5",
     "gpt2": "GPT2",
     "bert": "Bert",
     "gpt_neox": "GPTNeoX",
 }
-_OVERRULED = {"qwen2": "Qwen2", "phi3": "", "mistral": ""}
+_OVERRULED = {"qwen2": "Qwen2", "qwen3_5": "Qwen3_5"} | dict.fromkeys(
+    ("phi3", "mistral", "mistral3", "ministral3"), ""
+)
 """For these, transformers disregards the class that the files name."""
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -85,7 +85,7 @@ def _account(
     transformer: Transformer, tensors: Mapping[str, Tensor], mapped: list[Mapped], *, values: bool
 ) -> bool:
     used = {piece.name for item in mapped for piece in item.pieces}
-    left_out = tuple(f"{module}." for module in transformer.left_out)
+    left_out = tuple(f"{module}." for module in (*transformer.left_out, *transformer.unused))
     spare = {
         name: tensor
         for name, tensor in tensors.items()
