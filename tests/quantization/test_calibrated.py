@@ -21,6 +21,7 @@ from support.reference import logits, measure, source_model
 
 SAMPLE = np.random.default_rng(1).integers(0, 512, (8, 120)).tolist()
 FAMILIES = [*CASES, *NEWEST]
+IN_MLC = [name for name in Calibrated.quantizations if name != "q4f16_mix"]
 
 
 def calibration(source, output, quantization="q4f16_ft"):
@@ -31,9 +32,7 @@ def calibration(source, output, quantization="q4f16_ft"):
 
 
 # A family decides the walk through the layers, and a format the rounding, each without the other.
-@pytest.mark.parametrize(
-    ("name", "quantization"), list(zip(FAMILIES, itertools.cycle(Calibrated.quantizations)))
-)
+@pytest.mark.parametrize(("name", "quantization"), list(zip(FAMILIES, itertools.cycle(IN_MLC))))
 def test_calibration_is_closer_to_the_source_in_the_same_layout(tmp_path, name, quantization):
     source, plain, better = write_model(tmp_path / "source", name), tmp_path / "a", tmp_path / "b"
     design = converted(source, quantization, plain)

@@ -97,7 +97,7 @@ def test_the_shipped_texts_share_no_sentence():
     assert not lines[0] & lines[1]
 
 
-@pytest.mark.parametrize("quantization", names.OWN_QUANTIZATIONS)
+@pytest.mark.parametrize("quantization", names.PLAIN_QUANTIZATIONS)
 @pytest.mark.parametrize("name", ["gemma2", "gpt2"])
 def test_plain_rounding_stays_within_what_the_check_allows(tmp_path, name, quantization):
     def spread(tensors):

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+from dataclasses import replace
 
 import sentencepiece
 from safetensors.numpy import load_file, save_file
@@ -80,13 +81,13 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def converted(model, quantization, output, active=None, **overrides):
+def converted(model, quantization, output, active=None, bits=None, **overrides):
     """Convert a model into `output`, and return its design."""
     source = open_source(str(model))
     design = own_design(source.config, quantization, overrides, active)
     output.mkdir(parents=True, exist_ok=True)
-    convert(design.transformer, source.tensors(), quantization, output, load_settings())
-    return design
+    convert(design.transformer, source.tensors(), quantization, output, load_settings(), bits=bits)
+    return replace(design, bits=bits)
 
 
 def shard_bytes(folder):

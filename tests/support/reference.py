@@ -16,7 +16,6 @@ from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from modelkiln.source.tensor_names import bare
-from modelkiln.weights.formats import format_of
 from modelkiln.weights.packing import read_rows
 
 transformers.logging.set_verbosity_error()
@@ -35,7 +34,7 @@ def dequantized_model(source, output, design):
     model, shards, transformer = source_model(source), read_shards(output), design.transformer
     body = getattr(model.base_model, "language_model", model.base_model)
     for param in transformer.params():
-        form = format_of(param, design.quantization)
+        form = design.format_of(param)
         values = torch.from_numpy(read_rows(shards, param, form, 0, param.shape[0])) - int(
             param.part.plus_one
         )

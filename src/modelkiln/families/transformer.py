@@ -36,6 +36,11 @@ class Param:
         return self.module if self.part.is_tensor else f"{self.module}.{self.kind}"
 
     @property
+    def place(self) -> str:
+        """Its layer and role, as in `3.qkv`, or only its role if it lies outside the layers."""
+        return self.role if self.layer is None else f"{self.layer}.{self.role}"
+
+    @property
     def fused(self) -> str | None:
         """The name of the tensor in which transformers stacks the experts, if it is theirs."""
         return self.part.fused and self.part.fused.format(self.layer)

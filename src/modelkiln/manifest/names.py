@@ -8,13 +8,16 @@ S3_PREFIX = "s3://"
 OWN_TEMPLATE = "own"
 """What a version records where no task named its template."""
 
-OWN_QUANTIZATIONS = ("q4f16_ft", "q4f16_1", "q4f16_0", "q3f16_1", "q4f32_1", "q0f16", "q0f32")
+MIX = "q4f16_mix"
+"""The format in which calibration chooses each matrix's bits."""
+PLAIN_QUANTIZATIONS = ("q4f16_ft", "q4f16_1", "q4f16_0", "q3f16_1", "q4f32_1", "q0f16", "q0f32")
+OWN_QUANTIZATIONS = (*PLAIN_QUANTIZATIONS, MIX)
 INSISTED_QUANTIZATIONS = ("q4f16_ft", "q4f16_1")
 """The formats that fail rather than stay plain under a whole manifest's `"calibrate": true`.
 
 Released manifests have that beside builds in other formats, which must go on building.
 """
-CALIBRATED_QUANTIZATIONS = (*INSISTED_QUANTIZATIONS, "q4f16_0", "q4f32_1", "q3f16_1")
+CALIBRATED_QUANTIZATIONS = (*INSISTED_QUANTIZATIONS, "q4f16_0", "q4f32_1", "q3f16_1", MIX)
 QUANTIZATIONS = (
     *OWN_QUANTIZATIONS,
     *"""

@@ -14,7 +14,7 @@ from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
 from modelkiln.settings import Settings
 from modelkiln.source import Source
-from modelkiln.weights.formats import Format, format_of, stored_tensors
+from modelkiln.weights.formats import TILE, Bits, Format, format_of, stored_tensors
 from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import Mapped, map_checkpoint
 from modelkiln.weights.shards import ShardWriter
@@ -34,7 +34,7 @@ class Plain(Method):
     name = "plain"
     revision = 1
     step = "convert"
-    quantizations = names.OWN_QUANTIZATIONS
+    quantizations = names.PLAIN_QUANTIZATIONS
 
     def key(self) -> None:
         return None
@@ -64,19 +64,25 @@ def convert(
     folder: Path,
     settings: Settings,
     finished: Finished = lambda _: None,
+    bits: Bits | None = None,
 ) -> None:
+    """Round a whole model. With `bits`, it is q4f16_mix in those widths, to try kernels on."""
     mapped = map_checkpoint(transformer, tensors)
-    writer = ShardWriter(folder, stored_tensors(transformer, quantization), finished)
-    write_rounded(writer, mapped, quantization, settings)
+    writer = ShardWriter(folder, stored_tensors(transformer, quantization, bits), finished)
+    write_rounded(writer, mapped, quantization, settings, bits)
     writer.close()
 
 
 def write_rounded(
-    writer: ShardWriter, mapped: list[Mapped], quantization: str, settings: Settings
+    writer: ShardWriter,
+    mapped: list[Mapped],
+    quantization: str,
+    settings: Settings,
+    bits: Bits | None = None,
 ) -> None:
     """Write these parameters with mlc-llm's plain rounding."""
     kernels = Kernels(settings.cache)
-    blocks = _blocks(mapped, quantization)
+    blocks = _blocks(mapped, quantization, bits)
     lock, stop = threading.Lock(), threading.Event()
 
     def work() -> None:
@@ -109,11 +115,11 @@ def write_rows(
         writer.write(tensor.name, start, rows, transposed=form.layout == "columns")
 
 
-def _blocks(mapped: list[Mapped], quantization: str) -> Iterator[Block]:
+def _blocks(mapped: list[Mapped], quantization: str, bits: Bits | None) -> Iterator[Block]:
     for source in mapped:
-        form = format_of(source.param, quantization)
+        form = format_of(source.param, quantization, bits)
         rows, *columns = source.param.shape
         values = _TRANSPOSED_BLOCK if form.layout == "columns" else _BLOCK
-        step = max(values // math.prod(columns) // 4, 1) * 4
+        step = max(values // math.prod(columns) // TILE, 1) * TILE
         for start in range(0, rows, step):
             yield source, form, start, min(start + step, rows)

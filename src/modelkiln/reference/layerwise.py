@@ -27,7 +27,7 @@ from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import format_of
 from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import map_checkpoint
-from modelkiln.weights.packing import read_rows
+from modelkiln.weights.packing import read_rows, stored_bits
 
 log = logging.getLogger(__name__)
 Reader = Callable[[Param, int, int], Array]
@@ -73,9 +73,11 @@ def source_reader(
 
 
 def stored_reader(shards: Mapping[str, FileTensor], quantization: str) -> Reader:
-    return lambda param, start, stop: read_rows(
-        shards, param, format_of(param, quantization), start, stop
-    )
+    def read(param: Param, start: int, stop: int) -> Array:
+        form = format_of(param, quantization, stored_bits(shards, [param]))
+        return read_rows(shards, param, form, start, stop)
+
+    return read
 
 
 def _without_data(_module: Any, _name: str, param: Any) -> Any:

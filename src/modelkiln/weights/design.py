@@ -5,12 +5,12 @@ from typing import Any
 
 from modelkiln import families
 from modelkiln.errors import InputError
-from modelkiln.families import Limits, Transformer
+from modelkiln.families import Limits, Param, Transformer
 from modelkiln.families.layer import Attention, GatedDelta
 from modelkiln.families.siglip import Tower
 from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.runtime.pooling.settings import Pooling
-from modelkiln.weights.formats import stored_tensors
+from modelkiln.weights.formats import Bits, Format, Stored, format_of, stored_tensors
 
 _POOLED_STEP = 2048
 _WIDEST_DELTA_KEY = 128
@@ -30,6 +30,9 @@ class Design:
     pooling: Pooling | None = None
     """How an embedder or a reranker makes its results."""
     tower: Tower | None = None
+    budget: int | None = None
+    """The most bytes that q4f16_mix's weights may have, which stands in until it has its `bits`."""
+    bits: Bits | None = None
 
     def __post_init__(self) -> None:
         stored_tensors(self.transformer, self.quantization)
@@ -52,6 +55,20 @@ class Design:
                     f"{_WIDEST_DELTA_KEY}, and this model's have keys of {mixer.key_dim} and "
                     f"values of {mixer.value_dim}. Use another model."
                 )
+
+    def format_of(self, param: Param) -> Format:
+        return format_of(param, self.quantization, self.bits)
+
+    @property
+    def stored(self) -> list[Stored]:
+        return stored_tensors(self.transformer, self.quantization, self.bits)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What the weights take once they are loaded, or a bound while their widths are open."""
+        if self.budget and not self.bits:
+            return self.budget
+        return sum(tensor.loaded_bytes for tensor in self.stored)
 
     @property
     def of_tower(self) -> "Design":

@@ -1,6 +1,7 @@
 """How each quantization stores a parameter. The converter and the compiler both follow this."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,11 +9,27 @@ from modelkiln._util.tensors import width
 from modelkiln.errors import InputError
 from modelkiln.families import Param, Transformer
 from modelkiln.families.layer import BY_HEAD, TABLES
+from modelkiln.manifest.names import MIX
 
 WORDS = 4
-"""Every packed format keeps a run of neighbouring weights in this many 32-bit words."""
+"""MLC's packed formats keep a run of neighbouring weights in this many 32-bit words."""
+TILE = 16
+"""The rows whose words take turns in the layout `tiles`."""
+PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+"""The widths of q4f16_mix, each with the bits of the planes that a code is cut into, lowest first.
+
+A plane of p bits is p words. Weight 4v + b of a run is in byte b of its word v % p, from the bit
+v // p * p. So a shift and a mask give four weights, a byte each.
+"""
+Bits = Mapping[str, int]
+"""The width of each matrix of q4f16_mix, by its `Param.place`. Any other is as in q4f16_1."""
 CAST_STEP = 32
 """The values that a casting kernel takes at a time."""
+
+
+def byte_mask(bits: int) -> int:
+    """A word with that many of each byte's lowest bits."""
+    return 0x01010101 * ((1 << bits) - 1)
 
 
 @dataclass(frozen=True)
@@ -39,8 +56,12 @@ class Format:
     """The dtype of the values or, if they are quantized, of the scales."""
     bits: int = 0
     """The bits of a code, or 0 if the values are not quantized."""
-    layout: Literal["rows", "columns", "ft"] = "rows"
-    """`columns` is `rows` transposed. `ft` is CUTLASS's interleaving, with one scale a row."""
+    layout: Literal["rows", "columns", "ft", "tiles"] = "rows"
+    """`columns` is `rows` transposed. `ft` is CUTLASS's interleaving, with one scale a row.
+
+    `tiles` is our own. A run is 32 weights in PLANES, and TILE rows take turns at each word and
+    each scale, so that a vector loads one of each row.
+    """
 
     @property
     def code_dtype(self) -> str:
@@ -52,8 +73,22 @@ class Format:
 
     @property
     def run(self) -> int:
-        """The group size: the weights in WORDS words. Except in `ft`, they share a scale."""
-        return WORDS * self.per_word
+        """The group size. Except in `ft`, its weights share a scale."""
+        return 32 if self.layout == "tiles" else WORDS * self.per_word
+
+    @property
+    def words(self) -> int:
+        """The words of a run."""
+        return self.bits if self.layout == "tiles" else WORDS
+
+    def pieces(self, four: int) -> list[tuple[int, int, int, int]]:
+        """Where `tiles` has each plane of the nth four weights of a run.
+
+        That is a word, the first bit in its bytes, how many bits, and their first in the code.
+        """
+        planes = PLANES[self.bits]
+        starts = (sum(planes[:n]) for n in range(len(planes)))
+        return [(s + four % p, four // p * p, p, s) for s, p in zip(starts, planes, strict=True)]
 
     @property
     def largest(self) -> int:
@@ -86,7 +121,9 @@ class Format:
             return (columns, rows // 2), (1, rows)
         if self.layout == "columns":
             return (runs * WORDS, rows), (runs, rows)
-        return (rows, runs * WORDS), (rows, runs)
+        if self.layout == "tiles":
+            rows += -rows % TILE
+        return (rows, runs * self.words), (rows, runs)
 
     def stored(self, param: Param) -> list[Stored]:
         def stacked(rows: int, *columns: int) -> tuple[int, ...]:
@@ -96,8 +133,9 @@ class Format:
         if not self.bits:
             return [Stored(param.name, self.dtype, stacked(*param.shape))]
         codes, scales = (stacked(*shape) for shape in self.shapes(*param.shape))
+        name = "q_tiles" if self.layout == "tiles" else "q_weight"
         return [
-            Stored(f"{param.module}.q_weight", self.code_dtype, codes),
+            Stored(f"{param.module}.{name}", self.code_dtype, codes),
             Stored(f"{param.module}.q_scale", self.dtype, scales),
         ]
 
@@ -110,7 +148,12 @@ QUANTIZATIONS = {
     "q4f32_1": Format("float32", 4),
     "q0f16": Format("float16"),
     "q0f32": Format("float32"),
+    MIX: Format("float16", 4),
 }
+TILED = {bits: Format("float16", bits, "tiles") for bits in PLANES}
+FORMATS = {name: form for name, form in QUANTIZATIONS.items() if name != MIX}
+FORMATS |= {f"{MIX}_{bits}": form for bits, form in TILED.items()}
+"""Every format that a matrix can have, by a name."""
 
 
 def main_format(quantization: str) -> Format:
@@ -122,7 +165,9 @@ def main_format(quantization: str) -> Format:
     return QUANTIZATIONS[quantization]
 
 
-def format_of(param: Param, quantization: str) -> Format:
+def format_of(param: Param, quantization: str, bits: Bits | None = None) -> Format:
+    if bits and param.kind == "weight" and param.place in bits:
+        return TILED[bits[param.place]]
     main = main_format(quantization)
     if len(param.shape) != 2 or param.role in ("router", "pooler", "classifier"):
         return Format("float32" if param.part.wide else main.dtype)
@@ -138,7 +183,11 @@ def format_of(param: Param, quantization: str) -> Format:
     return main
 
 
-def stored_tensors(transformer: Transformer, quantization: str) -> list[Stored]:
+def stored_tensors(
+    transformer: Transformer, quantization: str, bits: Bits | None = None
+) -> list[Stored]:
     return [
-        t for param in transformer.params() for t in format_of(param, quantization).stored(param)
+        t
+        for param in transformer.params()
+        for t in format_of(param, quantization, bits).stored(param)
     ]

@@ -14,6 +14,7 @@ from modelkiln._util.tensors import Array
 from modelkiln.errors import InputError
 from modelkiln.targets import host_cpu
 from modelkiln.weights.formats import CAST_STEP, Format
+from modelkiln.weights.packing import packed_rows
 
 
 def _compile(output: Path) -> None:
@@ -64,6 +65,12 @@ class Kernels:
         """The words and the scales of some rows, a row each. In `ft`, rows go in fours."""
         rows, columns = values.shape
         runs = form.runs(columns)
+        if form.layout == "tiles":
+            groups = values.reshape(rows, runs, form.run).astype(np.float32)
+            steps = (np.abs(groups).max(2, keepdims=True) / form.largest).astype(form.dtype)
+            ratios = np.divide(groups, steps, out=np.zeros_like(groups), where=steps != 0)
+            codes = np.rint(ratios).clip(-form.zero, form.largest) + form.zero
+            return packed_rows(codes.reshape(rows, columns), steps[:, :, 0], form)
         words = np.empty((rows, runs * form.run // form.per_word), np.uint32)
         scales = np.empty((rows, 1 if form.layout == "ft" else runs), form.dtype)
         self._call(form.kernel, (_padded(values, form.run), words, scales), rows, runs * form.run)

@@ -1,12 +1,12 @@
 """Packs and unpacks codes with NumPy, for the code that reads weights back or chooses its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from modelkiln._util.tensors import Array, FileTensor
 from modelkiln.families import Param
-from modelkiln.weights.formats import WORDS, Format
+from modelkiln.weights.formats import TILE, TILED, WORDS, Format, byte_mask
 
 
 def _slots(form: Format) -> tuple[list[int], Array]:
@@ -38,6 +38,55 @@ def unpack(words: Array, form: Format, columns: int) -> Array:
     return codes.reshape(rows, -1)[:, :columns]
 
 
+def _tiled(rows: Array) -> Array:
+    """Has each TILE rows take turns at every column. Rows of zeros fill the last tile."""
+    padded = np.pad(rows, ((0, -len(rows) % TILE), (0, 0)))
+    return padded.reshape(-1, TILE, rows.shape[1]).swapaxes(1, 2).reshape(padded.shape)
+
+
+def _untiled(tensor: FileTensor, start: int, stop: int) -> Array:
+    tiles, skipped = tensor.rows(start - start % TILE, stop + -stop % TILE), start % TILE
+    rows = tiles.reshape(-1, tiles.shape[1], TILE).swapaxes(1, 2).reshape(tiles.shape)
+    return rows[skipped : skipped + stop - start]
+
+
+def _to_planes(codes: Array, form: Format) -> Array:
+    fours = np.ascontiguousarray(codes, np.uint8).view(np.uint32).reshape(len(codes), -1, 8)
+    words = np.zeros((*fours.shape[:2], form.words), np.uint32)
+    for four in range(8):
+        for word, first, count, start in form.pieces(four):
+            words[:, :, word] |= (fours[:, :, four] >> start & byte_mask(count)) << first
+    return words.reshape(len(codes), -1)
+
+
+def _from_planes(words: Array, form: Format) -> Array:
+    runs = words.reshape(len(words), -1, form.words)
+    fours = np.zeros((*runs.shape[:2], 8), np.uint32)
+    for four in range(8):
+        for word, first, count, start in form.pieces(four):
+            fours[:, :, four] |= (runs[:, :, word] >> first & byte_mask(count)) << start
+    return fours.reshape(len(words), -1).view(np.uint8)
+
+
+def packed_rows(codes: Array, scales: Array, form: Format) -> tuple[Array, Array]:
+    """Some rows' words and scales, as they are written. In `tiles`, the first begins a tile."""
+    if form.layout == "tiles":
+        return _tiled(_to_planes(codes, form)), _tiled(scales)
+    return pack(codes, form), scales
+
+
+def stored_bits(shards: Mapping[str, FileTensor], params: Iterable[Param]) -> dict[str, int]:
+    """The widths that the matrices in `tiles` have, which their shapes show."""
+    return {
+        param.place: bits
+        for param in params
+        if len(param.shape) == 2
+        for bits, form in TILED.items()
+        if (codes := form.stored(param)[0]).name in shards
+        and tuple(shards[codes.name].shape) == codes.shape
+    }
+
+
 def read_rows(
     shards: Mapping[str, FileTensor], param: Param, form: Format, start: int, stop: int
 ) -> Array:
@@ -49,6 +98,10 @@ def read_rows(
         return stored[0].rows(start, stop).astype(np.float32)
     rows, columns = param.shape
     codes, scales = stored
+    if form.layout == "tiles":
+        runs = _from_planes(_untiled(codes, start, stop), form).reshape(stop - start, -1, form.run)
+        steps = _untiled(scales, start, stop).astype(np.float32)[:, :, None]
+        return ((runs - np.float32(form.zero)) * steps).reshape(-1, columns)
     if form.layout == "ft":  # `start` and `stop` must be multiples of 4
         codes = FileTensor(codes.path, codes.offset, (rows, columns // form.per_word), "uint32")
     elif form.layout == "columns":
