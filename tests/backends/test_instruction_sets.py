@@ -22,6 +22,8 @@ from support import THREADS, tool
 SYMBOLS = [
     *(f"quantize__{name}" for name in ("q4f16_1", "q4f16_ft")),
     *("multiply__q4f16_1__4096", "multiply__q4f16_1__192", "multiply__q4f16_ft__256"),
+    *(f"quantize__q4f16_mix_{bits}" for bits in (3, 5, 6, 8)),
+    *(f"multiply_tiles__{bits}__64__17" for bits in (3, 5, 6, 8)),
     "attend_page__float16__40",
     "float_multiply__float16__520",
     "attend_packed__float16__40__40__40",
@@ -36,13 +38,16 @@ struct {
 } in;
 struct {
   int records[128][3][17];
-  float units[3], sums[3][3][32], mixed[2][48], masses[2][16], tops[2], products[12][32];
+  float units[3], sums[7][3][32], mixed[2][48], masses[2][16], tops[2], products[12][32];
   short attended[14][40];
 } out;
 #define QUANTIZE(name) for (int t = 0; t < 3; t++) \
   kiln__quantize__##name(in.x[t], out.records[0][t], out.units + t, 128L, 51L)
 #define MULTIPLY(name, n) \
   kiln__multiply__##name(out.sums[n], out.records, in.words, in.scales, 16L, 0L, 51L, 3L)
+#define TILES(bits, n) QUANTIZE(q4f16_mix_##bits); \
+  kiln__multiply_tiles__##bits##__64__17(out.sums[n], out.records, in.words, in.scales, \
+                                         16L, 0L, 51L, 3L)
 int main(void) {
   float cap = 4, factors[] = {0.2, 4};
   int spans[] = {0, 13, 3, 9};
@@ -51,6 +56,7 @@ int main(void) {
   MULTIPLY(q4f16_1__4096, 0), MULTIPLY(q4f16_1__192, 1);
   QUANTIZE(q4f16_ft);
   MULTIPLY(q4f16_ft__256, 2);
+  TILES(3, 3); TILES(6, 4); TILES(8, 5); TILES(5, 6);
   kiln__attend_page__float16__40(in.queries, out.mixed, out.masses, out.tops, &cap, spans,
                                  in.keys[0], in.keys[1], 40L, 0L, 13L, 2L);
   kiln__float_multiply__float16__520(out.products, in.tile, in.halves, 16L, 1L);
@@ -82,7 +88,7 @@ def results(*command):
     x = random.normal(size=(3, 4096)).astype("float16")
     x[1], x[2] = 65504 * np.sign(x[1]), x[2] / 500
     words = random.integers(0, 2**32, 32 * 512, "uint32")
-    words[:32] = 2**32 - 1  # with x[1], the largest sums that there can be
+    words[:128] = 2**32 - 1  # with x[1], the largest sums that there can be
     x[1, :32] = 65504
     sizes = (2 * 16 * 40, 32 * (128 + 520))
     stored, halves = (random.normal(size=count).astype("float16") for count in sizes)

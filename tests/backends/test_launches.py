@@ -17,7 +17,7 @@ from modelkiln.kit.kernels import attention_kernel
 from modelkiln.targets import Target, host_cpu
 from modelkiln.tir import relax
 from modelkiln.weights.design import own_design
-from modelkiln.weights.formats import QUANTIZATIONS
+from modelkiln.weights.formats import FORMATS
 from support import CUDA, cuda_emulator
 from support.cuda_emulator import counting
 from support.libraries import for_emulator, shared_library
@@ -73,8 +73,8 @@ def hungriest_kernels():
     """The source of the kernels that need the most registers, at the sizes of real models."""
     gated = {"activation": "gelu_tanh", "gated": True}
     layers = [
-        Linear(QUANTIZATIONS[name], 28672, 3584, "float16", None, False, **gated)
-        for name in ("q4f16_ft", "q0f16")
+        Linear(FORMATS[name], 28672, 3584, "float16", None, False, **gated)
+        for name in ("q4f16_ft", "q0f16", "q4f16_mix_6", "q4f16_mix_8")
     ]
     heads = Heads("gemma2", 16, 8, 256, window=4096, cap=50.0)
     builder = relax.BlockBuilder()
@@ -91,7 +91,7 @@ def hungriest_kernels():
 @pytest.mark.parametrize(("cuda", "sm"), [(126, 75), (126, 87), (126, 90), (130, 121)])
 def test_the_hungriest_kernels_spill_nothing_from_turing_to_blackwell(cuda, sm):
     usages = nvrtc.BY_MAJOR[cuda // 10].compile(hungriest_kernels(), sm)[1]
-    assert [usage.spilled_bytes for usage in usages.values()] == [0] * 7
+    assert [usage.spilled_bytes for usage in usages.values()] == [0] * 11
 
 
 def hungry(threads, values):

@@ -8,20 +8,30 @@ from modelkiln.backends.native.cuda import linear as cuda_linear
 from modelkiln.backends.native.ops.linear import Linear
 from modelkiln.runtime.engine.model import FEW_TOKENS
 from modelkiln.runtime.probe import relative_error
-from modelkiln.weights.formats import QUANTIZATIONS
+from modelkiln.weights.formats import FORMATS
 from support import CPU, CUDA
 from support.kernels import run_kernel
 
 ROWS, COLUMNS = 144, 2240
 """No whole number of a CPU's blocks, of a warp's steps or of a GPU's tiles."""
+MIXED = [f"q4f16_mix_{bits}" for bits in (3, 4, 5, 6, 8)]
 
 
 def matrix(quantization):
     """Its stored tensors, and its values by the format's definition."""
     random, (n, k) = np.random.default_rng(0), np.indices((ROWS, COLUMNS))
-    words = random.integers(0, 2**32, ROWS * COLUMNS // 8, "uint32")
-    codes, scales = QUANTIZATIONS[quantization].shapes(ROWS, COLUMNS)
-    scales = random.uniform(0.002, 0.01, scales).astype("float16")
+    bits = FORMATS[quantization].bits
+    words = random.integers(0, 2**32, ROWS * COLUMNS * bits // 32, "uint32")
+    codes, scales = FORMATS[quantization].shapes(ROWS, COLUMNS)
+    scales = (random.uniform(0.002, 0.01, scales) * 2.0 ** (4 - bits)).astype("float16")
+    if "mix" in quantization:
+        run, four, code, start = n // 16 * (COLUMNS // 32) + k // 32, k % 32 // 4, 0, 0
+        for plane in {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}[bits]:
+            word = words[(run * bits + start + four % plane) * 16 + n % 16]
+            code += (word >> k % 4 * 8 + four // plane * plane) % 2**plane << start
+            start += plane
+        values = (code - 2.0 ** (bits - 1) + 1) * scales.flat[run * 16 + n % 16]
+        return [words.reshape(codes), scales], values
     if quantization == "q4f16_ft":
         word = n // 4 * (COLUMNS // 2) + k // 64 * 32 + n % 4 * 8 + k % 64 // 32 * 4 + k % 8 // 2
         values = ((words[word] >> 4 * (k % 32 // 8 + 4 * (k % 2)) & 15) - 8.0) * scales[0, n]
@@ -31,7 +41,7 @@ def matrix(quantization):
 
 
 def multiply(folder, target, quantization, batches, **more):
-    layer = Linear(QUANTIZATIONS[quantization], ROWS, COLUMNS, "float32", None, False, **more)
+    layer = Linear(FORMATS[quantization], ROWS, COLUMNS, "float32", None, False, **more)
     module, (stored, _) = cuda_linear if target == CUDA else cpu_linear, matrix(quantization)
     calls = [[x, *stored, np.zeros((len(x), layer.outputs), "float32")] for x in batches]
     return [out for *_, out in run_kernel(lambda: module.kernel(layer), target, folder, calls)]
@@ -41,7 +51,7 @@ def inputs(tokens):
     return np.random.default_rng(1).normal(size=(tokens, COLUMNS)).astype("float16")
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft"])
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft", *MIXED])
 @pytest.mark.parametrize("target", [CPU, CUDA])
 def test_any_float16_input_keeps_its_accuracy_and_an_overflow_shows(tmp_path, target, quantization):
     x = inputs(70)
@@ -56,9 +66,11 @@ def test_any_float16_input_keeps_its_accuracy_and_an_overflow_shows(tmp_path, ta
     assert relative_error(many[7:], x[7:].astype(float) @ matrix(quantization)[1].T) < 0.001
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft"])
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q4f16_ft", "q4f16_mix_6"])
 @pytest.mark.parametrize(("target", "most"), [(CPU, 131), (CUDA, FEW_TOKENS)])
-def test_a_token_has_the_same_bits_in_any_batch(tmp_path, target, most, quantization):
+def test_a_token_has_the_same_bits_in_any_batch(tmp_path, monkeypatch, target, most, quantization):
+    if quantization in MIXED:  # whose gates are whole tiles
+        monkeypatch.setitem(globals(), "ROWS", 160)
     x, gated = inputs(most), {"activation": "silu", "gated": True}
     batches = [x[-count:] for count in (1, 2, 7, 8, 9, most)]
     *parts, whole = multiply(tmp_path, target, quantization, batches, **gated)
@@ -81,7 +93,7 @@ def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, target):
     x, counts, rows = inputs(18), [10, 0, 1, 5, 2], 27
     (tmp_path / "whole").mkdir()
     (whole,) = multiply(tmp_path / "whole", target, "q4f16_1", [x])
-    layer = Linear(QUANTIZATIONS["q4f16_1"], rows, COLUMNS, "float32", None, False, len(counts))
+    layer = Linear(FORMATS["q4f16_1"], rows, COLUMNS, "float32", None, False, len(counts))
     stored = [a[: len(counts) * rows].reshape(len(counts), rows, -1) for a in matrix("q4f16_1")[0]]
     chosen = np.repeat(np.arange(len(counts), dtype="int32"), counts)
     call = [x, *stored, np.cumsum([0, *counts], dtype="int32"), chosen, np.zeros((18, rows), "f4")]

@@ -1,4 +1,4 @@
-"""A linear layer of 4-bit weights on the CPU, in integers, for any number of tokens.
+"""A linear layer of quantized weights on the CPU, in integers, for any number of tokens.
 
 A token is scaled so that its largest value nearly fills 16 bits, and each value is cut into two
 bytes. One byte alone would be twice as fast, and would cost far more accuracy than float16 does.
@@ -7,6 +7,7 @@ Rows lie in the lanes of a vector. A run of their weights is unpacked into regis
 the tokens of a pass use it, so a few tokens cost little more than reading the weights.
 """
 
+from contextlib import nullcontext
 from functools import partial
 
 from modelkiln.backends.native.cpu import lora
@@ -24,11 +25,24 @@ from modelkiln.backends.native.cpu.simd import (
     regrouped,
     transposed,
 )
+from modelkiln.backends.native.cpu.tiles import multiply_tiles
 from modelkiln.backends.native.ops.linear import Linear, Operands
-from modelkiln.tir import Buffer, Expr, T, c_arguments, lanes, on_stack, put, splat, tirx, wide
-from modelkiln.weights.formats import QUANTIZATIONS, WORDS
+from modelkiln.tir import (
+    Buffer,
+    Expr,
+    T,
+    c_arguments,
+    lanes,
+    on_stack,
+    put,
+    splat,
+    tirx,
+    when,
+    wide,
+)
+from modelkiln.weights.formats import FORMATS, WORDS, Format
 
-_NAMES = {QUANTIZATIONS[name]: name for name in ("q4f16_1", "q4f16_ft")}
+_NAMES = {form: name for name, form in FORMATS.items()}
 _RUN = 32
 _ROWS = 2 * HALF
 _RECORD = 17
@@ -41,13 +55,28 @@ _CONFLICTING_BYTES = 2048
 
 
 def covers(layer: Linear) -> bool:
-    return layer.form in _NAMES and layer.columns % (2 * _RUN) == 0 and layer.outputs >= HALF
+    if layer.form.layout == "tiles":
+        return True
+    is_covered = _NAMES[layer.form] in ("q4f16_1", "q4f16_ft")
+    return is_covered and layer.columns % (2 * _RUN) == 0 and layer.outputs >= HALF
+
+
+def _unpacked_order(form: Format) -> list[int]:
+    """Which weight of a run each byte of its unpacked codes is."""
+    if form.layout == "tiles":
+        return list(range(_RUN))
+    return [
+        form.position(word, 2 * byte + nibble)
+        for word in range(WORDS)
+        for nibble in range(2)
+        for byte in range(4)
+    ]
 
 
 @InnerLoop
 def _quantize(_: Isa, quantization: str) -> None:
     """Writes one token's records, in the order of the unpacked codes, and the value of a unit."""
-    form, dtypes = QUANTIZATIONS[quantization], ("float16", "int32", "float32")
+    form, dtypes = FORMATS[quantization], ("float16", "int32", "float32")
     x, records, unit, runs, stride = c_arguments(dtypes, ("runs", "stride"))
     # A float's bits are in the order of its size, and put NaN above all.
     top, every = on_stack(_RUN, "int16"), lanes(0, _RUN)
@@ -58,18 +87,12 @@ def _quantize(_: Isa, quantization: str) -> None:
     largest = T.Bind(T.reinterpret("float16", reduce_lanes(top[every], T.max)).astype("float32"))
     put(unit, 0, largest / _LARGEST)
     factor = T.Bind(_LARGEST / largest)
-    order = [
-        form.position(word, 2 * byte + nibble)
-        for word in range(WORDS)
-        for nibble in range(2)
-        for byte in range(4)
-    ]
     with T.serial(runs) as run:
         values = x[lanes(run * _RUN, _RUN)].astype(f"float32x{_RUN}")
         rounded = T.reinterpret(f"int32x{_RUN}", values * factor + ROUNDER)
         whole = T.Bind(rounded - T.reinterpret("int32", T.float32(ROUNDER)))
         for part, value in enumerate([(whole + 128) >> splat(8, _RUN, "int32"), whole]):
-            ordered = tirx.Shuffle([value.astype(f"int8x{_RUN}")], order)
+            ordered = tirx.Shuffle([value.astype(f"int8x{_RUN}")], _unpacked_order(form))
             put(records, lanes(run * stride + 8 * part, 8), T.reinterpret("int32x8", ordered))
         put(records, run * stride + 16, reduce_lanes(whole) * -form.zero)
 
@@ -97,7 +120,7 @@ def _multiply(isa: Isa, quantization: str, columns: int) -> None:
     dtypes = ("float32", "int32", "uint32", "uint32")
     counts = ("apart", "ahead", "stride", "tokens")
     sums, records, words, scales, apart, ahead, stride, tokens = c_arguments(dtypes, counts)
-    grouped, count = QUANTIZATIONS[quantization].layout != "ft", isa.lanes
+    grouped, count = FORMATS[quantization].layout != "ft", isa.lanes
     runs, row_words = columns // _RUN, columns // 8
     block = 4 if runs % 4 == 0 else 2
     # Such rows compete for a set of the cache, so a whole line of each is first copied to a panel.
@@ -200,13 +223,17 @@ class Gemm:
             count = T.Bind(T.min(on.tokens - done, _PASS))
             pointers = sums[0], self._records[on.token(done) * _RECORD], *weights
             counts = apart, len(firsts) * HALF, self._stride, count
-            _multiply.call([self._name, layer.columns], pointers, counts)
+            if layer.form.layout == "tiles":
+                multiply_tiles.call([layer.form.bits, layer.runs, _RECORD], pointers, counts)
+            else:
+                _multiply.call([self._name, layer.columns], pointers, counts)
             with T.serial(count) as token, T.serial(len(firsts) * HALF // LANES) as vector:
                 first = tirx.Select(vector < HALF // LANES, firsts[0], firsts[-1])
                 output = T.Bind(first + vector * LANES % HALF)
                 at = token * _ROWS + vector * LANES
                 finish = partial(self._finish, on, done + token, output, sums, at)
-                lora.with_terms(on, done + token, output, finish)
+                with when(output < layer.outputs) if layer.padding else nullcontext():
+                    lora.with_terms(on, done + token, output, finish)
 
     def _finish(
         self, on: Operands, token: Expr, output: Expr, sums: Buffer, at: Expr, terms: Buffer
@@ -214,7 +241,8 @@ class Gemm:
         layer, unit = on.layer, T.Bind(self._units[on.token(token)])
         # erf has no vector form.
         has_erf = layer.activation == "gelu" and not layer.of_encoder
-        with (T.serial if has_erf else T.vectorized)(LANES) as i:
+        count = T.min(layer.outputs - output, LANES) if layer.padding else LANES
+        with (T.serial if has_erf or layer.padding else T.vectorized)(count) as i:
             totals = [sums[at + side * HALF + i] * unit for side in range(layer.sides)]
             if layer.form.layout == "ft":
                 rows = (output + i + side * layer.outputs for side in range(layer.sides))

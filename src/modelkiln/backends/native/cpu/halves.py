@@ -20,7 +20,7 @@ def task_rows(layer: Linear, task: Expr) -> tuple[list[Expr], Expr]:
     """
     halves = 2 // layer.sides
     firsts = [
-        T.Bind(wide(T.min((task * halves + half) * HALF, layer.outputs - HALF)))
+        T.Bind(wide(T.min((task * halves + half) * HALF, layer.outputs + layer.padding - HALF)))
         for half in range(halves)
     ]
     return firsts, layer.outputs if layer.gated else firsts[1] - firsts[0]

@@ -28,7 +28,10 @@ class Isa:
     vectors: int
     """How many vectors of rows have room in the registers for a run of their weights."""
     dot: Callable[[Expr, Bytes, Bytes], Expr]
-    """Adds to each lane the products of its 4-bit codes and its signed inputs."""
+    """Adds to each lane the products of its codes and its signed inputs.
+
+    The codes are up to eight vectors of 4 bits, four of 5, or two of 6.
+    """
 
 
 def _vnni(total: Expr, codes: Bytes, inputs: Bytes) -> Expr:

@@ -8,7 +8,7 @@ from modelkiln.backends.native.ops import norms
 from modelkiln.backends.native.ops.linear import Linear, Operands
 from modelkiln.runtime.engine.model import FEW_TOKENS
 from modelkiln.tir import Buffer, Kernel, T
-from modelkiln.weights.formats import QUANTIZATIONS
+from modelkiln.weights.formats import QUANTIZATIONS, TILED
 
 _FORMATS = {
     QUANTIZATIONS["q4f16_1"]: "Int4",
@@ -18,6 +18,7 @@ _FORMATS = {
     QUANTIZATIONS["q0f16"]: "Float16",
     QUANTIZATIONS["q4f32_1"]: "Int4Float32",
     QUANTIZATIONS["q0f32"]: "Float32",
+    **{form: f"Tiled<{bits}>::Of" for bits, form in TILED.items()},
 }
 """Each format's reader in `dequantize.cuh`."""
 _GEMV_TOKENS = 8

@@ -18,7 +18,7 @@ from modelkiln.families.layer import Experts, Mlp, Role
 from modelkiln.targets import MAX_RANK
 from modelkiln.tir import Expr, relax
 from modelkiln.weights.design import Design
-from modelkiln.weights.formats import Stored, format_of, main_format, stored_tensors
+from modelkiln.weights.formats import Stored, main_format
 from modelkiln.weights.lora import lora_modules
 
 _SHARED_BYTES = 2**15
@@ -46,7 +46,7 @@ class Layers:
         self.gpu: bool = target.kind.name == "cuda"
         self.dtype = main_format(design.quantization).dtype
         self.builder = builder or relax.BlockBuilder()
-        self.stored = stored_tensors(self.transformer, design.quantization)
+        self.stored = design.stored
         self._slots = {stored.name: slot for slot, stored in enumerate(self.stored)}
         self._params = {(p.role, p.layer, p.kind): p for p in self.transformer.params()}
         self._kernels: dict[object, Expr] = {}
@@ -151,7 +151,7 @@ class Layers:
         param = self._params.get((role, layer, kind))
         if param is None:
             return []
-        stored = format_of(param, self.design.quantization).stored(param)
+        stored = self.design.format_of(param).stored(param)
         return [self.builder.emit(self._weight(tensor)) for tensor in stored]
 
     def _weight(self, stored: Stored) -> Expr:
@@ -167,7 +167,7 @@ class Layers:
 
     def _lookup(self, role: Role, ids: Expr) -> Expr:
         param = self._params[role, None, "weight"]
-        options = {"form": format_of(param, self.design.quantization), "width": param.shape[1]}
+        options = {"form": self.design.format_of(param), "width": param.shape[1]}
         return self._apply(operators.lookup, ids, *self._tensors(role, None), **options)
 
     def _norm(
@@ -212,7 +212,7 @@ class Layers:
         norm, inputs = (x.kind, x.arguments) if isinstance(x, _FusedNorm) else (None, [x])
         lora_rows, of_lora = self._lora(param, inputs, norm) if self._adapters else ((), [])
         kind = Linear(
-            format_of(param, self.design.quantization),
+            self.design.format_of(param),
             rows,
             columns,
             out_dtype=dtype or self.dtype,

@@ -12,11 +12,26 @@ from modelkiln.families.layer import Activation
 from modelkiln.families.transformer import PER_LAYER_HEADROOM
 from modelkiln.runtime.engine.sampling import GREEDY
 from modelkiln.tir import Expr, te, tirx
-from modelkiln.weights.formats import Format
+from modelkiln.weights.formats import TILE, Format
 
 
 def _f32(value: Expr) -> Expr:
     return value.astype("float32")
+
+
+def _in_tiles(table: Expr, row: Expr, column: Expr) -> Expr:
+    """An element of a matrix whose rows take turns in tiles."""
+    at, width = column * TILE + row % TILE, table.shape[1]
+    return table[row // TILE * TILE + at // width, at % width]
+
+
+def _tiled_code(table: Expr, row: Expr, column: Expr, form: Format) -> Expr:
+    four, code = column % form.run // 4, tirx.const(0, "uint32")
+    for first_word, _, count, start in form.pieces(0):
+        word = _in_tiles(table, row, column // form.run * form.words + first_word + four % count)
+        shift = (column % 4 * 8 + four // count * count).astype("uint32")
+        code += ((word >> shift) & tirx.const(2**count - 1, "uint32")) * (1 << start)
+    return code
 
 
 def lookup(ids: Expr, table: Expr, scales: Expr = None, *, form: Format, width: int) -> Expr:
@@ -24,6 +39,9 @@ def lookup(ids: Expr, table: Expr, scales: Expr = None, *, form: Format, width: 
         row = ids[token]
         if not form.bits:
             return table[row, column]
+        if form.layout == "tiles":
+            steps = _f32(_tiled_code(table, row, column, form)) - form.zero
+            return (steps * _f32(_in_tiles(scales, row, column // form.run))).astype(form.dtype)
         shift = (column % form.per_word * form.bits).astype("uint32")
         mask = tirx.const(2**form.bits - 1, "uint32")
         code = (table[row, column // form.per_word] >> shift) & mask

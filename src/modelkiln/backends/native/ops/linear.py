@@ -13,7 +13,7 @@ from modelkiln.backends.native.ops import lora, norms
 from modelkiln.backends.native.ops.activations import Exp2, activate, polynomial_erf
 from modelkiln.families.layer import Activation
 from modelkiln.tir import Buffer, Expr, T, argument, flat, put, size, tirx, wide
-from modelkiln.weights.formats import WORDS, Format
+from modelkiln.weights.formats import TILE, WORDS, Format
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Linear:
     def outputs(self) -> int:
         return self.rows // self.sides
 
+    @property
+    def padding(self) -> int:
+        """The rows of zeros that fill the matrix's last tile."""
+        return -self.rows % TILE if self.form.layout == "tiles" else 0
+
     def row_of(self, output: Expr, side: Expr) -> Expr:
         """The row of an output's gate (side 0) or up (side 1) weights, clamped to the last."""
         return T.min(output, self.outputs - 1) + side * self.outputs
@@ -82,7 +87,7 @@ class Operands:
         else:
             x = argument("x", (self.tokens, columns), form.dtype)
         stack = [layer.experts] if layer.experts else []
-        every = rows * (layer.experts or 1)
+        every = (rows + layer.padding) * (layer.experts or 1)
         self.scales: Buffer = None
         self.starts: Buffer = None
         self.chosen: Buffer = None
@@ -106,7 +111,7 @@ class Operands:
         self.out = argument("out", shape, layer.out_dtype)
         self.x: Buffer = None if layer.norm else flat(x, self.tokens * columns)
         self.weights: Buffer = (
-            flat(weights, every * layer.runs * WORDS, "uint32")
+            flat(weights, every * layer.runs * form.words, "uint32")
             if form.bits
             else flat(weights, every * columns)
         )
@@ -126,16 +131,17 @@ class Operands:
         return wide(self._expert[0]) * self.layer.rows + row if self._expert else wide(row)
 
     def word_index(self, row: Expr, run: Expr, word: int = 0) -> Expr:
+        """Where a run's word is. In `tiles`, this and `scale_index` find only a tile's start."""
         layer, row, run = self.layer, self.row(row), wide(run)
         if layer.form.layout == "ft":
             block = row // 4 * (layer.columns // 2) + run // 2 * 32
             return block + row % 4 * 8 + run % 2 * WORDS + word
         if layer.form.layout == "columns":
             return (run * WORDS + word) * layer.rows + row
-        return (row * layer.runs + run) * WORDS + word
+        return (row * layer.runs + run) * layer.form.words + word
 
     def scale_index(self, row: Expr, run: Expr) -> tuple[Expr, ...]:
-        where = {"ft": (0, row), "columns": (run, row), "rows": (row, run)}[self.layer.form.layout]
+        where = {"ft": (0, row), "columns": (run, row)}.get(self.layer.form.layout, (row, run))
         return *self._expert, *where
 
     def scale(self, row: Expr, run: Expr) -> Expr:

@@ -87,6 +87,39 @@ template <class L> struct Int3 : Packed {
   }
 };
 
+// q4f16_mix, in which 16 rows take turns at each word. `weights/formats.py` describes its planes.
+template <int BITS> struct Tiled {
+  static constexpr int LOW = BITS == 3 ? 2 : BITS == 8 ? 8 : 4, HIGH = BITS - LOW;
+
+  template <class L> struct Of {
+    static constexpr int EIGHTS = 4, RUNS = L::columns / 32;
+    unsigned words[BITS];
+    half scale;
+
+    __device__ void load(const void* codes, const void* scales, int row, int run) {
+      const size_t first = ((size_t)(row / 16) * RUNS + run) * 16;
+#pragma unroll
+      for (int i = 0; i < BITS; i++) words[i] = ((const unsigned*)codes)[first * BITS + row % 16 + 16 * i];
+      scale = ((const half*)scales)[first + row % 16];
+    }
+    // The codes of weights 4v to 4v + 3, a byte each.
+    __device__ unsigned four(int v) const {
+      const unsigned low = words[v % LOW] >> v / LOW * LOW & 0x01010101u * ((1 << LOW) - 1);
+      if constexpr (HIGH == 0) return low;
+      else return masked(words[LOW + v % HIGH] >> v / HIGH * HIGH << LOW, 0x01010101u * ((1 << HIGH) - 1) << LOW, low);
+    }
+    __device__ void unpack(int j, unsigned (&pairs)[4]) const {
+      constexpr float zero = -1024 - ((1 << (BITS - 1)) - 1);
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const unsigned bits = permute_bytes(four(2 * j + i / 2), PAIR_OF_1024, i % 2 ? 0x5352 : 0x5150);
+        pairs[i] = scale_pair(fma_pairs(bits, pair(1, 1), pair(zero, zero)), scale);
+      }
+    }
+    __device__ static float row_scale(const void*, int) { return 1; }
+  };
+};
+
 // q0f16
 template <class L> struct Float16 {
   static constexpr int EIGHTS = 2, RUNS = (L::columns + 15) / 16;
