@@ -20,7 +20,7 @@ from modelkiln.kit.attention import Heads
 from modelkiln.kit.models import MODELS
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target
-from modelkiln.weights.formats import QUANTIZATIONS
+from modelkiln.weights.formats import FORMATS, QUANTIZATIONS
 from support import CPU, CUDA, OTHER_CPU, cuda_emulator, kiln
 from support.libraries import in_this_process, shared_library
 
@@ -75,7 +75,7 @@ def test_it_passes_and_times_every_kernel(kit, run, tmp_path):
     results = json.loads((tmp_path / "out.json").read_text())
     assert (len(results["logit_errors"]), results["gpu"]) == (len(MODELS), {"sm": 80, "cuda": 126})
     assert {row["kernel"] for row in results["kernels"] if row["seconds"]} == {
-        *(f"up_{quantization}" for quantization in QUANTIZATIONS),
+        *(f"up_{quantization}" for quantization in FORMATS),
         *(f"attention_{kind}_small" for kind in ("decode", "prefill", "fresh")),
         "sample_tokens",
     }

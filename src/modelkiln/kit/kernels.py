@@ -18,7 +18,7 @@ from modelkiln.kit.attention import Heads
 from modelkiln.kit.timing import Kernels
 from modelkiln.runtime.engine.draws import SAMPLER
 from modelkiln.targets import Target
-from modelkiln.weights.formats import main_format
+from modelkiln.weights.formats import FORMATS
 
 
 def attention_kernel(heads: Heads, kind: Kind, *, gpu: bool) -> Any:
@@ -36,7 +36,7 @@ def attention_kernel(heads: Heads, kind: Kind, *, gpu: bool) -> Any:
 def build(kernels: Kernels, target: Target, output: Path, threads: int) -> None:
     makers: dict[str, Callable[[], Any]] = {}
     for layer in kernels.linears:
-        form = main_format(layer.quantization)
+        form = FORMATS[layer.quantization]
         linear = Linear(form, layer.rows, layer.columns, "float32", None, residual=False)
         makers[layer.function] = partial((cuda_linear if target.sm else cpu_linear).kernel, linear)
     for heads in kernels.attentions:

@@ -15,7 +15,7 @@ from modelkiln._util.tensors import Array, numpy_dtype
 from modelkiln.families import Transformer
 from modelkiln.families.siglip import CHANNELS
 from modelkiln.kit.checks import ACTIVE
-from modelkiln.manifest.names import POOLED
+from modelkiln.manifest.names import MIX, POOLED
 from modelkiln.runtime.engine.lora import LowRank, save_adapter
 from modelkiln.runtime.pooling.settings import Pooling
 from modelkiln.targets import adapter_weights_file
@@ -126,6 +126,8 @@ _GEMMA4 = {
     "vocab_size_per_layer_input": 512,
     "final_logit_softcapping": 30.0,
 }
+_TIED = {"tie_word_embeddings": True}
+_MIXED = {"embed": 6, "0.qkv": 8, "0.out": 4, "0.up": 3, "0.down": 5}
 _GPT2 = {"n_embd": 128, "n_inner": 200, "n_head": 2, "n_layer": 2, "n_positions": 512}
 _PHI = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 128}
 
@@ -177,6 +179,7 @@ MODELS = {
         ("q0f16", _sized("lfm3", 64, 72, heads=2, layers=3, **_LFM3)),
         ("q0f16", _sized("qwen3_5_text", 64, 72, heads=2, layers=3, **_QWEN3_5)),
         ("q0f16", _sized("gemma4_text", 64, 72, heads=2, layers=4, **_GEMMA4)),
+        (MIX, _sized("llama", 96, 160, heads=3, layers=1, vocab_size=509, **_TIED)),
         ("q4f16_1", _encoder("bert", 64, 128, heads=2)),
         ("q0f16", _encoder("xlm-roberta", 72, 200, heads=3, type_vocab_size=1, **_SCORER)),
         ("q0f16", _sized("gemma2", 64, 72, heads=2, layers=2, **_SMALL_GEMMA)),
@@ -200,7 +203,8 @@ def design_of(name: str) -> Design:
     if (task := design.transformer.task) != "chat":
         return replace(design, pooling=Pooling(modes=["cls" if task == "rerank" else "mean"]))
     tower = families.describe_tower(config, "vision_config" in config)
-    return replace(design, lora=name in WITH_ADAPTERS, tower=tower)
+    bits = _MIXED if design.quantization == MIX else None
+    return replace(design, lora=name in WITH_ADAPTERS, tower=tower, bits=bits)
 
 
 def write_adapters(folder: Path, transformer: Transformer) -> None:

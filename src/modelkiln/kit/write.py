@@ -27,7 +27,7 @@ from modelkiln.settings import Settings
 from modelkiln.source import open_source
 from modelkiln.targets import Target
 from modelkiln.weights.change_of_basis import ChangeOfBasis
-from modelkiln.weights.formats import QUANTIZATIONS
+from modelkiln.weights.formats import FORMATS
 from modelkiln.weights.tower import convert_tower
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _runtime_files(target: Target, packages: Path | None) -> dict[str, Path]:
 
 def _layers() -> list[Layer]:
     layers = []
-    for quantization, form in QUANTIZATIONS.items():
+    for quantization, form in FORMATS.items():
         dtypes = [form.code_dtype, form.dtype] if form.bits else [form.dtype]
         for name, size in SIZES.items():
             weights = zip(dtypes, form.shapes(*size) if form.bits else [size], strict=True)
@@ -121,7 +121,9 @@ def _fill(kit: Path, scratch: Path, target: Target, compiler: Compiler) -> dict[
             text.write_json(folder / POOLING, asdict(design.pooling))
         if design.lora:
             models.write_adapters(folder, design.transformer)
-        convert(design.transformer, source.tensors(), quantization, folder, settings)
+        convert(
+            design.transformer, source.tensors(), quantization, folder, settings, bits=design.bits
+        )
         if design.tower:
             convert_tower(design, source.tensors(), ChangeOfBasis(), folder, settings.cache)
         inputs = CompileInput(design, folder, {})
