@@ -38,6 +38,10 @@ class Method(ABC):
         """The method as it runs in a build: with progress under `name`, and with a time limit."""
         return self
 
+    def within(self, budget: int | None) -> "Method":
+        """The method for weights of at most `budget` bytes, if it has any choice of their size."""
+        return self
+
     def key(self) -> str | None:
         """What tells the method's weights from those of every other method and variant."""
         return self.name

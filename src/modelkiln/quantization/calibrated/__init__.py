@@ -40,6 +40,8 @@ class Calibrated(Method):
     """What its progress is shown under."""
     limit: float | None = None
     """The seconds that calibrating may take. It fails as soon as it sees that it needs more."""
+    budget: int | None = None
+    """The bytes within which q4f16_mix chooses each matrix's bits."""
 
     name = "calibrated"
     revision = 2
@@ -56,9 +58,12 @@ class Calibrated(Method):
     def for_build(self, name: str, seconds: float | None) -> Method:
         return replace(self, label=f"{name}: calibrate", limit=seconds)
 
+    def within(self, budget: int | None) -> Method:
+        return replace(self, budget=budget)
+
     def key(self) -> str:
         own = f" and {WRITTEN[self.effort]} tokens of its own" if WRITTEN[self.effort] else ""
-        return self.text_sha256() + own
+        return self.text_sha256() + own + (f" within {self.budget}" if self.budget else "")
 
     def text_sha256(self) -> str:
         return texts.calibration(self.text_file).sha256
@@ -68,10 +73,10 @@ class Calibrated(Method):
         return min(int(given), TOKENS), WRITTEN[self.effort]
 
     def work(self, transformer: Transformer) -> float:
-        return sum(cost.work(transformer, *self._tokens()).values())
+        return sum(cost.work(transformer, *self._tokens(), mix=bool(self.budget)).values())
 
     def memory(self, transformer: Transformer) -> int:
-        return cost.memory(transformer, *self._tokens())
+        return cost.memory(transformer, *self._tokens(), mix=bool(self.budget))
 
     def write(
         self,
@@ -114,7 +119,7 @@ class Calibrated(Method):
 
         from modelkiln.quantization.calibrated.model import Calibration, CalibrationSet
 
-        calibration = Calibration(transformer, tensors, quantization, folder, settings)
+        calibration = Calibration(transformer, tensors, quantization, folder, settings, self.budget)
         try:
             calibration.run(CalibrationSet(*dataset), self.label, self.limit)
         except torch.OutOfMemoryError:

@@ -29,18 +29,20 @@ def surveyed(tokens: int) -> int:
     return min(max(tokens // 4, 2048), tokens)
 
 
-def work(transformer: Transformer, given: int, written: int) -> dict[str, float]:
+def work(transformer: Transformer, given: int, written: int, *, mix: bool) -> dict[str, float]:
     """The operations of each phase, for so many tokens of text and of the model's own writing."""
     matrices, tokens, hidden = _matrices(transformer), given + written, transformer.hidden
     shapes = [param.shape for param in matrices]
     body, tables = sum(map(math.prod, shapes)), _tables(transformer)
     used = sum(map(transformer.used_weights, matrices))
     solving = sum((4 * rows + columns / 2) * columns**2 for rows, columns in shapes)
+    choosing = surveyed(tokens) * (8 * used + 2 * tables) + 4 * hidden * body
     return {
         "writing": 3 * written * (used + transformer.vocab_size * hidden),
         "survey": 0
         if "head" in transformer.parts
         else used * (2 * (surveyed(tokens) + 1024) + 200),
+        "sensitivity": choosing if mix else 0,
         "tables": tables * (4 * hidden + _PER_WEIGHT),
         "layers": used * 7 * tokens + body * (2 * hidden + _PER_WEIGHT) + solving,
     }
@@ -56,7 +58,7 @@ def writing_batch(transformer: Transformer) -> int:
     return max(_CACHE_BYTES // _cache_bytes(transformer), 1)
 
 
-def memory(transformer: Transformer, given: int, written: int) -> int:
+def memory(transformer: Transformer, given: int, written: int, *, mix: bool) -> int:
     """Calibration's peak bytes: for a layer with its Hessian, or for the whole model in 8 bits."""
     widest = max(layer.mlp.intermediate for layer in transformer.layers)
     states = 4 * (given + written) * (9 * transformer.hidden + widest)
@@ -67,4 +69,7 @@ def memory(transformer: Transformer, given: int, written: int) -> int:
     )
     caches = min(written // WRITTEN_LENGTH, writing_batch(transformer)) * _cache_bytes(transformer)
     writing = whole + caches + 8 * transformer.largest_layer if written else 0
-    return _TORCH_BYTES + max(rounding, writing)
+    # The backward pass keeps every layer's input, and all of one layer's activations.
+    token = (len(transformer.layers) + 24) * transformer.hidden + 12 * widest
+    backward = rounding - states + 4 * surveyed(given + written) * token if mix else 0
+    return _TORCH_BYTES + max(rounding, writing, backward)

@@ -101,9 +101,13 @@ class Forward:
         x = x.mul_(tensors[role])
         return x.add_(tensors[f"{role}.bias"]) if f"{role}.bias" in tensors else x
 
+    def product(self, role: str, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """x @ weights.T, for a layer's matrix with this role."""
+        return times(x, weights)
+
     def linear(self, tensors: Tensors, role: str, x: torch.Tensor) -> torch.Tensor:
         weight = tensors[role]
-        y = weight.times(x) if isinstance(weight, Int8Matrix) else times(x, weight)
+        y = weight.times(x) if isinstance(weight, Int8Matrix) else self.product(role, x, weight)
         return y.add_(tensors[f"{role}.bias"]) if f"{role}.bias" in tensors else y
 
     def added(self, number: int, tensors: Tensors, role: str, y: torch.Tensor) -> torch.Tensor:
@@ -177,7 +181,7 @@ class Forward:
         """For each expert, the rows of `x` that go to it, and its share in each one's output."""
         experts = self.transformer.layers[number].mlp.experts
         assert experts
-        shares, ids = times(x, tensors["router"]).softmax(1).topk(experts.chosen)
+        shares, ids = self.product("router", x, tensors["router"]).softmax(1).topk(experts.chosen)
         if experts.renormalized:
             shares /= shares.sum(1, keepdim=True)
         places = (torch.where(ids == expert) for expert in range(experts.count))

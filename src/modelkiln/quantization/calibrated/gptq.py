@@ -15,6 +15,15 @@ from modelkiln.reference.layerwise import times
 from modelkiln.weights.formats import Format
 
 _BLOCK = 128
+_HEAD_DAMPING = 0.3
+_SHARES = {
+    3: (0.7, 1.15, 10),
+    4: (0.8, 1.15, 10),
+    5: (0.91, 1.09, 7),
+    6: (0.96, 1.05, 4),
+    8: (1, 1.01, 2),
+}
+"""For each width, the scales to try, as shares of the one that just covers a group."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,20 @@ class Gptq:
         solved: torch.Tensor = solve(self.factor, half, upper=True)
         return solved[:, self.order.argsort()]
 
+    def whitened(self, inputs: torch.Tensor) -> torch.Tensor:
+        """What is new in each column of some inputs, given those that are rounded after it."""
+        own = inputs[:, self.order]
+        solved: torch.Tensor = torch.linalg.solve_triangular(
+            self.factor.T, own, upper=False, left=False
+        )
+        return solved[:, self.order.argsort()]
+
+    def unseen_cost(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Each column's `cost` on further inputs like those of the Hessian, with no damping."""
+        whitened = self.whitened(inputs)
+        cost: torch.Tensor = (optimism(whitened) @ whitened.square()) * self.cost
+        return cost
+
     def round(self, weights: torch.Tensor, form: Format) -> QuantizedMatrix:
         scales = torch.cat([best_scales(rows, self.cost, form) for rows in blocks(weights, 2**17)])
         low, high = _limits(form)
@@ -65,6 +88,19 @@ class Gptq:
                 aims[stop:] += times(feedback[stop:, start:stop], errors[start:stop].T)
         codes = codes.add_(form.zero).to(torch.uint8)[self.order.argsort()]
         return QuantizedMatrix(codes.T.contiguous(), scales, form)
+
+
+def optimism(whitened: torch.Tensor) -> torch.Tensor:
+    """How much larger each input's error would be, had the Hessian been made without it."""
+    return 1 / (1 - whitened.square().sum(1)).clamp(min=0.05)
+
+
+def table_gptq(inputs: torch.Tensor) -> Gptq:
+    """The quantizer of an output layer with these inputs, a token in each row."""
+    across, identity = inputs.T.contiguous(), torch.eye(inputs.shape[1], device=inputs.device)
+    # Their mean can be a hundred times their spread, and must not set the damping.
+    spread = across.var(1, correction=0).mean() + 1e-3 * across.square().mean()
+    return Gptq(times(across, across) / len(inputs) + _HEAD_DAMPING * spread * identity)
 
 
 def _limits(form: Format) -> tuple[int, int]:
@@ -86,7 +122,7 @@ def best_scales(weights: torch.Tensor, cost: torch.Tensor, form: Format) -> torc
     end = low if -low > high else high
     full: torch.Tensor = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / end
     best, least = full, torch.full_like(full, torch.inf)
-    shares = (0.3, 1.1, 17) if form.layout == "ft" else (0.8 if form.bits > 3 else 0.7, 1.15, 10)
+    shares = (0.3, 1.1, 17) if form.layout == "ft" else _SHARES[form.bits]
     for share in torch.linspace(*shares).tolist():
         scale = (full * share).to(torch.half if form.dtype == "float16" else torch.bfloat16).float()
         codes = (groups * torch.where(scale == 0, 0, 1 / scale)).round_().clamp_(low, high)

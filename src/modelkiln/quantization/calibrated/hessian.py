@@ -1,8 +1,13 @@
 """GPTQ's Hessian of a matrix's inputs, summed a batch at a time."""
 
+import math
+
 import torch
 
 from modelkiln.reference.layerwise import times
+
+_DAMPING = 0.5
+"""The damping, times sqrt(columns / tokens). GPTQ's usual 0.01 overfits a few thousand tokens."""
 
 
 class Hessian:
@@ -32,4 +37,11 @@ class Hessian:
         """The Hessian, inputs.T @ inputs. It is made in place, so it can be taken once."""
         lower = self.__dict__.pop("_lower").tril_()
         whole: torch.Tensor = lower.add_(lower.tril(-1).T)
+        return whole
+
+    def damped(self) -> torch.Tensor:
+        """The `matrix`, with more on its diagonal the fewer tokens it has seen."""
+        whole = self.matrix()
+        energies, damping = whole.diagonal(), _DAMPING * math.sqrt(len(whole) / max(self.count, 1))
+        energies += damping * (energies + energies.median()) + 1e-6 * energies.mean() + 1e-20
         return whole

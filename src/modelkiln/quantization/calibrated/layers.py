@@ -5,7 +5,6 @@ ones. Each matrix is first moved towards the one that would turn the second copy
 first copy's outputs, and is then rounded with error feedback.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -25,8 +24,6 @@ Both = tuple[States, States]
 """The states of the exact model, and those of the quantized one."""
 Batches = tuple[list[Batch], list[Batch]]
 """What else the layers read of each batch, in each of the two models."""
-_DAMPING = 0.5
-"""The damping, times sqrt(columns / tokens). GPTQ's usual 0.01 overfits a few thousand tokens."""
 _CORRECTION = 0.5
 """How far a matrix moves towards cancelling the errors before it. All the way overfits."""
 _NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}
@@ -139,10 +136,8 @@ class LayerQuantizer:
         self, role: str, weights: torch.Tensor, hessian: Hessian, products: torch.Tensor
     ) -> tuple[QuantizedMatrix, torch.Tensor]:
         """Smooth, correct and quantize a matrix. Returns it, and its columns' divisors."""
-        form, damped = self.forms[role], hessian.matrix()
+        form, damped = self.forms[role], hessian.damped()
         energies = damped.diagonal()
-        damping = _DAMPING * math.sqrt(len(damped) / max(hessian.count, 1))
-        energies += damping * (energies + energies.median()) + 1e-6 * energies.mean() + 1e-20
         factors = torch.ones_like(energies)
         if self._can_smooth(role):
             shared = self._shared if role == "out" else torch.clone

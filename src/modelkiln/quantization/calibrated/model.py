@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -22,28 +23,31 @@ from modelkiln.quantization.calibrated.forward import (
     Forward,
     key,
 )
-from modelkiln.quantization.calibrated.gptq import Gptq, QuantizedMatrix
+from modelkiln.quantization.calibrated.gptq import Gptq, QuantizedMatrix, table_gptq
 from modelkiln.quantization.calibrated.layers import Batches, LayerQuantizer, States
 from modelkiln.quantization.calibrated.mixers import Batch, Tensors
 from modelkiln.quantization.calibrated.progress import Progress
 from modelkiln.quantization.calibrated.rotation import Rotation, can_rotate
+from modelkiln.quantization.calibrated.sensitivity import sensitivities
 from modelkiln.quantization.calibrated.tied_embedding import survey
 from modelkiln.quantization.plain import write_rounded, write_rows
-from modelkiln.reference.layerwise import TABLE_ROWS, start_torch, stored_reader, times
+from modelkiln.reference.layerwise import TABLE_ROWS, Reader, start_torch, stored_reader
 from modelkiln.settings import Settings
+from modelkiln.weights import mix
 from modelkiln.weights.change_of_basis import ChangeOfBasis
-from modelkiln.weights.formats import format_of, stored_tensors
+from modelkiln.weights.formats import Bits, format_of, stored_tensors
 from modelkiln.weights.kernels import Kernels
 from modelkiln.weights.mapping import Mapped, map_checkpoint
-from modelkiln.weights.packing import pack
+from modelkiln.weights.packing import packed_rows
 from modelkiln.weights.shards import ShardWriter
 
 log = logging.getLogger(__name__)
 _BATCH = 1024
 """The tokens in a batch."""
-_HEAD_DAMPING = 0.3
 _MAX_STRETCH_KL = 0.05
 """The most KL that stretching a tied embedding may cost, since rotating may gain no more."""
+_ROTATION_SAVES = 0.5
+"""What rotating is taken to save, as a share of the KL that rounding then costs."""
 _STORED = 0.02
 """How far a tensor may move in being stored: several roundings to bfloat16."""
 
@@ -59,6 +63,14 @@ class CalibrationSet:
     active_vocab_size: int = 0
 
 
+def _sample(texts: list[torch.Tensor]) -> torch.Tensor:
+    """Sequences of one length, taken evenly from the texts, for the passes before rounding."""
+    length = texts[-1].shape[1]
+    ids = torch.cat([p for text in texts for p in text.split(length, 1) if p.shape[1] == length])
+    count = max(cost.surveyed(ids.numel()) // length, 1)
+    return ids[torch.arange(count) * len(ids) // count]
+
+
 class Calibration:
     def __init__(
         self,
@@ -67,7 +79,11 @@ class Calibration:
         quantization: str,
         folder: Path,
         settings: Settings,
+        budget: int | None = None,
     ) -> None:
+        """`budget` is the bytes within which q4f16_mix chooses its widths."""
+        self.budget = budget
+        self.bits: Bits = {}
         self.transformer, self.quantization, self.folder = transformer, quantization, folder
         self.kernels = Kernels(settings.cache)
         mapped = {item.param.name: item for item in map_checkpoint(transformer, tensors)}
@@ -76,8 +92,16 @@ class Calibration:
         self.forward = Forward(
             transformer, lambda p, *rows: self._read(mapped[p.name], *rows), device
         )
-        self.writer = ShardWriter(folder, stored_tensors(transformer, quantization), lambda _: None)
-        self.stored = stored_reader(self.writer.tensors(), quantization)
+
+    @cached_property
+    def writer(self) -> ShardWriter:
+        """The shards, which are laid out once the widths are known."""
+        tensors = stored_tensors(self.transformer, self.quantization, self.bits)
+        return ShardWriter(self.folder, tensors, lambda _: None)
+
+    @cached_property
+    def stored(self) -> Reader:
+        return stored_reader(self.writer.tensors(), self.quantization)
 
     def _read(self, item: Mapped, start: int, stop: int) -> torch.Tensor:
         rows = item.exact_rows(self.kernels, start, stop)
@@ -90,19 +114,20 @@ class Calibration:
         """Calibrate and write the shards. It fails early if it will not fit `limit` seconds."""
         forward, transformer = self.forward, self.transformer
         texts = [torch.tensor(dataset.sequences, device=forward.device)]
-        needed = cost.memory(transformer, texts[0].numel(), dataset.written)
+        needed = cost.memory(transformer, texts[0].numel(), dataset.written, mix=bool(self.budget))
         if limit and forward.device.type == "cpu" and needed > usable_memory():
             raise KilnError(
                 f"Calibrating without a GPU that torch can use needs {size(needed)} of memory, "
                 f"and has {size(usable_memory())}. Give it more, or check the GPU's driver."
             )
-        progress = Progress(label, cost.work(transformer, texts[0].numel(), dataset.written), limit)
+        work = cost.work(transformer, texts[0].numel(), dataset.written, mix=bool(self.budget))
+        progress = Progress(label, work, limit)
         if dataset.written:
             prefix, active = list(dataset.prefix), dataset.active_vocab_size
             texts.append(self_generation.write(forward, prefix, active, dataset.written, progress))
         batches = [ids for text in texts for ids in text.split(max(_BATCH // text.shape[1], 1))]
 
-        rotation, last = self._choose_rotation(texts, label, progress)
+        rotation, last = self._choose(_sample(texts), label, progress)
         self._write_vectors(None, rotation.final)
         self._write_plainly()
         exact, rough = self._first_states(rotation, batches, last, progress)
@@ -124,27 +149,26 @@ class Calibration:
         own = [item for item in self._mapped.values() if item.param.role in ROUNDED_PLAINLY]
         write_rounded(self.writer, own, self.quantization, self._settings)
 
-    def _choose_rotation(
-        self, texts: list[torch.Tensor], label: str, progress: Progress
+    def _choose(
+        self, sample: torch.Tensor, label: str, progress: Progress
     ) -> tuple[Rotation, torch.Tensor | None]:
-        """The rotation and, for a model with a tied embedding, its last states in that basis."""
-        forward, final = self.forward, self.forward.read(None)
-        rotate = can_rotate(self.transformer, final)
-        if "head" in forward.tables:
-            return Rotation(self.transformer, final, rotate=rotate), None
-        length = texts[-1].shape[1]
-        pieces = [p for text in texts for p in text.split(length, 1) if p.shape[1] == length]
-        ids = torch.cat(pieces)
-        count = max(cost.surveyed(ids.numel()) // length, 1)
-        found = survey(forward, ids[torch.arange(count) * len(ids) // count], progress)
-        if rotate:
-            rotate = found.kl <= _MAX_STRETCH_KL
+        """Choose any widths, and return the rotation with a tied model's last states in it."""
+        forward, transformer, final = self.forward, self.transformer, self.forward.read(None)
+        found = None if "head" in forward.tables else survey(forward, sample, progress)
+        rotatable, price = can_rotate(transformer, final), found.kl if found else 0
+        rotate = rotatable and price <= _MAX_STRETCH_KL
+        stretch = found.stretch if found and rotate else None
+        rotation = Rotation(transformer, final, rotate=rotate, stretch=stretch)
+        if self.budget:
+            costs = sensitivities(forward, rotation, sample, progress)
+            self.bits, kl = mix.allocate(transformer, costs, self.budget)
+            log.info("%s: the widths are expected to cost a KL of %.3f", label, kl)
+            if rotate and price > _ROTATION_SAVES * kl:
+                rotate, rotation = False, Rotation(transformer, final, rotate=False)
+        if found and rotatable:
             verdict = "it is rotated" if rotate else "it is not"
-            log.info("%s: to rotate it costs a KL of %.3f, so %s", label, found.kl, verdict)
-        rotation = Rotation(
-            self.transformer, final, rotate=rotate, stretch=found.stretch if rotate else None
-        )
-        return rotation, rotation.states(found.last.flatten(0, 1))
+            log.info("%s: to rotate it costs a KL of %.3f, so %s", label, price, verdict)
+        return rotation, rotation.states(found.last.flatten(0, 1)) if found else None
 
     def _first_states(
         self, rotation: Rotation, batches: States, last: torch.Tensor | None, progress: Progress
@@ -173,16 +197,14 @@ class Calibration:
     ) -> torch.Tensor:
         """Quantize and write an embedding or head. Returns the `wanted` rows, exact and rounded."""
         forward, is_head = self.forward, param == self.forward.head
-        hessian = torch.eye(self.transformer.hidden, device=forward.device)
         if is_head and last is not None:
-            inputs = forward.norm(rotation.final, "final_norm", last).T.contiguous()
-            # Their mean can be a hundred times their spread, and must not set the damping.
-            spread = inputs.var(1, correction=0).mean() + 1e-3 * inputs.square().mean()
-            hessian = times(inputs, inputs) / len(last) + _HEAD_DAMPING * spread * hessian
-        gptq, kept, wanted = Gptq(hessian), [], wanted.to(forward.device)
+            gptq = table_gptq(forward.norm(rotation.final, "final_norm", last))
+        else:
+            gptq = Gptq(torch.eye(self.transformer.hidden, device=forward.device))
+        kept, wanted = [], wanted.to(forward.device)
         for start in range(0, param.shape[0], TABLE_ROWS):
             rows = rotation.table(forward.rows(param, start, start + TABLE_ROWS), is_head=is_head)
-            rounded = gptq.round(rows, format_of(param, self.quantization))
+            rounded = gptq.round(rows, format_of(param, self.quantization, self.bits))
             self._write_matrix(param, start, rounded)
             here = wanted[(wanted >= start) & (wanted < start + TABLE_ROWS)] - start
             kept.append(torch.stack([rows[here], rounded.values()[here]]))
@@ -195,7 +217,10 @@ class Calibration:
         params = {key(p): p for p in self.forward.params if p.layer == number}
         stored = {role: [params[role]] for role in (*MATRICES, *BY_HEAD) if role in params}
         stored["qkv"] = [params[role] for role in STACKED if role in params]
-        forms = {role: format_of(parts[0], self.quantization) for role, parts in stored.items()}
+        forms = {
+            role: format_of(parts[0], self.quantization, self.bits)
+            for role, parts in stored.items()
+        }
         tensors = rotation.layer(number, self.forward.read(number))
         quantizer = ExpertQuantizer if "router" in tensors else LayerQuantizer
         done = quantizer(self.forward, number, tensors, forms).run(exact, rough, batches)
@@ -219,7 +244,7 @@ class Calibration:
     def _write_matrix(self, param: Param, start: int, rounded: QuantizedMatrix) -> None:
         form = rounded.form
         scales = rounded.scales.cpu().to(getattr(torch, form.dtype)).numpy()
-        arrays = (pack(rounded.codes.cpu().numpy(), form), scales)
+        arrays = packed_rows(rounded.codes.cpu().numpy(), scales, form)
         write_rows(self.writer, param, form, start, arrays)
         self._require_stored(param, start, rounded.values().cpu())
 
