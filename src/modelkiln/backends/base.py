@@ -32,6 +32,8 @@ class Converter(ABC):
 
     def __init__(self, source: Source, quantization: str, settings: Settings) -> None:
         self.source, self.quantization, self.settings = source, quantization, settings
+        self.budget: int | None = None
+        """The most bytes that the weights may have, in a format whose size is chosen."""
 
     @abstractmethod
     def claims(self) -> bool:

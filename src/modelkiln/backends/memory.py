@@ -16,9 +16,10 @@ from modelkiln.families.transformer import MAX_BATCH
 from modelkiln.manifest.devices import GPU_SHARE
 from modelkiln.runtime.engine.cache_sizes import CHECKPOINTS, PAGE, pool_pages
 from modelkiln.targets import MAX_RANK
+from modelkiln.weights import mix
 from modelkiln.weights.cache_layout import CacheLayout, by_layer, in_mlc
 from modelkiln.weights.design import Design
-from modelkiln.weights.formats import format_of, main_format, stored_tensors
+from modelkiln.weights.formats import main_format
 
 _CACHE_BUFFERS = 48 * 2**20
 _PAGE_TABLE = 1.25
@@ -134,11 +135,7 @@ def encoder_scratch(design: Design) -> int:
 
 
 def _of_encoder(design: Design) -> Memory:
-    return Memory(weights=_weights(design), kv_cache=0, workspace=encoder_scratch(design))
-
-
-def _weights(design: Design) -> int:
-    return sum(t.loaded_bytes for t in stored_tensors(design.transformer, design.quantization))
+    return Memory(weights=design.weight_bytes, kv_cache=0, workspace=encoder_scratch(design))
 
 
 def _engine_buffers(design: Design) -> int:
@@ -162,7 +159,7 @@ def estimate(design: Design, *, lean: bool = False, extras: Extras = _NO_EXTRAS)
         return _of_encoder(design)
     layout, limits = (not lean and in_mlc(design)) or by_layer(design), design.limits
     return Memory(
-        weights=_weights(design),
+        weights=design.weight_bytes,
         kv_cache=_cache_bytes(design, layout),
         workspace=2 * scratch(design, lean=lean) + _engine_buffers(design),
         draft=_of_draft(extras.draft, limits.context) if extras.draft else 0,
@@ -221,6 +218,15 @@ def longest_context(
     return fits
 
 
+def _about_the_budget(design: Design, left: int) -> str:
+    if left >= (smallest := mix.size_range(design.transformer)[0]):
+        return f' Or lower max_size to "{left // 1000}kB".'
+    return (
+        f" As it is, {size(max(left, 0))} is left for the weights, and the smallest "
+        f"{design.quantization} has {size(smallest)}."
+    )
+
+
 def misfit(
     design: Design, budget: float, room: str, *, lean: bool, extras: Extras = _NO_EXTRAS
 ) -> str | None:
@@ -237,6 +243,8 @@ def misfit(
         advice += (
             f" Or keep the context, with a max_input_length or prefill_chunk_size of {chunks[0]}."
         )
+    if design.budget:
+        advice += _about_the_budget(design, int(budget) - asked.total + asked.weights)
     others = {"draft model": asked.draft, "adapters": asked.adapters, "image tower": asked.vision}
     more = "".join(f", {label} {size(count)}" for label, count in others.items() if count)
     return (
@@ -261,6 +269,7 @@ def bytes_a_token(design: Design) -> int:
     looked_up = [role for role in TABLES if role != "embed" or "head" in transformer.parts]
     for param in transformer.params():
         if param.role not in looked_up:
-            whole = sum(t.loaded_bytes for t in format_of(param, design.quantization).stored(param))
+            whole = sum(t.loaded_bytes for t in design.format_of(param).stored(param))
             total += whole * transformer.used_weights(param) // math.prod(param.shape)
-    return total
+    # Widths that are still open are taken to grow evenly.
+    return total * design.weight_bytes // sum(tensor.loaded_bytes for tensor in design.stored)

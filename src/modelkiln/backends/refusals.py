@@ -6,6 +6,7 @@ from typing import Any
 from modelkiln import families
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
+from modelkiln.manifest.names import MIX
 from modelkiln.targets import Target
 
 MERGE = 'To merge an adapter, give it a task of its own, as "adapter".'
@@ -47,6 +48,8 @@ def beyond_mlc(spec: BuildSpec, config: Mapping[str, Any] | None) -> str | None:
     """What a build needs that only our compiler's libraries do, in words that follow "cannot"."""
     if spec.adapters:
         return "apply adapters"
+    if spec.quantization == MIX:
+        return f"read {MIX}"
     if config and families.task_of(config) != "chat":
         return "be served or checked as an embedder or a reranker"
     return "take images" if config and families.describe_tower(config, spec.vision) else None

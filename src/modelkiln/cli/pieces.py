@@ -52,6 +52,15 @@ def _open(source: str, quantization: str, adapter: str | None) -> "tuple[Source,
     return open_model(where, read_settings()), quantization
 
 
+def _bytes(words: str) -> int:
+    from modelkiln.manifest.fields import byte_size
+
+    try:
+        return max(byte_size(words), 1)  # nothing is too little, and not the default
+    except ValueError as error:
+        raise InputError(f"--max-size: {error}.") from None
+
+
 def _terminated(*_: object) -> NoReturn:
     raise KilnError("The build was terminated before it finished, and published nothing.")
 
@@ -132,6 +141,9 @@ def convert(
     calibration_text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Calibrate on this text.")
     ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The budget of q4f16_mix, such as 90MB.")
+    ] = None,
     adapter: AdapterOption = None,
 ) -> None:
     """Convert and quantize a model's weights."""
@@ -146,6 +158,7 @@ def convert(
         read_settings(),
         calibrate=calibrate,
         text_file=calibration_text,
+        max_size=None if max_size is None else _bytes(max_size),
     )
     say(
         f"Wrote {text.size(sum(path.stat().st_size for path in written))} of {quantization} "
@@ -168,6 +181,10 @@ def compile_(
         int | None,
         typer.Option(min=1, help="By default the context, up to 8192 or, in some families, 2048."),
     ] = None,
+    weights: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The converted weights, which only q4f16_mix needs."),
+    ] = None,
     adapter: AdapterOption = None,
 ) -> None:
     """Compile a library from config.json alone. With a tokenizer, padding is masked."""
@@ -178,7 +195,9 @@ def compile_(
     limits = {"context_window_size": context_window_size, "prefill_chunk_size": prefill_chunk_size}
     overrides = {key: value for key, value in limits.items() if value}
     chosen = Target.parse(target_names([target])[0])
-    standalone.compile_library(model, quantization, overrides, chosen, output, read_settings())
+    standalone.compile_library(
+        model, quantization, overrides, chosen, output, read_settings(), weights
+    )
     print(output)
 
 

@@ -77,6 +77,7 @@ class BuildSpec(BaseModel):
     compat_hash: str | None = None
     gen_config_only: bool = False
     gpu_memory: int | None = None
+    max_size: int | None = None
     calibrate: bool | None = None
     """Whether the task insists on calibration or declines it. None leaves it to the planner."""
     calibration_text: Path | None = None
@@ -222,6 +223,10 @@ def expand(task: Task, file: ManifestFile, folder: Path) -> list[BuildSpec]:
         raise ValueError(
             f"calibrate applies only to {', '.join(names.CALIBRATED_QUANTIZATIONS)}. Remove it"
         )
+    if task.max_size and names.MIX not in quantizations:
+        raise ValueError(f"max_size applies only to {names.MIX}. Choose that, or remove it")
+    if task.calibrate is False and names.MIX in quantizations:
+        raise ValueError(f'{names.MIX} is made by calibrating. Remove "calibrate": false')
     _require_one_library_each(task.targets or file.default_targets or [])
     return [_build(task, file, folder, quantization) for quantization in quantizations]
 
@@ -276,6 +281,8 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
     calibrate = file.calibrate if task.calibrate is None else task.calibrate
     if calibrate and not task.calibrate and quantization not in names.INSISTED_QUANTIZATIONS:
         calibrate = None
+    if quantization == names.MIX:
+        calibrate = True
     devices = file.default_devices if task.devices is None else task.devices
     return BuildSpec(
         name=name,
@@ -302,6 +309,7 @@ def _build(task: Task, file: ManifestFile, folder: Path, quantization: str) -> B
         compat_hash=compat_hash,
         gen_config_only=task.gen_config_only,
         gpu_memory=task.gpu_memory,
+        max_size=task.max_size if quantization == names.MIX else None,
         calibrate=calibrate if quantization in names.CALIBRATED_QUANTIZATIONS else None,
         calibration_text=_path(task.calibration_text, folder) if task.calibration_text else None,
         evaluation_text=_path(task.evaluation_text, folder) if task.evaluation_text else None,

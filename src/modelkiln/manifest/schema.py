@@ -306,6 +306,8 @@ class Task(Strict):
     """The context window of a serving profile."""
     gpu_memory: Size | None = None
     """Refuse limits that do not fit this much memory, such as "8GB"."""
+    max_size: Size | None = None
+    """The most that q4f16_mix's weights may take, such as "90MB"."""
     calibrate: bool | None = None
     """true always calibrates, and false never. By default, where the builder can afford it."""
     calibration_text: str | None = None

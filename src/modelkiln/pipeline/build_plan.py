@@ -60,6 +60,8 @@ class LibraryPlan(BaseModel):
     key: str
     reuse: bool
     """Whether the library is copied from an earlier version, if the store still has it."""
+    key_without_bits: str | None = None
+    """In q4f16_mix, what the pod makes the real key from, once it has the weights."""
 
 
 class CasesPlan(BaseModel):

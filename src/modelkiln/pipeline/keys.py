@@ -106,6 +106,11 @@ def library(
     return digest([compiler, str(target), shape, overrides])
 
 
+def with_bits(library_key: str, bits: Mapping[str, int] | None) -> str:
+    """A library's key with the widths that q4f16_mix chose, which only its weights can tell."""
+    return digest([library_key, sorted(bits.items())]) if bits else library_key
+
+
 def shape_of_design(design: "Design", revisions: Mapping[str, int]) -> object:
     """What a library's key holds of a design: the first layer, and each that differs from it."""
     transformer = design.transformer

@@ -36,6 +36,7 @@ from modelkiln.source.vocabulary import Vocabulary, read_vocabulary
 from modelkiln.store.mlc_limits import ANOTHER_MODEL
 from modelkiln.targets import ModelTask
 from modelkiln.weights.design import Design
+from modelkiln.weights.formats import Bits
 
 _AROUND_AN_IMAGE = 64
 _NO_PROMPT = Prompt("none", {})
@@ -111,6 +112,12 @@ class SourceModel:
                     'chat template, with no conv_template, or set "vision": false.'
                 )
         return cls(spec, source, converter, vocabulary, prompt, design, generation, processor)
+
+    def with_bits(self, bits: Bits | None) -> "SourceModel":
+        """The model with the widths that its weights were given, if they are of q4f16_mix."""
+        return (
+            replace(self, design=replace(self.design, bits=bits)) if self.design and bits else self
+        )
 
     @property
     def pooling(self) -> Pooling | None:

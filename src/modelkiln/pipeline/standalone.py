@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +18,25 @@ from modelkiln.backends.choose import (
     claiming_converter,
     local_toolchain,
 )
+from modelkiln.backends.memory import Extras
 from modelkiln.backends.refusals import compiler_for
 from modelkiln.errors import InputError
 from modelkiln.manifest import BuildSpec
-from modelkiln.manifest.names import CALIBRATED_QUANTIZATIONS
+from modelkiln.manifest.names import CALIBRATED_QUANTIZATIONS, MIX
 from modelkiln.pipeline.model import design_of
 from modelkiln.pipeline.plan import calibration_policy
+from modelkiln.pipeline.plan.budget import budget_of
+from modelkiln.pipeline.plan.offline import require_can_mix
 from modelkiln.quantization import Method
 from modelkiln.runtime.chat.chat_config import CHAT_CONFIG
-from modelkiln.runtime.shards import weight_files
+from modelkiln.runtime.shards import read_shards, weight_files
 from modelkiln.settings import Settings
 from modelkiln.source import Source
 from modelkiln.source.vocabulary import read_vocabulary
 from modelkiln.targets import Target
 from modelkiln.weights.change_of_basis import BASIS_FILE, ChangeOfBasis
+from modelkiln.weights.design import Design
+from modelkiln.weights.packing import stored_bits
 from modelkiln.weights.tower import convert_tower
 
 
@@ -68,10 +74,16 @@ def convert(
     *,
     calibrate: bool = False,
     text_file: Path | None = None,
+    max_size: int | None = None,
 ) -> list[Path]:
     """Write a model's weights in the folder `output`, and return their files."""
+    require_can_mix(quantization, source.config)
     converter = choose_converter(source, quantization, settings)
-    method = _method(converter, text_file, calibrate=calibrate)
+    if quantization == MIX and (design := converter.design({}, None)):
+        converter.budget = budget_of(_spec(converter, max_size=max_size), design, Extras())
+    elif max_size:
+        raise InputError(f"--max-size applies only to {MIX}. Choose that, or remove it.")
+    method = _method(converter, text_file, calibrate=calibrate or quantization == MIX)
     converter.require_here(output)
     with _scratch_in(output) as fresh:
         with source.steady():
@@ -88,6 +100,23 @@ def convert(
         return [path.rename(output / path.name) for path in shards_first]
 
 
+def _for_weights(design: Design, folder: Path | None) -> Design:
+    """The design with the widths of the weights in a folder, which must be this model's."""
+    if not (folder and weight_files(folder)):
+        raise InputError(
+            f"A library of {MIX} is made for the widths of its weights. Give --weights the folder "
+            "that `kiln convert` wrote them to."
+        )
+    shards = read_shards(folder)
+    if design.quantization == MIX:
+        design = replace(design, bits=stored_bits(shards, design.transformer.params()))
+    if any(t.name not in shards or tuple(shards[t.name].shape) != t.shape for t in design.stored):
+        raise InputError(
+            f"{folder} does not have this model's weights in {design.quantization}. Convert it."
+        )
+    return design
+
+
 def compile_library(
     source: Source,
     quantization: str,
@@ -95,9 +124,14 @@ def compile_library(
     target: Target,
     output: Path,
     settings: Settings,
+    weights: Path | None = None,
 ) -> None:
-    """Compile the library `output` from a model's config, and its tokenizer if it has one."""
+    """Compile the library `output` from a model's config, and its tokenizer if it has one.
+
+    One of q4f16_mix also needs the folder of its `weights`.
+    """
     config = source.config
+    require_can_mix(quantization, config)
     converter, toolchain = (
         claiming_converter(source, quantization, settings),
         local_toolchain(settings),
@@ -109,6 +143,8 @@ def compile_library(
     rows = families.embedding_rows(config)
     active = read_vocabulary(source, rows).active_size if source.has_tokenizer else None
     design = design_of(spec, converter, active or rows)
+    if design and (weights or quantization == MIX):
+        design = _for_weights(design, weights)
     chat_config = ChatConfig(source, quantization, design, overrides, settings)
     with _scratch_in(output.parent) as folder:
         text.write_json(folder / CHAT_CONFIG, chat_config.for_compiling(active))

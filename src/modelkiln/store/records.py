@@ -113,6 +113,23 @@ class Weights(Record):
     basis: File | None = None
     """Calibration's change of basis, which adapters are put through. It lies beside the version's
     files, and devices do not fetch it."""
+    budget: int | None = None
+    """The bytes within which q4f16_mix chose its widths."""
+    bits: dict[str, int] | None = None
+    """Those widths, by layer and role as in `3.qkv`, or by role alone. Any other matrix has 4."""
+
+    @property
+    def outer_bits(self) -> dict[str, int]:
+        """The widths of the matrices outside the layers, by role."""
+        return {place: width for place, width in (self.bits or {}).items() if "." not in place}
+
+    @property
+    def bits_by_layer(self) -> dict[str, list[int]]:
+        """For each role, its width in every layer, or 0 where that layer chose none for it."""
+        bits = self.bits or {}
+        places = [place.split(".") for place in bits if "." in place]
+        layers = range(max((int(layer) + 1 for layer, _ in places), default=0))
+        return {role: [bits.get(f"{n}.{role}", 0) for n in layers] for _, role in places}
 
     @property
     def rank(self) -> int:
@@ -254,6 +271,8 @@ class Checks(Record):
         finer = "q4f16_1" if quantization in ("q4f16_ft", "q3f16_1") else "q0f16"
         rank = -1 if self.parity or (self.measured and self.measured.library) else weights.rank
         remedy = f"{remedies[rank]} {finer}" if quantization[1] != "0" else "Try q0f32"
+        if weights.budget:
+            remedy = "Give it a larger max_size, or build it in q0f16"
         return f"{'; '.join(causes)}. {remedy}."
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelkiln.families import Transformer
+from modelkiln.manifest.names import MIX
 from modelkiln.store.mlc_limits import ANOTHER_MODEL, not_in_mlc
 
 if TYPE_CHECKING:  # `kiln check` has no numpy
@@ -23,6 +24,8 @@ _MENDED = "gemma2"
 
 
 def _lacking_format(transformer: Transformer, quantization: str) -> str | None:
+    if quantization == MIX:
+        return "a model"
     name, *formats = _LACKS.get(transformer.model_type, ("",))
     return name if quantization in formats else None
 
@@ -37,7 +40,8 @@ def only_ours(design: "Design") -> str | None:
 
 def uncompilable(transformer: Transformer, quantization: str) -> str | None:
     """What of a model even our bridge cannot make mlc-llm compile."""
-    name = _lacking_format(transformer, quantization) if transformer.model_type != _MENDED else None
+    mended = transformer.model_type == _MENDED and quantization != MIX
+    name = None if mended else _lacking_format(transformer, quantization)
     return transformer.only_ours or (name and f"{name} in {quantization}")
 
 

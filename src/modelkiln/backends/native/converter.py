@@ -1,5 +1,6 @@
 """Our converter: a family describes the model, and a quantization method writes its weights."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -54,11 +55,13 @@ class NativeConverter(Converter):
         return toolchain.revisions_of(self.source.config["model_type"])
 
     def design(self, overrides: dict[str, int], active_vocab_size: int | None) -> Design:
-        return own_design(self.source.config, self.quantization, overrides, active_vocab_size)
+        design = own_design(self.source.config, self.quantization, overrides, active_vocab_size)
+        return replace(design, budget=self.budget) if self.budget else design
 
     @property
     def weight_bytes(self) -> int:
-        return sum(t.file_bytes for t in stored_tensors(self._transformer, self.quantization))
+        stored = stored_tensors(self._transformer, self.quantization)
+        return self.budget or sum(tensor.file_bytes for tensor in stored)
 
     def convert(self, method: Method, folder: Path, finished: Finished) -> None:
         method.write(self.source, self.quantization, folder, self.settings, finished)

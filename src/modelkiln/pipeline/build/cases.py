@@ -202,7 +202,8 @@ class _CaseRun:
 
     def _fetch_library(self, version: Version, folder: Path) -> tuple[Target, Compiler]:
         """Fetch the weights, with a library that runs here. If there is none, compile one."""
-        design, settings = self.model.design, self.model.converter.settings
+        design = self.model.with_bits(version.weights.bits).design
+        settings = self.model.converter.settings
         compilers = all_compilers(self.toolchain, settings)
         all_plain = all(case.is_plain for case in self.cases)
         files: list[File] = [file for file in version.files if is_weight_file(file.path)]

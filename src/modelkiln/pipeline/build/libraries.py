@@ -1,14 +1,16 @@
 """A stage's libraries: each is copied from an earlier version if it can be, or compiled."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 from modelkiln.backends.base import CompileInput, Compiler
 from modelkiln.backends.choose import all_compilers, design_compiler
 from modelkiln.backends.toolchain import Toolchain
 from modelkiln.errors import InputError
 from modelkiln.libtvm import offers
+from modelkiln.pipeline import keys
 from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build_plan import BuildPlan, LibraryPlan, Stage
 from modelkiln.pipeline.changes import must_still_run
@@ -19,6 +21,7 @@ from modelkiln.store.index import read_index
 from modelkiln.store.records import Library
 from modelkiln.targets import Target
 from modelkiln.weights.cache_layout import in_mlc
+from modelkiln.weights.formats import Bits
 
 
 class Libraries:
@@ -33,7 +36,7 @@ class Libraries:
     ) -> None:
         self._stage, self._attempt, self._threads = stage, attempt, threads
         self._index, settings = read_index(attempt.store), model.converter.settings
-        overrides = plan.spec.effective_overrides
+        overrides, self._reuses_weights = plan.spec.effective_overrides, plan.reuse_weights
         self._inputs = CompileInput(model.design, attempt.folder / CHAT_CONFIG, overrides)
         known = all_compilers(toolchain, settings)
         self.compilers = {Target.parse(x.target): known[x.compiler] for x in stage.libraries}
@@ -68,15 +71,29 @@ class Libraries:
             self.runnable[here] = design_compiler(toolchain, settings)
 
     @contextmanager
-    def making(self) -> Iterator[None]:
-        """Make the libraries in other threads during the block, and wait for them at its end."""
-        pool = ThreadPoolExecutor(self._threads)
-        try:
+    def making(self) -> Iterator[Callable[[Bits | None], None]]:
+        """Make the libraries in other threads during the block, and wait for them at its end.
+
+        Those of q4f16_mix begin only when the block calls back with the widths of its weights.
+        """
+        pool, design = ThreadPoolExecutor(self._threads), self._inputs.design
+        started: list[Future[None]] = []
+
+        def start() -> None:
             pairs = zip(self._stage.libraries, self.records, strict=True)
-            started = [pool.submit(self._make, *pair) for pair in pairs]
+            started.extend(pool.submit(self._make, *pair) for pair in pairs)
             for target in self.runnable.keys() - self.compilers.keys():
                 started.append(pool.submit(self._compile, target, self.runnable[target]))
-            yield
+
+        def set_bits(bits: Bits | None) -> None:
+            if design and design.budget:
+                self._inputs = replace(self._inputs, design=replace(design, bits=bits))
+                start()
+
+        try:
+            if not (design and design.budget):
+                start()
+            yield set_bits
             for library in started:
                 library.result()
         finally:
@@ -84,13 +101,16 @@ class Libraries:
 
     def _make(self, planned: LibraryPlan, record: Library) -> None:
         attempt, target = self._attempt, Target.parse(planned.target)
-        compiler = self.compilers[target]
-        part = builds.find_part(attempt.store, self._index, planned.key) if planned.reuse else None
+        compiler, design, reuse = self.compilers[target], self._inputs.design, planned.reuse
+        if design and planned.key_without_bits:
+            record.key = keys.with_bits(planned.key_without_bits, design.bits)
+            reuse = reuse or self._reuses_weights
+        part = builds.find_part(attempt.store, self._index, record.key) if reuse else None
         if not attempt.reuse(part, planned.target):
             self._compile(target, compiler)
             attempt.send(attempt.folder / target.library)
         record.needs = compiler.needs(attempt.folder / target.library, target)
-        if not (design := self._inputs.design) or not compiler.in_our_engine:
+        if not (design and compiler.in_our_engine):
             return
         if design.lora or design.pooling or design.tower:
             record.needs.append(offers.RELEASE_0_3)

@@ -34,6 +34,7 @@ from modelkiln.pipeline.build.weights import (
     make_weights,
     weights_of,
     with_basis_of,
+    with_stored_bits,
 )
 from modelkiln.pipeline.build_plan import BuildPlan, DraftPlan, Stage
 from modelkiln.pipeline.model import SourceModel
@@ -128,6 +129,7 @@ def _change_adapters(
     name, settings = plan.spec.name, model.converter.settings
     if not (base := builds.find_build(store, name, stage.keeps_base_of or "")):
         raise InputError(f"The version of {name} whose base was to stay is gone. Start a new run.")
+    model = model.with_bits(base.weights.bits)
     with (
         new_attempt(store, name, settings.scratch, base.size) as attempt,
         _remembering_stops(store, plan.spec, stage.key),
@@ -166,6 +168,7 @@ def _open_model(plan: BuildPlan, settings: Settings) -> SourceModel:
     if source.commit != plan.origin.commit:
         raise InputError(f"{source.label} has changed since the plan. Start a new run.")
     converter = named_converter(plan.converter)(source, plan.spec.quantization, settings)
+    converter.budget = plan.weights.budget
     return SourceModel.read(plan.spec, converter, plan.prompt)
 
 
@@ -206,8 +209,11 @@ def _create(
     with model.source.steady():
         for name in model.write_config(attempt.folder):
             attempt.send(attempt.folder / name)
-        with libraries.making():  # which needs only the config
+        with libraries.making() as set_bits:
             weights, reused = make_weights(plan, model, attempt)
+            weights = with_stored_bits(weights, model, attempt)
+            set_bits(weights.bits)
+            model = model.with_bits(weights.bits)
             if model.design and model.design.tower:
                 add_tower(model, model.design, basis_of(weights, attempt), attempt)
         results = checks.check_version(plan, model, weights, attempt, libraries.runnable, reused)
@@ -254,7 +260,8 @@ def _extend(
     weights = weights_of(base)
     rest = [file for file in base.files if file not in weights.files and file.path != PROVENANCE]
     attempt.take(Part(prefix=base.prefix, files=rest), base.version)
-    with libraries.making():  # which needs only the config
+    with libraries.making() as set_bits:
+        set_bits(base.weights.bits)
         attempt.take(weights, "weights")
     runs = [*base.checks.runs, *checks.check_added(attempt, libraries.runnable, base.adapters)]
     files, where = attempt.finish(), f" on {stage.builder}"

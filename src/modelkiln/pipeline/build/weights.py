@@ -9,7 +9,7 @@ from modelkiln.errors import InputError, KilnError, MissingObjectError
 from modelkiln.pipeline.build.attempt import Attempt
 from modelkiln.pipeline.build_plan import BuildPlan, Conversion
 from modelkiln.pipeline.model import SourceModel
-from modelkiln.runtime.shards import is_weight_file, weight_files
+from modelkiln.runtime.shards import is_weight_file, read_shards, weight_files
 from modelkiln.source import WEIGHTS_REVISION
 from modelkiln.store import Store, builds
 from modelkiln.store.builds import Part
@@ -18,6 +18,7 @@ from modelkiln.store.records import Version, Weights
 from modelkiln.store.transfer import download_all
 from modelkiln.weights.change_of_basis import BASIS_FILE, ChangeOfBasis
 from modelkiln.weights.design import Design
+from modelkiln.weights.packing import stored_bits
 from modelkiln.weights.tower import convert_tower
 
 log = logging.getLogger(__name__)
@@ -54,9 +55,10 @@ def make_weights(
         if isinstance(error, InputError) or not plan.weights.calibrated:
             raise
         lighter = "KILN_CALIBRATION=light, or " if plan.weights.effort == "full" else ""
+        plain = ", in q4f16_1" if plan.weights.budget else ""
         raise KilnError(
             f"{error} Nothing is published, and the next run calibrates again. To make do with "
-            f'less, set {lighter}"calibrate": false.'
+            f'less, set {lighter}"calibrate": false{plain}.'
         ) from error
 
 
@@ -82,6 +84,14 @@ def _convert(conversion: Conversion, model: SourceModel, attempt: Attempt, start
     return conversion.weights.model_copy(
         update={"basis": attempt.upload(path) if path.exists() else None}
     )
+
+
+def with_stored_bits(weights: Weights, model: SourceModel, attempt: Attempt) -> Weights:
+    """Weights of q4f16_mix with their widths, as the shards in the attempt's folder have them."""
+    if not (weights.budget and model.design):
+        return weights
+    bits = stored_bits(read_shards(attempt.folder), model.design.transformer.params())
+    return weights.model_copy(update={"bits": bits})
 
 
 def with_basis_of(part: Part, weights: Weights, attempt: Attempt) -> Weights:

@@ -133,7 +133,8 @@ def choose(
     if families.task_of(converter.source.config) != "chat":
         return Choice(Plain())
     settings, plain_because = converter.settings, None
-    for method in _candidates(spec.calibration_text):
+    for candidate in _candidates(spec.calibration_text):
+        method = candidate.within(converter.budget)
         if not method.effort and converter.offers(method):
             return Choice(method, plain_because)
         if not method.effort or spec.quantization not in method.quantizations:

@@ -102,9 +102,26 @@ def require_lora_base(spec: BuildSpec, config: _Config) -> None:
         )
 
 
+def require_can_mix(quantization: str, config: dict[str, Any]) -> None:
+    """Refuse q4f16_mix for a model that cannot be calibrated."""
+    if quantization != names.MIX:
+        return
+    if not families.covers(config):
+        raise InputError(
+            f"{quantization} is only for the families that modelkiln itself builds, and "
+            f"{config.get('model_type')} is not one. Use q4f16_1."
+        )
+    if (task := families.task_of(config)) != "chat":
+        raise InputError(
+            f"{quantization} is only for chat models, and this is {task_in_words(task)}. Use "
+            "q4f16_1 or q0f16."
+        )
+
+
 def require_keys_of_its_kind(spec: BuildSpec, config: dict[str, Any]) -> None:
     """Refuse a task's keys that an embedder, a reranker or a vision model cannot honour."""
     task, tower = families.task_of(config), families.describe_tower(config, spec.vision)
+    require_can_mix(spec.quantization, config)
     keys = ["matryoshka"] if task != "embedding" else []
     if task != "chat" or tower:
         keys += ["adapters", "gen_config_only"]

@@ -15,12 +15,13 @@ from modelkiln.cases.gate import SIGNIFICANCE, CaseGate
 from modelkiln.checks import answers, gate
 from modelkiln.errors import CheckError, InputError
 from modelkiln.manifest import BuildSpec
-from modelkiln.manifest.names import POOLED
+from modelkiln.manifest.names import MIX, POOLED
 from modelkiln.pipeline import keys
 from modelkiln.pipeline.decisions import Options
 from modelkiln.pipeline.model import SourceModel, design_of, is_lean
 from modelkiln.pipeline.plan import calibration_policy, draft, offline, reuse, targets
 from modelkiln.pipeline.plan.adapters import ResolvedAdapter
+from modelkiln.pipeline.plan.budget import budget_of
 from modelkiln.pipeline.plan.calibration_policy import Builder, Choice
 from modelkiln.pipeline.plan.targets import Assignment, Builders, assigned_compilers
 from modelkiln.quantization import Method, Plain
@@ -97,14 +98,17 @@ class ResolvedBuild:
         self.compilers = assigned_compilers(self.assignments)
         self.default_targets = targets.takes_defaults((draft_of or self).spec, instead, settings)
         self.converter = choose_converter(source, spec.quantization, settings)
+        self.draft = self._resolve_draft(draft_source) if draft_source else None
         if spec.gen_config_only:
             self.choice, self.weights = Choice(Plain()), self._published_weights()
+            self.converter.budget = self.weights.budget
         else:
+            if spec.quantization == MIX and (design := design_of(spec, self.converter, None)):
+                self.converter.budget = budget_of(spec, design, self.extras)
             builder = Builder.of(toolchain, settings)
             self.choice = calibration_policy.choose(spec, self.converter, builder, self._is_stored)
             self.weights = self.weights_by(self.choice.method, self.choice.plain_because)
         calibration_policy.require_calibration_kept(spec, self.weights, self.served, settings)
-        self.draft = self._resolve_draft(draft_source) if draft_source else None
 
     def _resolve_adapters(self, sources: Mapping[str, Source]) -> dict[str, ResolvedAdapter]:
         offline.require_lora_base(self.spec, self.source.config)
@@ -115,7 +119,7 @@ class ResolvedBuild:
         }
 
     def _resolve_draft(self, source: Source) -> "ResolvedBuild":
-        design = self.design
+        design = design_of(self.spec, self.converter, None)
         with offline.about_draft(self.spec):
             spec = draft.draft_spec(self.spec, design, source)
             return ResolvedBuild(spec, source, self.context, draft_of=self)
@@ -192,6 +196,7 @@ class ResolvedBuild:
             plain_because=plain_because,
             quantized_twice=self.converter.quantizes_twice,
             calibration_sha256=method.text_sha256(),
+            budget=self.converter.budget,
         )
 
     def key(self, compilers: dict[Target, Compiler], source_revision: int | None = None) -> str:
@@ -227,6 +232,12 @@ class ResolvedBuild:
         return keys.shape_of_config(self.source.config, self.spec.quantization, active)
 
     def library_key(self, target: Target, compiler: Compiler) -> str:
+        """A library's key. That of q4f16_mix is known only if the published weights stay."""
+        stays = self.published and self.published.weights.key == self.weights.key
+        bits = self.published.weights.bits if self.published and stays else None
+        return keys.with_bits(self.key_without_bits(target, compiler), bits)
+
+    def key_without_bits(self, target: Target, compiler: Compiler) -> str:
         overrides = self.spec.effective_overrides
         return keys.library(self._identity(compiler, target), target, self._shape, overrides)
 

@@ -186,9 +186,20 @@ def _library(build: ResolvedBuild, target: Target, compiler: Compiler) -> Librar
     compiler.require_model(config, spec.quantization, spec.effective_overrides, target)
     if build.settings.require_run:
         refusals.require_runs_on_cpu(target, compiler.toolchain.cpu)
-    key = build.library_key(target, compiler)
-    reused = build.context.reserve(key)
-    return LibraryPlan(target=str(target), compiler=compiler.name, key=key, reuse=reused)
+    reused = build.context.reserve(build.library_key(target, compiler))
+    return _library_plan(build, target, compiler, reuse=reused)
+
+
+def _library_plan(
+    build: ResolvedBuild, target: Target, compiler: Compiler, *, reuse: bool
+) -> LibraryPlan:
+    return LibraryPlan(
+        target=str(target),
+        compiler=compiler.name,
+        key=build.library_key(target, compiler),
+        reuse=reuse,
+        key_without_bits=build.key_without_bits(target, compiler) if build.weights.budget else None,
+    )
 
 
 def _for_own_gpu(build: ResolvedBuild, assignment: Assignment) -> dict[str, LibraryPlan]:
@@ -198,11 +209,8 @@ def _for_own_gpu(build: ResolvedBuild, assignment: Assignment) -> dict[str, Libr
         return {}
     possible = targets.for_own_gpu(assignment, build.spec, build.source.config, build.settings)
     return {
-        build.key(build.compilers | {target: compiler}): LibraryPlan(
-            target=str(target),
-            compiler=compiler.name,
-            key=build.library_key(target, compiler),
-            reuse=not build.context.options.force,
+        build.key(build.compilers | {target: compiler}): _library_plan(
+            build, target, compiler, reuse=not build.context.options.force
         )
         for target, compiler in possible.items()
     }
