@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln._util import text
 from modelkiln.store.base import Store
 from modelkiln.store.case_records import pass_rate_in_words
-from modelkiln.store.records import Entry, Library, Version, tools_in_words
+from modelkiln.store.records import Entry, Library, Version, Weights, tools_in_words
 from modelkiln.targets import adapter_settings_file
 
 Facts = dict[str, dict[str, str]]
@@ -40,6 +40,8 @@ _MEMORY = {
     "adapters": "Adapters in memory",
     "vision": "Image tower in memory",
 }
+_BARS = "·▁▂▃▄▅▆▇█"
+"""A bar for each number of bits, that many eighths high."""
 _PIECE = re.compile(r"\w+|\s+|.")
 _MOST_PIECES = 2000
 """The longest text that is compared word by word, which takes the square of its length."""
@@ -77,6 +79,16 @@ def _template(store: Store, version: Version) -> Iterator[tuple[str, object]]:
         plain = value is None or key == "system_message"
         yield label, value if plain else json.dumps(value, ensure_ascii=False)
     yield "Sampling", ", ".join(f"{key} {config[key]}" for key in _SAMPLING if key in config)
+
+
+def _bits(weights: Weights) -> Iterator[tuple[str, object]]:
+    yield "Budget", weights.budget and text.size(weights.budget)
+    yield from ((f"Bits of {role}", width) for role, width in weights.outer_bits.items())
+    if rows := weights.bits_by_layer:
+        widths = sorted({width for own in rows.values() for width in own} - {0})
+        legend, left = ", ".join(f"{_BARS[w]} {w}" for w in widths), max(map(len, rows))
+        lines = (f"{role:{left}} {''.join(_BARS[w] for w in own)}" for role, own in rows.items())
+        yield "Bits by layer", "\n".join([legend, *lines])
 
 
 def _draft(version: Version) -> Iterator[tuple[str, object]]:
@@ -173,6 +185,7 @@ def describe(store: Store, version: Version) -> Facts:
             "Method": f"{weights}{twice}",
             "Calibration text": weights.calibration_sha256,
             "Key": weights.key,
+            **dict(_bits(weights)),
         },
         "Draft model": dict(_draft(version)),
         **{f"Adapter {name}": dict(_adapter(store, version, name)) for name in version.adapters},
