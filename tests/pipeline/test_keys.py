@@ -25,6 +25,8 @@ from support.models import NEWEST, case, edit_json, write_model
 
 PINNED = json.loads((DATA / "keys.json").read_text())
 BUILDER = (DATA / "toolchain.json").read_text()
+ITS_TEXT = "f1d39816a5a57d83dd90dd56e24af4f01d4b3dcc7357bc4f1e91c2dd48a1cc78"
+"""The SHA-256 of the calibration text that shipped with that builder."""
 OURS = ["x86_64-cpu", {"target": "aarch64-cu126-sm87", "compiler": "tvm"}]
 THEIRS = ["x86_64-cu130-sm90"]
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -73,6 +75,7 @@ FOUR = ("gemma2", "llama3", "calibrated", "a quantization of mlc-llm's")
 @pytest.fixture
 def keys_of(hub, tmp_path, folder_store, monkeypatch):
     monkeypatch.setenv("KILN_CALIBRATION", "light")  # the one effort that the first release had
+    monkeypatch.setattr("modelkiln.quantization.Calibrated.text_sha256", lambda _: ITS_TEXT)
 
     def planned(request, toolchain=None):
         name, config, changes = REQUESTS[request]
@@ -104,7 +107,7 @@ def test_a_request_has_the_keys_that_it_was_released_with(keys_of, request_):
 def test_this_installation_is_the_builder_that_the_keys_were_pinned_for():
     fields = {"converter_revision", "compiler_revision", "revisions", "tvm", "nvrtc"}
     pinned = Toolchain.model_validate_json(BUILDER).model_copy(
-        update={"compiler_revision": 7, "revisions": {"source": 3, "calibrated": 2, "windows": 2}}
+        update={"compiler_revision": 7, "revisions": {"source": 3, "calibrated": 3, "windows": 2}}
     )
     assert this_toolchain().model_dump(include=fields) == pinned.model_dump(include=fields)
 
@@ -183,7 +186,14 @@ def test_a_librarys_key_holds_every_field_of_a_design_that_a_library_applies(nam
         "Part.fused",
         "Part.adds_exactly",
         *(f"Transformer.{f}" for f in ("default_chunk", "only_ours", "left_out", "unused")),
+        *("Design.budget", "Design.bits"),  # the pod adds the bits, once it has the weights
     }
+
+
+def test_the_bits_enter_a_librarys_key_in_whatever_order_they_come():
+    choices = [None, {"embed": 6, "0.up": 4}, {"embed": 4, "0.up": 6}, {"0.up": 6, "embed": 4}]
+    none, one, other, again = (keys.with_bits("key", bits) for bits in choices)
+    assert "key" == none != one != other == again
 
 
 def test_a_librarys_key_holds_a_towers_fields_too(monkeypatch):

@@ -14,7 +14,7 @@ from modelkiln.families import Transformer
 from modelkiln.manifest import names
 from modelkiln.quantization.base import Finished, Method
 from modelkiln.quantization.calibrated import cost
-from modelkiln.reference import texts
+from modelkiln.reference import conversations, texts
 from modelkiln.reference.process import with_torch
 from modelkiln.runtime.shards import weight_files
 from modelkiln.settings import Settings
@@ -23,6 +23,8 @@ from modelkiln.source.vocabulary import read_vocabulary
 
 TOKENS = 16384
 """The most tokens that are taken from a calibration text."""
+CHAT_TOKENS = 1536
+"""The most that are taken from the conversations."""
 WRITTEN = {"light": 0, "full": 16384}
 """The tokens that the model adds of its own, at each effort."""
 _CHARACTERS = 3.5
@@ -31,7 +33,7 @@ _CHARACTERS = 3.5
 
 @dataclass(frozen=True)
 class Calibrated(Method):
-    """Rotation, smoothing and GPTQ, on a calibration text."""
+    """Rotation, smoothing and GPTQ, on a calibration text and on conversations."""
 
     text_file: Path | None = None
     """The calibration text. None is the one that ships."""
@@ -44,7 +46,7 @@ class Calibrated(Method):
     """The bytes within which q4f16_mix chooses each matrix's bits."""
 
     name = "calibrated"
-    revision = 2
+    revision = 3
     step = "calibrate"
     quantizations = names.CALIBRATED_QUANTIZATIONS
 
@@ -70,7 +72,7 @@ class Calibrated(Method):
 
     def _tokens(self) -> tuple[int, int]:
         given = len(texts.calibration(self.text_file).content.encode()) / _CHARACTERS
-        return min(int(given), TOKENS), WRITTEN[self.effort]
+        return min(int(given), TOKENS) + CHAT_TOKENS // 2, WRITTEN[self.effort]
 
     def work(self, transformer: Transformer) -> float:
         return sum(cost.work(transformer, *self._tokens(), mix=bool(self.budget)).values())
@@ -94,10 +96,14 @@ class Calibrated(Method):
         vocabulary = read_vocabulary(source, transformer.vocab_size)
         content = texts.calibration(self.text_file).content
         tokens = vocabulary.loaded.encode(content, add_special_tokens=False).ids
-        prefix = [] if vocabulary.bos is None else [vocabulary.bos]
-        sequences = texts.sequences(
-            tokens, prefix, min(texts.SEQUENCE, transformer.context), TOKENS
-        )
+        # Attention sinks into a prompt's first token, so a BOS that prompts lack must not stand in.
+        prefix = vocabulary.start
+        length = min(texts.SEQUENCE, transformer.context)
+        sequences = texts.sequences(tokens, prefix, length, TOKENS)
+        chats, length = conversations.tokens(vocabulary), len(sequences[0])
+        if len(chats) >= length:
+            chats = chats[len(prefix) :] if chats[: len(prefix)] == prefix else chats
+            sequences += texts.sequences(chats, prefix, length, CHAT_TOKENS)
         dataset = (sequences, WRITTEN[self.effort], tuple(prefix), vocabulary.active_size)
         call = partial(
             self._run, transformer, source.tensors(), quantization, folder, settings, dataset
