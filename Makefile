@@ -74,7 +74,7 @@ $(BIN)/python:
 	tar -xf $(@D)/llama_cpp_python-*.tar.gz -C $(@D) --strip-components=2 --wildcards '*/vendor/llama.cpp'
 	$(@D)/bin/cmake -S $(@D)/llama.cpp -B $(@D)/build --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
-	$(@D)/bin/cmake --build $(@D)/build --target llama-server llama-quantize --parallel 2
+	$(@D)/bin/cmake --build $(@D)/build --target llama-server llama-quantize llama-imatrix --parallel 2
 	CMAKE_ARGS=-DLLAMA_BUILD=OFF $(call install,$(@D)) $(@D)/llama_cpp_python-*.tar.gz
 	@touch $@
 

@@ -30,6 +30,7 @@ PARTS = {
     "gpu": decoding.on_a_gpu,
     "decode": decoding.on_the_cpu,
     "hybrids": decoding.hybrids,
+    "mix": decoding.mixed,
     "lora": lora.run,
     "embed": searching.embedding,
     "see": searching.seeing,

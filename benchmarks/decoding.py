@@ -5,21 +5,28 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.llama_cpp import PEER, any_q4_0, q4_0
-from benchmarks.measure import downloaded, row
+from benchmarks.measure import KILN, downloaded, process, row
 from modelkiln._util.gpu import find_gpu
+from modelkiln.backends.memory import bytes_a_token
 from modelkiln.backends.native.compiler import compile_library
 from modelkiln.kit import timing
 from modelkiln.kit.models import write_source
+from modelkiln.manifest.names import MIX, PLAIN_QUANTIZATIONS
 from modelkiln.runtime.engine.model import Model
+from modelkiln.runtime.shards import read_shards
 from modelkiln.settings import load_settings
 from modelkiln.targets import Target, host_cpu, target_for
-from modelkiln.weights.formats import QUANTIZATIONS, stored_tensors
+from modelkiln.weights import mix
+from modelkiln.weights.design import Design
+from modelkiln.weights.formats import TILED
+from modelkiln.weights.packing import stored_bits
 from support import DATA
 from support.models import converted
 
@@ -31,12 +38,15 @@ _REST = 0.5
 """Seconds, in which the threads of the one that ran before stop spinning."""
 
 
+def _compiled(design: Design, target: Target, folder: Path) -> Model:
+    compile_library(design, target, folder / "library.so", THREADS)
+    return Model(folder, folder / "library.so", threads=THREADS, gpu=bool(target.sm))
+
+
 def _load(source: Path, quantization: str, target: Target, folder: Path) -> tuple[Model, int]:
     """Also the bytes of the weights."""
     design = converted(source, quantization, folder)
-    compile_library(design, target, folder / "library.so", THREADS)
-    model = Model(folder, folder / "library.so", threads=THREADS, gpu=bool(target.sm))
-    return model, sum(t.loaded_bytes for t in stored_tensors(design.transformer, quantization))
+    return _compiled(design, target, folder), design.weight_bytes
 
 
 def seconds_of(model: Model, adapter: str | None = None) -> list[float]:
@@ -101,6 +111,32 @@ def on_the_cpu(scratch: Path) -> None:
         _compare(size, downloaded(size), q4_0(size, scratch), scratch)
 
 
+def mixed(scratch: Path) -> None:
+    """Each width of q4f16_mix alone, and its default choice, in bytes of weights a second."""
+    source, target = downloaded("360M"), Target(host_cpu())
+    usual = converted(source, "q4f16_1", scratch / "q4f16_1")
+    designs = {"q4f16_1": usual}
+    for width in TILED:
+        bits = mix.uniform(usual.transformer, width)
+        designs[f"{width} bits"] = converted(source, MIX, scratch / f"{width} bits", bits=bits)
+    options = ["--quantization", MIX, "--output", scratch / "default"]
+    process(*KILN, "convert", source, *options, KILN_CALIBRATION="light")
+    chosen = stored_bits(read_shards(scratch / "default"), usual.transformer.params())
+    designs["default"] = replace(usual, quantization=MIX, bits=chosen)
+    models = [_compiled(design, target, scratch / name) for name, design in designs.items()]
+    seconds = in_turns([partial(seconds_of, model) for model in models])
+    rates = [bytes_a_token(design) * DECODED for design in designs.values()] / seconds[:, :, 1]
+    for n, (name, (prefilling, decoding)) in enumerate(
+        zip(designs, np.median(seconds, 0), strict=True)
+    ):
+        row(
+            f"Decode 360M on the CPU, {name}",
+            f"{DECODED / decoding:.1f} tokens a second, and prefill {PREFILLED / prefilling:.0f}",
+            f"{np.median(rates[:, n]) / 1e9:.1f} GB/s, against q4f16_1's",
+            f"{np.median(rates[:, 0] / rates[:, n]):.3g}",
+        )
+
+
 def hybrids(scratch: Path) -> None:
     """Models of these shapes, with random weights."""
     for name, options in {"LFM2-350M": [], "Qwen3.5-0.8B": ["--no-mtp"]}.items():
@@ -113,7 +149,7 @@ def on_a_gpu(scratch: Path) -> None:
     if (gpu := find_gpu()) is None:
         row("Decode 1.7B on a GPU", "not run: there is no GPU", "", "")
         return
-    for quantization in QUANTIZATIONS:
+    for quantization in PLAIN_QUANTIZATIONS:
         model, weights = _load(
             downloaded("1.7B"), quantization, target_for(gpu.sm), scratch / quantization
         )

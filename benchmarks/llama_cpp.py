@@ -1,7 +1,6 @@
 """Gives llama.cpp a Llama checkpoint, serves it, and reads back the weights that it makes."""
 
 import json
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,10 +11,12 @@ import gguf
 import numpy as np
 import urllib3
 from openai import OpenAI
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from benchmarks.measure import downloaded, process
 from modelkiln import families
+from modelkiln.families import Transformer
+from modelkiln.reference.layerwise import Reader
 from modelkiln.settings import load_settings
 from modelkiln.source import open_source
 from support import ROOT, wait_for
@@ -28,6 +29,19 @@ PEER = [
     *("env", f"LLAMA_CPP_LIB_PATH={PROGRAMS}", _HOME / "bin" / "python", "-I"),
     Path(__file__).with_name("peer.py"),
 ]
+
+
+_NAMES = {
+    "embed": "token_embd",
+    "attention_norm": "attn_norm",
+    "qkv": "attn_q attn_k attn_v",
+    "out": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "up": "ffn_gate ffn_up",
+    "down": "ffn_down",
+    "final_norm": "output_norm",
+}
+"""The tensors of a GGUF file that each of our parameters stacks."""
 
 
 def _paired(name: str, values: np.ndarray, head_dim: int, *, back: bool = False) -> np.ndarray:
@@ -109,22 +123,28 @@ def _write(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def read_gguf(path: Path, folder: Path, output: Path) -> int:
-    """Write its values as a checkpoint like `folder`. Returns the bytes of its tensors."""
-    source, stored = open_source(str(folder)), {t.name: t for t in gguf.GGUFReader(path).tensors}
-    transformer = families.describe(source.config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(transformer.layers))
-    tensors = {}
-    for name in source.tensors():
-        tensor = stored[names.get_name(name, [".weight"])]
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
-        tensors[name] = _paired(
-            name, values, transformer.layers[0].attention.head_dim, back=True
-        ).copy()
-    output.mkdir(exist_ok=True)
-    save_file(tensors, output / "model.safetensors")
-    shutil.copyfile(folder / "config.json", output / "config.json")
-    return sum(int(tensor.n_bytes) for tensor in stored.values())
+def convert_gguf(folder: Path, path: Path) -> None:
+    """Any model that llama.cpp's converter knows, in float16."""
+    script = _HOME / "llama.cpp" / "convert_hf_to_gguf.py"
+    process(sys.executable, script, folder, "--outtype", "f16", "--outfile", path)
+
+
+def read_gguf(path: Path, transformer: Transformer) -> tuple[int, Reader]:
+    """The bytes of the tensors of a tied Llama or Granite, and a reader of their values."""
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    head_dim = transformer.layers[0].attention.head_dim
+
+    def values(name: str) -> np.ndarray:
+        tensor = stored[f"{name}.weight"]
+        whole = gguf.dequantize(tensor.data, tensor.tensor_type)
+        return _paired(f"{name[-1]}_proj.weight", whole, head_dim, back=True)
+
+    read = {}
+    for param in transformer.params():
+        block = "" if param.layer is None else f"blk.{param.layer}."
+        read[param.name] = np.concatenate([values(block + n) for n in _NAMES[param.role].split()])
+    size = sum(int(tensor.n_bytes) for tensor in stored.values())
+    return size, lambda param, start, stop: read[param.name][start:stop]
 
 
 def q4_0(size: str, scratch: Path) -> Path:

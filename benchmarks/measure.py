@@ -35,8 +35,9 @@ def smollm(size: str) -> str:
     return f"HF://HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def downloaded(size: str) -> Path:
-    source = open_source(smollm(size))
+def downloaded(model: str) -> Path:
+    """A model on the Hub, or the SmolLM2 of that size."""
+    source = open_source(model if "/" in model else smollm(model))
     return source.fetch([*source.small_files, *source.weight_files])
 
 
