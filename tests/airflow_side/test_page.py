@@ -240,6 +240,18 @@ def test_a_retrained_adapter_is_marked_and_the_rollouts_form_says_what_devices_f
     expect(frame.locator("#differences")).not_to_contain_text("Adapter legal")
 
 
+def test_a_mixed_version_draws_its_bits_by_layer(ui):
+    bits = {"embed": 6, "0.qkv": 8, "0.up": 3, "1.up": 4, "2.qkv": 5, "2.up": 4}
+    weights = {"key": "k", "converter": "c", "commit": "c", "budget": 90_000_000, "bits": bits}
+    version(ui, "English", weights=weights)
+    frame = model_page(ui)
+    expect(frame.locator("main")).to_contain_text("Chosen within 90.0 MB. embed has 6 bits.")
+    bars = frame.get_by_role("img", name="The bits of qkv, from the first layer: 8, 5")
+    first, last = (bar.bounding_box() for bar in bars.locator("rect").all())
+    assert last["height"] / first["height"] == pytest.approx(5 / 8, abs=0.02)
+    assert last["x"] > first["x"] + 2 * first["width"]  # the layer between them has none
+
+
 def test_an_embedder_shows_its_own_figures_and_why_it_would_spoil_an_index(ui):
     parity = {
         "text": SCRIPT,

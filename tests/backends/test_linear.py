@@ -87,14 +87,15 @@ def test_a_cpu_multiplies_rows_of_whole_cache_lines(tmp_path, monkeypatch, colum
     assert relative_error(out, x.astype(float) @ matrix("q4f16_1")[1].T) < 0.001
 
 
+@pytest.mark.parametrize(("form", "rows"), [("q4f16_1", 27), ("q4f16_mix_5", 16)])
 @pytest.mark.parametrize("target", [CPU, CUDA])
-def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, target):
+def test_each_expert_gives_the_bits_of_its_own_matrix(tmp_path, target, form, rows):
     """Their rows are no whole number of tasks, and one has no token."""
-    x, counts, rows = inputs(18), [10, 0, 1, 5, 2], 27
+    x, counts = inputs(18), [10, 0, 1, 5, 2]
     (tmp_path / "whole").mkdir()
-    (whole,) = multiply(tmp_path / "whole", target, "q4f16_1", [x])
-    layer = Linear(FORMATS["q4f16_1"], rows, COLUMNS, "float32", None, False, len(counts))
-    stored = [a[: len(counts) * rows].reshape(len(counts), rows, -1) for a in matrix("q4f16_1")[0]]
+    (whole,) = multiply(tmp_path / "whole", target, form, [x])
+    layer = Linear(FORMATS[form], rows, COLUMNS, "float32", None, False, len(counts))
+    stored = [a[: len(counts) * rows].reshape(len(counts), rows, -1) for a in matrix(form)[0]]
     chosen = np.repeat(np.arange(len(counts), dtype="int32"), counts)
     call = [x, *stored, np.cumsum([0, *counts], dtype="int32"), chosen, np.zeros((18, rows), "f4")]
     module = cuda_linear if target == CUDA else cpu_linear

@@ -27,7 +27,8 @@ def prepare(folder, shape):
     """Write the source, its weights and cpu.so. Returns the design."""
     config, quantization = SHAPES[shape]
     source = write_source(folder / "source", config)
-    design = converted(source, quantization, folder, ACTIVE, **LIMITS)
+    bits = design_of(shape).bits if shape in MODELS else None
+    design = converted(source, quantization, folder, ACTIVE, bits, **LIMITS)
     design = replace(design, lora=shape in WITH_ADAPTERS)
     shared_library(design, Target.parse(CPU), folder / "cpu.so")
     return design
