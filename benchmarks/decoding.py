@@ -113,7 +113,7 @@ def on_the_cpu(scratch: Path) -> None:
 
 def mixed(scratch: Path) -> None:
     """Each width of q4f16_mix alone, and its default choice, in bytes of weights a second."""
-    source, target = downloaded("360M"), Target(host_cpu())
+    source, target = downloaded("135M"), Target(host_cpu())
     usual = converted(source, "q4f16_1", scratch / "q4f16_1")
     designs = {"q4f16_1": usual}
     for width in TILED:
@@ -130,7 +130,7 @@ def mixed(scratch: Path) -> None:
         zip(designs, np.median(seconds, 0), strict=True)
     ):
         row(
-            f"Decode 360M on the CPU, {name}",
+            f"Decode 135M on the CPU, {name}",
             f"{DECODED / decoding:.1f} tokens a second, and prefill {PREFILLED / prefilling:.0f}",
             f"{np.median(rates[:, n]) / 1e9:.1f} GB/s, against q4f16_1's",
             f"{np.median(rates[:, 0] / rates[:, n]):.3g}",

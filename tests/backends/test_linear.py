@@ -30,7 +30,7 @@ def matrix(quantization):
             word = words[(run * bits + start + four % plane) * 16 + n % 16]
             code += (word >> k % 4 * 8 + four // plane * plane) % 2**plane << start
             start += plane
-        values = (code - 2.0 ** (bits - 1) + 1) * scales.flat[run * 16 + n % 16]
+        values = (code - 2.0 ** (bits - 1) + 1) * scales.flat[run // 2 * 16 + n % 16]
         return [words.reshape(codes), scales], values
     if quantization == "q4f16_ft":
         word = n // 4 * (COLUMNS // 2) + k // 64 * 32 + n % 4 * 8 + k % 64 // 32 * 4 + k % 8 // 2

@@ -31,13 +31,13 @@ def test_any_rows_read_back_from_a_table_that_ends_inside_a_tile(tmp_path, width
     codes = random.integers(0, 2**width, table.shape)
     scales = random.normal(size=(509, 3)).astype("float16")
     tensors = form.stored(table)
-    assert tensors[0] == Stored("model.embed_tokens.q_tiles", "uint32", (512, 3 * width))
+    assert tensors[0] == Stored("model.embed_tokens.q_tiles", "uint32", (512, 6 * width))
     writer = ShardWriter(tmp_path, tensors, lambda _: None)
     for rows in (slice(48, None), slice(0, 48)):
         for tensor, part in zip(tensors, packed_rows(codes[rows], scales[rows], form), strict=True):
             writer.write(tensor.name, rows.start, part)
     writer.close()
-    shards, values = read_shards(tmp_path), (codes - form.zero) * scales.astype("f4").repeat(32, 1)
+    shards, values = read_shards(tmp_path), (codes - form.zero) * scales.astype("f4").repeat(64, 1)
     assert stored_bits(shards, LLAMA.params()) == {"embed": width}
     for start, stop in ((0, 509), (15, 17), (508, 509)):
         np.testing.assert_array_equal(

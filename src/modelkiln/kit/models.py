@@ -179,7 +179,7 @@ MODELS = {
         ("q0f16", _sized("lfm3", 64, 72, heads=2, layers=3, **_LFM3)),
         ("q0f16", _sized("qwen3_5_text", 64, 72, heads=2, layers=3, **_QWEN3_5)),
         ("q0f16", _sized("gemma4_text", 64, 72, heads=2, layers=4, **_GEMMA4)),
-        (MIX, _sized("llama", 96, 160, heads=3, layers=1, vocab_size=509, **_TIED)),
+        (MIX, _sized("llama", 192, 128, heads=3, layers=1, vocab_size=509, **_TIED)),
         ("q4f16_1", _encoder("bert", 64, 128, heads=2)),
         ("q0f16", _encoder("xlm-roberta", 72, 200, heads=3, type_vocab_size=1, **_SCORER)),
         ("q0f16", _sized("gemma2", 64, 72, heads=2, layers=2, **_SMALL_GEMMA)),

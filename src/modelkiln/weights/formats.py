@@ -73,8 +73,13 @@ class Format:
 
     @property
     def run(self) -> int:
-        """The group size. Except in `ft`, its weights share a scale."""
+        """The weights that a kernel unpacks at once."""
         return 32 if self.layout == "tiles" else WORDS * self.per_word
+
+    @property
+    def group(self) -> int:
+        """The weights that share a scale, except in `ft`. In `tiles`, those are two runs."""
+        return 2 * self.run if self.layout == "tiles" else self.run
 
     @property
     def words(self) -> int:
@@ -123,7 +128,7 @@ class Format:
             return (runs * WORDS, rows), (runs, rows)
         if self.layout == "tiles":
             rows += -rows % TILE
-        return (rows, runs * self.words), (rows, runs)
+        return (rows, runs * self.words), (rows, -(-columns // self.group))
 
     def stored(self, param: Param) -> list[Stored]:
         def stacked(rows: int, *columns: int) -> tuple[int, ...]:

@@ -66,7 +66,7 @@ class Kernels:
         rows, columns = values.shape
         runs = form.runs(columns)
         if form.layout == "tiles":
-            groups = values.reshape(rows, runs, form.run).astype(np.float32)
+            groups = values.reshape(rows, -1, form.group).astype(np.float32)
             steps = (np.abs(groups).max(2, keepdims=True) / form.largest).astype(form.dtype)
             ratios = np.divide(groups, steps, out=np.zeros_like(groups), where=steps != 0)
             codes = np.rint(ratios).clip(-form.zero, form.largest) + form.zero

@@ -22,7 +22,7 @@ def _fits_tiles(transformer: Transformer, param: Param) -> bool:
     sides = 1 + (param.role == "up" and transformer.layers[param.layer or 0].mlp.gated)
     pieces = (param.experts or 1) * sides
     whole = (pieces == 1 and not param.experts) or param.shape[0] // pieces % TILE == 0
-    return whole and param.shape[1] % TILED[4].run == 0
+    return whole and param.shape[1] % TILED[4].group == 0
 
 
 def units(transformer: Transformer) -> dict[str, list[Param]]:

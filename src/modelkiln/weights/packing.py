@@ -99,9 +99,11 @@ def read_rows(
     rows, columns = param.shape
     codes, scales = stored
     if form.layout == "tiles":
-        runs = _from_planes(_untiled(codes, start, stop), form).reshape(stop - start, -1, form.run)
+        groups = _from_planes(_untiled(codes, start, stop), form).reshape(
+            stop - start, -1, form.group
+        )
         steps = _untiled(scales, start, stop).astype(np.float32)[:, :, None]
-        return ((runs - np.float32(form.zero)) * steps).reshape(-1, columns)
+        return ((groups - np.float32(form.zero)) * steps).reshape(-1, columns)
     if form.layout == "ft":  # `start` and `stop` must be multiples of 4
         codes = FileTensor(codes.path, codes.offset, (rows, columns // form.per_word), "uint32")
     elif form.layout == "columns":

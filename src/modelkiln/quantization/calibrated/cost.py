@@ -13,6 +13,8 @@ GPU_SPEED = 2e12
 _PER_WEIGHT = 3000
 """What searching a scale, rounding and packing cost, counted as operations of a product."""
 _CACHE_BYTES = 2**31
+_HEAP_GAPS = 3 * 2**29
+"""The most that the heap wastes between the states that a backward pass keeps."""
 _TORCH_BYTES = 2 * 2**30
 
 
@@ -70,6 +72,8 @@ def memory(transformer: Transformer, given: int, written: int, *, mix: bool) -> 
     caches = min(written // WRITTEN_LENGTH, writing_batch(transformer)) * _cache_bytes(transformer)
     writing = whole + caches + 8 * transformer.largest_layer if written else 0
     # The backward pass keeps every layer's input, and all of one layer's activations.
-    token = (len(transformer.layers) + 24) * transformer.hidden + 12 * widest
-    backward = rounding - states + 4 * surveyed(given + written) * token if mix else 0
+    sampled = 4 * surveyed(given + written)
+    inputs = sampled * len(transformer.layers) * transformer.hidden
+    kept = inputs + min(3 * inputs, _HEAP_GAPS) + sampled * (24 * transformer.hidden + 12 * widest)
+    backward = rounding - states + kept if mix else 0
     return _TORCH_BYTES + max(rounding, writing, backward)

@@ -35,7 +35,7 @@ class QuantizedMatrix:
     def values(self) -> torch.Tensor:
         steps = self.scales
         if self.form.layout != "ft":
-            steps = steps.repeat_interleave(self.form.run, 1)[:, : self.codes.shape[1]]
+            steps = steps.repeat_interleave(self.form.group, 1)[:, : self.codes.shape[1]]
         return self.codes.float().sub_(self.form.zero).mul_(steps)
 
 
@@ -108,7 +108,7 @@ def _limits(form: Format) -> tuple[int, int]:
 
 
 def _group_size(weights: torch.Tensor, form: Format) -> int:
-    return weights.shape[1] if form.layout == "ft" else form.run
+    return weights.shape[1] if form.layout == "ft" else form.group
 
 
 def best_scales(weights: torch.Tensor, cost: torch.Tensor, form: Format) -> torch.Tensor:

@@ -7,6 +7,7 @@ their logits has twice that as its covariance. The error is the one that GPTQ wo
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -61,11 +62,11 @@ def _squared_error(weights: torch.Tensor, x: torch.Tensor, gradients: torch.Tens
     damped = hessian.damped()
     factors = smoothing_scales(weights, damped.diagonal(), hessian.peaks, _FORM, torch.clone)
     costs = Gptq(damped.mul_(factors).mul_(factors[:, None])).unseen_cost(weighted[0] * factors)
-    padding, runs = (0, -len(costs) % _FORM.run), (-1, _FORM.run)
-    sizes = torch.nn.functional.pad((weights / factors).abs_(), padding).unflatten(1, runs)
+    padding, groups = (0, -len(costs) % _FORM.group), (-1, _FORM.group)
+    sizes = torch.nn.functional.pad((weights / factors).abs_(), padding).unflatten(1, groups)
     variances = (sizes.amax(2) / (_FORM.zero + 1)).square_() / 12
-    by_run = torch.nn.functional.pad(costs, padding).unflatten(0, runs).sum(1)
-    return float(squares.sum(0) @ (variances @ by_run))
+    by_group = torch.nn.functional.pad(costs, padding).unflatten(0, groups).sum(1)
+    return float(squares.sum(0) @ (variances @ by_group))
 
 
 class _Probe(Forward):
@@ -88,7 +89,8 @@ class _Probe(Forward):
         """Runs a layer. On the way back it is read and run again, so one is in memory at a time."""
         self.number = number
         self.progress.advance("sensitivity", 0.5 / len(self.transformer.layers))
-        with sdpa_kernel(SDPBackend.MATH):  # the others' gradients are not repeatable on a GPU
+        # On a GPU, the gradients of fused attention are not repeatable.
+        with nullcontext() if x.is_cpu else sdpa_kernel(SDPBackend.MATH):
             return self.steps(number, self.rotation.layer(number, self.read(number)), x, batch)[-1]
 
     def table(self, param: Param, rows: torch.Tensor) -> torch.Tensor:

@@ -57,6 +57,9 @@ def multiply_tiles(isa: Isa, bits: int, runs: int, record: int) -> None:
     sums, records, words, scales, apart, ahead, stride, tokens = c_arguments(dtypes, counts)
     form, count = TILED[bits], isa.lanes
 
+    def scale_at(row: Expr, run: Expr) -> Expr:
+        return T.Bind(row * (runs // 2) + (run >> 1) * TILE)
+
     def add(places: list[Expr], run: Expr) -> None:
         """Adds a run's products with every token, for some vectors of rows."""
         digits, factors = [], []
@@ -64,7 +67,8 @@ def multiply_tiles(isa: Isa, bits: int, runs: int, record: int) -> None:
             at, lane = T.Bind(wide(place // TILE) * apart * runs + run * TILE), place % TILE
             own = [T.Bind(words[lanes(at * bits + n * TILE + lane, count)]) for n in range(bits)]
             digits.append(_digits(form, own))
-            factors.append(T.Bind(scales[lanes(at + lane, count)].astype(f"float32x{count}")))
+            halves = scales[lanes(scale_at(wide(place // TILE) * apart, run) + lane, count)]
+            factors.append(T.Bind(halves.astype(f"float32x{count}")))
         with T.serial(tokens) as token:
             start = run * stride + token * record
             inputs = [T.Bind(splat(records[start + n], count)) for n in range(record)]
@@ -79,7 +83,7 @@ def multiply_tiles(isa: Isa, bits: int, runs: int, record: int) -> None:
     with T.serial(wide(runs)) as run:
         for later in (ahead, apart + ahead):
             at = T.Bind(later * runs + run * TILE)
-            prefetch(scales[at])
+            prefetch(scales[scale_at(later, run)])
             for line in range(bits):
                 prefetch(words[at * bits + line * TILE])
         with T.serial(_ROWS // (isa.vectors * count)) as part:

@@ -41,7 +41,7 @@ def lookup(ids: Expr, table: Expr, scales: Expr = None, *, form: Format, width: 
             return table[row, column]
         if form.layout == "tiles":
             steps = _f32(_tiled_code(table, row, column, form)) - form.zero
-            return (steps * _f32(_in_tiles(scales, row, column // form.run))).astype(form.dtype)
+            return (steps * _f32(_in_tiles(scales, row, column // form.group))).astype(form.dtype)
         shift = (column % form.per_word * form.bits).astype("uint32")
         mask = tirx.const(2**form.bits - 1, "uint32")
         code = (table[row, column // form.per_word] >> shift) & mask

@@ -100,7 +100,7 @@ template <int BITS> struct Tiled {
       const size_t first = ((size_t)(row / 16) * RUNS + run) * 16;
 #pragma unroll
       for (int i = 0; i < BITS; i++) words[i] = ((const unsigned*)codes)[first * BITS + row % 16 + 16 * i];
-      scale = ((const half*)scales)[first + row % 16];
+      scale = ((const half*)scales)[first / 32 * 16 + row % 16];  // two runs share it
     }
     // The codes of weights 4v to 4v + 3, a byte each.
     __device__ unsigned four(int v) const {
