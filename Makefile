@@ -43,8 +43,9 @@ lint: .venv/.all
 bench: .venv/.all .tools/.llama-server/.built
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
-docs: .venv/.all  ## Write the command reference and the JSON Schemas
+docs: .venv/.all  ## Write the command reference, the JSON Schemas and the plot of quality
 	$(BIN)/python scripts/reference.py
+	$(BIN)/python scripts/plot_quality.py
 
 pins:  ## Needs uv. ARGS=--upgrade moves every pin
 	uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
