@@ -35,6 +35,5 @@ def test_in_every_kind_of_step_a_library_is_its_source(tmp_path, family, target)
     for what, tokens, logits in pickle.loads((tmp_path / "logits").read_bytes()):
         error = relative_error(logits, reference.logits(theirs, tokens)[-1])
         errors[what] = max(error, errors.get(what, 0))
-    print(family, target, max(errors.values()))
     assert len(errors) >= 7
     assert max(errors.values()) < 0.005, errors

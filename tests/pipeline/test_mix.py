@@ -124,6 +124,7 @@ def test_a_budget_that_cannot_be_met_is_refused_with_the_smallest_that_can(sourc
     [
         ({"calibrate": False}, "q4f16_mix is made by calibrating"),
         ({"max_size": 90}, "needs a unit"),
+        ({"max_size": "1,5GB"}, "'1,5GB' is not a size"),
         ({"quantization": ["q4f16_1"], "overrides": {}, "max_size": "9MB"}, "applies only to"),
     ],
 )

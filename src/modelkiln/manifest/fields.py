@@ -1,6 +1,7 @@
 """The kinds of value that manifests, devices and cases share."""
 
 import re
+from contextlib import suppress
 from typing import Annotated
 
 from pydantic import (
@@ -44,10 +45,10 @@ def not_boolean(value: object) -> object:
 def byte_size(value: object) -> int:
     if not isinstance(value, str) or not value[-1:].isalpha():
         raise ValueError('needs a unit, as in "8GB" or "24GiB"')
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(value))
-    except ValueError:
-        raise ValueError(f'{value[:100]!r} is not a size. Write it as "8GB" or "24GiB"') from None
+    if re.match(r"\s*\d*\.?\d+\s*[A-Za-z]", value):  # pydantic would read "1,5GB" as one byte
+        with suppress(ValueError):
+            return int(TypeAdapter(ByteSize).validate_python(value))
+    raise ValueError(f'{value[:100]!r} is not a size. Write it as "8GB" or "24GiB"')
 
 
 Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(not_boolean)]
