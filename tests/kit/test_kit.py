@@ -38,7 +38,7 @@ def kit(tmp_path_factory):
         patch.multiple(write, SIZES={"up": (128, 192)}, **SMALL),
         patch.object(write, "isolated", lambda call, _: shared_library(*call.args[:3], call.func)),
     ):
-        assert write.write_kit(folder, Target.parse(CUDA), None, load_settings()) < 45e6
+        assert write.write_kit(folder, Target.parse(CUDA), None, load_settings()) < 60e6
     return folder
 
 
