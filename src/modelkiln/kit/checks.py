@@ -116,8 +116,15 @@ def _expect(model: Model, expected: Any, name: str, *arrays: Any) -> None:
     assert_allclose(_call(model, name, *arrays), expected, rtol=1e-6, err_msg=name)
 
 
+def _logit_count(model: Model) -> int:
+    """The whole vocabulary, with its padding. A stored table may have more rows still."""
+    count: int = model.step("prefill", {0: [3]}).shape[-1]
+    model.remove_sequence(0)
+    return count
+
+
 def check_logit_functions(model: Model) -> None:
-    vocab = model.metadata["params"][0]["shape"][0]
+    vocab = _logit_count(model)
     logits = np.random.default_rng(0).normal(0, 3, (3, vocab)).astype(np.float32)
     logits[:, ACTIVE:], logits[0, [7, 9]] = 99, 50
 
@@ -146,7 +153,7 @@ def check_logit_functions(model: Model) -> None:
 
 
 def check_sampler(model: Model) -> None:
-    vocab, random = model.metadata["params"][0]["shape"][0], np.random.default_rng(1)
+    vocab, random = _logit_count(model), np.random.default_rng(1)
     probs = random.dirichlet(np.full(vocab, 0.2), 3).astype(np.float32)
     rows, uniform, top_p = [2, 0, 1, 1], np.array([0.1, 0.5, 0.73, 0.95]), np.array([0.3, 0.9, 1.0])
     drawn = [np.searchsorted(probs[row].cumsum(), u) for row, u in zip(rows, uniform, strict=True)]
