@@ -23,7 +23,7 @@ def foreseen(path):
 @pytest.mark.parametrize(
     ("keys", "config", "cause"),
     [
-        ({"quantization": "q4f16_2"}, {}, "q0f32. The format q4f16_2 needs mlc-llm"),
+        ({"quantization": "q4f16_2"}, {}, "q4f16_mix. The format q4f16_2 needs mlc-llm"),
         ({}, {"model_type": "olmo"}, "xlm-roberta. The model_type 'olmo' needs mlc-llm"),
         ({}, {"model_type": "qwen4"}, "'qwen4', which neither modelkiln nor mlc-llm builds. Use a"),
         ({"targets": MLC}, {}, f"The mlc compiler, for {CUDA}, needs mlc-llm"),

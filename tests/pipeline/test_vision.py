@@ -34,6 +34,7 @@ from modelkiln.weights.packing import read_rows
 from support import CPU, THREADS, kiln, open_store, write_manifest
 from support.delivery import deliver, measuring, plan, refusal, source_model
 from support.models import edit_json, edit_tensors
+from support.reference import short_answers
 from support.serving import serving
 from support.vision import as_url, seeing_task, showing, speckled, write_seeing
 
@@ -189,10 +190,11 @@ def test_a_tower_follows_calibration_into_its_basis(tmp_path, folder_store, monk
     edit_json(source / "config.json", tie_word_embeddings=True)
     edit_tensors(source, lambda tensors: tensors.pop("lm_head.weight"))
     monkeypatch.setenv("KILN_CALIBRATION", "light")
-    with measuring():
+    with measuring(), short_answers():  # whether a random model's longer ones loop is chance
         (outcome,) = deliver(
             write_manifest(tmp_path, seeing_task(source, quantization="q4f16_1")), folder_store
         ).outcomes
+    assert outcome.result == "built", outcome.detail
     entry = read_index(folder_store).models[outcome.name]
     assert (entry.weights.calibrated, entry.checks.image_kl < 0.02) == (True, True)
     # The build held the tower to this change of basis, which must be that of the table.

@@ -114,7 +114,8 @@ def test_smoothing_keeps_inputs_well_inside_float16():
 
 
 def test_what_was_stored_wrongly_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "pack", lambda codes, form, real=model.pack: real(codes[::-1], form))
+    real = model.packed_rows
+    monkeypatch.setattr(model, "packed_rows", lambda codes, *rest: real(codes[::-1], *rest))
     with pytest.raises(KilnError, match="values that q4f16_ft did not keep"):
         calibration(write_model(tmp_path / "source"), tmp_path / "out").run(CalibrationSet(SAMPLE))
 
